@@ -1,0 +1,3 @@
+"""Shared informers, leader election and controllers for Kubernetes."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Reflector, indexer, delta queues, subscriptions and the informers made of them."""

@@ -1,0 +1,1 @@
+"""Leader election, the work queue, controllers, and running them."""
