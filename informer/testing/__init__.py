@@ -1,1 +1,29 @@
-"""Clusters for tests."""
+"""Clusters for tests: `FakeCluster` starts at once, and `ControlPlane` is the real thing.
+
+The pytest fixtures `fake_cluster` and `real_cluster` give one of each and make it the default client.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from informer.testing._control_plane.cluster import ControlPlane
+    from informer.testing._fake.cluster import FakeCluster
+
+__all__ = ["ControlPlane", "FakeCluster"]
+
+# Loaded on first use, because pytest imports this package in every run to reach the plugin.
+_HOMES = {"ControlPlane": "._control_plane.cluster", "FakeCluster": "._fake.cluster"}
+
+if not TYPE_CHECKING:  # Hidden, or a type checker would accept any misspelled name.
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
