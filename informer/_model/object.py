@@ -1,0 +1,364 @@
+"""Object: one Kubernetes object as compact JSON bytes, decoded only where it is read."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
+
+import msgspec
+
+from informer._model import official, rawjson
+from informer._model.compression import Codec, Packer
+from informer._model.paths import MISSING, FieldPath, compile_path
+from informer._model.rawjson import Malformed, Members
+from informer._model.readonly import ReadOnlyDict, ReadOnlyList
+
+T = TypeVar("T")
+
+_PICKLE_FORMAT = 1
+_NO_LABELS = b"{}"
+_TYPE_FIELDS = ("apiVersion", "kind")
+
+_encode = msgspec.json.Encoder().encode
+_decode_labels = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+class Extent(Enum):
+    """How much of the server's object is held. The values are stored in pickles."""
+
+    WHOLE = "whole"
+    TRANSFORMED = "transformed"
+    METADATA = "metadata"
+
+
+class ObjectType(NamedTuple):
+    """What many Objects share, and so do not hold in their bodies."""
+
+    api_version: str
+    kind: str
+    extent: Extent
+    group_kind: tuple[str, str]
+
+
+@functools.lru_cache(maxsize=4096)
+def object_type(api_version: str, kind: str, extent: Extent) -> ObjectType:
+    return ObjectType(api_version, kind, extent, (api_version.rpartition("/")[0], kind))
+
+
+class Head(msgspec.Struct, rename="camel", gc=False):
+    """The part of the metadata that is parsed for every object."""
+
+    name: str = ""
+    namespace: str | None = None
+    uid: str | None = None
+    resource_version: str | None = None
+    generation: int | None = None
+    deletion_timestamp: str | None = None
+
+
+_decode_head = msgspec.json.Decoder(Head).decode
+
+
+class Object(Mapping[str, Any]):
+    """An immutable Kubernetes object: a Mapping in wire spelling, with its metadata as attributes.
+
+    Each value read from it is a private copy. To change an object, edit one `to_dict()` and write that.
+    Objects are equal when their contents are, and sort by key.
+    """
+
+    __slots__ = (
+        "_body",
+        "_codec",
+        "_deleting",
+        "_generation",
+        "_key",
+        "_labels",
+        "_type",
+        "_uid",
+        "_version",
+    )
+
+    _body: bytes  # without apiVersion and kind; compressed if there is a _codec
+    _codec: Codec | None
+    _deleting: bool
+    _generation: int | None
+    _key: str
+    _labels: bytes
+    _type: ObjectType
+    _uid: str
+    _version: str
+
+    def __init__(self) -> None:
+        raise TypeError("Objects come from a Client or an Informer; for a test, use Object.from_dict()")
+
+    @classmethod
+    def from_dict(cls, body: Mapping[str, Any]) -> Object:
+        """Make an Object from a dict in wire spelling, which needs `metadata.name`."""
+        if isinstance(body, Object):
+            return body
+        if not isinstance(body, Mapping):
+            raise TypeError(f"from_dict takes a dict, not {type(body).__name__}")
+        kind = object_type(str(body.get("apiVersion") or ""), str(body.get("kind") or ""), Extent.WHOLE)
+        try:
+            obj = build(rawjson.members(to_wire_json(body)), kind)
+        except Malformed as error:
+            raise ValueError(f"this dict is not a Kubernetes object: {error}") from None
+        if not obj.name:
+            raise ValueError("this dict is not a Kubernetes object: it has no metadata.name")
+        return obj
+
+    @property
+    def key(self) -> str:
+        """`namespace/name`, or the name alone if cluster-scoped."""
+        return self._key
+
+    @property
+    def name(self) -> str:
+        return self._key.rpartition("/")[2]
+
+    @property
+    def namespace(self) -> str | None:
+        """None if cluster-scoped."""
+        return self._key.rpartition("/")[0] or None
+
+    @property
+    def uid(self) -> str:
+        return self._uid
+
+    @property
+    def resource_version(self) -> str:
+        return self._version
+
+    @property
+    def generation(self) -> int | None:
+        """None for kinds that have none, such as ConfigMaps."""
+        return self._generation
+
+    @property
+    def kind(self) -> str:
+        return self._type.kind
+
+    @property
+    def api_version(self) -> str:
+        return self._type.api_version
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return ReadOnlyDict(_decode_labels(self._labels))
+
+    @property
+    def annotations(self) -> Mapping[str, str]:
+        return ReadOnlyDict(self.at("metadata.annotations") or ())
+
+    @property
+    def finalizers(self) -> Sequence[str]:
+        return ReadOnlyList(self.at("metadata.finalizers") or ())
+
+    @property
+    def owner_references(self) -> Sequence[Mapping[str, Any]]:
+        """In wire spelling: `apiVersion`, `kind`, `name`, `uid`, `controller`."""
+        return ReadOnlyList(map(ReadOnlyDict, self.at("metadata.ownerReferences") or ()))
+
+    @property
+    def deleting(self) -> bool:
+        """Whether it has a `deletionTimestamp`."""
+        return self._deleting
+
+    @property
+    def partial(self) -> bool:
+        """Whether it is metadata-only or transformed, so that writing it back would wipe fields."""
+        return self._type.extent is not Extent.WHOLE
+
+    def at(self, path: FieldPath, default: Any = None) -> Any:
+        """One field, without decoding the others, or `default` if it is absent.
+
+        `[0]` picks from a list, and `[*]` maps over one, leaving out items that lack the field. For a key
+        with dots, write `metadata.labels["a.b/c"]` or `("metadata", "labels", "a.b/c")`.
+        """
+        compiled = compile_path(path)
+        field = compiled.steps[0]
+        if field in _TYPE_FIELDS:
+            value = compiled.walk(self._type_fields())
+        else:
+            self._require(field)
+            value = compiled.read(self._text())
+        return default if value is MISSING else value
+
+    def to_json(self, *, partial: bool = False) -> bytes:
+        """The whole object as compact JSON. A partial Object needs `partial=True`."""
+        if self.partial and not partial:
+            raise ValueError(
+                f"{self!r} is partial, and writing it back would wipe the fields that it lacks: "
+                "pass partial=True to read it, and use Client.patch or Client.get to change it"
+            )
+        head = _encode(self._type_fields())
+        return self._text() if head == b"{}" else b"%b,%b" % (head[:-1], memoryview(self._text())[1:])
+
+    def to_dict(self, *, partial: bool = False) -> dict[str, Any]:
+        """The whole object as a new dict. A partial Object needs `partial=True`."""
+        body: dict[str, Any] = rawjson.decode(self.to_json(partial=partial))
+        return body
+
+    @overload
+    def to_model(self, cls: None = None, *, partial: bool = False) -> Any: ...
+    @overload
+    def to_model(self, cls: type[T], *, partial: bool = False) -> T: ...
+    def to_model(self, cls: type[Any] | None = None, *, partial: bool = False) -> Any:
+        """The official model, such as `V1Pod`; or `cls`: a msgspec Struct, dataclass or pydantic model."""
+        text = self.to_json(partial=partial)
+        cls = cls or official.model_for(self.api_version, self.kind)
+        try:
+            return official.build_model(cls, text)
+        except Exception:
+            if self.kind != "Secret":
+                raise
+        # Raised out here, so that the error which quotes the data is not even its context.
+        raise ValueError(f"{self!r} does not fit {cls.__name__}: compare their fields and types")
+
+    def _text(self) -> bytes:
+        codec = self._codec
+        return self._body if codec is None else codec.decompress(self._body)
+
+    def _type_fields(self) -> dict[str, str]:
+        return {field: value for field, value in zip(_TYPE_FIELDS, self._type, strict=False) if value}
+
+    def _require(self, field: object) -> None:
+        if field != "metadata" and self._type.extent is Extent.METADATA:
+            raise ValueError(
+                f"{self!r} has only its metadata, so {field!r} is unknown: it was read with "
+                "metadata_only=True, or its transform failed. Client.get reads all of it"
+            )
+
+    def __getitem__(self, field: str) -> Any:
+        value = self.at((field,), MISSING) if isinstance(field, str) else MISSING
+        if value is MISSING:
+            raise KeyError(field)
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._type_fields(), *rawjson.members(self._text())])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Object):
+            return NotImplemented
+        if (self._version, self._key, self._type) != (other._version, other._key, other._type):
+            return False
+        if self._codec is other._codec and self._body == other._body:
+            return True
+        mine, theirs = self._text(), other._text()
+        try:
+            return mine == theirs or bool(rawjson.decode(mine) == rawjson.decode(theirs))
+        except (Malformed, RecursionError):
+            return False
+
+    def __lt__(self, other: Object) -> bool:
+        return self._key < other._key if isinstance(other, Object) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash((self._key, self._uid, self._version))
+
+    def __repr__(self) -> str:
+        return f"<{self.kind or 'Object'} {self._key} rv={self._version}>"
+
+    def __getstate__(self) -> tuple[int, str, str, str, bytes]:
+        return _PICKLE_FORMAT, self.api_version, self.kind, self._type.extent.value, self._text()
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if state[0] != _PICKLE_FORMAT:
+            raise ValueError(
+                f"this Object was pickled in format {state[0]}: upgrade kube-informer to read it"
+            )
+        _, api_version, kind, extent, text = state
+        built = build(rawjson.members(text), object_type(api_version, kind, Extent(extent)))
+        for slot in Object.__slots__:
+            setattr(self, slot, getattr(built, slot))
+
+    if not TYPE_CHECKING:  # so that type checkers still catch a misspelled attribute
+
+        @property
+        def metadata(self):
+            raise AttributeError('write obj["metadata"], or obj.name, obj.labels and so on, not obj.metadata')
+
+        @property
+        def spec(self):
+            raise AttributeError('write obj["spec"] or obj.at("spec.field"), not obj.spec')
+
+        @property
+        def status(self):
+            raise AttributeError('write obj["status"] or obj.at("status.field"), not obj.status')
+
+        @property
+        def data(self):
+            raise AttributeError('write obj["data"] or obj.at("data.key"), not obj.data')
+
+
+Object.__module__ = "informer"  # pickles name the class by its public path
+
+
+def build(
+    fields: Members, kind: ObjectType, packer: Packer | None = None, keep_managed_fields: bool = True
+) -> Object:
+    """Make an Object of an object's members, which this uses up. It keeps nothing that they point into."""
+    fields.pop("apiVersion", None)
+    fields.pop("kind", None)
+    if "metadata" not in fields:
+        raise Malformed("it has no metadata")
+    metadata = rawjson.members(fields["metadata"])
+    managed_fields = metadata.pop("managedFields", None)
+    text = _encode(metadata)
+    try:
+        head = _decode_head(text)
+    except (ValueError, RecursionError) as error:
+        raise rawjson.malformed(error) from None
+    if managed_fields is not None and not keep_managed_fields:
+        fields["metadata"] = msgspec.Raw(text)
+    labels = bytes(metadata.get("labels", _NO_LABELS))
+
+    obj = object.__new__(Object)
+    if packer is None:
+        obj._body, obj._codec = _encode(fields), None
+    else:
+        obj._body, obj._codec = packer.pack(_encode(fields))
+    obj._deleting = head.deletion_timestamp is not None
+    obj._generation = head.generation
+    obj._key = f"{head.namespace}/{head.name}" if head.namespace else head.name
+    obj._labels = labels if labels[:1] == b"{" else _NO_LABELS
+    obj._type = kind
+    obj._uid = head.uid or ""
+    obj._version = head.resource_version or ""
+    return obj
+
+
+def _to_wire(value: object) -> Any:
+    if isinstance(value, Object):
+        return msgspec.Raw(value.to_json())
+    if isinstance(value, Mapping):
+        return dict(value)
+    if official.is_model(type(value)):
+        return official.model_to_wire(value)
+    raise TypeError(
+        f"a {type(value).__name__} cannot be written as JSON: use dicts, lists and official models"
+    )
+
+
+def to_wire_json(value: object) -> bytes:
+    """JSON for dicts and lists, and for Objects and official models anywhere inside them."""
+    return msgspec.json.encode(value, enc_hook=_to_wire)
+
+
+def ends_deletion(obj: Object) -> bool:
+    """Whether a write that replied with `obj` removed it: it is being deleted, and nothing holds it."""
+    return (
+        obj.deleting
+        and not obj.finalizers
+        and not obj.at("metadata.deletionGracePeriodSeconds")
+        and not (obj._type.group_kind == ("", "Namespace") and (obj.partial or obj.at("spec.finalizers")))
+    )

@@ -1,0 +1,115 @@
+"""Paths to fields, such as `spec.containers[*].image`, and reading one out of JSON bytes."""
+
+from __future__ import annotations
+
+import re
+import threading
+from typing import Any, TypeAlias, TypedDict
+
+import msgspec
+from cachetools import LRUCache
+
+from informer._model import rawjson
+
+FieldPath: TypeAlias = str | tuple[str | int, ...]
+
+MISSING: Any = object()
+_EACH = "[*]"
+_MAX_STEPS = 64
+_STEP = re.compile(
+    r"""\.(?P<key>[^.\[\]]+) | (?P<each>\[\*\])
+        | \[ (?: (?P<index>-?[0-9]{1,18}) | "(?P<double>[^"]*)" | '(?P<single>[^']*)' ) \]""",
+    re.VERBOSE,
+)
+
+
+class CompiledPath:
+    """A parsed path, with a decoder that builds what lies on it and skips the rest."""
+
+    __slots__ = ("_decode", "steps")
+
+    def __init__(self, steps: tuple[str | int, ...]) -> None:
+        self.steps = steps
+        shape: Any = Any
+        for step in reversed(steps):
+            if isinstance(step, int) or step == _EACH:
+                shape = list[shape]
+            else:
+                shape = TypedDict("Step", {step: shape}, total=False)  # type: ignore[operator]
+        self._decode = msgspec.json.Decoder(shape).decode
+
+    def read(self, text: bytes) -> Any:
+        """The value at this path, or MISSING."""
+        try:
+            return self.walk(self._decode(text))
+        except (msgspec.ValidationError, RecursionError):
+            # Something on the way has another type than the path expects, or a neighbour is very deep.
+            return self._read_slowly(msgspec.Raw(text))
+
+    def _read_slowly(self, text: msgspec.Raw) -> Any:
+        for taken, step in enumerate(self.steps):
+            if isinstance(step, int) or step == _EACH:
+                return _walk(rawjson.decode(text), self.steps[taken:])
+            if memoryview(text)[:1] != b"{" or (member := rawjson.members(text).get(step)) is None:
+                return MISSING
+            text = member
+        return rawjson.decode(text)
+
+    def walk(self, value: Any) -> Any:
+        return _walk(value, self.steps)
+
+
+def _walk(value: Any, steps: tuple[str | int, ...]) -> Any:
+    for taken, step in enumerate(steps, 1):
+        if isinstance(step, int):
+            if not isinstance(value, list) or not -len(value) <= step < len(value):
+                return MISSING
+            value = value[step]
+        elif step == _EACH:
+            if not isinstance(value, list):
+                return MISSING
+            rest = steps[taken:]
+            found = [each for item in value if (each := _walk(item, rest)) is not MISSING]
+            return [leaf for each in found for leaf in each] if _EACH in rest else found
+        elif isinstance(value, dict) and step in value:
+            value = value[step]
+        else:
+            return MISSING
+    return value
+
+
+_compiled: LRUCache[FieldPath, CompiledPath] = LRUCache(512)
+_compiled_lock = threading.Lock()  # guards _compiled
+
+
+def compile_path(path: FieldPath) -> CompiledPath:
+    try:
+        with _compiled_lock:
+            return _compiled[path]
+    except (KeyError, TypeError):
+        pass
+    steps = _parse(path) if isinstance(path, str) else path
+    if not isinstance(steps, tuple) or not all(type(step) is int or isinstance(step, str) for step in steps):
+        raise TypeError("a path is a string like 'spec.nodeName', or a tuple of keys and list positions")
+    if not steps or not isinstance(steps[0], str) or steps[0] == _EACH or len(steps) > _MAX_STEPS:
+        raise ValueError(f"a path starts with a field, such as 'spec', and has at most {_MAX_STEPS} steps")
+    compiled = CompiledPath(steps)
+    with _compiled_lock:
+        _compiled[path] = compiled
+    return compiled
+
+
+def _parse(path: str) -> tuple[str | int, ...]:
+    text = path if path.startswith((".", "[")) else f".{path}"
+    steps: list[str | int] = []
+    position = 0
+    while position < len(text):
+        step = _STEP.match(text, position)
+        if step is None or step.lastgroup is None:
+            raise ValueError(
+                f"bad path {path!r}: write it like 'spec.containers[0].image' or "
+                """'metadata.labels["a.b/c"]', or as a tuple of keys"""
+            )
+        steps.append(int(step["index"]) if step["index"] else step[step.lastgroup])
+        position = step.end()
+    return tuple(steps)
