@@ -1,0 +1,226 @@
+"""From a request's body to an object in stored form, as the real server's typed decoding does it."""
+
+from __future__ import annotations
+
+import base64
+import re
+from datetime import UTC, datetime
+from typing import Any, TypedDict
+
+import msgspec
+
+from informer.testing._fake.conversion import to_stored
+from informer.testing._fake.documents import Document, drop_nulls, without
+from informer.testing._fake.kinds import DEFINITIONS, NAMESPACES, Kind
+from informer.testing._fake.schema import conform
+from informer.testing._fake.status import Failure, bad_value, invalid
+
+_MICRO_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}(Z|[+-]\d\d:\d\d)")
+
+
+class Undecodable(Failure):
+    """A value of the wrong type. A patch that leads to one gets another Status than a body that has one."""
+
+    def __init__(self, kind: Kind, why: str) -> None:
+        subject = f'{kind.kind} in version "{kind.version}" cannot be handled as a {kind.kind}'
+        super().__init__(400, f"{subject}: {why}")
+
+
+class _Reference(TypedDict, total=False):
+    apiVersion: str
+    kind: str
+    name: str
+    uid: str
+    controller: bool
+    blockOwnerDeletion: bool
+
+
+class _Metadata(TypedDict, total=False):
+    name: str
+    generateName: str
+    namespace: str
+    uid: str
+    resourceVersion: str
+    generation: int
+    creationTimestamp: str
+    deletionTimestamp: str
+    deletionGracePeriodSeconds: int
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    ownerReferences: list[_Reference]
+    finalizers: list[str]
+
+
+class _Data(TypedDict, total=False):
+    data: dict[str, str]
+    binaryData: dict[str, str]
+    stringData: dict[str, str]
+    type: str
+    immutable: bool
+
+
+class _LeaseSpec(TypedDict, total=False):
+    holderIdentity: str
+    leaseDurationSeconds: int
+    acquireTime: str
+    renewTime: str
+    leaseTransitions: int
+    strategy: str
+    preferredHolder: str
+
+
+class _NamespaceSpec(TypedDict, total=False):
+    finalizers: list[str]
+
+
+class _Names(TypedDict, total=False):
+    plural: str
+    singular: str
+    shortNames: list[str]
+    kind: str
+    listKind: str
+    categories: list[str]
+
+
+class _SelectableField(TypedDict):
+    jsonPath: str
+
+
+class _Version(TypedDict, total=False):
+    name: str
+    served: bool
+    storage: bool
+    deprecated: bool
+    deprecationWarning: str
+    schema: dict[str, Document]
+    subresources: dict[str, Document]
+    additionalPrinterColumns: list[Document]
+    selectableFields: list[_SelectableField]
+
+
+class _DefinitionSpec(TypedDict, total=False):
+    group: str
+    names: _Names
+    scope: str
+    versions: list[_Version]
+    conversion: Document
+
+
+_KNOWN_METADATA = {*_Metadata.__annotations__, "managedFields", "selfLink"}
+
+
+def decode(kind: Kind, body: Document, unknown: list[str]) -> Document:
+    """Fields that are dropped because the kind does not have them join `unknown`."""
+    _check_type(kind, body)
+    metadata = _typed(kind, drop_nulls(body.get("metadata") or {}), _Metadata)
+    unknown += [f"metadata.{key}" for key in body.get("metadata") or () if key not in _KNOWN_METADATA]
+    metadata = {key: value for key, value in metadata.items() if value not in ("", {}, [])}
+    content = without(to_stored(kind, body), "metadata")
+    if kind.schema is not None:
+        return {"metadata": metadata, **conform(kind.schema, content, unknown)}
+
+    unknown += [key for key in content if key not in kind.fields]
+    content = {key: content[key] for key in kind.fields if content.get(key) not in (None, {}, [])}
+    if kind is not DEFINITIONS:  # in a schema, null can be a value
+        content = drop_nulls(content)
+    for key in ("spec", "status"):
+        if key in kind.fields:
+            content[key] = _typed(kind, content.get(key, {}), Document)
+    obj = {"metadata": metadata, **content}
+    if finish := _FINISH.get(kind.table):
+        finish(kind, obj)
+    return obj
+
+
+def _check_type(kind: Kind, body: Document) -> None:
+    api_version, name = body.get("apiVersion"), body.get("kind")
+    if kind.custom and not name:
+        raise Undecodable(kind, "Object 'Kind' is missing")
+    if api_version != kind.api_version and (api_version or kind.custom):
+        raise Failure(
+            400,
+            f"the API version in the data ({api_version}) does not match the expected API version "
+            f"({kind.api_version})",
+        )
+    if name and name != kind.kind:
+        if not kind.custom:
+            raise Undecodable(kind, f"its kind is {name}")
+        subject = _typed(kind, drop_nulls(body.get("metadata") or {}), _Metadata).get("name", "")
+        raise invalid(kind.group, str(name), subject, [bad_value("kind", f"must be {kind.kind}")])
+
+
+def _typed(kind: Kind, value: Any, type_: Any) -> Document:
+    try:
+        converted: Document = msgspec.convert(value, type_)
+    except msgspec.ValidationError as error:  # it names types and places, never values
+        raise Undecodable(kind, str(error)) from None
+    return converted
+
+
+def _data(kind: Kind, obj: Document) -> None:
+    _typed(kind, obj, _Data)
+    for key, value in obj.get("data" if kind.kind == "Secret" else "binaryData", {}).items():
+        try:
+            base64.b64decode(value.replace("\n", "").replace("\r", ""), validate=True)
+        except ValueError:
+            raise Undecodable(kind, f'illegal base64 data under the key "{key}"') from None
+    if kind.kind == "Secret":
+        for key, text in obj.pop("stringData", {}).items():
+            obj.setdefault("data", {})[key] = base64.b64encode(text.encode()).decode()
+        obj["type"] = obj.get("type") or "Opaque"
+
+
+def _micro_times(kind: Kind, holder: Document, *keys: str) -> None:
+    for key in keys:
+        if (text := holder.get(key)) is None:
+            continue
+        try:
+            if not isinstance(text, str) or not _MICRO_TIME.fullmatch(text):
+                raise ValueError
+            holder[key] = datetime.fromisoformat(text).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        except (ValueError, OverflowError):
+            raise Undecodable(kind, f"{key} must be a time with six fraction digits and a zone") from None
+
+
+def _lease(kind: Kind, obj: Document) -> None:
+    obj["spec"] = _typed(kind, obj["spec"], _LeaseSpec)
+    _micro_times(kind, obj["spec"], "acquireTime", "renewTime")
+
+
+def _event(kind: Kind, obj: Document) -> None:
+    _micro_times(kind, obj, "eventTime")
+    _micro_times(kind, _typed(kind, obj.get("series", {}), Document), "lastObservedTime")
+    for key in ("involvedObject", "source"):
+        obj[key] = _typed(kind, obj.get(key, {}), Document)
+    for key in ("firstTimestamp", "lastTimestamp", "eventTime"):
+        obj.setdefault(key, None)
+    for key in ("reportingComponent", "reportingInstance"):
+        obj.setdefault(key, "")
+
+
+def _namespace(kind: Kind, obj: Document) -> None:
+    obj["spec"] = {key: value for key, value in _typed(kind, obj["spec"], _NamespaceSpec).items() if value}
+    obj["status"].setdefault("phase", "Active")
+
+
+def _definition(kind: Kind, obj: Document) -> None:
+    given = {key: value for key, value in obj["spec"].items() if value is not None}
+    spec = obj["spec"] = _typed(kind, given, _DefinitionSpec)
+    names = spec["names"] = {key: value for key, value in spec.get("names", {}).items() if value}
+    if "kind" in names:
+        names.setdefault("singular", names["kind"].lower())
+        names.setdefault("listKind", names["kind"] + "List")
+    spec["versions"] = [
+        {"served": False, "storage": False, **version} for version in spec.get("versions", ())
+    ]
+    spec.setdefault("conversion", {"strategy": "None"})
+
+
+_FINISH = {
+    "configmaps": _data,
+    "secrets": _data,
+    "events": _event,
+    "leases.coordination.k8s.io": _lease,
+    NAMESPACES.table: _namespace,
+    DEFINITIONS.table: _definition,
+}

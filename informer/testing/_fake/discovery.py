@@ -1,0 +1,189 @@
+"""The paths that describe the server: discovery, version, health, and as much OpenAPI as kubectl needs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from informer.testing._fake.documents import Document
+from informer.testing._fake.kinds import NAMESPACES, Kind, is_lacking
+from informer.testing._fake.messages import Reply, Request
+from informer.testing._fake.patching import patch_types
+from informer.testing._fake.status import Failure, NoSuchPath, cannot_imitate
+
+_AGGREGATED = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"
+_VERSION = {
+    "major": "1",
+    "minor": "34",
+    "gitVersion": "v1.34.3+fake",
+    "gitCommit": "",
+    "gitTreeState": "clean",
+    "buildDate": "1970-01-01T00:00:00Z",
+    "goVersion": "",
+    "compiler": "",
+    "platform": "fake",
+}
+
+Groups = dict[str, dict[str, list[Kind]]]  # by name, then by version with the preferred one first
+
+
+def describe(request: Request, served: Iterable[Kind]) -> Reply:
+    if request.method not in ("GET", "HEAD"):
+        raise Failure(405, "the server does not allow this method on the requested resource", details={})
+    groups = _grouped(served)
+    aggregated = any(
+        set(_AGGREGATED.split(";")) <= set(option.split(";"))
+        for option in request.accept.replace(" ", "").split(",")
+    )
+    match request.path.strip("/").split("/"):
+        case ["version"]:
+            return Reply(200, _VERSION)
+        case ["healthz" | "livez" | "readyz"]:
+            return Reply(200, b"ok", "text/plain; charset=utf-8")
+        case ["api" | "apis" as root] if aggregated:
+            chosen = {name: versions for name, versions in groups.items() if bool(name) == (root == "apis")}
+            return Reply(200, _aggregated(chosen), _AGGREGATED)
+        case ["api"]:
+            return Reply(200, {"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": []})
+        case ["apis"]:
+            listed = [_group(name, versions) for name, versions in groups.items() if name]
+            return Reply(200, {"kind": "APIGroupList", "apiVersion": "v1", "groups": listed})
+        case ["apis", name] if name in groups:
+            return Reply(200, {"kind": "APIGroup", "apiVersion": "v1", **_group(name, groups[name])})
+        case ["api", "v1"]:
+            return Reply(200, _resource_list(groups[""]["v1"]))
+        case ["apis", name, version] if version in groups.get(name, ()):
+            return Reply(200, _resource_list(groups[name][version]))
+        case ["apis", name, version] if is_lacking(f"{name}/{version}", "*"):
+            raise cannot_imitate(f"the API {name}/{version}")
+        case ["openapi", "v2"]:
+            # An empty protobuf message: kubectl finds no schema in it, and leaves checks to the server.
+            return Reply(200, b"", "application/octet-stream")
+        case ["openapi", "v3"]:
+            roots = {_root(kinds[0]) for versions in groups.values() for kinds in versions.values()}
+            return Reply(
+                200, {"paths": {r: {"serverRelativeURL": f"/openapi/v3/{r}"} for r in sorted(roots)}}
+            )
+        case ["openapi", "v3", "api", "v1"]:
+            return Reply(200, _openapi(groups[""]["v1"]))
+        case ["openapi", "v3", "apis", name, version] if version in groups.get(name, ()):
+            return Reply(200, _openapi(groups[name][version]))
+        case ["metrics" | "logs" | "debug" | "openid" | ".well-known", *_]:
+            raise cannot_imitate(request.path)
+    raise NoSuchPath
+
+
+def subresources(kind: Kind) -> dict[str, list[str]]:
+    found = {"finalize": ["update"]} if kind is NAMESPACES else {}
+    return {**found, "status": ["get", "patch", "update"]} if kind.has_status else found
+
+
+def _grouped(served: Iterable[Kind]) -> Groups:
+    groups: Groups = {}
+    for kind in served:
+        groups.setdefault(kind.group, {}).setdefault(kind.version, []).append(kind)
+    return {
+        name: {version: versions[version] for version in sorted(versions, key=_preference)}
+        for name, versions in groups.items()
+    }
+
+
+def _preference(version: str) -> tuple[int, int, int, str]:
+    """Stable before beta before alpha, higher numbers first; other names last, by the alphabet."""
+    found = re.fullmatch(r"v(\d+)(?:(beta|alpha)(\d+))?", version)
+    if not found:
+        return 3, 0, 0, version
+    return (None, "beta", "alpha").index(found[2]), -int(found[1]), -int(found[3] or 0), ""
+
+
+def _root(kind: Kind) -> str:
+    return f"apis/{kind.api_version}" if kind.group else "api/v1"
+
+
+def _aliases(kind: Kind) -> Document:
+    aliases = {"shortNames": kind.short_names, "categories": kind.categories}
+    return {key: names for key, names in aliases.items() if names}
+
+
+def _group(name: str, versions: Iterable[str]) -> Document:
+    listed = [{"groupVersion": f"{name}/{version}", "version": version} for version in versions]
+    return {"name": name, "versions": listed, "preferredVersion": listed[0]}
+
+
+def _resource_list(kinds: list[Kind]) -> Document:
+    resources = []
+    for kind in kinds:
+        common = {"namespaced": kind.namespaced, "kind": kind.kind}
+        resources.append(
+            {"name": kind.plural, "singularName": kind.singular, "verbs": kind.verbs}
+            | common
+            | _aliases(kind)
+        )
+        for name, verbs in subresources(kind).items():
+            resources.append({"name": f"{kind.plural}/{name}", "singularName": "", "verbs": verbs, **common})
+    return {
+        "kind": "APIResourceList",
+        "apiVersion": "v1",
+        "groupVersion": kinds[0].api_version,
+        "resources": resources,
+    }
+
+
+def _aggregated(groups: Groups) -> Document:
+    items = [
+        {
+            "metadata": {"name": name} if name else {},
+            "versions": [
+                {"version": version, "resources": list(map(_resource, kinds)), "freshness": "Current"}
+                for version, kinds in versions.items()
+            ],
+        }
+        for name, versions in groups.items()
+    ]
+    return {
+        "kind": "APIGroupDiscoveryList",
+        "apiVersion": "apidiscovery.k8s.io/v2",
+        "metadata": {},
+        "items": items,
+    }
+
+
+def _resource(kind: Kind) -> Document:
+    # The real server leaves the group and version out for its built-in kinds.
+    group, version = (kind.group, kind.version) if kind.custom else ("", "")
+    response = {"group": group, "version": version, "kind": kind.kind}
+    resource = {
+        "resource": kind.plural,
+        "responseKind": response,
+        "scope": "Namespaced" if kind.namespaced else "Cluster",
+        "singularResource": kind.singular,
+        "verbs": kind.verbs,
+        **_aliases(kind),
+    }
+    if found := subresources(kind):
+        resource["subresources"] = [
+            {"subresource": name, "responseKind": response, "verbs": verbs} for name, verbs in found.items()
+        ]
+    return resource
+
+
+def _openapi(kinds: list[Kind]) -> Document:
+    """No schemas. kubectl reads here that the server validates, and which patches each kind takes."""
+    paths = {}
+    for kind in kinds:
+        scope = "namespaces/{namespace}/" if kind.namespaced else ""
+        identity = {"group": kind.group, "version": kind.version, "kind": kind.kind}
+        paths[f"/{_root(kind)}/{scope}{kind.plural}/{{name}}"] = {
+            "patch": {
+                "x-kubernetes-group-version-kind": identity,
+                "parameters": [{"name": "fieldValidation", "in": "query", "schema": {"type": "string"}}],
+                "requestBody": {"content": {media_type: {} for media_type in patch_types(kind)}},
+                "responses": {"200": {"description": "OK"}},
+            }
+        }
+    return {
+        "openapi": "3.0.0",
+        "info": {"title": "FakeCluster", "version": _VERSION["gitVersion"]},
+        "paths": paths,
+        "components": {"schemas": {}},
+    }

@@ -1,0 +1,107 @@
+"""Requests and replies, apart from how they travel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl, unquote
+
+import msgspec
+
+from informer.testing._fake.documents import Document
+from informer.testing._fake.status import Failure, cannot_imitate
+
+if TYPE_CHECKING:
+    from informer.testing._fake.watch import Watch
+
+_WRITE_VERBS = {"POST": "create", "PUT": "update", "PATCH": "patch"}
+
+
+def flag(query: Mapping[str, str], name: str) -> bool:
+    return query.get(name, "false").lower() not in ("false", "0")
+
+
+class Request:
+    """A request, with its path taken apart. `resource` is None where the path names none."""
+
+    def __init__(self, method: str, target: str, *, accept: str, content_type: str, body: bytes) -> None:
+        path, _, query = target.partition("?")
+        self.method = method
+        self.path = unquote(path)
+        self.query = dict(reversed(parse_qsl(query, keep_blank_values=True)))  # the first of a name counts
+        self.accept = accept
+        self.content_type = content_type.partition(";")[0].strip().lower()
+        self.body = body
+
+        parts = self.path.strip("/").split("/")
+        end = {"api": 2, "apis": 3}.get(parts[0], len(parts))
+        self.api_version, rest = "/".join(parts[1:end]), parts[end:]
+        self.namespace: str | None = None
+        if len(rest) > 2 and rest[0] == "namespaces" and rest[2] not in ("status", "finalize"):
+            self.namespace, rest = rest[1], rest[2:]
+        self.resource = rest[0] if rest else None
+        self.name = rest[1] if len(rest) > 1 else ""
+        self.subresource = "/".join(rest[2:])
+
+    @property
+    def verb(self) -> str:
+        if self.resource is None:
+            return self.method.lower()
+        if self.method == "GET":
+            return "get" if self.name else "watch" if flag(self.query, "watch") else "list"
+        if self.method == "DELETE":
+            return "delete" if self.name else "deletecollection"
+        return _WRITE_VERBS.get(self.method, self.method.lower())
+
+    def decoded(self) -> Any:
+        """The body as JSON, or as YAML where its type allows that."""
+        try:
+            return msgspec.json.decode(self.body)
+        except ValueError as error:
+            if not self.content_type.endswith("yaml"):
+                raise Failure(400, f"the body is not valid JSON: {error}") from None
+        return _from_yaml(self.body)
+
+    def document(self) -> Document:
+        """The body of a request that is no patch."""
+        if "protobuf" in self.content_type:
+            raise cannot_imitate("protobuf bodies", "Send JSON, as `kubectl create -f` does")
+        if self.content_type not in ("", "application/json", "application/yaml"):
+            raise Failure(
+                415, f"a body must be application/json or application/yaml, not {self.content_type}"
+            )
+        body = self.decoded()
+        if not isinstance(body, dict):
+            raise Failure(400, "the body must be an object")
+        return body
+
+    def wants_metadata_only(self) -> bool:
+        """Pick the first acceptable form that the fake can produce."""
+        partial = "PartialObjectMetadata" + ("List" if self.verb in ("list", "deletecollection") else "")
+        for option in (self.accept or "*/*").replace(" ", "").split(","):
+            media_type, *parameters = option.split(";")
+            form = next((parameter[3:] for parameter in parameters if parameter.startswith("as=")), None)
+            if media_type in ("application/json", "application/*", "*/*") and form in (None, partial):
+                return form == partial
+        if any(word in self.accept for word in ("protobuf", "yaml", "as=Table")):
+            raise cannot_imitate(f"replies of type {self.accept}", "Accept application/json")
+        raise Failure(406, f"only application/json is served, plain or as={partial}")
+
+
+@dataclass(frozen=True)
+class Reply:
+    code: int
+    body: Document | bytes | Watch = field(repr=False)
+    content_type: str = "application/json"
+    headers: tuple[tuple[str, str], ...] = ()
+
+
+def _from_yaml(body: bytes) -> Any:
+    import yaml  # comes with the kubernetes package; few requests need it
+
+    try:
+        return msgspec.to_builtins(yaml.safe_load(body), str_keys=True)
+    except (yaml.YAMLError, TypeError):
+        # The parser's own message would quote the body, which may be a Secret.
+        raise Failure(400, "the body is not valid YAML") from None

@@ -1,0 +1,147 @@
+"""What a CRD's schema does to its objects: pruning, defaults and validation. CEL and formats are not run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from informer.testing._fake.documents import Document, clone
+from informer.testing._fake.status import Cause, bad_value, not_one_of, required
+
+_TYPES: dict[str, tuple[type, ...]] = {
+    "object": (dict,),
+    "array": (list,),
+    "string": (str,),
+    "boolean": (bool,),
+    "integer": (int,),
+    "number": (int, float),
+}
+_SIZES: dict[type, tuple[str, str, str]] = {
+    str: ("minLength", "maxLength", "FieldValueTooLong"),
+    list: ("minItems", "maxItems", "FieldValueTooMany"),
+    dict: ("minProperties", "maxProperties", "FieldValueTooMany"),
+}
+
+
+def child_schema(schema: Document, key: str) -> Document | None:
+    found = schema.get("properties", {}).get(key, schema.get("additionalProperties"))
+    if found is True:
+        return {"x-kubernetes-preserve-unknown-fields": True, "nullable": True}
+    return found if isinstance(found, dict) else None
+
+
+def conform(schema: Document, value: Any, unknown: list[str], path: str = "") -> Any:
+    """The value with its defaults, and without the fields that the schema lacks, which join `unknown`."""
+    if isinstance(value, list) and "items" in schema:
+        return [conform(schema["items"], item, unknown, f"{path}[{i}]") for i, item in enumerate(value)]
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**63:
+        return int(value)
+    if not isinstance(value, dict):
+        return value
+    is_resource = not path or schema.get("x-kubernetes-embedded-resource")
+    result = {}
+    for key, item in value.items():
+        child = child_schema(schema, key)
+        if is_resource and key in ("apiVersion", "kind", "metadata"):
+            result[key] = item
+        elif child is not None:
+            if item is not None or child.get("nullable"):
+                result[key] = conform(child, item, unknown, _join(path, key))
+        elif schema.get("x-kubernetes-preserve-unknown-fields"):
+            result[key] = item
+        else:
+            unknown.append(_join(path, key))
+    for key, child in schema.get("properties", {}).items():
+        if key not in result and "default" in child:
+            result[key] = conform(child, clone(child["default"]), [], _join(path, key))
+    return result
+
+
+def violations(schema: Document, value: Any, old: Any = None, path: str = "") -> Iterator[Cause]:
+    """What is wrong with a value. A part that an update leaves as it was is not judged again."""
+    if (old is not None and value == old) or (value is None and schema.get("nullable")):
+        return
+    types = (int, str) if schema.get("x-kubernetes-int-or-string") else _TYPES.get(schema.get("type", ""))
+    if types and type(value) not in types:
+        expected = schema.get("type", "integer,string")
+        yield Cause(
+            "FieldValueTypeInvalid", path, f"Invalid value: {path} in body must be of type {expected}"
+        )
+        return
+    if "enum" in schema and value not in schema["enum"]:
+        yield not_one_of(path, schema["enum"])
+    yield from _bounds(schema, value, path)
+    yield from _combinations(schema, value, path)
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if (child := child_schema(schema, key)) is not None:
+                yield from violations(
+                    child, item, old.get(key) if isinstance(old, dict) else None, _join(path, key)
+                )
+        yield from (required(_join(path, key)) for key in schema.get("required", ()) if key not in value)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from violations(schema.get("items", {}), item, None, f"{path}[{index}]")
+        yield from _duplicates(schema, value, path)
+
+
+def has_unchecked_rules(schema: Any) -> bool:
+    if isinstance(schema, dict):
+        return "x-kubernetes-validations" in schema or any(map(has_unchecked_rules, schema.values()))
+    return False
+
+
+def _bounds(schema: Document, value: Any, path: str) -> Iterator[Cause]:
+    if type(value) in _SIZES:
+        least, most, reason = _SIZES[type(value)]
+        if len(value) < schema.get(least, 0):
+            yield bad_value(path, f"{path} in body is below its {least} of {schema[least]}")
+        if len(value) > schema.get(most, len(value)):
+            yield Cause(reason, path, f"{path} in body is above its {most} of {schema[most]}")
+    if isinstance(value, str) and "pattern" in schema:
+        try:
+            matches = re.search(schema["pattern"], value) is not None
+        except re.error:  # syntax that only Go has, such as \p{L}
+            matches = True
+        if not matches:
+            yield bad_value(path, f"{path} in body should match '{schema['pattern']}'")
+    if type(value) in (int, float):
+        for bound, sign, word in (("minimum", 1, "greater"), ("maximum", -1, "less")):
+            if bound in schema:
+                exclusive = schema.get(f"exclusive{bound.title()}")
+                margin = (value - schema[bound]) * sign
+                if margin < 0 or (exclusive and margin == 0):
+                    relation = f"{word} than" if exclusive else f"{word} than or equal to"
+                    yield bad_value(path, f"{path} in body should be {relation} {schema[bound]}")
+        if schema.get("multipleOf") and not round(value / schema["multipleOf"], 9).is_integer():
+            yield bad_value(path, f"{path} in body should be a multiple of {schema['multipleOf']}")
+
+
+def _combinations(schema: Document, value: Any, path: str) -> Iterator[Cause]:
+    def fits(option: Document) -> bool:
+        return not any(violations(option, value, None, path))
+
+    for option in schema.get("allOf", ()):
+        yield from violations(option, value, None, path)
+    if "anyOf" in schema and not any(map(fits, schema["anyOf"])):
+        yield bad_value(path, "must validate at least one schema (anyOf)")
+    if "oneOf" in schema and sum(map(fits, schema["oneOf"])) != 1:
+        yield bad_value(path, "must validate one and only one schema (oneOf)")
+    if "not" in schema and fits(schema["not"]):
+        yield bad_value(path, "must not validate the schema (not)")
+
+
+def _duplicates(schema: Document, items: list[Any], path: str) -> Iterator[Cause]:
+    if schema.get("x-kubernetes-list-type") not in ("set", "map"):
+        return
+    keys, seen = schema.get("x-kubernetes-list-map-keys"), set()
+    for index, item in enumerate(items):
+        identity = repr([item.get(key) for key in keys] if keys and isinstance(item, dict) else item)
+        if identity in seen:
+            yield Cause("FieldValueDuplicate", f"{path}[{index}]", "Duplicate value")
+        seen.add(identity)
+
+
+def _join(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
