@@ -23,12 +23,13 @@ class ApiServer:
         self._program = program
         self._supervisor = supervisor
         self._ports = ports
+        self._etcd = etcd
         self._folder = supervisor.folder
         self._process: Process | None = None
         self.token = secrets.token_hex(24)
         self.ca_file = self._folder / "ca.crt"
         self._write_credentials()
-        self._flags = [*self._default_flags(etcd, args), *args]
+        self.configure(args)
         despite_races(self._start_on_new_port)
         self.kubeconfig = self.write_kubeconfig(self.token, "default")
 
@@ -44,9 +45,13 @@ class ApiServer:
         trustme.CA().private_key_pem.write_to_path(self._folder / "accounts.key")
         (self._folder / "tokens").write_text(f"{self.token},admin,admin,system:masters\n")
 
-    def _default_flags(self, etcd: Etcd, args: Sequence[str]) -> list[str]:
+    def configure(self, args: Sequence[str]) -> None:
+        """Set the extra flags for the next start."""
+        self._flags = [*self._default_flags(args), *args]
+
+    def _default_flags(self, args: Sequence[str]) -> list[str]:
         flags = [
-            f"--etcd-servers={etcd.url}",
+            f"--etcd-servers={self._etcd.url}",
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none",
@@ -70,7 +75,7 @@ class ApiServer:
             # Without it, one open watch holds up a clean exit for a minute.
             flags.append("--shutdown-watch-termination-grace-period=2s")
             # With an older etcd this gate breaks even plain watches that name no resourceVersion.
-            if "WatchList=" not in given and not etcd.reports_progress():
+            if "WatchList=" not in given and not self._etcd.reports_progress():
                 flags.append("--feature-gates=WatchList=false")
         return flags
 

@@ -204,6 +204,11 @@ class ControlPlane:
         """Run one more program, which ends with the cluster at the latest."""
         return self._running.supervisor.spawn(self._program(name), args)
 
+    def _restart_with(self, apiserver_args: Sequence[str]) -> None:
+        """Serve the same objects under other flags."""
+        self._running.apiserver.configure(apiserver_args)
+        self.restart(kill=True)
+
     def _snapshot(self) -> Path:
         """Save etcd's state for _restore(), without disturbing any connection."""
         return self._running.etcd.snapshot()
