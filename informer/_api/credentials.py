@@ -63,7 +63,7 @@ class Credentials:
     key_file: str | None = None
     expires: float = math.inf
     files: dict[str, Stamp] = field(default_factory=dict)
-    keep_alive: object = None  # Owns a temporary file among the above.
+    owner: object = None  # A temporary file among the above lasts as long as this does.
 
     def __post_init__(self) -> None:
         paths = (self.ca_file, self.cert_file, self.key_file)
@@ -127,8 +127,9 @@ class Keeper:
 
     def _fetch(self, deadline: Deadline, refused: Credentials | None) -> Credentials:
         try:
-            while not self._lock.acquire(timeout=deadline.step()):
-                pass
+            locked = self._lock.acquire(blocking=False)
+            while not locked:
+                locked = self._lock.acquire(timeout=deadline.step())
             try:
                 return self._fetch_locked(deadline, refused)
             finally:

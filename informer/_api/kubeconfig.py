@@ -24,6 +24,7 @@ _TYPES: dict[str, type] = {
     **dict.fromkeys(("exec", "auth-provider", "as-user-extra"), dict),
     "as-groups": list,
 }
+_WANTED = {str: "text, in quotes", bool: "true or false, unquoted", dict: "a mapping", list: "a list"}
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,10 @@ class Entry:
             if value is None or value == "":
                 continue
             kind = _TYPES.get(key, object)
-            if kind is str and type(value) is int:
+            if key in ("cluster", "user"):  # Names only have to match each other.
                 value = str(value)
             if not isinstance(value, kind):
-                wanted = {str: "text", bool: "true or false, unquoted", dict: "a mapping", list: "a list"}
-                raise ConfigError(f"The {self} has an unusable {key}: make it {wanted[kind]}.")
+                raise ConfigError(f"The {self} has an unusable {key}: make it {_WANTED[kind]}.")
             result[key] = self.resolve(str(value)) if key in _PATH_KEYS else value
         return result
 
@@ -91,6 +91,10 @@ class Kubeconfig:
                     known.setdefault(name, entry)
 
     def context(self, name: str | None) -> Context:
+        if not any(self.entries.values()):
+            raise ConfigError(
+                f"The kubeconfig {self._where} is empty. Fetch the cluster's credentials again."
+            )
         if not (name := name or self.current):
             raise ConfigError(
                 f"The kubeconfig {self._where} has no current-context. Name a context, or choose one with "
@@ -105,7 +109,8 @@ class Kubeconfig:
 
     def _entry(self, kind: str, name: str) -> Entry:
         if name not in self.entries[kind]:
-            raise ConfigError(f'The kubeconfig {self._where} has no {kind} "{name}". {self._known(kind)}')
+            quoted = json.dumps(name, ensure_ascii=False)
+            raise ConfigError(f"The kubeconfig {self._where} has no {kind} {quoted}. {self._known(kind)}")
         return self.entries[kind][name]
 
     def _known(self, kind: str) -> str:
@@ -149,6 +154,8 @@ def read_document(path: str) -> dict[str, Any]:
         problem = "it is not valid YAML or JSON"
         if mark := getattr(error, "problem_mark", None):
             problem += f" at line {mark.line + 1}, column {mark.column + 1}"
+            character = "".join(text.split("\n")[mark.line : mark.line + 1])[mark.column : mark.column + 1]
+            problem += {"\t": " (a tab)", "`": " (a Markdown fence)"}.get(character, "")
     raise ConfigError(f"The kubeconfig {path} cannot be read: {problem}. Correct it, or name another file.")
 
 

@@ -105,9 +105,15 @@ def api_client_login(api_client: Any) -> Login:
     elif hook is None and theirs.cert_file and not theirs.api_key:
         context, fixed = _context_with_certificate(theirs)
     if context is not None:
-        if not configuration.proxy and (proxy_url := context.cluster.settings().get("proxy-url")):
+        if not configuration.proxy and (proxy_url := context.cluster.value.get("proxy-url")):
             set_proxy(configuration, proxy_url)
-        return Login(api_client, context.namespace, configuration, Keeper(KubeconfigSource(context, fixed)))
+        try:
+            load_settings(context.cluster, context.user)
+            keeper = Keeper(KubeconfigSource(context, fixed))
+        except ConfigError:
+            # The package accepts some files that kubectl does not. What works for it must work here.
+            keeper = Keeper(ConfigurationSource(theirs))
+        return Login(api_client, context.namespace, configuration, keeper)
 
     in_cluster = theirs.ssl_ca_cert == incluster_config.SERVICE_CERT_FILENAME
     namespace = _namespace_beside(theirs.ssl_ca_cert) if in_cluster else "default"
@@ -161,8 +167,8 @@ def _own_login(configuration: Any, namespace: str, keeper: Keeper) -> Login:
     def refresh(target: Any) -> None:
         nonlocal in_use
         credentials = keeper.current(Deadline(300))
-        # The name of the key differs between versions of the package.
-        target.api_key = dict.fromkeys(("authorization", "BearerToken"), credentials.authorization or "")
+        # The key's name differs between versions of the package, and 37 fails on an empty value.
+        target.api_key = dict.fromkeys(("authorization", "BearerToken"), credentials.authorization or " ")
         if target is api_client.configuration and (in_use is None or in_use.tls != credentials.tls):
             target.ssl_ca_cert, target.cert_file, target.key_file = credentials.tls[0]
             api_client.rest_client = rest_client(target)

@@ -139,16 +139,16 @@ class Plugin:
             info["cluster"] = self._cluster_info
         request = {"apiVersion": spec["apiVersion"], "kind": "ExecCredential", "spec": info}
         try:
-            env = os.environ | {item["name"]: _text(item.get("value")) for item in spec.get("env") or ()}
+            env = os.environ | {item["name"]: item.get("value", "") for item in spec.get("env") or ()}
             env["KUBERNETES_EXEC_INFO"] = json.dumps(request, default=str)
             # `which` also finds Windows' .cmd files, such as gcloud's.
-            arguments = [shutil.which(command) or command, *map(_text, spec.get("args") or ())]
+            arguments = [shutil.which(command) or command] + (spec.get("args") or [])
             return _Run(arguments, env, interactive)
         except OSError as error:
             hint = printable(str(spec.get("installHint") or "Install it, or correct the command."), 500)
             failure = self._error(f"cannot be started: {error.strerror}", hint)
         except (TypeError, KeyError, ValueError, AttributeError):
-            failure = self._error("has unusable args or env", "Correct the exec section.")
+            failure = self._error("has unusable args or env", "Make each a list, and put numbers in quotes.")
         raise failure
 
     def _parse(self, output: bytes) -> Issued:
@@ -177,8 +177,3 @@ class Plugin:
         return ConfigError(
             f"The credential plugin {self._spec['command']} of the {self._user} {problem}. {remedy}"
         )
-
-
-def _text(value: object) -> str:
-    """An argument as it was typed, though YAML made a number or a boolean of it."""
-    return json.dumps(value) if isinstance(value, bool) else "" if value is None else str(value)

@@ -10,6 +10,8 @@ from contextlib import ExitStack, suppress
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
+from urllib3.util import make_headers, parse_url
+
 from informer._api.deadline import Deadline
 from informer._model.errors import ConfigError
 
@@ -29,7 +31,9 @@ def plain_url(url: str) -> str:
     with suppress(ValueError):
         parts = urlsplit(url.strip())
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+            origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+            if parse_url(origin).host and " " not in origin:
+                return origin + parts.path.rstrip("/")
     shown = url.rpartition("@")[2]
     raise ConfigError(f"The server address {shown!r} is not usable. Write it as https://host:port.")
 
@@ -68,8 +72,6 @@ def _is_loopback(host: str) -> bool:
 
 def _add_proxy_login(configuration: Any) -> None:
     """urllib3 ignores the name and password in an HTTP proxy's URL."""
-    from urllib3.util import make_headers
-
     scheme, _, rest = (configuration.proxy or "").partition("://")
     login, _, address = rest.rpartition("@")
     if login and scheme in ("http", "https"):
@@ -90,17 +92,20 @@ class Route:
     def __init__(self, configuration: Any) -> None:
         configuration = copy.copy(configuration)
         self.url = plain_url(configuration.host)
-        configuration.socket_options = getattr(configuration, "socket_options", None) or _SOCKET_OPTIONS
         _add_proxy_login(configuration)
         parts = urlsplit(self.url)
         if parts.scheme == "http":
             configuration.tls_server_name = configuration.assert_hostname = None
         manager = rest_client(configuration).pool_manager
         self._pool = manager.connection_from_url(self.url)
+        # Set on the pool, because version 33 of the package does not pass them on.
+        self._pool.conn_kw["socket_options"] = (
+            getattr(configuration, "socket_options", None) or _SOCKET_OPTIONS
+        )
         self._tunnels = manager.proxy is not None and parts.scheme == "https"
         self.proxy: str | None = manager.proxy and manager.proxy.netloc
         self.prefix = quote(parts.path, safe="/%:@")
-        self.headers = {"host": parts.netloc.encode("idna").decode()}
+        self.headers = {"host": parse_url(self.url).netloc or ""}
         if manager.proxy is not None and not self._tunnels:
             self.prefix = f"http://{self.headers['host']}{self.prefix}"
             self.headers.update(manager.proxy_headers)

@@ -6,6 +6,7 @@ import base64
 import copy
 import math
 import os
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +20,9 @@ from informer._model.errors import ConfigError
 from informer._model.log import log
 
 _TLS_KEYS = ("certificate-authority", "client-certificate", "client-key")
+
+# Guards the kubernetes package's files of inline certificates: it hands one out before it has filled it.
+_temp_files_lock = threading.Lock()
 
 
 class ConfigurationSource(Source):
@@ -66,7 +70,7 @@ class KubeconfigSource(Source):
         self._cluster, self._user = context.cluster, context.user
         self._server = plain_url(self._cluster.settings()["server"])
         self._fixed = fixed or {}
-        self._moved = False
+        self._complaint = ""
         self._file_token = ""
         self._plugin: Plugin | None = None
         self._oidc = Oidc(self._user) if self._provider() == "oidc" else None
@@ -96,32 +100,21 @@ class KubeconfigSource(Source):
 
     def _reread(self) -> None:
         cluster, user = self._cluster.reread(), self._user.reread()
-        if cluster is None or user is None:
-            return
-        server = None
-        with suppress(ConfigError):
-            server = plain_url(cluster.settings().get("server", ""))
-        was_moved, self._moved = self._moved, server != self._server
-        if self._moved:
-            # The new credentials are for another server, and must not be shown to this one.
-            if not was_moved:
-                log.warning(
-                    "The kubeconfig now names another server; restart the program to follow it",
-                    kubeconfig=cluster.path,
-                    staying_with=self._server,
-                )
+        if cluster is None or user is None or (cluster, user) == (self._cluster, self._user):
             return
         try:
+            if plain_url(cluster.settings().get("server", "")) != self._server:
+                # The new credentials are for that server, and must not be shown to this one.
+                raise ConfigError(f"The {cluster} now names another server. Restart to follow it.")
             load_settings(cluster, user)
         except ConfigError as error:
-            log.warning("The changed kubeconfig is not usable, so the old one stays", error=str(error))
+            if self._complaint != str(error):
+                self._complaint = str(error)
+                log.warning("The changed kubeconfig is ignored", server=self._server, cause=str(error))
             return
-        if user != self._user:
-            self._provided = None
-        if user != self._user or cluster != self._cluster:
-            self.rest()
-            self._plugin = None
-        self._cluster, self._user = cluster, user
+        self.rest()
+        self._plugin = self._provided = None
+        self._cluster, self._user, self._complaint = cluster, user, ""
 
     def _provider(self) -> object:
         return self._user.settings().get("auth-provider", {}).get("name")
@@ -192,13 +185,25 @@ def load_settings(cluster: Entry, user: Entry) -> Any:
         _check_tls_files(cluster, cluster_settings)
         _check_tls_files(user, certificate)
     try:
-        return _load(cluster_settings, certificate)[1]
+        with _temp_files_lock:
+            _forget_lost_temp_files()
+            return _load(cluster_settings, certificate)[1]
     except Exception as error:
         cause = getattr(error, "strerror", None) or type(error).__name__
     raise ConfigError(
         f"The certificates of the {cluster} cannot be prepared ({cause}). Inline data needs a writable "
         "temporary directory: set TMPDIR."
     )
+
+
+def _forget_lost_temp_files() -> None:
+    """Once a cleaner of /tmp or a forked child's exit has removed one, version 33 never writes it again."""
+    from kubernetes.config import kube_config
+
+    known = getattr(kube_config, "_temp_files", {})
+    for content, path in list(known.items()):
+        if not os.path.exists(path):
+            known.pop(content, None)
 
 
 def _check_tls_files(entry: Entry, settings: dict[str, Any]) -> None:

@@ -7,11 +7,14 @@ Failures are OSErrors, whose text quotes nothing that was sent or received.
 
 from __future__ import annotations
 
+import math
 import re
+import select
+import socket
 import ssl
 import time
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import httptools
@@ -20,11 +23,20 @@ from urllib3.util.wait import wait_for_read, wait_for_write
 from informer._api.deadline import Deadline
 from informer._model.errors import ConfigError
 
+try:
+    from isal import isal_zlib as zlib  # Twice as fast, but not built for every processor.
+except ImportError:
+    import zlib  # type: ignore[no-redef]
+
 # Large enough to spread the cost of a call, small enough to stay in the processor's cache.
 PIECE_BYTES = 256 * 1024
 _READ_BYTES = 64 * 1024
 # Headers, chunk sizes and trailers that may come in a row with no byte of body.
 _MAX_FRAMING_BYTES = 1024 * 1024
+_MAX_WARNING_BYTES = 16 * 1024
+# A flood is more than so many reads in a row, each within _GATHER_SECONDS of the last.
+_FLOOD_STREAK = 8
+_GATHER_SECONDS = 0.001
 
 _is_target = re.compile(r"[!-~]+").fullmatch
 _is_header_name = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
@@ -46,7 +58,7 @@ def encode_head(method: str, target: str, headers: Iterable[tuple[str, str]]) ->
             )
         lines.append(f"{name}: {value}")
     lines.append("\r\n")
-    return "\r\n".join(lines).encode()
+    return "\r\n".join(lines).encode(errors="replace")
 
 
 class _Message:
@@ -67,7 +79,9 @@ class _Message:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
-        self.headers[name] = self.headers[name] + b", " + value if name in self.headers else value
+        if name == b"warning" and name in self.headers:
+            value = (self.headers[name] + b", " + value)[:_MAX_WARNING_BYTES]
+        self.headers[name] = value
 
     def on_headers_complete(self) -> None:
         if (status := self.parser.get_status_code()) >= 200:
@@ -86,10 +100,14 @@ class Exchange:
     def __init__(self, sock: Any, deadline: Deadline, idle_timeout: float | None = None) -> None:
         self._sock = sock
         self._deadline = deadline
-        self._idle_timeout = idle_timeout
+        self._idle_timeout = idle_timeout or math.inf
+        self._readable = _poller(sock)
         self._message = _Message()
         self._framing_bytes = 0
-        self._drained = True
+        # TLS inside a proxy's TLS reads ahead, so it may hold data that the kernel no longer shows.
+        self._buffers = not isinstance(sock, socket.socket)
+        self._buffered = False
+        self._woke, self._streak = -math.inf, 0
         self._failure: OSError | None = None
         self.answered = False
         self.status = 0
@@ -97,11 +115,9 @@ class Exchange:
 
     def begin(self, head: bytes, body: bytes | None) -> None:
         """Send the request, and wait for the reply's headers."""
-        try:
+        # A server may refuse, say with 413, and hang up before it has read the whole body.
+        with suppress(ConnectionError, ssl.SSLEOFError):
             self._send(head + body if body else head)
-        except (ConnectionError, ssl.SSLEOFError):
-            # A server may refuse, say with 413, and hang up before it has read the whole body.
-            self._message.keep_alive = self._drained = False
         self._sock.settimeout(0)
         while not self._message.status:
             if not self._receive():
@@ -134,7 +150,7 @@ class Exchange:
     def _send(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            self._sock.settimeout(min(self._deadline.left(), self._idle_timeout or float("inf")))
+            self._sock.settimeout(min(self._deadline.left(), self._idle_timeout))
             rest = rest[self._sock.send(rest) :]
 
     def _raw_pieces(self) -> Iterator[bytes]:
@@ -154,51 +170,67 @@ class Exchange:
                 return
 
     def _receive(self) -> bool:
-        """Wait for data, then parse all that has arrived, up to about a piece. False at the end."""
+        """Wait for data, then parse all that has arrived, up to about a piece. False at the end.
+
+        It asks the kernel before each read, because a TLS read that finds nothing costs far more.
+        """
         if self._failure is not None:
             raise self._failure
-        message = self._message
-        recv, feed = self._sock.recv, message.parser.feed_data
+        message, readable = self._message, self._readable
         size = 0
-        self._deadline.left()
-        while size < PIECE_BYTES - _READ_BYTES and not message.complete:
-            if self._drained:
-                if size:
-                    break
+        while True:
+            if not size and not self._buffered:
                 self._wait()
-                self._drained = False
             try:
-                data = recv(_READ_BYTES)
+                data = self._sock.recv(_READ_BYTES)
                 if not data:
                     break
-                self.answered = True
                 size += len(data)
-                feed(data)
+                message.parser.feed_data(data)
+                self._buffered = self._buffers
             except (ssl.SSLWantReadError, BlockingIOError):
-                self._drained = True
+                self._buffered = False
             except ssl.SSLWantWriteError:
                 wait_for_write(self._sock, self._deadline.left())
             except (httptools.HttpParserError, httptools.HttpParserUpgrade):
                 self._failure = BadReply("the reply is not valid HTTP")
-                return True
+                break
             except OSError as error:
                 # What came before the failure is delivered first.
                 self._failure = error.with_traceback(None)
-                return True
-        self._framing_bytes = 0 if message.body else self._framing_bytes + size
-        if self._framing_bytes > _MAX_FRAMING_BYTES:
-            raise BadReply("the reply's headers have no end")
-        return size > 0
+                break
+            if size and (message.complete or size > PIECE_BYTES - _READ_BYTES or not readable(0)):
+                break
+        if size:
+            self.answered = True
+            self._framing_bytes = 0 if message.body else self._framing_bytes + size
+            if self._framing_bytes > _MAX_FRAMING_BYTES:
+                raise BadReply("the reply's headers have no end")
+        if self._buffered:
+            self._deadline.left()
+        return size > 0 or self._failure is not None
 
     def _wait(self) -> None:
-        idle = self._idle_timeout
-        idle_end = float("inf") if idle is None else time.monotonic() + idle
-        wait = self._deadline.left()
-        while not wait_for_read(self._sock, wait if idle is None or wait < idle else idle):
-            wait = self._deadline.left()
-            idle = idle_end - time.monotonic()
+        # Waking up costs more than reading an event, so in a flood let some gather first.
+        self._streak = self._streak + 1 if time.monotonic() - self._woke < _GATHER_SECONDS else 0
+        if self._streak > _FLOOD_STREAK and not self._readable(0):
+            time.sleep(_GATHER_SECONDS)
+        self._woke = time.monotonic()
+        wait, idle = self._deadline.left(), self._idle_timeout
+        while not self._readable(1000 * (wait if wait < idle else idle)):
+            idle -= wait
             if idle <= 0:
                 raise TimeoutError(f"timed out after {self._idle_timeout:g} s of silence")
+            wait = self._deadline.left()
+
+
+def _poller(sock: Any) -> Callable[[float], object]:
+    """A function that waits so many milliseconds for data, and is true if there is some."""
+    if not hasattr(select, "poll"):
+        return lambda milliseconds: wait_for_read(sock, milliseconds / 1000)
+    poll = select.poll()
+    poll.register(sock, select.POLLIN)
+    return poll.poll
 
 
 def _inflate(pieces: Iterator[bytes]) -> Iterator[bytes]:
@@ -210,7 +242,7 @@ def _inflate(pieces: Iterator[bytes]) -> Iterator[bytes]:
                 inflater = zlib.decompressobj(wbits=31)
             try:
                 piece = inflater.decompress(data, PIECE_BYTES)
-            except zlib.error:
+            except zlib.error:  # type: ignore[misc]  # The stubs of isal type it as an instance.
                 raise BadReply("the reply's gzip data is corrupt") from None
             if inflater.eof:
                 # A gzip body may have several members.

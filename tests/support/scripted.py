@@ -1,0 +1,207 @@
+"""A loopback server that says exactly what a test tells it to, and kubeconfigs that point at it."""
+
+import base64
+import contextlib
+import json
+import select
+import socket
+import ssl
+import sys
+import threading
+
+import yaml
+
+from informer._api.login import kubeconfig_login
+from informer._api.transport import Transport
+
+TOKEN = "hush-hush-token"
+CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+def chunk(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+class Call:
+    """One request, and the means to answer it."""
+
+    def __init__(self, sock, reader, first_line):
+        self.sock = sock
+        self.method, self.target, _ = first_line.decode().split()
+        self.header_list = []
+        while line := reader.readline().strip():
+            name, _, value = line.decode().partition(":")
+            self.header_list.append((name.lower(), value.strip()))
+        self.headers = dict(self.header_list)
+        self.body = reader.read(int(self.headers.get("content-length", 0)))
+        self.token = self.headers.get("authorization", "").removeprefix("Bearer ")
+        certificate = isinstance(sock, ssl.SSLSocket) and sock.getpeercert()
+        self.certified_as = certificate["subjectAltName"][0][1] if certificate else None
+
+    def send(self, data):
+        self.sock.sendall(data)
+
+    def reply(self, code=200, body=b"ok", headers=()):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers)
+        self.send(f"HTTP/1.1 {code} X\r\nContent-Length: {len(body)}\r\n{lines}\r\n".encode() + body)
+
+    def hang(self):
+        self.sock.recv(1)
+        self.hang_up()
+
+    def hang_up(self):
+        raise ConnectionAbortedError
+
+    def tunnel(self):
+        """Act as a proxy that was sent CONNECT."""
+        port = int(self.target.rpartition(":")[2])
+        with socket.create_connection(("127.0.0.1", port)) as upstream:
+            self.send(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {self.sock: upstream, upstream: self.sock}
+            while data := (ready := select.select(other, [], [])[0][0]).recv(65536):
+                other[ready].sendall(data)
+        self.hang_up()
+
+
+class Server:
+    """Calls `answer(call)` for each request. With a trustme `ca`, it speaks TLS."""
+
+    def __init__(self, answer=Call.reply, *, ca=None, name="127.0.0.1", client_ca=None):
+        self.answer, self.calls, self.open, self.accepted = answer, [], set(), 0
+        self._tls = None
+        if ca:
+            self.certify(ca, name, client_ca)
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+        self.port = self._listener.getsockname()[1]
+        self.url = f"{'https' if ca else 'http'}://127.0.0.1:{self.port}"
+        self._closing = False
+        self._threads = [threading.Thread(target=self._accept, daemon=True)]
+        self._threads[0].start()
+
+    def certify(self, ca, name="127.0.0.1", client_ca=None):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        ca.issue_cert(name).configure_cert(context)
+        if client_ca:
+            client_ca.configure_trust(context)
+            context.verify_mode = ssl.CERT_OPTIONAL
+        self._tls = context
+
+    def drop_connections(self):
+        for twin in self.open.copy():
+            with contextlib.suppress(OSError):
+                twin.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self._closing = True
+        socket.create_connection(("127.0.0.1", self.port)).close()
+        self._threads[0].join()
+        self._listener.close()
+        self.drop_connections()
+        for thread in self._threads:
+            thread.join()
+
+    def _accept(self):
+        while True:
+            sock, _ = self._listener.accept()
+            if self._closing:
+                return sock.close()
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.accepted += 1
+            self.open.add(twin := sock.dup())
+            self._threads.append(threading.Thread(target=self._serve, args=(sock, twin), daemon=True))
+            self._threads[-1].start()
+
+    def _serve(self, sock, twin):
+        with contextlib.suppress(OSError, ValueError), twin, sock:
+            wrapped = self._tls.wrap_socket(sock, server_side=True) if self._tls else sock
+            with wrapped, wrapped.makefile("rb") as reader:
+                while line := reader.readline():
+                    self.calls.append(call := Call(wrapped, reader, line))
+                    self.answer(call)
+        self.open.discard(twin)
+
+
+def accepting(*tokens):
+    return lambda call: call.reply(200 if call.token in tokens else 401)
+
+
+def inline(pem):
+    return base64.b64encode(pem.bytes()).decode()
+
+
+def inline_certificate(leaf):
+    return {
+        "client-certificate-data": inline(leaf.cert_chain_pems[0]),
+        "client-key-data": inline(leaf.private_key_pem),
+    }
+
+
+def document(url, user=None, *, ca=None, cluster=None, name="main", namespace="shop"):
+    cluster = {"server": url, **(cluster or {})}
+    if ca:
+        cluster["certificate-authority-data"] = inline(ca.cert_pem)
+    return {
+        "current-context": name,
+        "clusters": [{"name": name, "cluster": cluster}],
+        "users": [{"name": name, "user": {"token": TOKEN} if user is None else user}],
+        "contexts": [{"name": name, "context": {"cluster": name, "user": name, "namespace": namespace}}],
+    }
+
+
+def replace(path, content):
+    """Write a file in one step, as the kubelet does."""
+    if isinstance(content, dict):
+        content = yaml.safe_dump(content)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(path.name + ".draft")
+    draft.write_bytes(content if isinstance(content, bytes) else content.encode())
+    draft.replace(path)
+    return path
+
+
+def transport_for(path):
+    return Transport(kubeconfig_login(path, None))
+
+
+_PLUGIN = """
+import json, os, pathlib, sys, time
+folder = pathlib.Path(__file__).parent
+with open(folder / "runs", "a") as runs:
+    runs.write(f"{os.getpid()}\\n")
+(folder / "given").write_text(json.dumps([sys.argv[1:], dict(os.environ)]))
+while (folder / "hold").exists():
+    time.sleep(0.005)
+print((folder / "output").read_text())
+sys.exit(int((folder / "exit").read_text()))
+"""
+
+
+class FakePlugin:
+    """An exec credential plugin that prints what it was last told to."""
+
+    api_version = "client.authentication.k8s.io/v1"
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.script = replace(folder / "plugin.py", _PLUGIN)
+        self.hold = folder / "hold"
+        replace(folder / "runs", "")
+        arguments = ["-IS", str(self.script)]
+        self.user = {"exec": {"apiVersion": self.api_version, "command": sys.executable, "args": arguments}}
+        self.issue(token=TOKEN)
+
+    def prints(self, text, exit_status=0):
+        replace(self.folder / "output", text)
+        replace(self.folder / "exit", str(exit_status))
+
+    def issue(self, leaf=None, **status):
+        if leaf:
+            status["clientCertificateData"] = leaf.cert_chain_pems[0].bytes().decode()
+            status["clientKeyData"] = leaf.private_key_pem.bytes().decode()
+        self.prints(json.dumps({"apiVersion": self.api_version, "kind": "ExecCredential", "status": status}))
+
+    @property
+    def runs(self):
+        """The process id of each run."""
+        return [int(pid) for pid in (self.folder / "runs").read_text().split()]
