@@ -6,14 +6,16 @@ import contextlib
 import json
 import tempfile
 import threading
-from collections.abc import Mapping
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from informer._model.body import Body, wire_dict
 from informer._model.errors import ConfigError, api_error
 from informer.testing._fake.api import Api
 from informer.testing._fake.documents import Document, clone
 from informer.testing._fake.faults import Fault, RequestRecord
+from informer.testing._fake.schema import UNCHECKED_RULES, has_unchecked_rules
 from informer.testing._fake.server import Server
 from informer.testing._fake.status import Failure
 
@@ -39,8 +41,7 @@ class FakeCluster:
         self._client: Client | None = None
 
     def __enter__(self) -> Self:
-        self.start()
-        return self
+        return self.start()
 
     def __exit__(self, *exc_info: object) -> None:
         self.stop()
@@ -49,7 +50,7 @@ class FakeCluster:
         server = self._server
         return f"<FakeCluster {server.url if server else 'stopped' if self._stopped else 'not started'}>"
 
-    def start(self) -> None:
+    def start(self) -> Self:
         """Listen on a free port. It answers as soon as this returns."""
         with self._lock:
             if self._stopped:
@@ -57,6 +58,7 @@ class FakeCluster:
             if self._server is None:
                 self._server = Server(self._api.answer)
                 self._cleanup.callback(self._server.stop)
+        return self
 
     def stop(self) -> None:
         """Cut every connection, end every thread and delete the kubeconfig. Can be called twice."""
@@ -108,6 +110,7 @@ class FakeCluster:
                 from informer._api.client import Client
 
                 self._client = Client(self.api_client)
+                self._cleanup.callback(self._client._transport.close_idle)
             return self._client
 
     @property
@@ -119,12 +122,12 @@ class FakeCluster:
         """
         return self._api.requests
 
-    def install_crd(self, crd: Any) -> None:
+    def install_crd(self, crd: Body) -> None:
         """Create or replace a CustomResourceDefinition, which is established on return.
 
         `crd` is a dict, an Object or an official model. No request is made, so none is logged or failed.
         """
-        manifest = self._as_manifest(crd)
+        manifest = clone(wire_dict(crd))
         try:
             self._api.install(manifest)
         except Failure as failure:
@@ -132,9 +135,11 @@ class FakeCluster:
             raise api_error(
                 f"The CRD was not installed: {failure}",
                 failure.code,
-                status["reason"],
+                status.get("reason", ""),
                 details=status.get("details"),
             ) from None
+        if has_unchecked_rules(manifest):
+            warnings.warn(UNCHECKED_RULES, stacklevel=2)
 
     def settle(self) -> None:
         """Return when garbage collection is done. Watchers may not have read its events yet."""
@@ -177,14 +182,6 @@ class FakeCluster:
             raise ValueError(f"retry_after must be whole seconds, as HTTP has it, not {retry_after!r}")
         wait = None if retry_after is None else int(retry_after)
         self._api.add_fault(Fault(status, times, method, resource and resource.lower(), watch, wait, reason))
-
-    def _as_manifest(self, crd: Any) -> Document:
-        if isinstance(crd, Mapping):
-            return clone(crd.to_dict() if hasattr(crd, "to_dict") else dict(crd))
-        if hasattr(crd, "to_dict"):
-            manifest: Document = self.api_client.sanitize_for_serialization(crd)
-            return manifest
-        raise TypeError(f"crd must be a dict, an Object or an official model, not {type(crd).__name__}")
 
 
 def _kubeconfig_for(url: str) -> Document:

@@ -51,6 +51,10 @@ class _Metadata(TypedDict, total=False):
     finalizers: list[str]
 
 
+class _Status(TypedDict, total=False):
+    conditions: list[Document] | None
+
+
 class _Data(TypedDict, total=False):
     data: dict[str, str]
     binaryData: dict[str, str]
@@ -126,6 +130,7 @@ def decode(kind: Kind, body: Document, unknown: list[str]) -> Document:
     for key in ("spec", "status"):
         if key in kind.fields:
             content[key] = _typed(kind, content.get(key, {}), Document)
+    _typed(kind, content.get("status", {}), _Status)
     obj = {"metadata": metadata, **content}
     if finish := _FINISH.get(kind.table):
         finish(kind, obj)

@@ -11,7 +11,7 @@ from informer.testing._fake.kinds import DEFINITIONS, Kind
 from informer.testing._fake.listing import as_list, list_objects, requested_version, require_reached
 from informer.testing._fake.messages import Reply, Request, flag
 from informer.testing._fake.patching import APPLY, patch_types, patched
-from informer.testing._fake.schema import has_unchecked_rules
+from informer.testing._fake.schema import UNCHECKED_RULES, has_unchecked_rules
 from informer.testing._fake.selection import Selection
 from informer.testing._fake.status import (
     Failure,
@@ -75,7 +75,8 @@ class Endpoint:
     def patch(self) -> Reply:
         content_type, accepted = self._request.content_type, patch_types(self._kind)
         if content_type not in accepted:
-            raise Failure(415, f"the patch is of an unknown type; accepted are {', '.join(accepted)}")
+            message = f"the patch is of an unknown type; accepted are {', '.join(accepted)}"
+            raise Failure(415, message, details=None if self._kind.custom else {})
         self._check_options("PatchOptions")
         if content_type == APPLY:
             return self._apply()
@@ -145,8 +146,8 @@ class Endpoint:
 
     def _create(self, obj: Document) -> Document:
         created = writes.create(self._store, self._kind, obj, dry_run=self._dry_run)
-        if self._kind is DEFINITIONS and any(map(has_unchecked_rules, obj["spec"]["versions"])):
-            self._warnings.append("FakeCluster does not run x-kubernetes-validations; real_cluster does")
+        if self._kind is DEFINITIONS and has_unchecked_rules(obj):
+            self._warnings.append(UNCHECKED_RULES)
         return created
 
     def _update(self, old: Document, new: Document) -> Document:
@@ -167,7 +168,12 @@ class Endpoint:
         return Selection(self._kind, self._request.namespace, self._query)
 
     def _delete_options(self) -> DeleteOptions:
-        return delete_options(self._request.document() if self._request.body else None, self._query)
+        try:
+            body = self._request.document() if self._request.body else None
+        except Failure as failure:
+            # For this verb alone, the real server takes the blame for a body that it cannot parse.
+            raise (Failure(500, str(failure), reason="") if failure.code == 400 else failure) from None
+        return delete_options(body, self._query)
 
     def _decode(self, body: Document, *, applied: bool = False) -> Document:
         request = self._request

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from typing import Literal
 
 from informer.testing._fake.deletion import FOREGROUND, ORPHAN, DeleteOptions, delete
 from informer.testing._fake.documents import Document, finalizers_of, is_deleting, owners_of, with_metadata
 from informer.testing._fake.kinds import DEFINITIONS, Kind
+from informer.testing._fake.status import Failure
 from informer.testing._fake.storage import Change, Store, Table
 from informer.testing._fake.writes import replace
 
@@ -43,7 +45,8 @@ class GarbageCollector:
                 if not any(self._blocks(dependent, uid) for dependent in self._dependents.get(uid, ())):
                     self._release(uid, FOREGROUND)
             elif owners_of(obj) and not is_deleting(obj):
-                self._check_owners(kind, obj)
+                with contextlib.suppress(Failure):  # such as a namespace that may not be deleted
+                    self._check_owners(kind, obj)
         return True
 
     def _observe(self, table: Table, change: Change) -> None:

@@ -11,8 +11,9 @@ import msgspec
 from informer.testing._fake.conversion import to_served
 from informer.testing._fake.documents import Document
 from informer.testing._fake.kinds import Kind
+from informer.testing._fake.messages import flag
 from informer.testing._fake.selection import Selection
-from informer.testing._fake.status import Failure, bad_value, invalid_options, not_allowed, not_one_of
+from informer.testing._fake.status import Failure, invalid_options, not_allowed, not_one_of
 from informer.testing._fake.storage import Store, key_of
 
 _LATEST = -1  # in a continue token: go on with whatever is there now
@@ -29,8 +30,8 @@ def requested_version(query: Mapping[str, str]) -> int:
     """The resourceVersion parameter; 0 if there is none."""
     text = query.get("resourceVersion") or "0"
     if not (text.isascii() and text.isdigit()):
-        cause = bad_value("resourceVersion", "must be an unsigned integer")
-        raise Failure(500, f"{cause.field}: {cause.message}", reason="")
+        message = f'invalid resource version "{text}": it must be an unsigned integer'
+        raise Failure(500, message, reason="") if flag(query, "watch") else Failure(400, message)
     return int(text)
 
 

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, unquote
 
 import msgspec
 
-from informer.testing._fake.documents import Document
+from informer.testing._fake.documents import Document, clone
 from informer.testing._fake.status import Failure, cannot_imitate
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Request:
                 return form == partial
         if any(word in self.accept for word in ("protobuf", "yaml", "as=Table")):
             raise cannot_imitate(f"replies of type {self.accept}", "Accept application/json")
-        raise Failure(406, f"only application/json is served, plain or as={partial}")
+        raise Failure(406, f"only application/json is served, plain or as={partial}", details={})
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _from_yaml(body: bytes) -> Any:
     import yaml  # comes with the kubernetes package; few requests need it
 
     try:
-        return msgspec.to_builtins(yaml.safe_load(body), str_keys=True)
-    except (yaml.YAMLError, TypeError):
+        return clone(yaml.safe_load(body))
+    except (yaml.YAMLError, TypeError, ValueError):
         # The parser's own message would quote the body, which may be a Secret.
         raise Failure(400, "the body is not valid YAML") from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from informer.testing._fake.deletion import DeleteOptions, delete
+from informer.testing._fake.deletion import FOREGROUND, DeleteOptions, delete
 from informer.testing._fake.documents import Document, finalizers_of, is_deleting, with_conditions
 from informer.testing._fake.kinds import NAMESPACES, PODS
 from informer.testing._fake.storage import Change, Store, Table
@@ -73,7 +73,9 @@ class NamespaceController:
         """Delete what the namespace has in this table, and return what is held."""
         left = []
         for key in sorted(table.by_namespace.get(name, ())):
-            obj, gone = delete(self._store, table.kind, table.objects[key], DeleteOptions("Background"))
+            obj, gone = table.objects[key], False
+            if not is_deleting(obj) or FOREGROUND in finalizers_of(obj):  # else a delete changes nothing
+                obj, gone = delete(self._store, table.kind, obj, DeleteOptions("Background"))
             if not gone:
                 left.append((f"{table.kind.plural}.{table.kind.group}", obj))
         return left

@@ -9,6 +9,8 @@ from typing import Any
 from informer.testing._fake.documents import Document, clone
 from informer.testing._fake.status import Cause, bad_value, not_one_of, required
 
+UNCHECKED_RULES = "FakeCluster does not run this CRD's x-kubernetes-validations; real_cluster does"
+
 _TYPES: dict[str, tuple[type, ...]] = {
     "object": (dict,),
     "array": (list,),
@@ -86,10 +88,24 @@ def violations(schema: Document, value: Any, old: Any = None, path: str = "") ->
         yield from _duplicates(schema, value, path)
 
 
-def has_unchecked_rules(schema: Any) -> bool:
-    if isinstance(schema, dict):
-        return "x-kubernetes-validations" in schema or any(map(has_unchecked_rules, schema.values()))
-    return False
+def untyped_parts(schema: Document, path: str) -> Iterator[str]:
+    """The places in a schema that lack the type which Kubernetes demands."""
+    if not any(
+        map(schema.get, ("type", "x-kubernetes-int-or-string", "x-kubernetes-preserve-unknown-fields"))
+    ):
+        yield path
+    for key, child in schema.get("properties", {}).items():
+        yield from untyped_parts(child, f"{path}.properties[{key}]")
+    for key in ("items", "additionalProperties"):
+        if isinstance(schema.get(key), dict):
+            yield from untyped_parts(schema[key], f"{path}.{key}")
+
+
+def has_unchecked_rules(part: Any) -> bool:
+    """Whether a CRD, or any part of one, has rules in CEL."""
+    if isinstance(part, dict):
+        return "x-kubernetes-validations" in part or any(map(has_unchecked_rules, part.values()))
+    return isinstance(part, list) and any(map(has_unchecked_rules, part))
 
 
 def _bounds(schema: Document, value: Any, path: str) -> Iterator[Cause]:

@@ -50,9 +50,10 @@ class Failure(Exception):
             "metadata": metadata or {},
             "status": "Failure",
             "message": message,
-            "reason": REASONS.get(code, "") if reason is None else reason,
             "code": code,
         }
+        if reason := REASONS.get(code) if reason is None else reason:
+            self.status["reason"] = reason
         if details is not None:
             self.status["details"] = details
 

@@ -104,7 +104,10 @@ def _merge_list(current: list[Any], patch: list[Any], order: list[Any] | None, p
         index = next((index for index, pair in enumerate(items) if pair[0] == name), len(items))
         old = items[index][1] if index < len(items) else None
         items[index : index + 1] = [(name, strategic_merge(old, change, path) if key else change)]
-    return _arrange(items, named if order is None else list(map(identify, order)), before)
+    if order is None:
+        return _arrange(items, named, before)
+    # The real server reuses the slots of deleted items, so the new items in them rank as old ones.
+    return _arrange(items, list(map(identify, order)), [name for name, _ in items[: len(current)]])
 
 
 def _arrange(items: list[tuple[str, Any]], named: list[str], before: list[str]) -> list[Any]:

@@ -5,16 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from informer._model.names import is_label_value, is_qualified_name
 from informer.testing._fake.documents import Document, dig, finalizers_of, is_deleting, owners_of, without
-from informer.testing._fake.kinds import DEFINITIONS, NEW_EVENTS, PODS, Kind
-from informer.testing._fake.schema import violations
+from informer.testing._fake.kinds import DEFINITIONS, EVENTS, NEW_EVENTS, PODS, Kind
+from informer.testing._fake.schema import untyped_parts, violations
 from informer.testing._fake.status import Cause, bad_value, invalid, not_allowed, not_one_of, required
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"{_LABEL}(\.{_LABEL})*"
-_WORD = r"(?=.{1,63}$)[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?"
-_QUALIFIED = re.compile(rf"({_SUBDOMAIN}/)?{_WORD}")
-_LABEL_VALUE = re.compile(rf"({_WORD})?")
 _DATA_KEY = re.compile(r"(?!\.$|\.\.)[-._a-zA-Z0-9]{1,253}")
 _NAME_RULES = {
     "subdomain": (re.compile(rf"(?=.{{1,253}}$){_SUBDOMAIN}"), "a lowercase RFC 1123 subdomain"),
@@ -46,7 +44,8 @@ def validate(kind: Kind, obj: Document, old: Document | None = None) -> None:
     elif check := _BODY_CHECKS.get(kind.name):
         causes += check(obj, old)
     if causes:
-        raise invalid(kind.group, kind.kind, obj["metadata"].get("name", ""), causes)
+        group = EVENTS.group if kind is NEW_EVENTS else kind.group
+        raise invalid(group, kind.kind, obj["metadata"].get("name", ""), causes)
 
 
 def _name(kind: Kind, metadata: Document) -> Iterator[Cause]:
@@ -62,13 +61,13 @@ def _name(kind: Kind, metadata: Document) -> Iterator[Cause]:
 def _metadata(kind: Kind, obj: Document) -> Iterator[Cause]:
     metadata = obj["metadata"]
     for key, value in metadata.get("labels", {}).items():
-        if not _QUALIFIED.fullmatch(key):
+        if not is_qualified_name(key):
             yield bad_value("metadata.labels", f'the key "{key}" {_KEY_RULE}')
-        if not _LABEL_VALUE.fullmatch(value):
+        if not is_label_value(value):
             yield bad_value("metadata.labels", f'the value of "{key}" must be empty or {_WORD_RULE}')
     annotations = metadata.get("annotations", {})
     for key in annotations:
-        if not _QUALIFIED.fullmatch(key.lower()):
+        if not is_qualified_name(key.lower()):
             yield bad_value("metadata.annotations", f'the key "{key}" {_KEY_RULE}')
     if sum(len(key) + len(value.encode()) for key, value in annotations.items()) > 256 * 1024:
         yield Cause(
@@ -86,7 +85,7 @@ def _metadata(kind: Kind, obj: Document) -> Iterator[Cause]:
 
     finalizers = finalizers_of(obj)
     for name in finalizers:
-        if not _QUALIFIED.fullmatch(name):
+        if not is_qualified_name(name):
             yield bad_value("metadata.finalizers", f'"{name}" {_KEY_RULE}')
     if "orphan" in finalizers and "foregroundDeletion" in finalizers:
         yield bad_value("metadata.finalizers", "finalizer orphan and foregroundDeletion cannot be both set")
@@ -169,7 +168,7 @@ def _new_event(obj: Document, old: Document | None) -> Iterator[Cause]:
     if old is not None:
         for key in NEW_EVENTS.fields:
             if key != "series" and obj.get(key) != old.get(key):
-                yield bad_value("note" if key == "message" else key, _IMMUTABLE)
+                yield bad_value(key, _IMMUTABLE)
         return
     if obj["eventTime"] is None:
         yield required("eventTime")
@@ -202,8 +201,14 @@ def _definition(obj: Document, old: Document | None) -> Iterator[Cause]:
     for index, version in enumerate(versions):
         if not _NAME_RULES["service"][0].fullmatch(version.get("name", "")):
             yield bad_value(f"spec.versions[{index}].name", "must be a DNS-1035 label")
-        if dig(version, "schema", "openAPIV3Schema") is None:
-            yield required(f"spec.versions[{index}].schema.openAPIV3Schema")
+        schema, place = dig(version, "schema", "openAPIV3Schema"), f"spec.versions[{index}].schema"
+        if not isinstance(schema, dict):
+            yield required(f"{place}.openAPIV3Schema")
+            continue
+        if all(other.get("schema") == version["schema"] for other in versions):
+            place = "spec.validation"  # the real server's name for a schema that all versions share
+        for part in untyped_parts(schema, f"{place}.openAPIV3Schema"):
+            yield required(f"{part}.type", "must not be empty")
     listed = [version.get("name") for version in versions]
     if len(set(listed)) != len(listed):
         yield bad_value("spec.versions", "must contain unique version names")

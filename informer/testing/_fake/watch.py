@@ -59,7 +59,8 @@ class Watch:
             self._first, self._ended = [("ERROR", expired.status)], True
         else:
             self._pending = table.changes_after(version)
-        self._start = self._told = self._seen = version
+        self._start = self._seen = version
+        self._marked = self._pending[-1].version if self._pending else version  # a bookmark must be newer
 
         # A socket rather than a condition, so that one wait also notices the client hanging up.
         self._alarm, self._bell = socket.socketpair()
@@ -101,9 +102,9 @@ class Watch:
                 now = time.monotonic()
                 if now >= bookmark_at:
                     bookmark_at = self._next_bookmark()
-                    if self._bookmarks and self._seen > self._told:
+                    if self._bookmarks and self._seen > self._marked:
                         events.append(self._bookmark(self._seen))
-                        self._told = self._seen
+                        self._marked = self._seen
                 yield from _encode(events)
                 if ended or now >= self._deadline:
                     return
@@ -126,13 +127,10 @@ class Watch:
         self._seen = change.version
         before = change.old if change.old and self._selection.matches(change.old) else None
         if change.new and self._selection.matches(change.new):
-            event = "MODIFIED" if before else "ADDED", self._show(change.new)
-        elif before:
-            event = "DELETED", self._show(with_metadata(before, resourceVersion=str(change.version)))
-        else:
-            return None
-        self._told = change.version
-        return event
+            return "MODIFIED" if before else "ADDED", self._show(change.new)
+        if before:
+            return "DELETED", self._show(with_metadata(before, resourceVersion=str(change.version)))
+        return None
 
     def _bookmark(self, version: int, **metadata: Document) -> tuple[str, Document]:
         return "BOOKMARK", self._show({"metadata": {"resourceVersion": str(version), **metadata}})

@@ -134,7 +134,7 @@ def is_held(kind: Kind, obj: Document) -> bool:
 def _check_room(store: Store, kind: Kind, metadata: Document) -> None:
     name = metadata.get("name", "")
     if kind.terminating:
-        raise forbidden(kind, "", "create not allowed while custom resource definition is terminating")
+        raise forbidden(kind, name, "create not allowed while custom resource definition is terminating")
     if not kind.namespaced:
         return
     home = metadata["namespace"]
