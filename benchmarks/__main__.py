@@ -1,0 +1,77 @@
+"""Measures the library beside its peers, and writes the tables and the chart."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import datetime
+import sys
+import traceback
+from pathlib import Path
+
+from benchmarks import report, setting
+from benchmarks.lab import Lab
+from benchmarks.parts import PARTS
+from benchmarks.progress import say
+from benchmarks.remote import ROOT
+from benchmarks.results import Results
+from benchmarks.sizes import FULL, QUICK
+
+
+def _part_names(text: str) -> list[str]:
+    names = text.split(",")
+    if unknown := [name for name in names if name not in PARTS]:
+        raise argparse.ArgumentTypeError(f"no part {unknown[0]!r}; there are: {', '.join(PARTS)}")
+    return [name for name in PARTS if name in names]
+
+
+def _measure(names: list[str], results: Results, raw: Path, *, quick: bool) -> list[str]:
+    """Save after each part, so that a failure costs only that part. Returns those that failed."""
+    failed = []
+    with contextlib.closing(Lab(QUICK if quick else FULL, quick=quick)) as lab:
+        where = setting.describe(lab)
+        for number, name in enumerate(names, 1):
+            say(f"{name} ({number} of {len(names)})")
+            try:
+                table = PARTS[name](lab)
+            except Exception:
+                traceback.print_exc()
+                failed.append(name)
+                continue
+            table.setting, table.date = where, datetime.date.today().isoformat()
+            tables = results.tables | {name: table}
+            results.tables = {part: tables[part] for part in PARTS if part in tables}
+            results.save(raw)
+    return failed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "--quick", action="store_true", help="tiny sizes, to see that it works; writes to build/"
+    )
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--only", type=_part_names, metavar="NAME,...", help=f"of: {', '.join(PARTS)}")
+    which.add_argument("--render", action="store_true", help="measure nothing; redraw from the saved results")
+    options = parser.parse_args()
+    if sys.platform != "linux":
+        parser.error("the suite reads CPU time and memory in a way that only Linux offers")
+
+    folder = ROOT / "build" / "benchmarks" if options.quick else ROOT / "docs"
+    raw, page = folder / "performance.json", folder / "performance.md"
+    results = Results.load(raw) if options.only or options.render else Results()
+    failed = (
+        [] if options.render else _measure(options.only or list(PARTS), results, raw, quick=options.quick)
+    )
+    if results.tables:
+        text = report.markdown(results, judge=not options.quick)
+        report.write_page(page, text)
+        report.write_chart(raw, folder / "performance.png")
+        print(text)
+        say(f"wrote {page.relative_to(ROOT)}, with its chart and raw results beside it")
+    if failed:
+        sys.exit(f"These parts failed: {','.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""The parts of the suite, in the order in which they run. Each gives one table."""
+
+from collections.abc import Callable
+
+from benchmarks.lab import Lab
+from benchmarks.parts import cache, crds, scale, startup, sync, transfer, watch
+from benchmarks.results import Table
+
+PARTS: dict[str, Callable[[Lab], Table]] = {
+    "pods": sync.pods,  # First, because client-go needs a run on the empty cluster.
+    "secrets": sync.secrets,
+    "custom": sync.custom,
+    "watch": watch.events,
+    "handlers": watch.handlers,
+    "scan": cache.scan,
+    "replay": cache.replay,
+    "scale": scale.scale,
+    "lookups": scale.lookups,
+    "pages": transfer.pages,
+    "streaming": transfer.streaming,
+    "crds": crds.many,
+    "handover": startup.handover,
+    "startup": startup.startup,
+}

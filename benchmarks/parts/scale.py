@@ -1,0 +1,37 @@
+"""Large caches, filled from the playback server."""
+
+from __future__ import annotations
+
+from benchmarks.lab import Lab
+from benchmarks.playback import playing
+from benchmarks.results import KIB, MIB, OURS, Table
+
+
+def scale(lab: Lab) -> Table:
+    table = Table("Ten times the Pods", "From the playback server, over plain HTTP.")
+    with playing(lab.server) as playback:
+        for _ in lab.rounds():
+            for key, count in zip(("few", "many"), lab.sizes.scale, strict=True):
+                playback.count = count
+                with lab.start(OURS, kubeconfig=playback.kubeconfig) as ours:
+                    usage = ours.sync(count)
+                pods = f"{count:,} Pods"
+                table.add(f"cpu {key}", f"{pods}: CPU for each, µs", usage.cpu / count * 1e6)
+                table.add(f"memory {key}", f"{pods}: memory for each, KiB", usage.memory / count / KIB)
+                total = (usage.baseline + usage.peak) / MIB
+                table.add(f"total {key}", f"{pods}: the whole process at its peak, MiB", total)
+    return table
+
+
+def lookups(lab: Lab) -> Table:
+    table = Table("Lookups", "Random keys, and an index by node with 30 Pods on each.")
+    with playing(lab.server) as playback:
+        for key, count in zip(("few", "many"), lab.sizes.lookups, strict=True):
+            playback.count = count
+            with lab.start(OURS, kubeconfig=playback.kubeconfig) as ours:
+                ours.sync(count)
+                for seconds in ours.call("look_up", rounds=lab.sizes.rounds + 2):
+                    for method, each in seconds.items():
+                        label = f"{count:,} Pods: `{method}`, ns for each result"
+                        table.add(f"{method} {key}", label, each * 1e9)
+    return table

@@ -1,0 +1,41 @@
+"""The ways to fetch a list: page sizes, gzip and streaming."""
+
+from __future__ import annotations
+
+from benchmarks.lab import Lab
+from benchmarks.results import FLOOR, MIB, OURS, Table
+from benchmarks.server import FLAGS
+
+_WAYS = {"gzip": "Pages with gzip", "plain": "Pages without gzip", "stream": "Streaming list"}
+
+
+def pages(lab: Lab) -> Table:
+    count = len(lab.server.pods)
+    table = Table(f"Page sizes, with {count:,} Pods")
+    for _ in lab.rounds():
+        for size in lab.sizes.page_sizes:
+            with lab.start(OURS) as ours:
+                usage = ours.sync(count, page_size=size)
+            table.add(f"cpu {size}", f"Pages of {size:,}: CPU for each Pod, µs", usage.cpu / count * 1e6)
+            table.add(f"wall {size}", f"Pages of {size:,}: wall time, s", usage.wall)
+            table.add(f"peak {size}", f"Pages of {size:,}: peak memory, MiB", usage.peak / MIB)
+    return table
+
+
+def streaming(lab: Lab) -> Table:
+    count = len(lab.server.pods)
+    note = (
+        "Only reading the bytes. The server's watch cache is off: with this etcd, it cannot stream otherwise."
+    )
+    table = Table(f"Streaming lists against pages, with {count:,} Pods", note)
+    lab.server.cluster._restart_with([*FLAGS, "--watch-cache=false", "--feature-gates=WatchList=true"])
+    try:
+        for _ in lab.rounds():
+            for way, label in _WAYS.items():
+                with lab.start(FLOOR) as floor:
+                    usage = floor.sync(count, way=way)
+                table.add(f"cpu {way}", f"{label}: CPU for each Pod, µs", usage.cpu / count * 1e6, FLOOR)
+                table.add(f"wall {way}", f"{label}: wall time, s", usage.wall, FLOOR)
+    finally:
+        lab.close()  # The parts after this one want an ordinary server, and no Pods.
+    return table

@@ -1,0 +1,35 @@
+"""Says on what a run was made."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+
+from benchmarks.lab import Lab
+from benchmarks.results import CLOUDCOIL, KOPF, OFFICIAL, OURS
+from informer.testing._control_plane import programs
+
+_PACKAGES = {OURS: "kube-informer", OFFICIAL: "kubernetes", KOPF: "kopf", CLOUDCOIL: "cloudcoil"}
+
+
+def describe(lab: Lab) -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
+    machine = (
+        f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}, {memory:.0f} GiB, Linux"
+    )
+    versions = [
+        f"{name} {'.'.join(map(str, programs.version(programs.find(name))))}"
+        for name in ("kube-apiserver", "kube-controller-manager", "etcd")
+    ]
+    script = "import importlib.metadata as m, sys; print(m.version(sys.argv[1]), sys.version.split()[0])"
+    for name, package in _PACKAGES.items():
+        if name in lab.pythons:
+            version, python = subprocess.check_output(
+                [lab.pythons[name], "-c", script, package], text=True
+            ).split()
+            versions.append(f"{package} {version} (Python {python})")
+    return f"{machine}, with {', '.join(versions)}."

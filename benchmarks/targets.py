@@ -1,0 +1,58 @@
+"""The targets, each as a figure worked out from medians and the most that it may be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from benchmarks.results import CLIENT_GO, OFFICIAL, Results
+
+
+@dataclass(frozen=True)
+class Verdict:
+    label: str
+    limit: float
+    figure: float | None  # None if it was not measured.
+
+
+def verdicts(results: Results) -> Iterator[Verdict]:
+    median = results.median
+
+    def to_peer(part: str, key: str, peer: str) -> Callable[[], float]:
+        return lambda: median(part, key) / median(part, key, peer)
+
+    def to_row(part: str, key: str, other: str) -> Callable[[], float]:
+        return lambda: median(part, key) / median(part, other)
+
+    def peak(key: str) -> Callable[[], float]:
+        return lambda: (median("replay", key) - median("replay", "page")) / median("replay", "steady")
+
+    def alone(part: str, key: str) -> Callable[[], float]:
+        return lambda: median(part, key)
+
+    targets = [
+        ("Sync CPU ÷ client-go's", 1, to_peer("pods", "cpu", CLIENT_GO)),
+        ("Sync CPU ÷ the official informer's", 0.1, to_peer("pods", "cpu", OFFICIAL)),
+        ("Cache memory ÷ client-go's", 0.125, to_peer("pods", "memory", CLIENT_GO)),
+        ("Peak in a sync, less one page ÷ steady memory", 1.5, peak("sync peak")),
+        ("Peak in a relist, less one page ÷ steady memory", 1.5, peak("relist peak")),
+        ("Event CPU, one at a time ÷ the official informer's", 0.2, to_peer("watch", "single", OFFICIAL)),
+        ("Event CPU, in a burst ÷ the official informer's", 0.2, to_peer("watch", "burst", OFFICIAL)),
+        ("`get`, large cache ÷ small", 2, to_row("lookups", "get many", "get few")),
+        ("`by_index`, large cache ÷ small", 2, to_row("lookups", "by_index many", "by_index few")),
+        ("Replay ÷ a fresh sync", 0.1, to_row("replay", "replay", "sync")),
+        ("A new leader's replay ÷ a fresh sync", 0.5, to_row("replay", "leader", "sync")),
+        ("Ten times the Pods: growth in CPU for each", 1.3, to_row("scale", "cpu many", "cpu few")),
+        ("Ten times the Pods: growth in memory for each", 1.3, to_row("scale", "memory many", "memory few")),
+        ("The whole process with the most Pods, MiB", 600, alone("scale", "total many")),
+        ("Clean handover, ms", 100, alone("handover", "handover")),
+        ("Idle CPU of the informer set, % of a core", 2, alone("crds", "idle")),
+        ("A fresh FakeCluster, ms", 50, alone("startup", "fake")),
+    ]
+    for label, limit, compute in targets:
+        try:
+            figure = compute()
+        except (KeyError, ZeroDivisionError):
+            figure = None
+        # A negative figure means that noise outweighed what was subtracted from.
+        yield Verdict(label, limit, figure if figure is not None and figure >= 0 else None)
