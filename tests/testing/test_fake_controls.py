@@ -6,6 +6,7 @@ import pytest
 from urllib3.exceptions import ProtocolError
 
 from informer._model.errors import ApiError
+from informer._model.object import Object
 from informer.testing._fake import storage, watch
 from tests.conformance.harness import CRDS, HOLD, Api, named, names, owner, version_of
 
@@ -151,8 +152,6 @@ def test_the_log_has_each_request_and_no_body(api):
 
 @pytest.mark.parametrize("form", ["dict", "Object", "model"])
 def test_install_crd_serves_the_kind_at_once_with_no_request(api, form):
-    from informer._model.object import Object
-
     crd = api.definition()
     crd = {
         "dict": lambda: crd,

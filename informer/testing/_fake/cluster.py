@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from informer._model.body import Body, wire_dict
 from informer._model.errors import ConfigError, api_error
 from informer.testing._fake.api import Api
-from informer.testing._fake.documents import Document, clone
+from informer.testing._fake.documents import Document
 from informer.testing._fake.faults import Fault, RequestRecord
 from informer.testing._fake.schema import UNCHECKED_RULES, has_unchecked_rules
 from informer.testing._fake.server import Server
@@ -127,7 +127,7 @@ class FakeCluster:
 
         `crd` is a dict, an Object or an official model. No request is made, so none is logged or failed.
         """
-        manifest = clone(wire_dict(crd))
+        manifest = wire_dict(crd)
         try:
             self._api.install(manifest)
         except Failure as failure:

@@ -86,7 +86,8 @@ class Request:
                 return form == partial
         if any(word in self.accept for word in ("protobuf", "yaml", "as=Table")):
             raise cannot_imitate(f"replies of type {self.accept}", "Accept application/json")
-        raise Failure(406, f"only application/json is served, plain or as={partial}", details={})
+        message = f"only application/json is served, plain or as={partial}"
+        raise Failure(406, message, details=None if "as=" in self.accept else {})
 
 
 @dataclass(frozen=True)
