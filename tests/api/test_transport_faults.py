@@ -222,10 +222,15 @@ def test_a_dripping_server_cannot_stretch_the_deadline(talk, start):
 def test_a_silence_ends_a_stream_and_the_connections_kept_beside_it(talk):
     server, transport = talk(lambda call: call.send(CHUNKED) if call.target == "/watch" else call.reply())
 
-    with transport.stream("/watch", timeout=60, idle_timeout=0.5) as pieces:
+    with transport.stream("/x", timeout=60):
         transport.request("GET", "/x")
-        with pytest.raises(Unreachable, match=r"0\.5 s of silence"):
-            next(pieces)
+    assert len(server.open) == 2
+
+    with (
+        pytest.raises(Unreachable, match=r"0\.1 s of silence"),
+        transport.stream("/watch", timeout=60, idle_timeout=0.1) as pieces,
+    ):
+        next(pieces)
 
     eventually(lambda: not server.open)
 
