@@ -97,7 +97,7 @@ def test_a_schema_prunes_defaults_and_validates(api):
         "odd": 1,
         "note": None,
         "code": None,
-        "free": {"odd": 1},
+        "free": {"odd": [1.0, None]},
         "parts": [{"name": "a", "odd": 1}],
     }
     api.put(path, {**api.get(path), "spec": spec, "odd": 1})

@@ -78,6 +78,7 @@ def test_a_secret_turns_string_data_into_data(api):
     api.patch(f"{secrets}/a", {"stringData": {"l": "4"}}, expect=422)
     api.patch(f"{secrets}/a", {"type": "example.com/other"}, expect=422)
     api.post(secrets, {**named("b"), "data": {"k": "not base64"}}, expect=400)
+    api.post(secrets, {**named("b"), "stringData": {"k": "x" * (1024 * 1024 + 1)}}, expect=422)
     assert names(api.get(secrets, fieldSelector="type=Opaque")) == ["a"]
 
 

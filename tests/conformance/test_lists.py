@@ -16,6 +16,7 @@ def test_all_pages_of_a_list_show_the_moment_of_the_first(api):
     exact = api.get(api.config_maps, resourceVersion=version_of(first), resourceVersionMatch="Exact")
     assert names(exact) == list("abcde")
     assert "continue" not in api.get(api.config_maps, limit=5)["metadata"]
+    assert "continue" not in api.get(api.config_maps, limit=1, fieldSelector="metadata.name=a")["metadata"]
 
 
 @on_both

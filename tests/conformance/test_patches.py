@@ -1,4 +1,13 @@
-from tests.conformance.harness import APPLY, JSON_PATCH, STRATEGIC, named, on_both, version_of
+from tests.conformance.harness import (
+    APPLY,
+    JSON_PATCH,
+    POD_SPEC,
+    STRATEGIC,
+    named,
+    on_both,
+    outline,
+    version_of,
+)
 
 
 @on_both
@@ -133,6 +142,13 @@ def test_apply_merges_the_items_of_keyed_lists(api):
     apply("two", pod_template({"name": "a", "env": [{"name": "Y", "value": "2"}]}, container("c")))
     last = apply("one", pod_template(container("a", "v2")))
     assert [item["name"] for item in last["template"]["spec"]["containers"]] == ["a", "c"]
+
+
+@on_both
+def test_a_first_status_can_be_applied_over_without_force(api):
+    api.post(api.path("pods"), {**named("a"), "spec": POD_SPEC}, view=outline)
+    apply = applying(api, api.path("pods/a/status"), "Pod", view=outline)
+    assert apply("one", {"status": {"phase": "Running"}})["status"]["phase"] == "Running"
 
 
 @on_both

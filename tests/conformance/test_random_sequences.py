@@ -1,8 +1,9 @@
 """Seeded sequences of create, own, finalize and delete leave the same objects in both clusters.
 
 The real collector has many workers, so some shapes have more than one right outcome. The sequences avoid
-them: ownership never joins two objects that are already related, every reference blocks, and no Foreground
-deletion starts above an object that is being deleted. test_deletion.py has the cases that are left out.
+them: ownership never joins two objects that are already related, every reference blocks, no Foreground
+deletion starts above an object that is being deleted, and none that is under way gains new dependents.
+test_deletion.py covers cycles and references that do not block.
 """
 
 import random
@@ -33,6 +34,10 @@ def descendants(objects, name):
     return children + [below for child in children for below in descendants(objects, child)]
 
 
+def is_waiting(objects, name):
+    return name in objects and "foregroundDeletion" in objects[name]["finalizers"]
+
+
 class Sequence:
     """Chooses each step from the objects that there are."""
 
@@ -51,6 +56,7 @@ class Sequence:
         if action == "own" and (other := self.new_owner(name, objects)):
             return "own", name, [*objects[name]["owners"], other]
         if action == "delete":
+            name = max(name, self.random.choice(sorted(objects)), key=lambda n: len(descendants(objects, n)))
             calm = not any(objects[below]["deleting"] for below in descendants(objects, name))
             return "delete", name, self.random.choice(["Background", "Orphan"] + ["Foreground"] * 2 * calm)
         return "finalize", name, sorted({*objects[name]["finalizers"]} ^ {HOLD})
@@ -61,7 +67,7 @@ class Sequence:
             other
             for other in pool
             if self.family[other] != self.family[name]
-            and "foregroundDeletion" not in objects.get(other, {}).get("finalizers", ())
+            and not any(is_waiting(objects, o) for o in (other, *objects.get(other, {}).get("owners", ())))
         ]
         if not candidates:
             return None
@@ -109,6 +115,8 @@ def test_a_random_sequence_leaves_the_same_objects_after_every_step(seed, fake_c
                 eventually(lambda expected=objects: state(real) == expected)
             except AssertionError:
                 assert objects == state(real)
+            if step[0] != "create" or objects.get(step[1], {}).get("deleting", True):
+                real.wait_for_collector(real.config_maps)  # or it might act on the next step with old news
         real.wait_for_collector(real.config_maps)
         assert objects == state(real)
     assert collected, "this seed never makes the collector delete anything"

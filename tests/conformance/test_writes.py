@@ -51,6 +51,10 @@ def test_the_server_sets_its_own_fields_and_drops_empty_and_unknown_ones(api):
         f"{api.config_maps}/a", {**named("a", creationTimestamp=past, generation=7), "data": {"k": ""}}
     )
     assert updated["metadata"]["creationTimestamp"] == created["metadata"]["creationTimestamp"]
+    nulls = api.post(
+        api.config_maps, {**named("n", resourceVersion="0", labels={"k": None}), "data": {"k": None}}
+    )
+    assert nulls["data"] == {"k": ""}
     api.note("warning", api.send("POST", api.config_maps, {**named("b"), "odd": 1}).headers["Warning"])
     api.post(api.config_maps, {**named("c"), "odd": 1}, fieldValidation="Strict", expect=400)
 
@@ -117,6 +121,7 @@ def test_status_and_spec_are_written_apart_and_only_spec_moves_the_generation(ap
     api.patch(path, {"spec": {"replicas": 2}, "status": {"replicas": 9}}, view=view)
     api.patch(f"{path}/status", {"spec": {"replicas": 9}, "status": {"replicas": 2}}, view=view)
     api.patch(path, {"metadata": {"labels": labels}}, view=view)
+    api.patch(path, {"spec": {"template": {"metadata": {"annotations": {}}}}}, view=view)
     api.patch(path, {"metadata": {"annotations": labels}}, view=view)
     api.patch(f"{path}/status", {"metadata": {"uid": "other"}, "status": {"replicas": 3}}, expect=422)
     api.patch(
@@ -186,6 +191,7 @@ def test_invalid_metadata_is_refused_with_its_field(api):
         named("a", ownerReferences=[nobody(uid="")]),
         named("a", ownerReferences=[controller, {**controller, "uid": "another"}]),
         {**named("a"), "data": {"bad key": "v"}},
+        {**named("a"), "data": {"big": "x" * 1_100_000}},
     ):
         api.post(api.config_maps, body, expect=422)
     api.config_map("a")

@@ -10,11 +10,12 @@ from typing import Any, TypedDict
 import msgspec
 
 from informer.testing._fake.conversion import to_stored
-from informer.testing._fake.documents import Document, drop_nulls, without
+from informer.testing._fake.documents import Document, without
 from informer.testing._fake.kinds import DEFINITIONS, NAMESPACES, Kind
 from informer.testing._fake.schema import conform
 from informer.testing._fake.status import Failure, bad_value, invalid
 
+_STRING_MAPS = ("labels", "annotations", "matchLabels", "nodeSelector", "data", "binaryData", "stringData")
 _MICRO_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}(Z|[+-]\d\d:\d\d)")
 
 
@@ -116,7 +117,9 @@ _KNOWN_METADATA = {*_Metadata.__annotations__, "managedFields", "selfLink"}
 def decode(kind: Kind, body: Document, unknown: list[str]) -> Document:
     """Fields that are dropped because the kind does not have them join `unknown`."""
     _check_type(kind, body)
-    metadata = _typed(kind, drop_nulls(body.get("metadata") or {}), _Metadata)
+    metadata = _typed(kind, _as_go_reads(body.get("metadata") or {}), _Metadata)
+    if metadata.get("resourceVersion") == "0":
+        del metadata["resourceVersion"]
     unknown += [f"metadata.{key}" for key in body.get("metadata") or () if key not in _KNOWN_METADATA]
     metadata = {key: value for key, value in metadata.items() if value not in ("", {}, [])}
     content = without(to_stored(kind, body), "metadata")
@@ -126,7 +129,7 @@ def decode(kind: Kind, body: Document, unknown: list[str]) -> Document:
     unknown += [key for key in content if key not in kind.fields]
     content = {key: content[key] for key in kind.fields if content.get(key) not in (None, {}, [])}
     if kind is not DEFINITIONS:  # in a schema, null can be a value
-        content = drop_nulls(content)
+        content = _as_go_reads(content)
     for key in ("spec", "status"):
         if key in kind.fields:
             content[key] = _typed(kind, content.get(key, {}), Document)
@@ -135,6 +138,21 @@ def decode(kind: Kind, body: Document, unknown: list[str]) -> Document:
     if finish := _FINISH.get(kind.table):
         finish(kind, obj)
     return obj
+
+
+def _as_go_reads(value: Any, name: str = "") -> Any:
+    """A null field is an absent one, but in a map of strings it is an empty string."""
+    if isinstance(value, list):
+        return [_as_go_reads(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if name in _STRING_MAPS:
+        return {key: "" if item is None else item for key, item in value.items()}
+    return {
+        key: _as_go_reads(item, key)
+        for key, item in value.items()
+        if item is not None and not (item == {} and key in _STRING_MAPS)
+    }
 
 
 def _check_type(kind: Kind, body: Document) -> None:
@@ -150,7 +168,7 @@ def _check_type(kind: Kind, body: Document) -> None:
     if name and name != kind.kind:
         if not kind.custom:
             raise Undecodable(kind, f"its kind is {name}")
-        subject = _typed(kind, drop_nulls(body.get("metadata") or {}), _Metadata).get("name", "")
+        subject = _typed(kind, _as_go_reads(body.get("metadata") or {}), _Metadata).get("name", "")
         raise invalid(kind.group, str(name), subject, [bad_value("kind", f"must be {kind.kind}")])
 
 

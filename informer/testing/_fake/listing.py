@@ -70,7 +70,7 @@ def list_objects(
     items: list[Document] = []
     metadata: Document = {"resourceVersion": str(version)}
     for position in range(start, end):
-        if limit and len(items) == limit:
+        if limit and len(items) == limit and not selection.is_one_object:
             metadata["continue"] = _token(version, key_of(items[-1]))
             if not selection.has_selectors:
                 metadata["remainingItemCount"] = end - position

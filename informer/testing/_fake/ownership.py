@@ -15,6 +15,7 @@ from informer.testing._fake.kinds import Kind
 from informer.testing._fake.schema import child_schema
 from informer.testing._fake.status import Failure, cannot_imitate
 from informer.testing._fake.strategic import merge_key
+from informer.testing._fake.writes import FIRST_STATUS
 
 
 class Item(NamedTuple):
@@ -86,7 +87,9 @@ def apply(
         raise Failure(400, "metadata.managedFields must be nil")
     have, want = _leaves(kind, current) if current else {}, _leaves(kind, wanted)
     if managers is None:
-        managers = {_OTHER_WRITES: frozenset(have)}
+        # The status that the server gives a new object belongs to nobody.
+        first = _leaves(kind, {"metadata": {}, "status": FIRST_STATUS.get(kind.name, {})})
+        managers = {_OTHER_WRITES: frozenset(path for path in have if first.get(path, _ABSENT) != have[path])}
     changed = {path for path, value in want.items() if not same(have.get(path, value), value)}
     others = without(managers, manager)
     if not force and (contested := {path for paths in others.values() for path in paths & changed}):

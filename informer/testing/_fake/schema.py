@@ -11,6 +11,7 @@ from informer.testing._fake.status import Cause, bad_value, not_one_of, required
 
 UNCHECKED_RULES = "FakeCluster does not run this CRD's x-kubernetes-validations; real_cluster does"
 
+_ANYTHING: Document = {"x-kubernetes-preserve-unknown-fields": True, "nullable": True}
 _TYPES: dict[str, tuple[type, ...]] = {
     "object": (dict,),
     "array": (list,),
@@ -29,14 +30,15 @@ _SIZES: dict[type, tuple[str, str, str]] = {
 def child_schema(schema: Document, key: str) -> Document | None:
     found = schema.get("properties", {}).get(key, schema.get("additionalProperties"))
     if found is True:
-        return {"x-kubernetes-preserve-unknown-fields": True, "nullable": True}
+        return _ANYTHING
     return found if isinstance(found, dict) else None
 
 
 def conform(schema: Document, value: Any, unknown: list[str], path: str = "") -> Any:
     """The value with its defaults, and without the fields that the schema lacks, which join `unknown`."""
-    if isinstance(value, list) and "items" in schema:
-        return [conform(schema["items"], item, unknown, f"{path}[{i}]") for i, item in enumerate(value)]
+    if isinstance(value, list):
+        items = schema.get("items", _ANYTHING)
+        return [conform(items, item, unknown, f"{path}[{i}]") for i, item in enumerate(value)]
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**63:
         return int(value)
     if not isinstance(value, dict):
@@ -51,7 +53,7 @@ def conform(schema: Document, value: Any, unknown: list[str], path: str = "") ->
             if item is not None or child.get("nullable"):
                 result[key] = conform(child, item, unknown, _join(path, key))
         elif schema.get("x-kubernetes-preserve-unknown-fields"):
-            result[key] = item
+            result[key] = conform(_ANYTHING, item, unknown, _join(path, key))
         else:
             unknown.append(_join(path, key))
     for key, child in schema.get("properties", {}).items():

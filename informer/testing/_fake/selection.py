@@ -37,6 +37,8 @@ class Selection:
             if requirement.field not in self._paths:
                 raise Failure(400, f"field label not supported: {requirement.field}")
         self.namespace = namespace
+        by_name = any(r.field == "metadata.name" and r.equal for r in self._fields.requirements)
+        self.is_one_object = by_name and bool(namespace or not kind.namespaced)
         self.has_selectors = bool(labels or fields)
 
     def matches(self, obj: Document) -> bool:

@@ -110,6 +110,16 @@ def _data(obj: Document, old: Document | None) -> Iterator[Cause]:
         for key in obj.get(field, ()):
             if not _DATA_KEY.fullmatch(key):
                 yield bad_value(f"{field}[{key}]", "a key must consist of letters, digits, '-', '_' or '.'")
+    # Only a Secret has a type. Its data is in base64, as binary data is.
+    encoded = "data" if "type" in obj else "binaryData"
+    size = sum(
+        len(value.rstrip("=")) * 3 // 4 if field == encoded else len(value.encode())
+        for field in ("data", "binaryData")
+        for value in obj.get(field, {}).values()
+    )
+    if size > 1024 * 1024:
+        place = "data" if "type" in obj else "[]"
+        yield Cause("FieldValueTooLong", place, "Too long: may not be more than 1048576 bytes")
     if old is None:
         return
     if obj.get("type") != old.get("type"):

@@ -34,7 +34,7 @@ from informer.testing._fake.storage import Store
 from informer.testing._fake.validation import validate
 
 _SUFFIX_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
-_FIRST_STATUS: dict[str, Document] = {
+FIRST_STATUS: dict[str, Document] = {
     "pods": {"phase": "Pending"},
     "namespaces": {"phase": "Active"},
     "persistentvolumeclaims": {"phase": "Pending"},
@@ -71,7 +71,7 @@ def create(store: Store, kind: Kind, obj: Document, *, dry_run: bool = False) ->
     if kind.custom and kind.has_status:
         obj.pop("status", None)
     elif kind.has_status and kind.name != "nodes":  # a kubelet registers its node with a status
-        obj["status"] = clone(_FIRST_STATUS.get(kind.name, {}))
+        obj["status"] = clone(FIRST_STATUS.get(kind.name, {}))
     if kind is NAMESPACES:
         obj["spec"] = {"finalizers": list(dict.fromkeys([*obj["spec"].get("finalizers", ()), "kubernetes"]))}
     obj = _completed(kind, obj)
@@ -180,7 +180,7 @@ def _within_reach(kind: Kind, old: Document, new: Document, subresource: str) ->
 
 
 def _counts(kind: Kind) -> Document:
-    return {key: value for key, value in _FIRST_STATUS.get(kind.name, {}).items() if value in (0, {})}
+    return {key: value for key, value in FIRST_STATUS.get(kind.name, {}).items() if value in (0, {})}
 
 
 def _is_new_generation(kind: Kind, old: Document, new: Document) -> bool:
