@@ -35,6 +35,9 @@ class Cancellation:
         if self._event.is_set():
             raise Cancelled
 
+    def wait(self) -> None:
+        self._event.wait()
+
     def sleep(self, seconds: float) -> None:
         """Sleep, or raise Cancelled as soon as that is asked for."""
         if self._event.wait(seconds):

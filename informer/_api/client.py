@@ -19,6 +19,7 @@ from informer._model.body import Body, Reference, spelling_of, wire_dict
 from informer._model.errors import ApiError, Conflict, NotFound, Unreachable
 from informer._model.names import path_segment
 from informer._model.object import Object, ends_deletion, to_wire_json
+from informer._model.ownership import check_owners_of_cluster_scoped
 from informer._model.rawjson import Members
 from informer._model.resource import Resource, ResourceLike, Spelling, url_path
 from informer._model.selection import Selection
@@ -41,6 +42,8 @@ class Client:
     `KUBECONFIG`, the Pod's service account, or `~/.kube/config`. Bodies are Objects, dicts or official
     models. A request that the server turns away with `Retry-After` is sent again a few times.
     """
+
+    _cancel: Cancellation | None = None
 
     def __init__(self, api_client: ApiClient | None = None) -> None:
         self._connect(default_login() if api_client is None else api_client_login(api_client))
@@ -219,13 +222,13 @@ class Client:
     def _request(
         self, method: str, resource: Resource, path: str, body: bytes | None, **options: Any
     ) -> bytes:
-        return self._transport.request(method, path, body=body, **options)
+        return self._transport.request(method, path, body=body, cancel=self._cancel, **options)
 
     def _wrote(self, resource: Resource, obj: Object, *, gone: bool = False) -> None:
         pass
 
-    def _resolve(self, spelling: Spelling, cancel: Cancellation | None = None) -> Resource:
-        return self._discovery.resolve(spelling, cancel)
+    def _resolve(self, spelling: Spelling) -> Resource:
+        return self._discovery.resolve(spelling, self._cancel)
 
     def _prepare(self, body: Body, *, named: bool = True) -> tuple[Resource, str, dict[str, Any]]:
         wire = wire_dict(body)
@@ -236,6 +239,8 @@ class Client:
             named or ("get" in resource.verbs and not metadata.get("generateName"))
         ):
             raise ValueError(f"the object needs metadata.name{'' if named else ' or metadata.generateName'}")
+        if not resource.namespaced:
+            check_owners_of_cluster_scoped(metadata)
         wire.update(apiVersion=resource.api_version, kind=wire.get("kind") or resource.kind)
         return resource, metadata.get("namespace") or self.namespace, wire
 
@@ -262,13 +267,17 @@ class Client:
         except (ApiError, Unreachable):
             return False
 
-    def _list(self, reader: ObjectReader, selection: Selection) -> builtins.list[Object]:
+    def _list(
+        self, reader: ObjectReader, selection: Selection, keep: Callable[[Object], bool] = bool
+    ) -> builtins.list[Object]:
         def attempt() -> builtins.list[Object]:
             objects: builtins.list[Object] = []
             for namespace in (reader.resource.namespaced and selection.namespaces) or [None]:
                 path = url_path(reader.resource, namespace)
                 collection = Collection(self._transport, path, selection.query(), reader.metadata_only)
-                collection.read_all(_PAGE_SIZE, lambda item: objects.append(reader.read(item)))
+                collection.read_all(
+                    _PAGE_SIZE, lambda item: objects.extend(filter(keep, [reader.read(item)]))
+                )
             return objects
 
         def is_worth_repeating(error: BaseException) -> bool:
@@ -307,7 +316,10 @@ class Client:
             )
 
         reply = with_retries(
-            lambda: self._request(method, resource, path, text, **options), when=was_turned_away, tries=5
+            lambda: self._request(method, resource, path, text, **options),
+            when=was_turned_away,
+            tries=5,
+            cancel=self._cancel,
         )
         try:
             return rawjson.members(reply)

@@ -9,6 +9,7 @@ import msgspec
 
 from informer._model import rawjson
 from informer._model.compression import Packer
+from informer._model.errors import USER_ERRORS
 from informer._model.log import log
 from informer._model.object import Extent, Object, build, object_type, to_wire_json
 from informer._model.rawjson import Members
@@ -74,7 +75,7 @@ class ObjectReader:
                     if edited.get(field):
                         metadata[field] = msgspec.convert(dict(edited[field]), dict[str, str])
             fields = rawjson.members(to_wire_json({**result, "metadata": metadata}))
-        except Exception:
+        except USER_ERRORS:
             log.exception("transform failed, so only the metadata is kept", kind=obj.kind, key=obj.key)
             extent = Extent.METADATA
             fields = {"metadata": rawjson.members(obj._text())["metadata"]}

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+# What user code may raise without ending the thread that called it.
+USER_ERRORS = (Exception, SystemExit)
+
 
 class InformerError(Exception):
     """The base of every error of this library. Bad arguments raise ValueError or TypeError instead."""

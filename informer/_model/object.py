@@ -61,6 +61,15 @@ class Head(msgspec.Struct, rename="camel", gc=False):
 _decode_head = msgspec.json.Decoder(Head).decode
 
 
+def read_head(fields: Members) -> Head:
+    """An object's name and version, for when nothing else of it is needed."""
+    try:
+        return _decode_head(fields["metadata"])
+    except (KeyError, ValueError, RecursionError):
+        obj = build(fields, object_type("", "", Extent.WHOLE))  # copes with depth, or says what is wrong
+        return Head(obj.name, obj.namespace, obj.uid, obj.resource_version)
+
+
 class Object(Mapping[str, Any]):
     """An immutable Kubernetes object: a Mapping in wire spelling, with its metadata as attributes.
 
@@ -194,7 +203,7 @@ class Object(Mapping[str, Any]):
                 "pass partial=True to read it, and use Client.patch or Client.get to change it"
             )
         head = _encode(self._type_fields())
-        return self._text() if head == b"{}" else b"%b,%b" % (head[:-1], memoryview(self._text())[1:])
+        return self._text() if head == b"{}" else b"%b,%b" % (head[:-1], self._text()[1:])
 
     def to_dict(self, *, partial: bool = False) -> dict[str, Any]:
         """The whole object as a new dict. A partial Object needs `partial=True`."""
@@ -222,7 +231,8 @@ class Object(Mapping[str, Any]):
         return self._body if codec is None else codec.decompress(self._body)
 
     def _type_fields(self) -> dict[str, str]:
-        return {field: value for field, value in zip(_TYPE_FIELDS, self._type, strict=False) if value}
+        fields = {"apiVersion": self.api_version, "kind": self.kind}
+        return {field: value for field, value in fields.items() if value}
 
     def _require(self, field: object) -> None:
         if field != "metadata" and self._type.extent is Extent.METADATA:

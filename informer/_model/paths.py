@@ -16,6 +16,7 @@ FieldPath: TypeAlias = str | tuple[str | int, ...]
 MISSING: Any = object()
 _EACH = "[*]"
 _MAX_STEPS = 64
+_make_typed_dict: Any = TypedDict
 _STEP = re.compile(
     r"""\.(?P<key>[^.\[\]]+) | (?P<each>\[\*\])
         | \[ (?: (?P<index>-?[0-9]{1,18}) | "(?P<double>[^"]*)" | '(?P<single>[^']*)' ) \]""",
@@ -35,7 +36,7 @@ class CompiledPath:
             if isinstance(step, int) or step == _EACH:
                 shape = list[shape]
             else:
-                shape = TypedDict("Step", {step: shape}, total=False)  # type: ignore[operator]
+                shape = _make_typed_dict("Step", {step: shape}, total=False)
         self._decode = msgspec.json.Decoder(shape).decode
 
     def read(self, text: bytes) -> Any:
@@ -50,7 +51,7 @@ class CompiledPath:
         for taken, step in enumerate(self.steps):
             if isinstance(step, int) or step == _EACH:
                 return _walk(rawjson.decode(text), self.steps[taken:])
-            if memoryview(text)[:1] != b"{" or (member := rawjson.members(text).get(step)) is None:
+            if not bytes(text).startswith(b"{") or (member := rawjson.members(text).get(step)) is None:
                 return MISSING
             text = member
         return rawjson.decode(text)

@@ -84,7 +84,7 @@ class Spelling:
             return cls(kind.lower(), version, prefix.lower())
         if not isinstance(resource, str):
             raise TypeError(
-                f"a resource is a name like 'pods', a model class or a Resource, not {type(resource).__name__}"
+                f"a resource is a name like 'pods', a model class or a Resource, not {type(resource)}"
             )
         if not re.fullmatch(r"[\w-]+(\.[\w-]+)*\.?", resource, re.ASCII):
             raise ValueError(

@@ -77,7 +77,8 @@ def label_selector(selector: Selector | None) -> LabelSelector:
 
 
 def _requirements_of(selector: Mapping[str, Any]) -> Iterable[LabelRequirement]:
-    labels, expressions = selector, []
+    labels = selector
+    expressions: list[Mapping[str, Any]] = []
     if any(not isinstance(selector.get(part, ""), str) for part in ("matchLabels", "matchExpressions")):
         if extra := selector.keys() - {"matchLabels", "matchExpressions"}:
             raise ValueError(f"move {sorted(extra)} under matchLabels: a selector cannot mix the two forms")

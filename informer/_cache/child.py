@@ -1,0 +1,89 @@
+"""The context that `for_each` keeps entered for one kind, on a thread of its own."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from typing import TypeAlias
+
+from informer._api.cancellation import Cancellation, Cancelled
+from informer._api.retry import Backoff
+from informer._cache.informer import Informer
+from informer._cache.lifetime import STOP_TIMEOUT, is_alive, role, spawn
+from informer._cache.pool import InformerPool
+from informer._cache.status import State
+from informer._cache.subscription import Subscription
+from informer._model.errors import USER_ERRORS
+from informer._model.log import log
+
+Setup: TypeAlias = Callable[[Informer], AbstractContextManager[object] | None]
+
+_POLL = 0.01
+
+
+class Child:
+    def __init__(
+        self,
+        pool: InformerPool,
+        informer: Informer,
+        setup: Setup,
+        before: Child | None,
+        set_stop: Cancellation,
+    ) -> None:
+        """`before` is the child of the kind's last installation, whose exit must be over first."""
+        self._pool = pool
+        self._informer = informer
+        self._setup = setup
+        self._before = before
+        self._set_stop = set_stop
+        self._ended = Cancellation()
+        pool.hold_again(informer)
+        self._thread = spawn(f"for_each {informer._kind}", self._run)
+
+    def end(self) -> None:
+        self._ended.cancel()
+
+    def is_running(self) -> bool:
+        return is_alive(self._thread)
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _run(self) -> None:
+        if self._before is not None:
+            self._before.join()
+            self._before = None
+        try:
+            with ExitStack() as entered, suppress(Cancelled):
+                self._enter(entered)
+                role.calls_back = False  # so that the exit waits for a controller's work to end
+                self._ended.wait()
+                self._wait_for_last_deletes()
+        except USER_ERRORS:
+            log.exception("exiting the context of for_each failed", resource=str(self._informer._kind))
+        finally:
+            self._pool.release(self._informer)
+
+    def _enter(self, entered: ExitStack) -> None:
+        backoff, last_failure = Backoff(), None
+        while True:
+            self._ended.check()
+            try:
+                context = self._setup(self._informer)
+                if context is not None:
+                    entered.enter_context(context)
+                return
+            except USER_ERRORS as error:
+                if repr(error) != last_failure and not self._ended.cancelled:
+                    log.exception("setup of for_each failed; retrying", resource=str(self._informer._kind))
+                last_failure = repr(error)
+            self._ended.sleep(backoff.next())
+
+    def _wait_for_last_deletes(self) -> None:
+        deadline = time.monotonic() + STOP_TIMEOUT
+        while self._informer.status.state is State.ABSENT and time.monotonic() < deadline:
+            consumers = self._informer._all_consumers()
+            if all(each._is_settled() for each in consumers if isinstance(each, Subscription)):
+                return
+            self._set_stop.sleep(_POLL)

@@ -1,0 +1,146 @@
+"""Learns when kinds come and go, for as long as anybody needs to know.
+
+It watches CRDs and reads discovery after each change. It also polls discovery, for aggregated APIs and for
+accounts that may not watch CRDs.
+
+KindMonitors._lock guards _running and _holders.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from informer._api.cancellation import Cancellation, Cancelled
+from informer._api.discovery import Catalog
+from informer._api.retry import Backoff
+from informer._cache.indexer import Change
+from informer._cache.informer import Informer
+from informer._cache.lifetime import Stoppable, is_alive, spawn
+from informer._cache.reflector import Request, Settings
+from informer._cache.served_kind import ServedKind
+from informer._cache.status import Faults, State
+from informer._cache.waiting import Bell, Notifier, Wait
+from informer._model.delta import Cause
+from informer._model.resource import Resource, Spelling
+from informer._model.selection import Selection
+
+_CRDS = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions", "CustomResourceDefinition", False)
+POLL_SECONDS = 30.0
+POLL_SECONDS_WITHOUT_CRDS = 10.0
+# Discovery follows a CRD with a short lag, so it is read several times after a change, ever more rarely.
+_FIRST_LOOK = 0.05
+_LAST_LOOK = 4.0
+
+
+def _labels_only(crd: dict[str, object]) -> dict[str, object]:
+    """`kubectl apply` leaves a copy of the whole schema in an annotation."""
+    metadata = crd["metadata"]
+    assert isinstance(metadata, dict)
+    return {"metadata": {"labels": metadata.get("labels")}}
+
+
+class KindMonitor(Stoppable):
+    def __init__(self, settings: Settings) -> None:
+        self.catalog: Catalog | None = None
+        self.error: Exception | None = None
+        self.changes = Notifier()
+        self._client = settings.client
+        self._cancel = Cancellation()
+        self._bell = Bell()
+        self._changed_at = time.monotonic() - _LAST_LOOK
+        self._asked = False
+        self.crds = Informer(
+            settings, ServedKind(Spelling.of(_CRDS), _CRDS), Request(Selection(), True, _labels_only)
+        )
+        self.crds._indexer.follow(self._on_crds)
+        self.crds._changes.add(self.changes.notify)
+        self._thread = spawn("discovery", self._run)
+
+    def _on_crds(self, changes: list[Change], cause: Cause) -> None:
+        if changes:
+            self._changed_at = time.monotonic()
+            self.look()
+
+    def look(self) -> None:
+        self._asked = True
+        self._bell.ring()
+
+    def _run(self) -> None:
+        faults = Faults("discovery", Backoff(longest=POLL_SECONDS_WITHOUT_CRDS))
+        with suppress(Cancelled):
+            while True:
+                self._asked = False
+                try:
+                    self.catalog, self.error = self._client._discovery.refresh(self._cancel), None
+                    faults.recovered()
+                    pause = self._pause()
+                except Cancelled:
+                    raise
+                except Exception as error:
+                    self.error = error
+                    pause = faults.failed(error)
+                self.changes.notify()
+                self._cancel.sleep(_FIRST_LOOK)
+                if not self._asked:
+                    self._bell.wait(pause)
+                self._cancel.check()
+        self._client._transport.close_idle()
+
+    def _pause(self) -> float:
+        since_change = time.monotonic() - self._changed_at
+        if since_change < _LAST_LOOK:
+            return since_change
+        return POLL_SECONDS if self.crds.status.state is State.WATCHING else POLL_SECONDS_WITHOUT_CRDS
+
+    def _begin_stop(self) -> None:
+        self._cancel.cancel()
+        self._bell.ring()
+        self.crds._begin_stop()
+
+    def _is_running(self) -> bool:
+        return is_alive(self._thread) or self.crds._is_running()
+
+
+class KindMonitors:
+    """One monitor for a factory, which runs while it is held."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._running: KindMonitor | None = None
+        self._holders = 0
+
+    @contextmanager
+    def hold(self) -> Iterator[KindMonitor]:
+        with self._lock:
+            if self._running is None:
+                self._running = KindMonitor(self._settings)
+            else:
+                self._running.look()
+            monitor = self._running
+            self._holders += 1
+        try:
+            yield monitor
+        finally:
+            with self._lock:
+                self._holders -= 1
+                last = not self._holders
+                if last:
+                    self._running = None
+            if last:
+                monitor._begin_stop()
+                monitor._join()
+
+    def wait_for(self, kind: ServedKind, since: float, stop: Cancellation) -> None:
+        """Return once discovery that was read after `since` shows the kind."""
+        with self.hold() as monitor, stop.on_cancel(monitor.changes.notify):
+
+            def served() -> bool:
+                stop.check()
+                catalog = monitor.catalog
+                return catalog is not None and catalog.read_at > since and kind.find(catalog)
+
+            Wait(monitor.changes, served, None).block()
