@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from informer._cache.status import InformerStatus, State
     from informer._cache.stream import DeltaStream
     from informer._cache.subscription import Subscription
-    from informer._control.controller import Controller, Requeue
+    from informer._control.controller import Controller
     from informer._control.election import LeaderElector
+    from informer._control.reconciler import Requeue
     from informer._control.run import run, run_async
     from informer._control.workqueue import WorkQueue
     from informer._model.conditions import set_condition
@@ -55,7 +56,8 @@ else:
         "_cache.status": "InformerStatus State",
         "_cache.stream": "DeltaStream",
         "_cache.subscription": "Subscription",
-        "_control.controller": "Controller Requeue",
+        "_control.controller": "Controller",
+        "_control.reconciler": "Requeue",
         "_control.election": "LeaderElector",
         "_control.run": "run run_async",
         "_control.workqueue": "WorkQueue",

@@ -1,0 +1,99 @@
+"""Adding and removing finalizers safely, and finding the objects that they have trapped."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+
+from informer._api import finalizer_patch as _patch
+from informer._api.client import ApiClient, Client
+from informer._api.client import as_client as _as_client
+from informer._api.reader import ObjectReader as _ObjectReader
+from informer._model import checks as _checks
+from informer._model.body import Body
+from informer._model.body import as_object as _as_object
+from informer._model.errors import ApiError, NotFound
+from informer._model.log import log as _log
+from informer._model.object import Object
+from informer._model.object import ends_deletion as _ends_deletion
+from informer._model.selection import Selection as _Selection
+
+__all__ = ["add", "find_stuck", "remove"]
+
+
+def add(client: Client | ApiClient, obj: Body, name: str) -> Object:
+    """Put the finalizer `name` on the object, unless it is there, and return the object.
+
+    `obj` may be stale. One that is being deleted is returned unchanged, as it can take no new finalizer.
+    Raises `NotFound` if it is gone, even if a successor has its name.
+    """
+    _patch.check_finalizer(name)
+    target = _as_object(obj)
+
+    def decide(current: Object) -> _patch.Edit | None:
+        return (
+            None
+            if current.deleting or name in current.finalizers
+            else _patch.Edit([*current.finalizers, name])
+        )
+
+    result = _patch.edit_finalizers(_as_client(client), target, decide)
+    if result is None:
+        raise NotFound(f"{target.kind} {target.key} is gone, so it cannot take a finalizer", 404, "NotFound")
+    return result
+
+
+def remove(client: Client | ApiClient, obj: Body, name: str) -> Object | None:
+    """Take the finalizer `name` off the object, and leave all others. `obj` may be stale.
+
+    Returns the object, or None if it is gone, by this call or before. A successor is never touched.
+    """
+    if not isinstance(name, str) or not name:
+        raise ValueError("name the finalizer to remove, such as 'example.com/cleanup'")
+
+    def decide(current: Object) -> _patch.Edit | None:
+        return _patch.Edit(_patch.without(name, current)) if name in current.finalizers else None
+
+    result = _patch.edit_finalizers(_as_client(client), _as_object(obj), decide)
+    return None if result is None or _ends_deletion(result) else result
+
+
+def find_stuck(
+    client: Client | ApiClient, namespace: str | None = None, *, older_than: float = 300
+) -> list[Object]:
+    """The objects of every kind that `metadata.finalizers` have held in deletion for `older_than` seconds.
+
+    They have only their metadata, and the longest held comes first. Kinds that cannot be listed are logged
+    and left out; if none can, this raises.
+    """
+    _checks.seconds("older_than", older_than, zero=True)
+    selection, api = _Selection.of(namespace, None, None), _as_client(client)
+    catalog, now = api._discovery.refresh(), datetime.now(UTC)
+    stuck: dict[str, Object] = {}  # by UID, as Events are served in two groups
+    failures: dict[str, ApiError] = {}
+    kinds = [
+        each
+        for each in catalog.preferred().values()
+        if "list" in each.verbs and (each.namespaced or not namespace)
+    ]
+    for resource in kinds:
+        try:
+            listed = api._list(
+                _ObjectReader(resource, metadata_only=True), selection, lambda obj: obj.deleting
+            )
+        except NotFound:
+            continue
+        except ApiError as error:
+            failures[str(resource)] = error
+            continue
+        for obj in listed:
+            if obj.finalizers and (not older_than or (now - _deleted_at(obj)).total_seconds() >= older_than):
+                stuck.setdefault(obj.uid, obj)
+    if failures and len(failures) == len(kinds):
+        raise next(iter(failures.values()))
+    if unread := [*failures, *(f"{group}/{version}" for group, version in catalog.unknown)]:
+        _log.warning("some kinds could not be searched for stuck objects", kinds=",".join(unread))
+    return sorted(stuck.values(), key=lambda obj: (_deleted_at(obj), obj.kind, obj.key))
+
+
+def _deleted_at(obj: Object) -> datetime:
+    return datetime.fromisoformat(obj.at("metadata.deletionTimestamp"))
