@@ -26,7 +26,7 @@ def _cell(row: Row, name: str) -> str:
     text = _number(median)
     if min(samples) != max(samples):
         text += f" ({_number(min(samples))} to {_number(max(samples))})"
-    if name != OURS and (ours := statistics.median(row.samples.get(OURS, [0]))) > 0:
+    if name != OURS and median > 0 and (ours := statistics.median(row.samples.get(OURS, [0]))) > 0:
         text += f" **{_number(float(f'{median / ours:.2g}'))}x**"
     return text
 

@@ -22,7 +22,7 @@ class KopfIndex(Contender):
         async def log_in(**_: Any) -> kopf.ConnectionInfo:
             return kopf.ConnectionInfo(server=server, ca_path=ca_path, token=token)
 
-    def sync(self, count: int, namespace: str) -> None:
+    def sync(self, count: int, namespace: str | None) -> None:
         tally = self.tally(count)
 
         @kopf.index(self.kind, id="objects")
@@ -35,7 +35,8 @@ class KopfIndex(Contender):
             settings.posting.enabled = False
             self.index = objects
 
-        operator = kopf.operator(standalone=True, namespaces=[namespace])
+        namespaces = [namespace] if namespace else []
+        operator = kopf.operator(standalone=True, namespaces=namespaces, clusterwide=not namespaces)
         threading.Thread(target=asyncio.run, args=(operator,), daemon=True).start()
         self.wait()
 

@@ -31,7 +31,7 @@ def _milliseconds(lab: Lab, name: str, statements: str) -> float:
 
 
 def startup(lab: Lab) -> Table:
-    table = Table("Start-up", "Our first Client imports the kubernetes package.")
+    table = Table("Start-up")
     kubeconfig = str(lab.server.cluster.kubeconfig)
     first = f"{_IMPORTS[OURS]}, Client; Client.from_kubeconfig({kubeconfig!r}).list('pods', 'kube-public')"
     for _ in lab.rounds():

@@ -20,19 +20,19 @@ def _record(table: Table, name: str, usage: Usage, count: int) -> None:
     table.add("baseline", "Idle baseline, MiB", usage.baseline / MIB, name)
 
 
-def _kopf(lab: Lab, kind: str, count: int) -> Usage:
+def _kopf(lab: Lab, kind: str, count: int, namespace: str | None) -> Usage:
     # Its start-up is in every run, so subtract a run over the server's own one or two ConfigMaps.
     with lab.start(KOPF, "configmaps") as kopf:
         empty = kopf.sync(1, namespace="kube-system")
     with lab.start(KOPF, kind) as kopf:
-        return kopf.sync(count, namespace=NAMESPACES[0]).above([empty])
+        return kopf.sync(count, namespace=namespace).above([empty])
 
 
 def _one_round(lab: Lab, table: Table, kind: str, count: int, without: str = "") -> None:
     for name in lab.pythons:
         if name == KOPF:
-            share = count // len(NAMESPACES)
-            _record(table, name, _kopf(lab, kind, share), share)
+            namespace, share = (NAMESPACES[0], count // len(NAMESPACES)) if kind == "pods" else (None, count)
+            _record(table, name, _kopf(lab, kind, share, namespace), share)
         elif name != without:
             with lab.start(name, kind) as contender:
                 _record(table, name, contender.sync(count), count)
@@ -52,7 +52,7 @@ def pods(lab: Lab) -> Table:
 
 def secrets(lab: Lab) -> Table:
     lab.server.load_secrets()
-    table = Table(f"Sync of {lab.sizes.others:,} Secrets", "Their data is random. kopf caches a tenth.")
+    table = Table(f"Sync of {lab.sizes.others:,} Secrets", "Their data is random.")
     for _ in lab.rounds():
         _one_round(lab, table, "secrets", lab.sizes.others)
     return table
@@ -60,7 +60,7 @@ def secrets(lab: Lab) -> Table:
 
 def custom(lab: Lab) -> Table:
     lab.server.load_widgets()
-    note = "The official informer cannot cache custom resources. kopf caches a tenth."
+    note = "The official informer cannot cache custom resources."
     table = Table(f"Sync of {lab.sizes.others:,} custom objects", note)
     for _ in lab.rounds():
         _one_round(lab, table, "widgets", lab.sizes.others, without=OFFICIAL)
