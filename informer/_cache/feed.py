@@ -117,8 +117,8 @@ class Feed:
             if self.closed:
                 return
             self.closed = True
-            self._use_sink(None)
             self._run = self._caught_up = self._missed = None
+            self._use_sink(None)
         self._stop_listening()
         self.source._forget(self)
         self._wake()
@@ -173,6 +173,8 @@ class Feed:
     def _end_run(self) -> None:
         run, self._run = self._run, None
         if run is not None:
+            if self._missed is not None:
+                self._missed.hold(False)
             self._use_sink(self._missed)
             if self._missed is not None:
                 self._missed.put(run.queue.undelivered())
@@ -249,6 +251,10 @@ class Feed:
         else:
             run.queue.refill()
         return bool(run.queue.outgoing)
+
+    @property
+    def delivering(self) -> bool:
+        return self._delivering is not None
 
     def resync_in(self) -> float | None:
         run = self._run

@@ -92,6 +92,7 @@ class Reflector:
         self.cursor: str | None = None  # the cache shows every write up to this resourceVersion
         self.listed = False
         self.lists = 0
+        self.received = 0  # of the latest list, so far
         self.contact_at = time.monotonic()
         self.faults = Faults("the informer's list or watch", Backoff(), quiet=owner._quiet)
         self.thread: threading.Thread | None = None
@@ -109,6 +110,7 @@ class Reflector:
         self._trust_versions = True
         self._page_size: int | None = owner._settings.page_size
         self._doubt = _Doubt.NONE
+        self._live_at = 0.0  # when a list or watch last worked; a refusal is contact, but not this
         self._gap: tuple[Gap, int] | None = None
         self._broke_at: tuple[str | None, int] = None, 0
         self._refused_since: float | None = None
@@ -216,6 +218,7 @@ class Reflector:
             if not obj._key:
                 raise Malformed("an item has no name")
             objects[obj._key] = obj
+            self.received = len(objects)
 
         try:
             version = self._collection(reader).read_all(self._page_size, take)
@@ -230,7 +233,8 @@ class Reflector:
             raise BadReply(f"the list of {reader.resource} has no resourceVersion to watch from")
         self._page_size = self._page_size or self._owner._settings.page_size
         self._owner._indexer.replace(objects, self.namespace)
-        self.cursor, self.contact_at, self.listed = version, time.monotonic(), True
+        self.cursor, self.listed = version, True
+        self._note_live()
         self.lists += 1
         self._list_version = version
         self._relists_done, self._catch_ups_done = asked
@@ -247,7 +251,7 @@ class Reflector:
             gap = Gap(self._collection(reader), self._owner._settings.page_size, self._cached())
         except PageTooLarge:
             return False
-        self.contact_at = time.monotonic()
+        self._note_live()
         if gap.contradicts(self.cursor):
             self._trust_versions = False
             return False
@@ -267,18 +271,17 @@ class Reflector:
         """Returns after a healthy watch, however it ended, or when a list is due."""
         start, seconds, collection = self.cursor, self._watch_seconds(), self._collection(reader)
         assert start is not None
-        opened_at = None
+        asked_at, opened_at = time.monotonic(), None
         try:
             with collection.watch(start, seconds, self._interrupt) as batches:
                 if self._was_restored(collection, reader.resource, start):
                     return
-                opened_at = self.contact_at = time.monotonic()
+                opened_at = self._note_live()
                 self._refused_since = None
                 self._set_state(State.WATCHING, None)
                 for events in batches:
                     self._apply(reader, events)
-            self.contact_at = time.monotonic()
-            if self.contact_at - opened_at < seconds * 0.9:
+            if self._note_live() - asked_at < seconds * 0.9:
                 raise Unreachable(f"the watch of {collection.path} ends as soon as it begins")
             if self._doubt:
                 self._doubt = _Doubt.GRAVE
@@ -295,8 +298,7 @@ class Reflector:
         return 1 if self._gap else min(seconds, _DOUBTFUL_WATCH) if self._doubt is _Doubt.SLIGHT else seconds
 
     def _was_restored(self, collection: Collection, resource: Resource, cursor: str) -> bool:
-        long_break = self._doubt and time.monotonic() - self.contact_at > _BRIEF_BREAK
-        if self._doubt is _Doubt.GRAVE or long_break:
+        if self._doubt is _Doubt.GRAVE or time.monotonic() - self._live_at > _BRIEF_BREAK:
             self._doubt = _Doubt.GRAVE
             if went_back(collection, resource, cursor, self._cached):
                 log.warning("the server has gone back in time; listing afresh", **self._log_fields())
@@ -349,7 +351,7 @@ class Reflector:
                 else:
                     raise Malformed("it has an unknown type")
         finally:
-            self.contact_at = time.monotonic()
+            self._note_live()
             if changes:
                 self._owner._indexer.apply(changes, Cause.WATCH)
             if cursor != self.cursor:
@@ -358,6 +360,10 @@ class Reflector:
                     self._narrow_gap(changes)
                 self._recover()
                 self._owner._on_progress()
+
+    def _note_live(self) -> float:
+        self.contact_at = self._live_at = time.monotonic()
+        return self._live_at
 
     def _recover(self) -> None:
         self._list_version = None

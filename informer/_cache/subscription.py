@@ -115,6 +115,7 @@ class ThreadSubscription(Subscription):
                 except BaseException:
                     _log_failure(item)
                 feed.finish()
+        del self._callbacks  # the informer may list this subscription for a while yet
 
     def _would_wait_for_itself(self) -> bool:
         return threading.current_thread() is self._thread

@@ -174,7 +174,7 @@ class CacheView(ABC):
             self._consumers = {
                 each: consumer
                 for each, consumer in self._consumers.items()
-                if not each.closed or consumer._is_running()
+                if not each.closed or each.delivering or consumer._is_running()
             }
 
     def _all_consumers(self) -> builtins.list[Subscription | DeltaStream]:

@@ -141,13 +141,11 @@ class Campaign:
     def _attempt(self) -> float:
         """Renew, or acquire if it is free. Returns when to try next."""
         candidacy, began = self._candidacy, time.monotonic()
-        allowed = candidacy.renew_deadline
-        if began < self._held_until:
-            # Half of what is left, so that one dead connection does not cost the term.
-            left = self._held_until - began
-            allowed = min(left, max(left / 2, candidacy.retry_period))
+        left = self._held_until - began
+        # Half of what is left, so that one dead connection does not cost the term.
+        renew_by = min(self._held_until, began + max(left / 2, candidacy.retry_period))
         try:
-            self._renew_or_acquire(began + allowed)
+            self._renew_or_acquire(renew_by if left > 0 else began + candidacy.renew_deadline)
         except Cancelled:
             return 0.0
         except Exception as error:
@@ -159,14 +157,14 @@ class Campaign:
         if self.lease.ours:
             return began + candidacy.retry_period
         pause = candidacy.retry_period * random.uniform(1, 1.2)
-        return time.monotonic() + (min(pause, self.lease.expires_in()) if self.lease.holder else pause)
+        return time.monotonic() + (pause if self.lease.is_free else min(pause, self.lease.expires_in()))
 
     def _renew_or_acquire(self, deadline: float) -> None:
         lease, cancel = self.lease, self._attempt_cancel
-        must_read = not lease.ours
+        must_read = deadline > self._held_until
         for _ in range(3):
             if must_read:
-                lease.read(deadline, cancel)
+                lease.read(deadline, cancel, holding=deadline <= self._held_until)
             if not lease.ours:
                 if self.term is not None:
                     log.warning(
@@ -174,7 +172,7 @@ class Campaign:
                     )
                 self._end_term()
                 self._held_until = 0.0
-                if lease.holder is not None or self.stop_by is not None:
+                if not lease.is_free or self.stop_by is not None:
                     return
             sent_at = time.monotonic()  # others may count the lease's duration from this early
             if lease.claim(deadline, cancel):
@@ -223,6 +221,8 @@ class Campaign:
         self._callbacks = [*earlier, spawn("elector callback", call)]
 
     def _may_leave(self, stop_by: float) -> bool:
+        if self.term is not None:
+            self.term.close()  # begin_stop may not have come that far
         if all(term.wait_idle(0) for term in self._terms_at_work):
             self._end_term()
         return (self.term is None and self._is_quiet()) or time.monotonic() >= stop_by

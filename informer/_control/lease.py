@@ -62,12 +62,24 @@ class Lease:
         duration: float = self._record.get("leaseDurationSeconds") or self._duration
         return self._changed_at + duration - time.monotonic()
 
-    def read(self, deadline: float, cancel: Cancellation | None) -> None:
+    @property
+    def is_free(self) -> bool:
+        if self._stored is None:
+            return not self._record or self.expires_in() <= 0
+        return self.holder is None
+
+    def read(self, deadline: float, cancel: Cancellation | None, *, holding: bool = False) -> None:
+        """`holding` says that our last renewal is recent, so that nobody else can have taken it."""
         try:
             self._observe(self._send("GET", None, deadline, cancel))
         except NotFound:
-            if self._stored is not None:  # its holder may have renewed it up to the moment when it went
-                self._stored, self._changed_at = None, time.monotonic()
+            if not holding and (self._stored is not None or self.ours):
+                # Anybody may have won it unseen, and renewed it up to the moment when it went.
+                duration = max(self._record.get("leaseDurationSeconds") or 0, self._duration)
+                holder = "" if self.ours else self._record.get("holderIdentity")
+                self._record = {**self._record, "holderIdentity": holder, "leaseDurationSeconds": duration}
+                self._changed_at, self._acquire_times = time.monotonic(), []
+            self._stored = None
         self.maybe_ours = self.ours
 
     def claim(self, deadline: float, cancel: Cancellation) -> bool:
@@ -113,6 +125,8 @@ class Lease:
         record = stored.get("spec") or {}
         if record != self._record:
             self._changed_at, self._record = time.monotonic(), record
+            if not self.ours:  # should a restored backup show an old claim of ours, it is void
+                self._acquire_times = []
         self._stored = stored
 
     def _send(

@@ -146,3 +146,14 @@ class ManualLeadership:
         self.term = term
         for callback in list(self.callbacks):
             callback(term)
+
+
+def grant(client, namespace, account, group, resource, verbs):
+    """Give a service account these rights in its own namespace."""
+    rbac, name = "rbac.authorization.k8s.io", f"{account}-{resource}"
+    common = {"apiVersion": f"{rbac}/v1", "metadata": {"name": name, "namespace": namespace}}
+    rules = [{"apiGroups": [group], "resources": [resource], "verbs": verbs}]
+    subjects = [{"kind": "ServiceAccount", "name": account, "namespace": namespace}]
+    client.create({**common, "kind": "Role", "rules": rules})
+    role = {"apiGroup": rbac, "kind": "Role", "name": name}
+    client.create({**common, "kind": "RoleBinding", "roleRef": role, "subjects": subjects})

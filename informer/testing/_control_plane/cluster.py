@@ -99,6 +99,8 @@ class ControlPlane:
         """End every process and delete the data. It can be called twice."""
         state, self._state = self._state, None
         if state is not None:
+            if state.client is not None:
+                state.client._transport.close_idle()
             state.cleanup.close()
 
     @property
