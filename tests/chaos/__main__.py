@@ -1,0 +1,67 @@
+"""Run chaos for a long time. The seed fixes the faults and the writes, but not how they fall together."""
+
+import argparse
+import random
+import sys
+import time
+
+from informer.testing import ControlPlane
+from tests.chaos.faults import WEIGHTS
+from tests.chaos.run import APISERVER_ARGS, Run
+
+_SECONDS_PER_FAULT = 4  # when behind this, as after a restart, faults come without a pause
+_LEAST_PER_MINUTE = 10
+
+
+def shuffled_for_ever(random):
+    while True:
+        yield from random.sample(list(WEIGHTS), counts=WEIGHTS.values(), k=sum(WEIGHTS.values()))
+
+
+def strike_for(run, seconds):
+    began = time.monotonic()
+    for count, fault in enumerate(shuffled_for_ever(run.random), 1):
+        print(f"{time.monotonic() - began:6.0f} s  {count:4}  {fault}", flush=True)
+        run.strike(fault)
+        if run.random.random() < 0.5:  # otherwise the next may strike in mid-recovery
+            run.check()
+            time.sleep(max(min(count * _SECONDS_PER_FAULT, seconds) - (time.monotonic() - began), 0))
+        if time.monotonic() - began >= seconds:
+            break
+    run.check()
+
+
+def report(run):
+    last = run.samples[-1]
+    print(f"\nfaults: {run.struck.total()} {dict(run.struck)}")
+    print(f"writes: {run.writers.writes}; terms of leadership: {last['terms']}")
+    print(f"deltas: {sum(last['deltas'].values())} {last['deltas']}; faults of order: {len(last['faults'])}")
+    print(f"checks that matched the server: {len(run.samples)}; the slowest took {run.slowest_check:.1f} s")
+    print(f"the informer's CPU: {last['cpu']:.1f} s")
+    for measure, (early, late) in run.levels().items():
+        most = max(sample[measure] for sample in run.samples)
+        print(f"{measure}: {early} in the second quarter, {late} in the last, {most} at most")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=random.randrange(1_000_000))
+    args = parser.parse_args()
+    if not __debug__:
+        parser.error("the checks are assertions: run it without -O")
+    print(f"seed {args.seed}", flush=True)
+    with (
+        ControlPlane(controller_manager=False, apiserver_args=APISERVER_ARGS) as cluster,
+        Run(cluster, args.seed) as run,
+    ):
+        strike_for(run, args.minutes * 60)
+    report(run)
+    if growth := run.growth():
+        sys.exit(f"FAILED: not flat: {growth}")
+    if run.struck.total() < args.minutes * _LEAST_PER_MINUTE:
+        sys.exit(f"FAILED: recovery was so slow that fewer than {_LEAST_PER_MINUTE} faults a minute struck")
+    print("passed")
+
+
+main()

@@ -1,0 +1,127 @@
+"""The faults. Each returns once it has struck, which may be before the informer has got over it."""
+
+import shutil
+
+from tests.chaos.subject import KINDS
+from tests.support.waiting import eventually
+
+_HTML = "<html><head><title>Oops</title></head><body><h1>The upstream is unwell</h1></body></html>"
+PATIENCE = 120  # several times the longest backoff
+
+# How often each comes in a long run. Those that restart the server cost seconds of CPU.
+WEIGHTS = {
+    "cut_connections": 4,
+    "cut_in_mid_event": 4,
+    "cut_in_mid_page": 4,
+    "junk": 4,
+    "html_page": 4,
+    "too_many_requests": 3,
+    "server_error": 4,
+    "silent_watches": 3,
+    "compaction": 3,
+    "partition": 2,
+    "resignation": 2,
+    "kill_api_server": 1,
+    "restore_etcd": 1,
+}
+
+
+class Target:
+    """Matches one kind's watches, pages or later pages. The proxy asks only while it has a fault to give."""
+
+    def __init__(self, kind, what):
+        self.kind, self.what, self.hits = kind, what, 0
+
+    def __call__(self, request):
+        right = request.is_watch == (self.what == "watch") and request.path.endswith(f"/{self.kind}")
+        hit = right and (self.what != "later page" or "continue" in request.query)
+        self.hits += hit
+        return hit
+
+
+class Faults:
+    def __init__(self, cluster, proxy, subject, writers, random):
+        self._cluster, self._proxy, self._subject, self._writers = cluster, proxy, subject, writers
+        self._random = random
+
+    def cut_connections(self):
+        self._proxy.cut()
+
+    def cut_in_mid_event(self):
+        target = self._target("watch")
+        self._proxy.cut_next(self._random.randrange(1, 6000), target)
+        self._provoke(target)
+        self._writers.wait_for(4)
+
+    def cut_in_mid_page(self):
+        target = self._target("page", "later page")
+        self._proxy.cut_next(self._random.randrange(1, 20_000), target)
+        self._provoke(target)
+
+    def junk(self):
+        target = self._target()
+        self._proxy.junk_next(target)
+        self._provoke(target)
+
+    def html_page(self):
+        self._fail(self._random.choice([200, 403, 404, 502, 503]), body=_HTML)
+
+    def too_many_requests(self):
+        self._fail(429, headers={"Retry-After": "1"})
+
+    def server_error(self):
+        self._fail(self._random.choice([500, 502, 503, 504]))
+
+    def silent_watches(self):
+        silenced = []
+
+        def note(request):
+            silenced.append(request)
+            return request.path.endswith(KINDS)
+
+        def some_are_silent():
+            self._proxy.silence_watches(note)
+            return any(request.path.endswith(KINDS) for request in silenced)
+
+        eventually(some_are_silent, PATIENCE)
+        self._writers.wait_for(5)
+
+    def compaction(self):
+        self._proxy.refuse()
+        self._writers.wait_for(3)
+        self._cluster.compact()
+        self._proxy.heal()
+
+    def partition(self):
+        self._proxy.partition()
+        self._writers.wait_for(self._random.randrange(3, 50))  # the longer ones cost the leader its term
+        self._proxy.heal()
+
+    def resignation(self):
+        self._subject.ask("resign")
+
+    def kill_api_server(self):
+        self._cluster.restart(kill=True)
+
+    def restore_etcd(self):
+        snapshot = self._cluster._snapshot()
+        self._writers.wait_for(self._random.randrange(3, 20))
+        self._subject.ask("restoring", True)
+        self._cluster._restore(snapshot)
+        shutil.rmtree(snapshot)
+
+    def _target(self, *choices):
+        what = self._random.choice(choices or ("watch", "watch", "page", "later page"))
+        return Target(self._random.choice(KINDS), what)
+
+    def _fail(self, status, **reply):
+        target = self._target()
+        self._proxy.fail_next(status, match=target, **reply)
+        self._provoke(target)
+
+    def _provoke(self, target):
+        if target.what == "watch":
+            self._proxy.cut()
+        else:
+            self._subject.ask("relist", target.kind)
+        eventually(lambda: target.hits, PATIENCE)

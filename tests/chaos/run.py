@@ -1,0 +1,109 @@
+"""A chaos run: faults strike a real control plane and the way to it, and the informer must stay right."""
+
+import contextlib
+import random
+import statistics
+import time
+from collections import Counter, defaultdict
+
+from tests.chaos.faults import PATIENCE, Faults
+from tests.chaos.subject import INDEXES, KINDS, NAMESPACE, Subject, is_red, states
+from tests.chaos.writers import Writers
+from tests.support.proxy import FaultProxy
+
+# One kind comes from the server's watch cache. The other comes from etcd, where a compaction bites.
+APISERVER_ARGS = ["--watch-cache-sizes=secrets#0"]
+
+# What may be gained over a run. A leak of one thread, socket or cache for each fault is far more.
+ALLOWED_GROWTH = {"resident KiB": 6000, "heap blocks": 6000, "threads": 1, "sockets and files": 4}
+
+
+def right_views(objects):
+    views = dict.fromkeys(("cache", "plain", "slow", "leader"), states(objects))
+    views["red"] = states(filter(is_red, objects))
+    for name, by in INDEXES.items():
+        buckets = views[f"index {name}"] = defaultdict(dict)
+        for obj in objects:
+            buckets[str(by(obj))] |= states([obj])
+    return views
+
+
+def differences(right, found):
+    return [
+        f"{kind}, {name}, {key}: {found[kind][name].get(key)}, but the server has {view.get(key)}"
+        for kind, views in right.items()
+        for name, view in views.items()
+        for key in view.keys() | found[kind][name].keys()
+        if view.get(key) != found[kind][name].get(key)
+    ]
+
+
+class Run:
+    def __init__(self, cluster, seed):
+        self.random = random.Random(seed)
+        self.struck = Counter()
+        self.samples = []
+        self.slowest_check = 0
+        self._cluster, self._seed = cluster, seed
+        self._unchecked = []
+
+    def __enter__(self):
+        client = self._cluster.client
+        client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}})
+        with contextlib.ExitStack() as stack:
+            self._proxy = stack.enter_context(FaultProxy(self._cluster))
+            self._subject = stack.enter_context(contextlib.closing(Subject(self._proxy.kubeconfig)))
+            self.writers = stack.enter_context(contextlib.closing(Writers(client, self._seed)))
+            self._faults = Faults(self._cluster, self._proxy, self._subject, self.writers, self.random)
+            self.check()
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, error_type, *_):
+        with self._cleanup:
+            if error_type is None:
+                self._subject.finish()
+
+    def strike(self, fault):
+        self._unchecked.append(fault)
+        getattr(self._faults, fault)()
+        self.struck[fault] += 1
+        self.writers.wait_for(2)
+        self._proxy.requests.clear()
+        if fault == "restore_etcd":
+            self.check()  # before another fault's relist can hide that it went unnoticed
+
+    def check(self):
+        """With the writers held, the cache, its indexes and every handler must come to equal the server."""
+        began = time.monotonic()
+        with self.writers.paused():
+            while wrong := self._differences():
+                assert time.monotonic() - began < PATIENCE, "\n".join(
+                    [f"wrong after {self._unchecked}: {self._subject.ask('status')}", *wrong[:20]]
+                )
+                time.sleep(0.2)
+            self.slowest_check = max(self.slowest_check, time.monotonic() - began)
+            self._subject.ask("restoring", False)
+            self.samples.append(figures := self._subject.ask("figures"))
+        assert not figures["faults"], f"faults of order after {self._unchecked}: {figures['faults'][:20]}"
+        self._unchecked.clear()
+
+    def _differences(self):
+        right = {kind: right_views(self._cluster.client.list(kind, NAMESPACE)) for kind in KINDS}
+        return differences(right, self._subject.ask("views"))
+
+    def levels(self):
+        """Each measure, typical of the second quarter of the run and of the last. The first is a warm-up."""
+        quarter = max(len(self.samples) // 4, 1)
+        parts = self.samples[quarter : 2 * quarter], self.samples[-quarter:]
+        return {
+            measure: [statistics.median_low(sample[measure] for sample in part) for part in parts]
+            for measure in ALLOWED_GROWTH
+        }
+
+    def growth(self):
+        return {
+            measure: (early, late)
+            for measure, (early, late) in self.levels().items()
+            if late - early > ALLOWED_GROWTH[measure]
+        }

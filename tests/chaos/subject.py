@@ -1,0 +1,167 @@
+"""The program under test. It has a process of its own, so its memory, threads and sockets are its alone.
+
+It answers each line on stdin, a command, with a line of JSON.
+"""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter, deque
+from pathlib import Path
+
+import psutil
+
+from informer import Client, InformerFactory, LeaderElector
+from tests.support.objects import Recorder
+
+KINDS = ("configmaps", "secrets")
+NAMESPACE = "chaos"
+PAGE_SIZE = 10
+
+
+def start_module(module, *args, **options):
+    env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    command = [sys.executable, "-m", module, *map(str, args)]
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], env=env, text=True, **options)
+
+
+def serial(obj):
+    return int(obj.annotations["serial"])
+
+
+def is_red(obj):
+    return obj.labels["colour"] == "red"
+
+
+def states(objects):
+    return {obj.name: [obj.uid, obj.resource_version, serial(obj)] for obj in objects}
+
+
+INDEXES = {"colour": lambda obj: obj.labels["colour"], "serial": serial}
+
+
+class Checker(Recorder):
+    """A Recorder that keeps no history, and also notes a step back, or with `every_step`, one left out."""
+
+    restoring = False
+
+    def __init__(self, *, every_step=False, pause=0):
+        super().__init__()
+        self.deltas = deque(maxlen=0)
+        self.causes = Counter()
+        self._every_step, self._pause = every_step, pause
+
+    def on_delta(self, delta):
+        if delta.type == "MODIFIED" and delta.cause != "resync":
+            went_back = serial(delta.object) <= serial(delta.old) and not Checker.restoring
+            skipped = delta.object.annotations["replaces"] != delta.old.resource_version
+            if went_back or (skipped and self._every_step and delta.cause == "watch"):
+                self.faults.append((delta.old, delta))
+        super().on_delta(delta)
+        self.causes[delta.cause] += 1
+        # On the whole it keeps up, but it stalls long enough for its queue to merge.
+        time.sleep(self._pause * (100 if self.causes.total() % 50 == 0 else 1))
+
+
+class Watched:
+    def __init__(self, informer, elector):
+        self.informer = informer
+        for name, by in INDEXES.items():
+            informer.add_index(name, by)
+        self.handlers = {}
+        self._add("plain", Checker(every_step=True), max_backlog=None)
+        self._add("slow", Checker(pause=0.01), max_backlog=3)
+        self._add("red", Checker(), where=is_red, resync=2)
+        self._add("leader", Checker(every_step=True), leader=elector, replay_deletes_within=5)
+
+    def _add(self, name, handler, **options):
+        self.handlers[name] = handler
+        self.informer.add_handler(handler, **options)
+
+    def views(self):
+        informer = self.informer
+        views = {name: states(handler.objects.copy().values()) for name, handler in self.handlers.items()}
+        for name in INDEXES:
+            values = informer.index_values(name)
+            views[f"index {name}"] = {str(value): states(informer.by_index(name, value)) for value in values}
+        return {"cache": states(informer), **views}
+
+
+class Commands:
+    def __init__(self, factory, elector):
+        self._elector = elector
+        self._kinds = {kind: Watched(factory.informer(kind, namespace=NAMESPACE), elector) for kind in KINDS}
+        factory.wait_for_sync()
+
+    def views(self):
+        return {kind: watched.views() for kind, watched in self._kinds.items()}
+
+    def status(self):
+        return {kind: repr(watched.informer.status) for kind, watched in self._kinds.items()}
+
+    def figures(self):
+        gc.collect()
+        process = psutil.Process()
+        handlers = [(name, each) for kind in self._kinds.values() for name, each in kind.handlers.items()]
+        return {
+            "faults": [f"{name}: {fault}" for name, handler in handlers for fault in handler.faults],
+            "deltas": sum((handler.causes.copy() for _, handler in handlers), Counter()),
+            "terms": self._kinds[KINDS[0]].handlers["leader"].replays,
+            "cpu": time.process_time(),
+            "resident KiB": process.memory_info().rss // 1024,
+            "heap blocks": sys.getallocatedblocks(),
+            "threads": threading.active_count(),
+            "sockets and files": process.num_fds(),
+        }
+
+    def relist(self, kind):
+        self._kinds[kind].informer.relist()
+
+    def resign(self):
+        self._elector.stop()
+        self._elector.start()
+
+    def restoring(self, restoring):
+        Checker.restoring = restoring
+
+
+def main(kubeconfig):
+    client = Client.from_kubeconfig(kubeconfig)
+    timings = {"lease_duration": 4, "renew_deadline": 3, "retry_period": 0.5}
+    with (
+        InformerFactory(client, watch_timeout=2, page_size=PAGE_SIZE) as factory,
+        LeaderElector("chaos", namespace=NAMESPACE, client=client, **timings) as elector,
+    ):
+        commands = Commands(factory, elector)
+        for line in sys.stdin:
+            name, *args = json.loads(line)
+            print(json.dumps(getattr(commands, name)(*args)), flush=True)
+
+
+class Subject:
+    """The other end: starts that process, and asks it."""
+
+    def __init__(self, kubeconfig):
+        self._process = start_module(__name__, kubeconfig, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def ask(self, *command):
+        print(json.dumps(command), file=self._process.stdin, flush=True)
+        reply = self._process.stdout.readline()
+        assert reply, "the informer's process has died"
+        return json.loads(reply)
+
+    def finish(self):
+        self._process.stdin.close()
+        assert self._process.wait(60) == 0, "the informer's process did not stop cleanly"
+
+    def close(self):
+        with self._process:
+            self._process.kill()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
