@@ -1,0 +1,136 @@
+"""The commands' flags and help."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from informer._cli import terminal
+
+SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+_WATCH = """\
+Print each object as an add, then every add, update and delete until Ctrl-C.
+An update shows the fields that changed. A Secret's values are never printed.
+
+examples:
+  informer watch pods
+  informer watch deployments.apps -A -l app=web
+  informer watch pods --field-selector status.phase=Failed -o json
+"""
+_STUCK = """\
+List the objects whose deletion finalizers hold up: by which, and for how long.
+
+examples:
+  informer stuck -A
+  informer stuck -n shop --older-than 1h --remove example.com/cleanup
+"""
+_DEMO = """\
+Run two replicas on a throwaway cluster, stop the leader, and see the standby
+receive every object as an add. It never touches a cluster of yours.
+"""
+
+
+class Options(argparse.Namespace):
+    """The defaults are here, as a command's parser would overwrite a flag that came before the command."""
+
+    command: str | None = None
+    kubeconfig: str | None = None
+    context: str | None = None
+    namespace: str | None = None
+    all_namespaces: bool = False
+    selector: str | None = None
+    field_selector: str | None = None
+    output: str | None = None
+    resource: str = ""
+    older_than: int = 0
+    remove: str | None = None
+    yes: bool = False
+    real: bool = False
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        terminal.tell(f"error: {message}. See `{self.prog} --help`.")
+        raise SystemExit(2)
+
+
+def parse(argv: Sequence[str] | None) -> Options:
+    parser = _parser()
+    options = parser.parse_args(argv, Options())
+    if options.command is None:
+        parser.print_help()
+        raise SystemExit(0)
+    if options.command == "demo" and set(vars(options)) - {"command", "real"}:
+        parser.error("the demo starts a cluster of its own, and takes no flag but --real")
+    if options.yes and options.remove is None:
+        parser.error("--yes goes with --remove FINALIZER")
+    if options.remove == "":
+        parser.error("--remove needs the name of a finalizer, such as example.com/cleanup")
+    return options
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="informer",
+        usage="%(prog)s COMMAND [flags]",
+        description="Watch Kubernetes objects change, and find those that finalizers hold.",
+        epilog="`informer COMMAND --help` has examples.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    version = import_module("informer").__version__
+    parser.add_argument("--version", action="version", version=f"informer {version}")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND", prog="informer")
+    _add_kubectl_flags(parser)
+
+    def command(name: str, summary: str, description: str, usage: str) -> _Parser:
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=description,
+            usage=f"%(prog)s {usage}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+
+    watch = command("watch", "print adds, updates and deletes as they happen", _WATCH, "RESOURCE [flags]")
+    watch.add_argument("resource", metavar="RESOURCE", help="as for kubectl: pods, po, deployments.apps")
+    _add_kubectl_flags(watch)
+
+    stuck = command("stuck", "list the objects that finalizers hold", _STUCK, "[flags]")
+    stuck.add_argument(
+        "--older-than", metavar="AGE", type=_seconds, help="only those held this long: 90s, 5m, 2h, 1d"
+    )
+    stuck.add_argument(
+        "--remove", metavar="FINALIZER", help="take it off them, after asking; its clean-up is skipped"
+    )
+    stuck.add_argument("--yes", action="store_true", help="do not ask")
+    _add_kubectl_flags(stuck)
+
+    demo = command("demo", "see a standby take over, on a throwaway cluster", _DEMO, "[--real]")
+    demo.add_argument(
+        "--real", action="store_true", help="use a real etcd and kube-apiserver, downloaded on first use"
+    )
+    return parser
+
+
+def _add_kubectl_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("as for kubectl, before or after the command").add_argument
+    add("--kubeconfig", metavar="FILE", help="instead of $KUBECONFIG or ~/.kube/config")
+    add("--context", metavar="NAME", help="instead of the current context")
+    add("-n", "--namespace", metavar="NAME", help="instead of the context's namespace")
+    add("-A", "--all-namespaces", action="store_true", help="look in the whole cluster")
+    add("-l", "--selector", metavar="LABELS", help="such as app=web,tier!=cache")
+    add("--field-selector", metavar="FIELDS", help="such as metadata.name=web")
+    add("-o", "--output", choices=["json"], metavar="json", help="print JSON")
+
+
+def _seconds(text: str) -> int:
+    if text != "0" and not re.fullmatch(r"([0-9]{1,9}[dhms])+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an age: write it like 90s, 5m, 1h30m or 2d")
+    return sum(int(count) * SECONDS_IN[unit] for count, unit in re.findall(r"([0-9]+)([dhms])", text))

@@ -1,0 +1,171 @@
+"""`informer stuck`: list the objects that finalizers hold, and take a finalizer off them."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from informer._api.client import Client
+from informer._cli import terminal
+from informer._cli.arguments import SECONDS_IN, Options
+from informer._cli.connection import connect, namespace_of
+from informer._model.errors import ApiError, Forbidden, NotFound
+from informer._model.object import Object
+from informer._model.selection import Selection
+from informer.finalizers import find_stuck, remove
+
+_COMMON_FIELDS = ("metadata.name", "metadata.namespace")
+
+
+@dataclass(frozen=True)
+class _Held:
+    obj: Object
+    seconds: int
+
+    @classmethod
+    def of(cls, obj: Object) -> _Held:
+        # A grace period puts the timestamp in the future.
+        held = datetime.now(UTC) - datetime.fromisoformat(obj.at("metadata.deletionTimestamp"))
+        return cls(obj, max(0, int(held.total_seconds())))
+
+    @property
+    def kind(self) -> str:
+        group, kind = self.obj._type.group_kind
+        return f"{kind}.{group}" if group else kind
+
+    @property
+    def waits_for_contents(self) -> bool:
+        """A Namespace has finalizers in its spec too, which the cluster takes off once it is empty."""
+        return self.kind == "Namespace" and not self.obj.partial and bool(self.obj.at("spec.finalizers"))
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.obj.key}"
+
+
+def run(options: Options) -> int:
+    selection = Selection.of(None, options.selector or None, options.field_selector or None)
+    _check_fields(selection)
+    client = connect(options)
+    namespace = namespace_of(options, client)
+    with terminal.library_log(logging.WARNING):
+        found = [each for each in _search(client, namespace) if _is_selected(each, selection, options)]
+    shown = [each for each in found if options.remove in (None, *each.obj.finalizers)]
+    if options.output:
+        print(json.dumps([_as_dict(each) for each in shown], indent=2))
+    elif shown:
+        print(_table(shown))
+    sys.stdout.flush()
+    if not shown:
+        where = "the cluster" if namespace is None else f'namespace "{namespace}" (-A looks everywhere)'
+        terminal.tell(f"Nothing is held by {options.remove or 'a finalizer'} in {where}.")
+    for each in found:
+        if each.waits_for_contents and options.remove in (None, *each.obj.at("spec.finalizers")):
+            terminal.tell(_about_namespace(each.obj))
+    return 0 if options.remove is None or not shown else _remove(client, shown, options.remove, options.yes)
+
+
+def _check_fields(selection: Selection) -> None:
+    for requirement in selection.fields.requirements:
+        if requirement.field not in _COMMON_FIELDS:
+            raise ValueError(
+                f"stuck searches every kind, so it cannot select by {requirement.field}: "
+                f"use {' or '.join(_COMMON_FIELDS)}"
+            )
+
+
+def _is_selected(held: _Held, selection: Selection, options: Options) -> bool:
+    return (
+        held.seconds >= options.older_than
+        and selection.labels.matches(held.obj.labels)
+        and selection.fields.matches(lambda field: held.obj.at(field, ""))
+    )
+
+
+def _search(client: Client, namespace: str | None) -> list[_Held]:
+    objects = {obj.uid: obj for obj in find_stuck(client, namespace, older_than=0)}
+    objects |= {obj.uid: obj for obj in _namespaces(client, namespace) if obj.deleting}
+    return sorted(map(_Held.of, objects.values()), key=lambda each: (-each.seconds, str(each)))
+
+
+def _namespaces(client: Client, name: str | None) -> list[Object]:
+    try:
+        return client.list("namespaces") if name is None else [client.get("namespaces", name)]
+    except NotFound:
+        terminal.tell(f'warning: there is no namespace "{name}"')
+    except Forbidden:
+        pass  # many accounts may read what is in a namespace, and not the namespace itself
+    return []
+
+
+def _about_namespace(obj: Object) -> str:
+    conditions = obj.at("status.conditions") or ()
+    reasons = [each.get("message", "").rstrip(".") for each in conditions if each.get("status") == "True"]
+    return (
+        f'Namespace "{obj.name}" goes by itself once the cluster has emptied it; --remove does not force it.'
+        + "".join(f" {reason}." for reason in reasons if reason)
+    )
+
+
+def _as_dict(held: _Held) -> dict[str, object]:
+    obj = held.obj
+    return {
+        "apiVersion": obj.api_version,
+        "kind": obj.kind,
+        "namespace": obj.namespace,
+        "name": obj.name,
+        "uid": obj.uid,
+        "finalizers": list(obj.finalizers),
+        "deletionTimestamp": obj.at("metadata.deletionTimestamp"),
+        "heldSeconds": held.seconds,
+    }
+
+
+def _table(found: list[_Held]) -> str:
+    rows = [["NAMESPACE", "KIND", "NAME", "HELD", "FINALIZERS"]]
+    for each in found:
+        holders = ",".join([*each.obj.finalizers, *["(its contents)"] * each.waits_for_contents])
+        cells = (each.obj.namespace or "-", each.kind, each.obj.name, _age(each.seconds), holders or "-")
+        rows.append([terminal.escape(cell) for cell in cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _age(seconds: int) -> str:
+    parts: list[str] = []
+    for unit, size in SECONDS_IN.items():
+        count, seconds = divmod(seconds, size)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return "".join(parts[:2]) or "0s"
+
+
+def _remove(client: Client, found: list[_Held], finalizer: str, confirmed: bool) -> int:
+    plan = f"{finalizer} from {len(found)} object{'s' * (len(found) > 1)}"
+    if not confirmed and not (sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()):
+        terminal.tell(f"Nothing was changed: there is no terminal to ask on. Add --yes to remove {plan}.")
+        return 1
+    if not confirmed and not _ask(f"Remove {plan}? The clean-up that it stands for will be skipped."):
+        terminal.tell("Nothing was changed.")
+        return 1
+    failed = False
+    for each in found:
+        try:
+            left = remove(client, each.obj, finalizer)
+        except ApiError as error:
+            terminal.tell(f"error: {each} keeps {finalizer}: {error}")
+            failed = True
+        else:
+            holders = "" if left is None else ", ".join(left.finalizers)
+            outcome = (
+                "it is gone" if left is None else f"still held by {holders}" if holders else "it is going"
+            )
+            terminal.tell(f"Removed {finalizer} from {each}: {outcome}.")
+    return int(failed)
+
+
+def _ask(question: str) -> bool:
+    print(f"{terminal.escape(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -1,0 +1,116 @@
+"""`informer watch`: print what happens to the objects of one kind."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from informer._api.client import Client
+from informer._api.retry import is_passing
+from informer._cache.factory import InformerFactory
+from informer._cache.informer import Informer
+from informer._cache.status import State
+from informer._cli import terminal
+from informer._cli.arguments import Options
+from informer._cli.connection import connect, namespace_of
+from informer._cli.delta_format import as_json, as_text
+from informer._model.delta import Delta
+from informer._model.errors import ApiError, Forbidden, NotFound, SyncError
+from informer._model.resource import Resource, Spelling
+
+_TICK = 0.1
+_LONG_SYNC = 0.5
+_LASTING_FAULT = 2.0
+
+
+def run(options: Options) -> int:
+    spelling, client = Spelling.of(options.resource), connect(options)
+    namespaced = _resolve(client, spelling).namespaced
+    # The library's warnings are for a log. _Faults says the same to a person, and knows when to give up.
+    with terminal.library_log(logging.ERROR), InformerFactory(client) as factory:
+        informer = factory.informer(
+            options.resource,
+            namespace=namespace_of(options, client) if namespaced else None,
+            label_selector=options.selector or None,
+            field_selector=options.field_selector or None,
+        )
+        faults = _Faults(informer)
+        _wait_for_sync(informer, faults)
+        _print_deltas(informer, faults, as_json if options.output else as_text)
+    return 0
+
+
+def _resolve(client: Client, spelling: Spelling) -> Resource:
+    with suppress(ApiError):  # that is tried again below, but a server that does not answer gets one try
+        client._discovery.refresh()
+    return client._discovery.resolve(spelling)
+
+
+def _wait_for_sync(informer: Informer, faults: _Faults) -> None:
+    began = time.monotonic()
+    with terminal.StatusLine() as progress:
+        while not informer.synced:
+            faults.check()
+            if time.monotonic() - began > _LONG_SYNC:
+                received = sum(each.received for each in informer._reflectors.values())
+                progress.show(f"Listing {informer.resource}: {received:,} so far")
+            with suppress(SyncError):
+                informer.wait_for_sync(_TICK)
+    if sys.stderr.isatty():
+        terminal.tell(f"Watching {informer._describe()}: {len(informer):,} now. Ctrl-C ends it.")
+
+
+def _print_deltas(informer: Informer, faults: _Faults, render: Callable[[Delta], str]) -> None:
+    with informer.deltas() as deltas:
+        while True:
+            try:
+                delta = deltas.get(_TICK)
+            except SyncError:
+                sys.stdout.flush()
+                terminal.check_reader()
+                faults.check()
+            else:
+                print(render(delta), flush=not deltas.backlog)
+
+
+class _Faults:
+    """Ends a watch that cannot begin. Once it has begun, faults are reported and waited out."""
+
+    def __init__(self, informer: Informer) -> None:
+        self._informer = informer
+        self._failing_since: float | None = None
+        self._reported: State | None = None
+
+    def check(self) -> None:
+        informer, now = self._informer, time.monotonic()
+        status = informer.status
+        error = status.last_error
+        if status.state is State.ABSENT:
+            self._failing_since = None
+            self._report(State.ABSENT, f"{informer.resource} is no longer served; waiting for it to return")
+        elif error is not None:
+            self._failing_since = self._failing_since or now
+            lasting = now - self._failing_since > _LASTING_FAULT
+            if not informer.synced:
+                if lasting or not (is_passing(error) or isinstance(error, NotFound)):
+                    raise SyncError(informer._why_behind())
+            elif isinstance(error, Forbidden) and self._never_watched():
+                raise SyncError(informer._why_behind())
+            elif lasting:
+                self._report(State.RETRYING, f"{informer._why_behind()} (retrying)")
+        elif status.state is State.WATCHING:
+            self._failing_since = None
+            if self._reported is not None:
+                self._reported = None
+                terminal.tell(f"Watching {informer._describe()} again.")
+
+    def _never_watched(self) -> bool:
+        return all(each.lists == 1 and each._list_version for each in self._informer._reflectors.values())
+
+    def _report(self, state: State, message: str) -> None:
+        if state is not self._reported:
+            self._reported = state
+            terminal.tell(f"warning: {message}")
