@@ -39,9 +39,10 @@ class RecentDeletes:
         pass
 
     def put(self, deltas: list[Delta]) -> None:
-        for delta in deltas:
-            if delta.type is DELETED and delta.cause is not Cause.FILTER:
-                with self._lock:
+        with self._lock:
+            self._deleted.expire()
+            for delta in deltas:
+                if delta.type is DELETED and delta.cause is not Cause.FILTER:
                     self._deleted[self._identity(delta.object), delta.object.uid] = delta.object
 
     def take(self, in_use: Container[Hashable]) -> list[Delta]:

@@ -24,7 +24,7 @@ from informer._cache.consistency import Gap, went_back
 from informer._cache.indexer import Change, Indexer
 from informer._cache.lifetime import spawn
 from informer._cache.served_kind import ServedKind, Verdict
-from informer._cache.status import Faults, State
+from informer._cache.status import Faults, State, drop_locals
 from informer._model import rawjson
 from informer._model.delta import Cause
 from informer._model.errors import ApiError, ConfigError, Forbidden, NotFound, Unreachable
@@ -172,6 +172,7 @@ class Reflector:
         if not isinstance(error, Forbidden):
             self._refused_since = None
         delay, asked = self.faults.failed(error, **self._log_fields()), retry_after(error)
+        drop_locals(error)
         self._set_state(State.RETRYING, error)
         try:
             self._stop.sleep(asked)

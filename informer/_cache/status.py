@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import traceback
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -35,6 +36,13 @@ class InformerStatus:
     last_error: Exception | None
     resource_version: str | None
     seconds_since_contact: float
+
+
+def drop_locals(error: BaseException | None) -> None:
+    """An error that is kept would keep its frames' variables too: a page, or half a list."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
 
 
 class Faults:

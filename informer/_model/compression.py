@@ -1,4 +1,4 @@
-"""Compressing cached bodies, with earlier objects of the same informer as the dictionary."""
+"""Compressing cached bodies, with an earlier object of the same informer as the dictionary."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import zstandard
 # A compressor costs about as much memory as this saves, so small informers go without.
 _PLAIN_BYTES = 96 * 1024
 _DICTIONARY_BYTES = 16 * 1024
-_SAMPLES = 4
 _MIN_BODY_BYTES = 128
-_LEVEL = 1
+# Negative levels only look for repeats, which is most of the gain with a dictionary, for half the CPU.
+_LEVEL_WITH_DICTIONARY = -5
+_LEVEL_ALONE = 1
 
 
 class Codec:
@@ -20,12 +21,13 @@ class Codec:
 
     __slots__ = ("_compress", "_dictionary", "_idle")
 
-    def __init__(self, sample: bytes) -> None:
-        self._dictionary = None
-        if sample:
+    def __init__(self, sample: bytes | None) -> None:
+        self._dictionary, level = None, _LEVEL_ALONE
+        if sample is not None:
+            level = _LEVEL_WITH_DICTIONARY
             self._dictionary = zstandard.ZstdCompressionDict(sample, zstandard.DICT_TYPE_RAWCONTENT)
-            self._dictionary.precompute_compress(level=_LEVEL)
-        self._compress = zstandard.ZstdCompressor(_LEVEL, self._dictionary, write_dict_id=False).compress
+            self._dictionary.precompute_compress(level=level)
+        self._compress = zstandard.ZstdCompressor(level, self._dictionary, write_dict_id=False).compress
         self._idle: list[zstandard.ZstdDecompressor] = []
 
     def compress(self, body: bytes) -> bytes:
@@ -46,24 +48,17 @@ class Packer:
     """Decides how one reflector's bodies are held. Not for several threads."""
 
     def __init__(self, *, confidential: bool) -> None:
-        # A dictionary outlives the objects that it was made from, so Secrets get none.
         self._confidential = confidential
         self._codec: Codec | None = None
-        self._samples: list[bytes] = []
         self._plain_bytes = 0
 
     def pack(self, body: bytes) -> tuple[bytes, Codec | None]:
         codec = self._codec
         if codec is None:
-            self._learn(body)
+            self._plain_bytes += len(body)
+            if self._plain_bytes >= _PLAIN_BYTES:
+                # A dictionary outlives the object that it was made from, so Secrets get none.
+                self._codec = Codec(None if self._confidential else body[:_DICTIONARY_BYTES])
         elif len(body) >= _MIN_BODY_BYTES:
             return codec.compress(body), codec
         return memoryview(body).tobytes(), None
-
-    def _learn(self, body: bytes) -> None:
-        if not self._confidential and self._plain_bytes >= len(self._samples) * _PLAIN_BYTES / _SAMPLES:
-            self._samples.append(body[: _DICTIONARY_BYTES // 2])
-        self._plain_bytes += len(body)
-        if self._plain_bytes >= _PLAIN_BYTES:
-            self._codec = Codec(b"".join(self._samples)[-_DICTIONARY_BYTES:])
-            self._samples.clear()

@@ -144,6 +144,19 @@ def test_retry_after_is_honoured_and_the_watch_resumes_where_it_was(watching, pr
     assert len(lists(proxy)) == 1
 
 
+def test_a_refusal_does_not_hide_a_long_break_from_the_check_for_a_restore(
+    watching, proxy, client, namespace
+):
+    _, recorder = watching()
+    proxy.fail_next(429, times=2, match=is_watch, headers={"Retry-After": "2"})
+    proxy.cut()
+    client.create(config_map("a", namespace))
+
+    recorder.wait_for(1)
+
+    assert any(each.query.get("fieldSelector") == "metadata.name=first" for each in proxy.requests)
+
+
 def test_watches_that_end_at_once_are_backed_off_and_logged_once(watching, proxy, client, namespace, caplog):
     caplog.set_level(logging.INFO, "informer")
     _, recorder = watching()
