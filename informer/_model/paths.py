@@ -45,23 +45,17 @@ class CompiledPath:
             return self.walk(self._decode(text))
         except (msgspec.ValidationError, RecursionError):
             # Something on the way has another type than the path expects, or a neighbour is very deep.
-            return self._read_slowly(msgspec.Raw(text))
-
-    def _read_slowly(self, text: msgspec.Raw) -> Any:
-        for taken, step in enumerate(self.steps):
-            if isinstance(step, int) or step == _EACH:
-                return _walk(rawjson.decode(text), self.steps[taken:])
-            if not bytes(text).startswith(b"{") or (member := rawjson.members(text).get(step)) is None:
-                return MISSING
-            text = member
-        return rawjson.decode(text)
+            return self.walk(msgspec.Raw(text))
 
     def walk(self, value: Any) -> Any:
         return _walk(value, self.steps)
 
 
 def _walk(value: Any, steps: tuple[str | int, ...]) -> Any:
+    """`value` is decoded, or is Raw, which is opened one level at a time."""
     for taken, step in enumerate(steps, 1):
+        if type(value) is msgspec.Raw:
+            value = _open(value)
         if isinstance(step, int):
             if not isinstance(value, list) or not -len(value) <= step < len(value):
                 return MISSING
@@ -76,7 +70,12 @@ def _walk(value: Any, steps: tuple[str | int, ...]) -> Any:
             value = value[step]
         else:
             return MISSING
-    return value
+    return rawjson.decode(value) if type(value) is msgspec.Raw else value
+
+
+def _open(text: msgspec.Raw) -> Any:
+    first = bytes(memoryview(text)[:1])
+    return rawjson.members(text) if first == b"{" else rawjson.elements(text) if first == b"[" else None
 
 
 _compiled: LRUCache[FieldPath, CompiledPath] = LRUCache(512)

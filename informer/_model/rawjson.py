@@ -6,6 +6,7 @@ deep, and one of those must not stop an informer, so a slower scanner with no re
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +21,7 @@ Members = dict[str, Raw]
 _decode_members = msgspec.json.Decoder(Members).decode
 _decode_elements = msgspec.json.Decoder(list[Raw]).decode
 _TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{},:]', re.DOTALL)
+_CLOSER = dict(zip(b"[{", b"]}", strict=True))
 
 
 class Malformed(ValueError):
@@ -31,11 +33,7 @@ def members(text: bytes | bytearray | Raw) -> Members:
     try:
         return _decode_members(text)
     except RecursionError:
-        parts = list(_split(text, b"{}"))
-        names = [decode(name) for name in parts[::2]]
-        if len(parts) % 2 or not all(isinstance(name, str) for name in names):
-            raise Malformed("an object has a member with no name") from None
-        return dict(zip(names, parts[1::2], strict=True))
+        return _deep_members(text)
     except ValueError as error:
         raise malformed(error) from None
 
@@ -45,7 +43,7 @@ def elements(text: Raw) -> list[Raw]:
     try:
         return _decode_elements(text)
     except RecursionError:
-        return list(_split(text, b"[]"))
+        return _deep_elements(text)
     except ValueError as error:
         raise malformed(error) from None
 
@@ -63,23 +61,43 @@ def malformed(error: Exception) -> Malformed:
     return Malformed(str(error) if isinstance(error, msgspec.MsgspecError) else "the JSON is not UTF-8")
 
 
-def _split(text: bytes | bytearray | Raw, brackets: bytes) -> Iterator[Raw]:
+def _deep_members(text: bytes | bytearray | Raw) -> Members:
+    parts = list(_split(text, b"{}", b":,"))
+    names = [decode(name) for name in parts[::2]]
+    if len(parts) % 2 or not all(isinstance(name, str) for name in names):
+        raise Malformed("an object has a member with no name")
+    return dict(zip(names, parts[1::2], strict=True))
+
+
+def _deep_elements(text: Raw) -> list[Raw]:
+    return list(_split(text, b"[]", b","))
+
+
+def _split(text: bytes | bytearray | Raw, brackets: bytes, separators: bytes) -> Iterator[Raw]:
+    """What stands between the outermost separators. Inside each part, only the brackets are checked."""
     data = bytes(text).strip()
     if data[:1] + data[-1:] != brackets:
         raise Malformed("the JSON is cut short or of the wrong type")
-    depth, start = 0, 1
+    closers = bytearray()
+    expected = itertools.cycle(separators)
+    start = 1
     for token in _TOKEN.finditer(data):
         first = data[token.start()]
-        if first in b"[{":
-            depth += 1
-            if depth > MAX_NESTING:
+        if first in _CLOSER:
+            closers.append(_CLOSER[first])
+            if len(closers) > MAX_NESTING:
                 raise Malformed(f"the JSON is nested deeper than the limit of {MAX_NESTING} levels")
-        elif first in b"]}":
-            depth -= 1
-        if depth == 0 or (depth == 1 and first in b",:"):
-            yield Raw(data[start : token.start()].strip())
-            start = token.end()
-        if depth == 0:
+        elif first in b"]}" and first != closers.pop():
             break
-    if depth or start != len(data):
+        if not closers or (len(closers) == 1 and first in b",:"):
+            part = data[start : token.start()].strip()
+            is_empty_container = start == 1 and not closers
+            if (closers and first != next(expected)) or not (part or is_empty_container):
+                raise Malformed("the JSON has a ',' or ':' out of place")
+            if part:
+                yield Raw(part)
+            start = token.end()
+        if not closers:
+            break
+    if closers or start != len(data):
         raise Malformed("the JSON's brackets do not match")

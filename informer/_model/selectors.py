@@ -134,7 +134,10 @@ def _parse_term(tokens: list[str]) -> LabelRequirement:
         case [key, "=" | "==" | "!=" | "<" | ">" as sign, *value] if len(value) <= 1:
             return _requirement(key, _OPERATORS[sign], value or [""])
         case [key, "in" | "notin" as word, "(", *inside, ")"]:
-            values = [value.strip() for value in " ".join(inside).split(",")]
+            listed = " ".join(inside)
+            if (commas := listed[len(listed.rstrip(", ")) :].count(",")) and commas % 2 == 0:
+                raise ValueError("the server refuses a list that ends in ',,': leave out a comma")
+            values = [value.strip() for value in listed.split(",")]
             return _requirement(key, _OPERATORS[word], values)
     raise ValueError("write terms like 'a=b', 'a!=b', 'a in (b,c)', 'a' or '!a', with commas between them")
 

@@ -77,4 +77,8 @@ class Player:
         hung_up.register(call.sock, select.POLLIN)
         while not hung_up.poll(0):
             with contextlib.suppress(queue.Empty):
-                yield from self._scripts.get(timeout=0.02)
+                script = self._scripts.get(timeout=0.02)
+                if hung_up.poll(0):
+                    self.play(script)  # it was meant for the next watch
+                else:
+                    yield from script
