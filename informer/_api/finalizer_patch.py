@@ -42,7 +42,7 @@ def read_again(client: Client, obj: Object) -> Object | None:
 def edit_finalizers(client: Client, obj: Object, decide: Callable[[Object], Edit | None]) -> Object | None:
     """Make the edit that `decide` wants of the object as it is now. Returns it, or None if it is gone.
 
-    The patch tests the finalizers rather than the resourceVersion, so a busy status cannot starve it.
+    The patch tests what `decide` goes by rather than the resourceVersion, so a busy status cannot starve it.
     """
     # A copy is good for a first guess, which the patch tests. That there is nothing to do needs a read.
     trusted = obj.uid and obj.resource_version and not obj.partial and decide(obj) is not None
@@ -79,6 +79,7 @@ def edit_finalizers(client: Client, obj: Object, decide: Callable[[Object], Edit
 def _operations(obj: Object, edit: Edit) -> list[dict[str, Any]]:
     # A test for null passes where the field is absent.
     operations: list[dict[str, Any]] = [
+        {"op": "test", "path": "/metadata/deletionTimestamp", "value": obj.at("metadata.deletionTimestamp")},
         {"op": "test", "path": "/metadata/finalizers", "value": obj.at("metadata.finalizers")},
         {"op": "add", "path": "/metadata/finalizers", "value": edit.finalizers},
     ]

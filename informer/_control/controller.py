@@ -55,6 +55,8 @@ class Controller:
         checks.optional_seconds("resync", resync)
         if finalizer is not None:
             check_finalizer(finalizer)
+        if not isinstance(name, str | None):
+            raise TypeError(f"name is a string, not {type(name).__name__}")
         own = type(self)
         if own.reconcile is Controller.reconcile and (
             finalizer is None or own.finalize is Controller.finalize
@@ -164,7 +166,10 @@ class Controller:
             raise ValueError(f"an Event's type is 'Normal' or 'Warning', not {type!r}")
         if not isinstance(reason, str) or not isinstance(message, str):
             raise TypeError("an Event's reason and message are strings")
-        self.__engine.events.record(as_object(obj), type, reason, message)
+        about = as_object(obj)
+        if not about.kind or not about.name:
+            raise ValueError("an Event is about an object with a kind and a name: pass it as it was read")
+        self.__engine.events.record(about, type, reason, message)
 
     def start(self) -> None:
         """Begin in the background. No reconcile starts before all its informers have synced."""

@@ -24,7 +24,7 @@ from informer._cache.waiting import Demand, Notifier, Wait
 from informer._control.events import EventRecorder
 from informer._control.finalizer_keeper import FinalizerKeeper
 from informer._control.histogram import RECONCILE_BOUNDS, Histogram
-from informer._control.reconciler import LoopClosed, Methods, Reconciler
+from informer._control.reconciler import Interrupted, LoopClosed, Methods, Reconciler
 from informer._control.work import Work, WorkClient, current_work
 from informer._control.workqueue import WorkQueue
 from informer._control.write_wait import WriteWait
@@ -116,8 +116,8 @@ class Engine(Stoppable):
                 raise
             workers = [spawn(f"worker {self.name}", self._work) for _ in range(self.workers)]
             self._threads = [*workers, spawn(f"controller {self.name}", lambda: self._supervise(workers))]
-        with running_engines_lock:
-            running_engines.add(self)
+            with running_engines_lock:
+                running_engines.add(self)
 
     def _subscribe(self, source: Source) -> None:
         def enqueue(delta: Delta) -> None:
@@ -172,6 +172,7 @@ class Engine(Stoppable):
         began, token = time.monotonic(), current_work.set(work)
         result = self._reconcile(work)
         current_work.reset(token)
+        work.finished = True
         with self._lock:
             self._running.remove(work)
             self.results[result] += 1
@@ -191,6 +192,9 @@ class Engine(Stoppable):
         except NotLeader:
             log.info("leadership was lost during a reconcile", controller=self.name, key=work.key)
             self.queue.retry(work.key)
+        except Interrupted:
+            delay = self.queue.retry(work.key)
+            log.warning("a reconcile was cancelled", controller=self.name, key=work.key, retry_in=delay)
         except BaseException:
             delay = self.queue.retry(work.key)
             log.exception("reconcile failed", controller=self.name, key=work.key, retry_in=delay)
@@ -267,6 +271,7 @@ class Engine(Stoppable):
             self.stopped = True
             subscriptions = self._subscriptions
         self.queue.shutdown()
+        self.reconciler.stopping = True
         for subscription in subscriptions:
             subscription._begin_stop()
         for view in self.views():

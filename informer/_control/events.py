@@ -5,6 +5,7 @@ _lock guards _pending and _thread. _sent belongs to the sending thread, which ru
 
 from __future__ import annotations
 
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from informer._api.retry import Backoff
 from informer._cache.lifetime import is_alive, spawn
 from informer._cache.status import Faults
 from informer._model.conditions import timestamp
-from informer._model.errors import NotFound
+from informer._model.errors import Forbidden, NotFound
 from informer._model.object import Object
 from informer._model.resource import Resource, url_path
 
@@ -83,7 +84,8 @@ class EventRecorder:
             except Cancelled:
                 continue
             except Exception as error:
-                self._faults.failed(error, controller=self._component)
+                if not _is_for_a_terminating_namespace(error):
+                    self._faults.failed(error, controller=self._component)
         self._on_idle()
 
     def _send(self, occurrence: _Occurrence, times: int) -> None:
@@ -97,7 +99,8 @@ class EventRecorder:
                 return
             except NotFound:
                 pass
-        name = f"{occurrence.name[:200].rstrip('.-')}.{time.time_ns():x}"
+        stem = re.sub("[^a-z0-9]+", "-", occurrence.name[:200].lower()).strip("-")  # a Role's may hold more
+        name = f"{stem or 'event'}.{time.time_ns():x}"
         involved = dict(zip(("apiVersion", "kind", "namespace", "name", "uid"), occurrence, strict=False))
         event = {
             "apiVersion": "v1",
@@ -115,3 +118,9 @@ class EventRecorder:
         }
         self._client._send("POST", _EVENTS, url_path(_EVENTS, namespace), event)
         self._sent[occurrence] = name, times
+
+
+def _is_for_a_terminating_namespace(error: Exception) -> bool:
+    """Such a refusal is no fault: it meets every `finalize` that records while its namespace is deleted."""
+    causes = error.details.get("causes") or () if isinstance(error, Forbidden) else ()
+    return any(cause.get("reason") == "NamespaceTerminating" for cause in causes)

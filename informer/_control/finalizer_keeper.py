@@ -33,6 +33,7 @@ class FinalizerKeeper:
         self._restore = restore
         self._informer = informer
         self._client = client
+        self._has_selectors = bool(informer._request.selection.query())
         self._lock = threading.Lock()
         self._departed: dict[str, Object] = {}
 
@@ -41,12 +42,12 @@ class FinalizerKeeper:
 
     def concerns(self, delta: Delta) -> bool:
         """Whether an update must be looked at, whatever the predicate says: the finalizer was taken off."""
-        return (
-            self._restore and delta.old is not None and self.is_on(delta.old) and not self.is_on(delta.object)
-        )
+        taken_off = delta.old is not None and self.is_on(delta.old) and not self.is_on(delta.object)
+        return taken_off and self._addition(delta.object) is not None
 
     def notice(self, delta: Delta) -> None:
-        if delta.type is DELETED and self.is_on(delta.object):
+        # Also one that shows no finalizer: we may be putting it on just now, going by a stale copy.
+        if delta.type is DELETED and self._has_selectors:
             with self._lock:
                 self._departed[delta.object.key] = delta.object
 
@@ -58,8 +59,9 @@ class FinalizerKeeper:
                 return None
             return self._addition(current) if needed else self._removal(current)
 
-        # A transform may have dropped the mark, but where the finalizer is on, so is the mark.
-        if decide(obj) is None or (needed and obj.partial and self.is_on(obj)):
+        # A transform may have dropped the mark, which we write together with the finalizer.
+        transformed = self._informer._request.transform is not None
+        if decide(obj) is None or (needed and transformed and self.is_on(obj)):
             return True
         result = self._edit(obj, decide)
         if result is not None and decide(result) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import socket
 import socketserver
 from collections.abc import Callable, Iterator
@@ -75,9 +76,10 @@ def serve(host: str, port: int, routes: Routes) -> Iterator[None]:
     try:
         server = _Server(host, port, routes)
     except OSError as error:
+        in_use = error.errno == errno.EADDRINUSE
         raise PortUnavailable(
-            f"cannot serve probes and metrics on port {port}: {error.strerror}. "
-            "Stop what uses it, or pass another port="
+            f"cannot serve probes and metrics on port {port}{host and f' of {host}'}: {error.strerror}. "
+            + ("Stop what uses it, or pass another port=" if in_use else "Pass another port= or host=")
         ) from None
     with server:
         thread = spawn("probes", lambda: server.serve_forever(0.1))

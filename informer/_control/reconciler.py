@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,9 +40,14 @@ class LoopClosed(Cancelled):
     pass
 
 
+class Interrupted(Exception):
+    """An async method was cancelled, as happens to every task when `asyncio.run` ends."""
+
+
 class Reconciler:
     def __init__(self, methods: Methods, informer: Informer, finalizer: FinalizerKeeper | None) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
+        self.stopping = False
         self._methods = methods
         self._informer = informer
         self._finalizer = finalizer
@@ -73,6 +79,8 @@ class Reconciler:
 
     def _call(self, work: Work, method: Callable[..., Any], *args: object) -> Requeue | None:
         def begin() -> Any:
+            if self.stopping:
+                raise Cancelled
             if work.term is not None and not work.term.active:
                 raise NotLeader(f"leadership was lost before {method.__name__} could begin")
             return method(*args)
@@ -108,6 +116,13 @@ class Reconciler:
         finished = threading.Event()
         future.add_done_callback(lambda _: finished.set())
         while not finished.wait(_LOOP_POLL):
-            if self.loop.is_closed():
+            # A loop that only stands still may be run again, but a stop cannot wait for that.
+            if self.loop.is_closed() or (self.stopping and not self.loop.is_running()):
+                if not self.loop.is_closed():
+                    future.cancel()
+                elif inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+                    coroutine.close()
                 raise LoopClosed
+        if future.cancelled():
+            raise Interrupted
         return future.result()

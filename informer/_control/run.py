@@ -19,6 +19,7 @@ from typing import Any, TypeAlias
 from informer._cache.factory import InformerFactory
 from informer._cache.informer import Informer
 from informer._cache.informer_set import InformerSet
+from informer._cache.lifetime import role
 from informer._cache.subscription import LoopSubscription
 from informer._cache.view import CacheView
 from informer._cache.waiting import Default, on_event_loop
@@ -120,6 +121,7 @@ class _Process:
                 routes = {"/healthz": self._live, "/readyz": self._readiness, "/metrics": self._metrics}
                 stack.enter_context(health.serve(host, port, routes))
             if threading.current_thread() is threading.main_thread():
+                stack.callback(setattr, role, "calls_back", role.calls_back)
                 for number in (signal.SIGTERM, signal.SIGINT):
                     stack.callback(
                         signal.signal, number, signal.signal(number, self._on_signal) or signal.SIG_DFL
@@ -128,6 +130,7 @@ class _Process:
 
     def _on_signal(self, number: int, frame: object) -> None:
         if self.signalled and number == signal.SIGINT:  # a second Ctrl-C does not wait for running work
+            role.calls_back = True  # so that every stop on the way out only begins
             raise KeyboardInterrupt
         self.signalled = True
 

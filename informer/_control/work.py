@@ -20,8 +20,10 @@ class Work:
     key: str
     term: Term | None
     in_callback: bool = False
-    # The last write to each object, by kind and key, and whether it removed the object.
-    writes: dict[tuple[str, str], tuple[Object, bool]] = field(default_factory=dict)
+    finished: bool = False  # a task that it started may live on, and is still held to its term
+    # Each write in order: the kind, the object, and whether it removed the object. The last alone would not
+    # do, as an object that was made and removed is absent from a cache that has seen neither.
+    writes: list[tuple[str, Object, bool]] = field(default_factory=list)
     # The kinds of which an object may have been created, under a name that we were never told.
     unanswered: set[str] = field(default_factory=set)
 
@@ -47,21 +49,26 @@ class WorkClient(Client):
     def _request(
         self, method: str, resource: Resource, path: str, body: bytes | None, **options: Any
     ) -> bytes:
-        works = self._works() if method != "GET" else []
-        for work in works:
+        for work in self._works() if method != "GET" else ():
             if work.term is not None and not work.term.active:
                 raise NotLeader(
                     f"{method} {path} was not sent: leadership was lost while reconciling {work.key}"
                 )
+        return super()._request(method, resource, path, body, **options)
+
+    def _write(
+        self, method: str, resource: Resource, path: str, body: Any, *args: Any, **options: Any
+    ) -> Object:
         try:
-            return super()._request(method, resource, path, body, **options)
+            return super()._write(method, resource, path, body, *args, **options)
         except (Unreachable, ApiError) as error:
             refused = isinstance(error, ApiError) and error.status < 500
-            if method == "POST" and not refused and b'"generateName"' in (body or b""):
-                for work in works:
+            if method == "POST" and not refused and not body["metadata"].get("name"):
+                for work in self._works():
                     work.unanswered.add(str(resource))
             raise
 
     def _wrote(self, resource: Resource, obj: Object, *, gone: bool = False) -> None:
         for work in self._works():
-            work.writes[str(resource), obj.key] = obj, gone
+            if not work.finished:
+                work.writes.append((str(resource), obj, gone))

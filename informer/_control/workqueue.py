@@ -11,7 +11,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from informer._control.histogram import QUEUE_BOUNDS, Histogram
 from informer._model import checks
@@ -74,6 +74,7 @@ class WorkQueue(Generic[Key]):
         """Reset the backoff of `key`. Call it after a success."""
         with self._changed:
             self._failures.pop(key, None)
+            _shrink(self._failures)
 
     def failures(self, key: Key) -> int:
         """How often `key` has been retried since it was last forgotten."""
@@ -135,6 +136,7 @@ class WorkQueue(Generic[Key]):
         if self._shut_down:
             return
         if self._due.pop(key, None) is not None:
+            _shrink(self._due)
             self._drop_dead_timers()
         if key in self._working:
             self._adds += key not in self._again
@@ -180,6 +182,8 @@ class WorkQueue(Generic[Key]):
         take_fresh = bool(self._fresh) and (not self._background or self._fresh_streak < _FRESH_IN_A_ROW)
         self._fresh_streak = self._fresh_streak + 1 if take_fresh and self._background else 0
         key, ready_at = (self._fresh if take_fresh else self._background).popitem(last=False)
+        _shrink(self._fresh)
+        _shrink(self._background)
         now = self._working[key] = self._clock()
         self._waited.observe(now - ready_at)
         return key
@@ -198,6 +202,12 @@ class WorkQueue(Generic[Key]):
     def _working_for(self) -> list[float]:
         with self._changed:
             return [self._clock() - began for began in self._working.values()]
+
+
+def _shrink(table: dict[Key, Any]) -> None:
+    """A dict that is emptied key by key keeps the room of its fullest moment."""
+    if not table:
+        table.clear()
 
 
 def _check_key(key: object) -> None:

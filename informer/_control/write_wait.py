@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 
 from informer._cache.informer import Informer
@@ -23,17 +24,18 @@ class WriteWait:
         self._controller = controller
         self._release = release
         self._lock = threading.Lock()
-        self._held: dict[str, tuple[list[Callable[[], bool]], float]] = {}
+        self._held: dict[str, tuple[deque[Callable[[], bool]], float]] = {}
 
     def hold(self, work: Work, informers: Callable[[], list[Informer]]) -> None:
-        tests = []
+        tests: deque[Callable[[], bool]] = deque()  # to be passed in this order
         for informer in informers() if work.writes or work.unanswered else ():
             name = str(informer._kind)
             if name in work.unanswered:
                 tests.append(informer._catch_up())
-            for (kind, key), (obj, gone) in list(work.writes.items()):
+            for kind, obj, gone in work.writes:
                 if kind == name:
-                    tests.append(informer._shows(obj, key, gone=gone))
+                    tests.append(informer._shows(obj, obj.key, gone=gone))
+        work.writes.clear()
         if all(shown() for shown in tests):
             self._release(work.key)
             return
@@ -51,8 +53,8 @@ class WriteWait:
             held = list(self._held.items())
         soonest = None
         for key, (tests, deadline) in held:
-            while tests and tests[-1]():
-                tests.pop()
+            while tests and tests[0]():
+                tests.popleft()
             left = deadline - time.monotonic()
             if tests and left > 0:
                 soonest = left if soonest is None else soonest
