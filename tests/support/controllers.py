@@ -1,0 +1,51 @@
+"""A controller that a test scripts."""
+
+import itertools
+
+from informer import Controller
+from tests.support.waiting import eventually
+
+FINALIZER = "example.com/cleanup"
+
+_numbers = itertools.count()
+
+
+class Scripted(Controller):
+    """Notes each call, and then runs the function of that name which it was given, with itself first."""
+
+    def __init__(self, informer, reconcile=None, *, finalize=None, needs=None, **options):
+        self.calls, self.finalized = [], []
+        self._reconcile, self._finalize, self._needs = reconcile, finalize, needs
+        self._sentinels = set()
+        super().__init__(informer, **options)
+
+    def reconcile(self, key, obj):
+        if key.startswith("sentinel/"):
+            return self._sentinels.add(key)
+        self.calls.append((key, obj))
+        return self._reconcile and self._reconcile(self, key, obj)
+
+    def finalize(self, obj):
+        self.finalized.append(obj)
+        return self._finalize and self._finalize(self, obj)
+
+    def needs_finalizer(self, obj):
+        return self._needs is None or self._needs(obj)
+
+    @property
+    def names(self):
+        return [key.rpartition("/")[2] for key, _ in self.calls]
+
+    def wait_for(self, count):
+        eventually(lambda: len(self.calls) >= count)
+
+    def drain(self):
+        """With one worker: returns once the running key is done, and has run again if it was free to."""
+        for _ in range(2):
+            sentinel = f"sentinel/{next(_numbers)}"
+            self.enqueue(sentinel)
+            eventually(lambda: sentinel in self._sentinels)  # noqa: B023
+
+
+def problems(caplog):
+    return [each.getMessage() for each in caplog.records if each.name == "informer" and each.levelno >= 30]
