@@ -1,0 +1,62 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: website-operator
+  namespace: website-operator
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: website-operator
+rules:
+  # The informer lists and watches. The finalizer is patched on and off, after a get if the copy was stale.
+  - apiGroups: [example.com]
+    resources: [websites]
+    verbs: [list, watch, get, patch]
+  - apiGroups: [example.com]
+    resources: [websites/status]
+    verbs: [patch]
+  # For adopt(), on clusters that run the admission plugin OwnerReferencesPermissionEnforcement.
+  - apiGroups: [example.com]
+    resources: [websites/finalizers]
+    verbs: [update]
+  # The pages and the directory.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list, watch, create, patch]
+  # For record().
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: website-operator
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: website-operator}
+subjects:
+  - {kind: ServiceAccount, name: website-operator, namespace: website-operator}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: website-operator
+  namespace: website-operator
+rules:
+  # RBAC cannot limit a create by name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [website-operator]
+    verbs: [get, update, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: website-operator
+  namespace: website-operator
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: website-operator}
+subjects:
+  - {kind: ServiceAccount, name: website-operator, namespace: website-operator}

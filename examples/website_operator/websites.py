@@ -1,0 +1,88 @@
+"""An operator for Websites. See README.md beside this file.
+
+A Website's page goes into a ConfigMap beside it, which Kubernetes deletes with it. Its host name goes into
+a directory in the operator's own namespace. No owner reference reaches there, so that takes a finalizer.
+"""
+
+import argparse
+import logging
+from typing import Any
+
+from informer import (
+    Controller,
+    InformerFactory,
+    LeaderElector,
+    Leadership,
+    Object,
+    adopt,
+    run,
+    set_condition,
+)
+
+FINALIZER = "example.com/directory"
+MANAGED = {"app.kubernetes.io/managed-by": "website-operator"}
+
+
+class Websites(Controller):
+    def __init__(self, factory: InformerFactory, leader: Leadership | None = None) -> None:
+        super().__init__(
+            factory.informer("websites.example.com"), workers=4, leader=leader, finalizer=FINALIZER
+        )
+        self.pages = factory.informer("configmaps", label_selector=MANAGED)
+        self.pages.add_index("owner", "metadata.ownerReferences[*].uid")
+        self.owns(self.pages)
+
+    def reconcile(self, key: str, site: Object | None) -> None:
+        if site is None:
+            return
+        page = self.publish(site)
+        self.set_entry(site, site.at("spec.host"))
+        conditions = set_condition(site.at("status.conditions"), "Ready", True, "Published")
+        status = {"page": page.name, "observedGeneration": site.generation, "conditions": conditions}
+        if site.get("status") != status:
+            self.client.patch(site, {"status": status}, subresource="status")
+
+    def finalize(self, site: Object) -> None:
+        self.set_entry(site, None)
+
+    def publish(self, site: Object) -> Object:
+        data = {"index.html": site.at("spec.html")}
+        # The cache shows what the last reconcile made, so a generated name cannot lead to a second page.
+        for page in self.pages.by_index("owner", site.uid):
+            if page.at(("data", "index.html")) == data["index.html"]:
+                return page
+            return self.client.patch(page, {"data": data})
+        page = self.client.create(adopt(config_map(data, generateName=f"{site.name}-", labels=MANAGED), site))
+        self.record(site, "Published", f"Created the page {page.name}")
+        return page
+
+    def set_entry(self, site: Object, host: str | None) -> None:
+        """Put the site in the directory, or with None take it out. Doing either twice does no harm."""
+        directory = config_map({}, name="website-directory")
+        self.client.patch(directory, {"data": {f"{site.namespace}.{site.name}": host}})
+
+
+def config_map(data: dict[str, str], **metadata: object) -> dict[str, Any]:
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Publishes Websites.")
+    parser.add_argument("--port", type=int, default=8080, help="for probes and metrics")
+    parser.add_argument("--host", default="127.0.0.1", help="where to serve them; '' is every interface")
+    parser.add_argument("--lease", type=float, default=15, help="seconds until a dead leader is replaced")
+    options = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+
+    factory = InformerFactory()
+    elector = LeaderElector(
+        "website-operator",
+        lease_duration=options.lease,
+        renew_deadline=options.lease * 2 / 3,
+        retry_period=options.lease / 7.5,
+    )
+    run(factory, Websites(factory, elector), elector, port=options.port, host=options.host)
+
+
+if __name__ == "__main__":
+    main()
