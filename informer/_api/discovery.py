@@ -9,6 +9,7 @@ import difflib
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -110,9 +111,10 @@ class Discovery:
         if spelling.qualifier is not None:
             for group, version in catalog.unknown:
                 if spelling.is_in(group, version):  # asking the group itself gives its real error
-                    for resource in self._read_group(group, version, cancel):
-                        if spelling.rank(resource) is not None:
-                            return resource
+                    with suppress(NotFound):
+                        for resource in self._read_group(group, version, cancel):
+                            if spelling.rank(resource) is not None:
+                                return resource
         raise catalog.not_found(spelling)
 
     def cached(self) -> Catalog | None:
@@ -152,9 +154,7 @@ class Discovery:
             ):
                 try:
                     catalog.resources += self._read_group(group["name"], version, cancel)
-                except NotFound:
-                    continue
-                except InformerError as error:
+                except InformerError as error:  # a 404 too: while it is listed, it is not uninstalled
                     catalog.unknown[group["name"], version] = str(error)
 
     def _read_group(self, group: str, version: str, cancel: Cancellation | None) -> list[Resource]:
@@ -199,8 +199,13 @@ def _add_aggregated(catalog: Catalog, document: Any) -> None:
                     f"discovery of {group}/{version} is stale: its API server is unavailable (503). "
                     f"See `kubectl get apiservice {version}.{group}`"
                 )
-            else:
-                catalog.resources += _aggregated_resources(group, version, served.get("resources") or [])
+                continue
+            try:
+                catalog.resources += list(
+                    _aggregated_resources(group, version, served.get("resources") or [])
+                )
+            except (ValueError, LookupError, TypeError):  # one odd aggregated API must not hide all others
+                catalog.unknown[group, version] = f"discovery of {group}/{version} is malformed"
 
 
 def _aggregated_resources(group: str, version: str, listed: list[Any]) -> Iterator[Resource]:

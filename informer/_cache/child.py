@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -12,7 +13,7 @@ from informer._api.retry import Backoff
 from informer._cache.informer import Informer
 from informer._cache.lifetime import STOP_TIMEOUT, is_alive, role, spawn
 from informer._cache.pool import InformerPool
-from informer._cache.status import State
+from informer._cache.stream import DeltaStream
 from informer._cache.subscription import Subscription
 from informer._model.errors import USER_ERRORS
 from informer._model.log import log
@@ -20,6 +21,12 @@ from informer._model.log import log
 Setup: TypeAlias = Callable[[Informer], AbstractContextManager[object] | None]
 
 _POLL = 0.01
+_this_thread = threading.local()
+
+
+def parent_of_this_thread() -> Cancellation | None:
+    """On a child's thread, what stops its set."""
+    return getattr(_this_thread, "set_stop", None)
 
 
 class Child:
@@ -38,10 +45,12 @@ class Child:
         self._before = before
         self._set_stop = set_stop
         self._ended = Cancellation()
+        self._gone = False
         pool.hold_again(informer)
         self._thread = spawn(f"for_each {informer._kind}", self._run)
 
-    def end(self) -> None:
+    def end(self, *, gone: bool) -> None:
+        self._gone = gone
         self._ended.cancel()
 
     def is_running(self) -> bool:
@@ -51,15 +60,18 @@ class Child:
         self._thread.join()
 
     def _run(self) -> None:
+        _this_thread.set_stop = self._set_stop
         if self._before is not None:
             self._before.join()
             self._before = None
         try:
             with ExitStack() as entered, suppress(Cancelled):
+                others = self._informer._all_consumers()
                 self._enter(entered)
                 role.calls_back = False  # so that the exit waits for a controller's work to end
                 self._ended.wait()
-                self._wait_for_last_deletes()
+                if self._gone:
+                    self._wait_for_last_deletes(others)
         except USER_ERRORS:
             log.exception("exiting the context of for_each failed", resource=str(self._informer._kind))
         finally:
@@ -80,10 +92,21 @@ class Child:
                 last_failure = repr(error)
             self._ended.sleep(backoff.next())
 
-    def _wait_for_last_deletes(self) -> None:
+    def _wait_for_last_deletes(self, others: list[Subscription | DeltaStream]) -> None:
+        """`others` were there before `setup`, so they are not this child's, and need not keep up."""
         deadline = time.monotonic() + STOP_TIMEOUT
-        while self._informer.status.state is State.ABSENT and time.monotonic() < deadline:
-            consumers = self._informer._all_consumers()
-            if all(each._is_settled() for each in consumers if isinstance(each, Subscription)):
+        while not all(each in others or _is_settled(each) for each in self._informer._all_consumers()):
+            if time.monotonic() > deadline:
+                log.warning(
+                    "the last deletes have not been dealt with; exiting the context of for_each anyway",
+                    resource=str(self._informer._kind),
+                    seconds=STOP_TIMEOUT,
+                )
                 return
             self._set_stop.sleep(_POLL)
+
+
+def _is_settled(consumer: Subscription | DeltaStream) -> bool:
+    if consumer._feed.closed:
+        return True
+    return consumer._is_settled() if isinstance(consumer, Subscription) else not consumer.backlog

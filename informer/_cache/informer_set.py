@@ -2,41 +2,49 @@
 
 The set has an Indexer of its own, which follows those of its members and holds the same Objects. So its
 indexes and handlers leave no trace on informers that other callers share. One thread compares the members
-with discovery, and only that thread changes _members, _children and _skipped; the first and the last are
-replaced whole, so readers need no lock. The inherited _lock also guards _setups.
+with discovery, and only that thread changes _members, _skipped, _children, _ending and _catching_up;
+the first two are replaced whole, so readers need no lock. The inherited _lock also guards _setups.
 """
 
 from __future__ import annotations
 
 import builtins
 import time
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from informer._api.cancellation import Cancellation
 from informer._api.discovery import Catalog
-from informer._cache.child import Child, Setup
+from informer._cache.child import Child, Setup, parent_of_this_thread
 from informer._cache.informer import Informer
-from informer._cache.kind_choice import KindChoice, can_be_cached
+from informer._cache.kind_choice import KindChoice, Wanted, can_be_cached
 from informer._cache.kind_monitor import KindMonitor
 from informer._cache.lifetime import STOP_TIMEOUT, Stoppable, Stopping, is_alive, spawn
 from informer._cache.pool import InformerPool
 from informer._cache.reflector import Request
+from informer._cache.set_member import Member
 from informer._cache.status import State
 from informer._cache.view import CacheView
 from informer._cache.waiting import Bell
 from informer._model import checks
-from informer._model.errors import ApiError, Forbidden, SyncError
+from informer._model.errors import SyncError
 from informer._model.log import log
 from informer._model.object import Object
 from informer._model.resource import Resource, Spelling
 
 
 @dataclass
-class _Member:
-    informer: Informer
-    followed: bool = False
-    asked_at: float = 0.0  # the reading of discovery that last made it look for its kind
+class _CatchUp:
+    """A consistent read of the whole set: of discovery, of the CRDs' labels, and of each kind."""
+
+    asked_at: float
+    crds: Callable[[], bool] | None = None
+    kinds: dict[Member, Callable[[], bool]] = field(default_factory=dict)
+    done: bool = False
+
+    def knows_kinds(self, catalog: Catalog) -> bool:
+        return catalog.read_at >= self.asked_at and (self.crds is None or self.crds())
 
 
 def _identity(obj: Object) -> tuple[tuple[str, str], str]:
@@ -51,18 +59,19 @@ class InformerSet(CacheView, Stoppable):
 
     def __init__(self, pool: InformerPool, choice: KindChoice, request: Request) -> None:
         super().__init__(_identity, pool.settings.sync_timeout)
-        self._made_at = time.monotonic()
         self._pool = pool
         self._choice = choice
         self._request = request
         self._cancel = Cancellation()
         self._bell = Bell()
         self._monitor: KindMonitor | None = None
-        self._members: dict[str, _Member] = {}
+        self._members: dict[str, Member] = {}
         self._skipped: dict[str, str] = {}
         self._setups: tuple[Setup, ...] = ()
         self._children: dict[tuple[str, int], Child] = {}
         self._ending: dict[tuple[str, int], Child] = {}
+        self._asked: deque[_CatchUp] = deque()
+        self._catching_up: list[_CatchUp] = []
         self._thread = spawn("set", self._run, fills_cache=True)
 
     @property
@@ -81,6 +90,8 @@ class InformerSet(CacheView, Stoppable):
         When the kind goes, its last deletes are delivered and the context is exited. Each kind has a thread
         for this. A `setup` that raises is logged and tried again.
         """
+        if setup is None:
+            raise TypeError("setup is a function from an Informer to a context manager")
         checks.plain_function("setup", setup)
         with self._lock:
             self._check_running()
@@ -94,78 +105,93 @@ class InformerSet(CacheView, Stoppable):
     def _run(self) -> None:
         with self._pool.monitors.hold() as monitor, monitor.changes.listening(self._bell.ring):
             self._monitor = monitor
+            # What a shared monitor read before may lack a CRD that the set's maker has just installed.
+            first = self._ask_for_kinds(monitor, _CatchUp(time.monotonic()))
             while not self._cancel.cancelled:
-                catalog = monitor.catalog
-                # One that was read before the set was made may lack a CRD that its maker has just installed.
-                if catalog is not None and catalog.read_at >= self._made_at:
-                    self._reconcile_safely(catalog, monitor.crds)
+                while self._asked:
+                    self._catching_up.append(self._ask_for_kinds(monitor, self._asked.popleft()))
+                if (catalog := monitor.catalog) is not None and first.knows_kinds(catalog):
+                    self._reconcile_safely(catalog, monitor)
                 self._bell.wait()
             self._wind_up()
 
-    def _reconcile_safely(self, catalog: Catalog, crds: Informer) -> None:
+    def _ask_for_kinds(self, monitor: KindMonitor, catch_up: _CatchUp) -> _CatchUp:
+        monitor.look()
+        if self._choice.crd_selector is not None:
+            catch_up.crds = monitor.crds._catch_up()
+        return catch_up
+
+    def _reconcile_safely(self, catalog: Catalog, monitor: KindMonitor) -> None:
         try:
-            if self._choice.crd_selector is None or crds.synced:
-                self._reconcile(catalog, crds)
+            due = [each for each in self._catching_up if each.knows_kinds(catalog)]
+            self._reconcile(catalog, monitor)
+            self._advance_catch_ups(due)
+            self._state_changes.notify()
         except SyncError:
             pass  # the factory is stopping
         except Exception:
             log.exception("unexpected error in an informer set", set=self._describe())
 
-    def _reconcile(self, catalog: Catalog, crds: Informer) -> None:
-        wanted = self._choice.wanted(catalog, crds._indexer.snapshot())
-        skipped = self._choice.missing(catalog)
+    def _reconcile(self, catalog: Catalog, monitor: KindMonitor) -> None:
+        crds = monitor.crds._indexer.snapshot()
+        taken = {each.spelling: each.resource for each in self._members.values()}
+        wanted, skipped = self._choice.wanted(catalog, crds, taken), self._choice.missing(catalog, crds)
         for name, member in self._members.items():
-            if self._has_left(name, member, wanted, catalog, crds):
+            member.note_state()
+            if name not in wanted and self._has_left(name, member, catalog, monitor.crds):
                 self._drop(name)
+                self._bell.ring()  # its spelling may mean another kind now
+        self._admit(wanted, catalog, skipped)
+        for name, member in self._members.items():
+            if member.is_absent():
+                self._retire(name, gone=True)
+            elif not member.followed and member.is_listed():
+                member.informer._indexer.follow(self._indexer.apply)
+                member.followed = True
+            if (fault := member.own_fault(catalog, monitor)) is not None:
+                skipped[name] = fault
+        self._skipped = skipped
+        self._start_children()
+        if all(each.followed or name in skipped for name, each in self._members.items()):
+            self._indexer.mark_synced()
+
+    def _admit(self, wanted: Wanted, catalog: Catalog, skipped: dict[str, str]) -> None:
         for name, (spelling, resource) in wanted.items():
             if not can_be_cached(resource):
                 skipped[name] = f"{resource} cannot be listed and watched"
             elif name not in self._members:
                 self._add(name, spelling, resource)
-            elif (informer := self._members[name].informer)._kind.prefer(resource):
+            elif (informer := self._members[name].informer)._kind.prefer(resource, catalog):
                 informer._reconnect()
-        waiting = False
-        for name, member in self._members.items():
-            synced = member.informer.synced and member.informer.status.state is not State.ABSENT
-            if synced and not member.followed:
-                member.informer._indexer.follow(self._indexer.apply)
-                member.followed = True
-            elif not synced:
-                self._retire(name)
-            if _is_skipped(member.informer, catalog):
-                skipped[name] = member.informer._why_behind()
-            else:
-                waiting |= not member.informer.synced
-        self._skipped = skipped
-        self._start_children()
-        if not waiting:
-            self._indexer.mark_synced()
-        self._state_changes.notify()
 
-    def _has_left(
-        self,
-        name: str,
-        member: _Member,
-        wanted: dict[str, tuple[Spelling, Resource]],
-        catalog: Catalog,
-        crds: Informer,
-    ) -> bool:
-        informer = member.informer
-        if informer.status.state is State.ABSENT:
-            # If discovery lists the kind, it is back or the listing is old: the informer will find out.
-            return name not in wanted
-        if name in wanted:
-            return False
-        crd = crds._indexer.get(name)
-        if crd is not None and not self._choice.selects(crd):
+    def _advance_catch_ups(self, due: list[_CatchUp]) -> None:
+        """`due` are those for which the members are known to be the right ones."""
+        members = [each for name, each in self._members.items() if name not in self._skipped]
+        for catch_up in due:
+            for member in members:
+                if member not in catch_up.kinds:
+                    catch_up.kinds[member] = member.informer._catch_up()
+            catch_up.done = all(each.followed and catch_up.kinds[each]() for each in members)
+            if catch_up.done:
+                catch_up.kinds.clear()
+        self._catching_up = [each for each in self._catching_up if not each.done]
+
+    def _has_left(self, name: str, member: Member, catalog: Catalog, crds: Informer) -> bool:
+        """For a member that discovery and the CRDs no longer speak for."""
+        if member.is_absent():
             return True
-        if not catalog.knows(informer.resource.group):
+        crd, versions = crds._indexer.get(name), catalog.versions_of(member.resource)
+        if (crd is not None and not self._choice.selects(crd)) or any(
+            map(self._choice.excludes, versions[:1])
+        ):
+            return True
+        if not catalog.knows(member.resource.group):
             return False
         # Discovery alone may be wrong, as while a server starts. The kind's own answer settles it.
         if member.asked_at < catalog.read_at:
             member.asked_at = catalog.read_at
-            informer._reconnect()
-        return not informer.synced
+            member.informer._reconnect()
+        return not member.followed
 
     def _add(self, name: str, spelling: Spelling, resource: Resource) -> None:
         request = self._request
@@ -174,24 +200,29 @@ class InformerSet(CacheView, Stoppable):
                 return
             request = replace(request, selection=replace(request.selection, namespaces=None))
         informer = self._pool.acquire(spelling, resource, request)
-        informer._state_changes.add(self._bell.ring)
-        self._members = {**self._members, name: _Member(informer)}
+        member = Member(informer, spelling, resource, self._wake)
+        informer._state_changes.add(member.on_state_change)
+        self._members = {**self._members, name: member}
 
-    def _retire(self, name: str) -> None:
+    def _wake(self, news: bool) -> None:
+        if news or self._catching_up:
+            self._bell.ring()
+
+    def _retire(self, name: str, *, gone: bool) -> None:
         member = self._members[name]
         if member.followed:
             member.informer._indexer.unfollow(self._indexer.apply)
             member.followed = False
             for key in [key for key in self._children if key[0] == name]:
                 self._ending[key] = self._children.pop(key)
-                self._ending[key].end()
+                self._ending[key].end(gone=gone)
 
     def _drop(self, name: str) -> None:
-        self._retire(name)
-        informer = self._members[name].informer
+        member = self._members[name]
+        self._retire(name, gone=member.is_absent())
         self._members = {other: each for other, each in self._members.items() if other != name}
-        informer._state_changes.remove(self._bell.ring)
-        self._pool.release(informer)
+        member.informer._state_changes.remove(member.on_state_change)
+        self._pool.release(member.informer)
 
     def _start_children(self) -> None:
         self._ending = {key: child for key, child in self._ending.items() if child.is_running()}
@@ -214,10 +245,10 @@ class InformerSet(CacheView, Stoppable):
                 Stopping(informer)._join()
 
     def _catch_up(self) -> Callable[[], bool]:
-        tickets = {name: each.informer._catch_up() for name, each in self._members.items()}
-        return lambda: all(
-            done() or name in self._skipped or name not in self._members for name, done in tickets.items()
-        )
+        catch_up = _CatchUp(time.monotonic())
+        self._asked.append(catch_up)
+        self._bell.ring()
+        return lambda: catch_up.done
 
     def _informers(self) -> builtins.list[Informer]:
         return [each.informer for each in self._members.values() if each.followed]
@@ -229,7 +260,7 @@ class InformerSet(CacheView, Stoppable):
         monitor = self._monitor
         if monitor is not None and monitor.error is not None:
             return f"discovery fails: {monitor.error}"
-        if monitor is not None and self._choice.crd_selector is not None and not monitor.crds.synced:
+        if monitor is not None and self._choice.crd_selector is not None and monitor.crds.status.last_error:
             return f"the CRDs cannot be read: {monitor.crds._why_behind()}"
         for name, member in self._members.items():
             if name not in self._skipped and member.informer.status.state is not State.WATCHING:
@@ -242,17 +273,6 @@ class InformerSet(CacheView, Stoppable):
         self._bell.ring()
 
     def _is_running(self) -> bool:
-        return is_alive(self._thread) or super()._is_running()
-
-
-def _is_skipped(informer: Informer, catalog: Catalog) -> bool:
-    """Whether a kind has a fault of its own, as against a hiccup or an outage of the whole server."""
-    for reflector in informer._reflectors.values():
-        error, faults = reflector.last_error, reflector.faults
-        if isinstance(error, Forbidden):
-            return True
-        if error is not None and faults.count > 1:
-            refused = isinstance(error, ApiError) and error.status != 429
-            if refused or catalog.read_at > faults.since:
-                return True
-    return False
+        # The set's thread waits for its children, so a child that stops the set must not wait for that.
+        outside = parent_of_this_thread() is not self._cancel
+        return (outside and is_alive(self._thread)) or super()._is_running()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import Enum
-from typing import Final
+from typing import Final, TypeAlias
 
 from informer._api.discovery import Catalog
 from informer._model import selectors
@@ -23,6 +23,8 @@ class Everything(Enum):
 EVERYTHING: Final = Everything.EVERYTHING
 
 _EVENTS = ("events", "events.events.k8s.io")
+
+Wanted: TypeAlias = dict[str, tuple[Spelling, Resource]]
 
 
 def can_be_cached(resource: Resource) -> bool:
@@ -47,10 +49,13 @@ class KindChoice:
                 raise ValueError("`resources` is empty: list at least one kind, or pass EVERYTHING")
         self._excluded = _spellings("exclude", exclude)
 
-    def wanted(self, catalog: Catalog, crds: list[Object]) -> dict[str, tuple[Spelling, Resource]]:
-        """The served kinds that match, by full name, each with the spelling that asks for it."""
+    def wanted(self, catalog: Catalog, crds: list[Object], taken: Mapping[Spelling, Resource]) -> Wanted:
+        """The served kinds that match, by full name, each with the spelling that asks for it.
+
+        A spelling keeps the kind that it has `taken`, even if one of the same name in another group comes.
+        """
         if self.listed:
-            found = [(each, resource) for each in self.listed if (resource := catalog.find(each))]
+            found = [(each, kind) for each in self.listed if (kind := _find(catalog, each, taken.get(each)))]
         else:
             kinds = catalog.preferred()
             if self.crd_selector is None:
@@ -62,19 +67,25 @@ class KindChoice:
                 for name in names
                 if can_be_cached(kinds[name])
             ]
-        return {
-            str(resource): (spelling, resource)
-            for spelling, resource in found
-            if all(each.rank(resource) is None for each in self._excluded)
-        }
+        return {str(kind): (spelling, kind) for spelling, kind in found if not self.excludes(kind)}
+
+    def excludes(self, resource: Resource) -> bool:
+        return any(each.rank(resource) is not None for each in self._excluded)
 
     def selects(self, crd: Object) -> bool:
         return self.crd_selector is None or self.crd_selector.matches(crd.labels)
 
-    def missing(self, catalog: Catalog) -> dict[str, str]:
+    def missing(self, catalog: Catalog, crds: list[Object]) -> dict[str, str]:
         """What may belong but is not to be had, with the reason."""
         if self.everything:
             return {f"{group}/{version}": reason for (group, version), reason in catalog.unknown.items()}
+        if self.crd_selector is not None:
+            kinds = catalog.preferred()
+            return {
+                crd.name: f"discovery does not show it yet: see the conditions of the CRD {crd.name}"
+                for crd in crds
+                if crd.name not in kinds and self.selects(crd)
+            }
         return {
             str(spelling): next(
                 (
@@ -92,6 +103,12 @@ class KindChoice:
         if self.crd_selector is not None:
             return f"the CRDs that match {str(self.crd_selector)!r}"
         return ", ".join(map(str, self.listed)) or "every kind"
+
+
+def _find(catalog: Catalog, spelling: Spelling, taken: Resource | None) -> Resource | None:
+    if taken is None:
+        return catalog.find(spelling)
+    return next((each for each in catalog.versions_of(taken) if spelling.rank(each) is not None), None)
 
 
 def _spellings(name: str, resources: Iterable[ResourceLike]) -> list[Spelling]:

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 
 from informer._api.cancellation import Cancellation, Cancelled
 from informer._api.discovery import Catalog
-from informer._api.retry import Backoff
+from informer._api.retry import Backoff, retry_after
 from informer._cache.indexer import Change
 from informer._cache.informer import Informer
 from informer._cache.lifetime import Stoppable, is_alive, spawn
@@ -24,6 +24,7 @@ from informer._cache.served_kind import ServedKind
 from informer._cache.status import Faults, State
 from informer._cache.waiting import Bell, Notifier, Wait
 from informer._model.delta import Cause
+from informer._model.errors import Forbidden
 from informer._model.resource import Resource, Spelling
 from informer._model.selection import Selection
 
@@ -72,22 +73,30 @@ class KindMonitor(Stoppable):
         faults = Faults("discovery", Backoff(longest=POLL_SECONDS_WITHOUT_CRDS))
         with suppress(Cancelled):
             while True:
-                self._asked = False
+                self._asked, began, rest = False, time.monotonic(), _FIRST_LOOK
                 try:
                     self.catalog, self.error = self._client._discovery.refresh(self._cancel), None
                     faults.recovered()
-                    pause = self._pause()
+                    # While CRDs change without pause, a large discovery must not be read without pause.
+                    pause, rest = self._pause(), max(rest, min(time.monotonic() - began, _LAST_LOOK))
                 except Cancelled:
                     raise
                 except Exception as error:
                     self.error = error
-                    pause = faults.failed(error)
+                    pause, rest = faults.failed(error), max(rest, retry_after(error))
                 self.changes.notify()
-                self._cancel.sleep(_FIRST_LOOK)
+                self._cancel.sleep(rest)
                 if not self._asked:
                     self._bell.wait(pause)
                 self._cancel.check()
+                self._poll_crds()
         self._client._transport.close_idle()
+
+    def _poll_crds(self) -> None:
+        """For an account that may list CRDs but not watch them."""
+        for reflector in self.crds._reflectors.values():
+            if reflector.listed and isinstance(reflector.last_error, Forbidden):
+                reflector.relist()
 
     def _pause(self) -> float:
         since_change = time.monotonic() - self._changed_at
@@ -133,6 +142,11 @@ class KindMonitors:
             if last:
                 monitor._begin_stop()
                 monitor._join()
+
+    def look(self) -> None:
+        with self._lock:
+            if self._running is not None:
+                self._running.look()
 
     def wait_for(self, kind: ServedKind, since: float, stop: Cancellation) -> None:
         """Return once discovery that was read after `since` shows the kind."""

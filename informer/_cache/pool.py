@@ -1,16 +1,18 @@
 """The informers of one factory, and who holds each.
 
-_lock guards _holds, _stopping and `closed`. A ServedKind's lock is taken under it.
+_lock guards _holds, _stopping and `closed`. The locks of a ServedKind and of the monitors are taken under it.
 """
 
 from __future__ import annotations
 
 import threading
+import weakref
 
 from informer._cache.informer import Informer
 from informer._cache.kind_monitor import KindMonitors
 from informer._cache.reflector import Request, Settings
 from informer._cache.served_kind import ServedKind
+from informer._cache.status import State
 from informer._model.errors import SyncError
 from informer._model.resource import Resource, Spelling
 
@@ -22,7 +24,7 @@ class InformerPool:
         self.closed = False
         self._lock = threading.Lock()
         self._holds: dict[Informer, int] = {}
-        self._stopping: list[Informer] = []
+        self._stopping: weakref.WeakSet[Informer] = weakref.WeakSet()  # their threads keep them here
 
     def check_open(self) -> None:
         if self.closed:
@@ -34,6 +36,8 @@ class InformerPool:
             for informer in self._holds:
                 if informer._request == request and informer._kind.share(spelling, resource):
                     self._holds[informer] += 1
+                    if resource is not None and informer.status.state is State.ABSENT:
+                        self.monitors.look()  # this caller has seen the kind: do not wait for the next poll
                     return informer
             kind = ServedKind(spelling, resource)
             kind.share(spelling, resource)
@@ -55,7 +59,7 @@ class InformerPool:
             if self._holds[informer]:
                 return False
             del self._holds[informer]
-            self._stopping = [each for each in self._stopping if each._is_running()] + [informer]
+            self._stopping.add(informer)
         informer._begin_stop()
         return True
 
@@ -66,7 +70,7 @@ class InformerPool:
     def close(self) -> None:
         with self._lock:
             self.closed = True
-            self._stopping += self._holds
+            self._stopping.update(self._holds)
             self._holds.clear()
             stopping = list(self._stopping)
         for informer in stopping:

@@ -1,7 +1,7 @@
 """Whether an informer's kind is served, and at which version.
 
-_lock guards changes to `resource`, _pinned and _reported_gone, which the reflectors of several namespaces
-share. No other lock is taken under it.
+_lock guards changes to all fields, which sets and the reflectors of several namespaces share.
+No other lock is taken under it.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ class ServedKind:
         self._pinned = False  # a caller named the version
         self._follows = False  # a caller named none
         self._reported_gone = False
+        self._read_at = 0.0  # of the discovery that last chose the version
 
     def share(self, spelling: Spelling, resource: Resource | None) -> bool:
         """Whether a caller who wrote `spelling`, and for whom discovery found `resource`, means this."""
@@ -56,7 +57,7 @@ class ServedKind:
             if tried in versions:
                 return Verdict.UNCHANGED
             if (found := self._choose(versions, tried)) is not None:
-                self.resource = found
+                self.resource, self._read_at = found, catalog.read_at
                 return Verdict.MOVED
             if versions or not catalog.knows(tried.group):
                 return Verdict.UNCHANGED
@@ -73,7 +74,7 @@ class ServedKind:
                 catalog.find(self.spelling) if last is None else self._choose(catalog.versions_of(last), last)
             )
             if found is not None:
-                self.resource = found
+                self.resource, self._read_at = found, catalog.read_at
                 self._note(self.spelling, found)
             return found is not None
 
@@ -81,12 +82,13 @@ class ServedKind:
         same = [each for each in versions if each.version == last.version]
         return next(iter((same if self._pinned else []) + (versions if self._follows else [])), None)
 
-    def prefer(self, resource: Resource) -> bool:
+    def prefer(self, resource: Resource, catalog: Catalog) -> bool:
         """Move to the version that discovery now prefers, unless a caller named the present one."""
         with self._lock:
-            moves = self.resource != resource and not self._pinned
+            # An older reading would send it back to a version that has just been found to be gone.
+            moves = self.resource != resource and not self._pinned and catalog.read_at > self._read_at
             if moves:
-                self.resource = resource
+                self.resource, self._read_at = resource, catalog.read_at
             return moves
 
     def listed(self) -> None:

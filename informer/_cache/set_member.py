@@ -1,0 +1,80 @@
+"""One kind in an InformerSet, and whose fault it is if it cannot be read.
+
+Only the set's thread changes a Member.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from informer._api.discovery import Catalog
+from informer._cache.informer import Informer
+from informer._cache.kind_monitor import KindMonitor
+from informer._cache.reflector import Reflector
+from informer._cache.status import State
+from informer._model.errors import ApiError, Forbidden
+from informer._model.resource import Resource, Spelling
+
+# A busy server throttles and drops connections, and that is no reason to sync without a kind.
+_PATIENCE = 5.0
+
+
+@dataclass(eq=False)
+class Member:
+    informer: Informer
+    spelling: Spelling
+    resource: Resource
+    wake: Callable[[bool], None]  # told whether there is news
+    followed: bool = False
+    asked_at: float = 0.0  # the reading of discovery that last made it look for its kind
+    # When each fault began, and its count of failures when discovery showed that the server was up.
+    _witnessed: dict[Reflector, tuple[float, int]] = field(default_factory=dict)
+    _seen: object = None
+
+    def on_state_change(self) -> None:
+        """Each renewed watch comes here too. That must not make an idle set look at all its kinds."""
+        self.wake(self._state() != self._seen)
+
+    def note_state(self) -> None:
+        self._seen = self._state()
+
+    def _state(self) -> object:
+        return [
+            (each.state, each.last_error, each.faults.count, each.lists)
+            for each in self.informer._reflectors.values()
+        ]
+
+    def is_absent(self) -> bool:
+        return self.informer.status.state is State.ABSENT
+
+    def is_listed(self) -> bool:
+        """Unlike `synced`, this is false for a kind that is back and has not been read yet."""
+        return all(each.cursor is not None for each in self.informer._reflectors.values())
+
+    def own_fault(self, catalog: Catalog, monitor: KindMonitor) -> str | None:
+        """What is wrong with this kind, as against a hiccup or an outage of the whole server."""
+        informer = self.informer
+        if any(self._fails_alone(each, catalog, monitor) for each in informer._reflectors.values()):
+            return informer._why_behind()
+        if informer.status.state is State.WATCHING:
+            return None
+        resource = informer._kind.resource or self.resource
+        return catalog.unknown.get((resource.group, resource.version))
+
+    def _fails_alone(self, reflector: Reflector, catalog: Catalog, monitor: KindMonitor) -> bool:
+        """Whether it was forbidden, or else failed both before and after the server answered discovery."""
+        error, since, count = reflector.last_error, reflector.faults.since, reflector.faults.count
+        if error is None or isinstance(error, Forbidden):
+            return error is not None
+        witnessed = self._witnessed.get(reflector)
+        if witnessed is not None and witnessed[0] == since:
+            return count > witnessed[1]
+        lasting_at = since if isinstance(error, ApiError) and error.status != 429 else since + _PATIENCE
+        if monitor.error is None:
+            if catalog.read_at > lasting_at:
+                self._witnessed[reflector] = since, count
+            elif time.monotonic() > lasting_at:
+                monitor.look()
+        return False
