@@ -1,0 +1,57 @@
+"""`informer demo`."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from informer._cache.view import CacheView
+
+
+def handled_by(replica, out):
+    return re.findall(rf"{replica} +(ADDED|MODIFIED|DELETED) +(\w+)", out)
+
+
+def check_handover(result):
+    assert (result.status, result.err) == (0, "")
+    first, *adds, last = handled_by("replica-b", result.out)
+    assert (first, last) == (("DELETED", "search"), ("MODIFIED", "checkout"))
+    assert sorted(adds) == [("ADDED", "cart"), ("ADDED", "checkout")]
+
+
+def test_the_standby_receives_the_missed_delete_and_everything_as_adds(informer):
+    check_handover(informer("demo"))
+
+
+def test_it_runs_on_a_real_control_plane(informer, own_cluster, monkeypatch):
+    # Through the fixture, which skips where the programs cannot be had.
+    monkeypatch.setattr("informer._cli.demo.ControlPlane", own_cluster)
+
+    result = informer("demo", "--real")
+
+    check_handover(result)
+    assert "real etcd" in result.out
+
+
+@pytest.mark.parametrize("fault", [{"leader": None}, {"replay_deletes_within": 0}], ids=str)
+def test_it_fails_if_what_it_tells_of_does_not_happen(informer, monkeypatch, fault):
+    add_handler = CacheView.add_handler
+    monkeypatch.setattr(
+        CacheView, "add_handler", lambda *arguments, **options: add_handler(*arguments, **options | fault)
+    )
+
+    status, out, err = informer("demo")
+
+    assert (status, err.count("\n")) == (1, 1)
+    assert "the demo went wrong" in err
+    assert "got every object" not in out
+
+
+def test_a_missing_extra_is_named():
+    code = "import sys, informer._cli as c; sys.modules['jsonpatch'] = None; sys.exit(c.main(['demo']))"
+
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert "kube-informer[testing]" in done.stderr
