@@ -1,0 +1,82 @@
+"""What can be checked of the distribution without building it, which would need the network."""
+
+import ast
+import configparser
+import re
+import subprocess
+import sys
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+import pytest
+
+import informer
+
+ROOT = Path(__file__).parents[1]
+SETUP = configparser.ConfigParser()
+SETUP.read(ROOT / "setup.cfg")
+
+# Where a module's name is not its distribution's, and it may not be installed.
+DISTRIBUTIONS = {"rattler": "py-rattler", "prometheus_client": "prometheus-client"}
+# `make fuzz` and `make bench` install these apart, on first use.
+INSTALLED_APART = {"atheris", "cloudcoil", "kopf", "matplotlib"}
+
+
+def sources(folder):
+    files = (ROOT / folder).rglob("*.py")
+    return [file for file in files if not any(part.startswith(".") for part in file.relative_to(ROOT).parts)]
+
+
+def declared(*extras):
+    lists = [
+        SETUP["options"]["install_requires"],
+        *(SETUP["options.extras_require"][each] for each in extras),
+    ]
+    return {name.lower() for name in re.findall(r"^[\w-]+", "\n".join(lists), re.MULTILINE)}
+
+
+def imported(files):
+    modules = set()
+    for file in files:
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                modules.update(alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                modules.add(node.module.partition(".")[0])
+    ours = {"informer", "tests", "benchmarks", *(file.stem for file in sources("examples"))}
+    installed = packages_distributions()
+    return {
+        DISTRIBUTIONS.get(module) or installed.get(module, [module])[0].lower().replace("_", "-")
+        for module in modules - ours - sys.stdlib_module_names
+    }
+
+
+def test_the_library_imports_only_what_it_declares():
+    testing, metrics = sources("informer/testing"), [ROOT / "informer/_control/metrics.py"]
+
+    assert imported(set(sources("informer")) - {*testing, *metrics}) - declared() == set()
+    assert imported(metrics) - declared("metrics") == set()
+    assert imported(testing) - declared("testing") == set()
+
+
+@pytest.mark.parametrize("folder", ["tests", "benchmarks", "examples"])
+def test_the_dev_extra_has_what_the_rest_imports(folder):
+    assert imported(sources(folder)) - declared("dev") - INSTALLED_APART == set()
+
+
+def test_every_file_of_the_library_goes_into_the_wheel():
+    files = [path for path in (ROOT / "informer").rglob("*") if path.is_file() and path.suffix != ".pyc"]
+
+    assert [file for file in files if not file.with_name("__init__.py").exists()] == []
+    data = [file.name for file in files if file.suffix != ".py" and not file.name.startswith(".")]
+    assert data == SETUP["options.package_data"]["informer"].split() == ["py.typed"]
+
+
+def test_the_changelog_has_this_version():
+    assert f"\n## {informer.__version__}\n" in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+
+
+def test_importing_every_public_name_leaves_the_kubernetes_package_unloaded():
+    code = "import sys; from informer import *; print('kubernetes' in sys.modules)"
+
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
