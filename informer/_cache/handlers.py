@@ -14,16 +14,16 @@ from informer._model.object import Object
 class EventHandler:
     """Override what you need. Calls come one at a time, on a thread of the subscription's own."""
 
-    def on_add(self, obj: Object) -> None:
+    def on_add(self, obj: Object, /) -> None:
         """An object is new to this handler: it was created, replayed, or came to match."""
 
-    def on_update(self, old: Object, new: Object) -> None:
+    def on_update(self, old: Object, new: Object, /) -> None:
         """An object changed. In a resync, `old` is `new`."""
 
-    def on_delete(self, obj: Object) -> None:
+    def on_delete(self, obj: Object, /) -> None:
         """An object was deleted, or left the informer's selection. `obj` is its last known state."""
 
-    def on_leave(self, obj: Object) -> None:
+    def on_leave(self, obj: Object, /) -> None:
         """An object stopped matching `where`, or its kind left a set. Calls `on_delete` by default."""
         self.on_delete(obj)
 
@@ -33,7 +33,7 @@ class EventHandler:
     def on_synced(self) -> None:
         """The replay is over."""
 
-    def on_delta(self, delta: Delta) -> None:
+    def on_delta(self, delta: Delta, /) -> None:
         """Every change, with its cause. Calls the first four by default."""
         _dispatch(self, delta)
 
@@ -41,20 +41,20 @@ class EventHandler:
 class AsyncEventHandler:
     """`EventHandler` with `async def` methods, which run one at a time on the loop that added it."""
 
-    async def on_add(self, obj: Object) -> None: ...
+    async def on_add(self, obj: Object, /) -> None: ...
 
-    async def on_update(self, old: Object, new: Object) -> None: ...
+    async def on_update(self, old: Object, new: Object, /) -> None: ...
 
-    async def on_delete(self, obj: Object) -> None: ...
+    async def on_delete(self, obj: Object, /) -> None: ...
 
-    async def on_leave(self, obj: Object) -> None:
+    async def on_leave(self, obj: Object, /) -> None:
         await self.on_delete(obj)
 
     async def on_replay(self) -> None: ...
 
     async def on_synced(self) -> None: ...
 
-    async def on_delta(self, delta: Delta) -> None:
+    async def on_delta(self, delta: Delta, /) -> None:
         await _dispatch(self, delta)
 
 

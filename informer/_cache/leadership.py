@@ -76,7 +76,7 @@ class Leadership(Protocol):
         """The Term that this process leads in, or None on a standby."""
         ...
 
-    def subscribe(self, callback: Callable[[Term | None], None]) -> Callable[[], None]:
+    def subscribe(self, callback: Callable[[Term | None], None], /) -> Callable[[], None]:
         """Call `callback(current())` after each change, one call at a time. Returns what unsubscribes."""
         ...
 

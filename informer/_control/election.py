@@ -101,7 +101,7 @@ class LeaderElector(Stoppable):
         term = None if campaign is None else campaign.term
         return term if term is not None and term.active else None
 
-    def subscribe(self, callback: Callable[[Term | None], None]) -> Callable[[], None]:
+    def subscribe(self, callback: Callable[[Term | None], None], /) -> Callable[[], None]:
         """Call `callback(term or None)` after each change, and return what unsubscribes.
 
         It runs on the thread that renews the Lease, so it must not block.
