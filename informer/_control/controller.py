@@ -80,14 +80,14 @@ class Controller:
 
         engine.add_source(Source(informer, own_key, None if predicate is None else passes, resync))
 
-    def reconcile(self, key: str, obj: Object | None) -> Requeue | Awaitable[Requeue | None] | None:
+    def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
         """Make the world match `obj`, which is None once it is not in the cache. May be `async def`.
 
         Return None or a `Requeue`. An exception is logged, and the key is retried with backoff.
         """
         return None
 
-    def finalize(self, obj: Object) -> Requeue | Awaitable[Requeue | None] | None:
+    def finalize(self, obj: Object, /) -> Requeue | Awaitable[Requeue | None] | None:
         """Clean up after an object that is being deleted. Only with `finalizer=`. May be `async def`.
 
         The finalizer comes off when this returns None; `Requeue` means not done yet. It may be called again
@@ -95,7 +95,7 @@ class Controller:
         """
         return None
 
-    def needs_finalizer(self, obj: Object) -> bool:
+    def needs_finalizer(self, obj: Object, /) -> bool:
         """Whether this object gets the finalizer. False also takes it off."""
         return True
 

@@ -268,10 +268,10 @@ class Engine(Stoppable):
 
     def _begin_stop(self) -> None:
         with self._lock:
+            self.reconciler.stopping = True
             self.stopped = True
             subscriptions = self._subscriptions
         self.queue.shutdown()
-        self.reconciler.stopping = True
         for subscription in subscriptions:
             subscription._begin_stop()
         for view in self.views():

@@ -131,7 +131,7 @@ def test_a_result_that_is_not_a_requeue_is_an_error(client, maps, caplog):
 def test_a_new_object_goes_before_the_rest_of_a_replay(client, maps):
     gate = Gate()
     for number in range(30):
-        client.create(config_map(f"old-{number}"))
+        maps.wait_for_write(client.create(config_map(f"old-{number}")))
     with Scripted(maps, gate) as controller:
         gate.wait_until_reached()
         client.create(config_map("new"))
@@ -145,7 +145,7 @@ def test_a_new_object_goes_before_the_rest_of_a_replay(client, maps):
 def test_a_new_object_goes_before_the_rest_of_a_resync(client, maps):
     gate = Gate()
     for number in range(30):
-        client.create(config_map(f"old-{number}"))
+        maps.wait_for_write(client.create(config_map(f"old-{number}")))
     with Scripted(
         maps, lambda self, *_: gate() if len(self.calls) == 31 else None, resync=0.05
     ) as controller:

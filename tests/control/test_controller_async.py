@@ -2,6 +2,7 @@ import asyncio
 import gc
 import sys
 import warnings
+from itertools import groupby
 
 import pytest
 
@@ -53,7 +54,7 @@ def test_reconcile_and_finalize_run_on_the_loop_that_entered(client, maps):
 
     async def finalize(self, obj):
         calls.append(("finalize", asyncio.get_running_loop()))
-        return Requeue() if len(calls) == 2 else None
+        return Requeue() if calls[-2][0] != "finalize" else None
 
     async def main():
         async with Async(maps, reconcile, finalize, finalizer=FINALIZER) as controller:
@@ -64,7 +65,9 @@ def test_reconcile_and_finalize_run_on_the_loop_that_entered(client, maps):
 
     loop = asyncio.run(main())
 
-    assert calls[:4] == [([FINALIZER], loop), ("finalize", loop), ("finalize", loop), (None, loop)]
+    # The change that a write of ours makes may cause one more reconcile.
+    assert [step for step, _ in groupby(calls)] == [([FINALIZER], loop), ("finalize", loop), (None, loop)]
+    assert calls.count(("finalize", loop)) == 2
     assert client.list("cm") == []
 
 

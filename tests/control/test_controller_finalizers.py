@@ -192,7 +192,7 @@ def test_a_finalize_that_is_overtaken_by_a_successor_leaves_its_finalizer_on(cli
         gate.open()
         controller.wait_idle()
 
-    assert (stored(), controller.calls) == (successor, [(old.key, successor)])
+    assert (stored(), controller.calls[-1]) == (successor, (old.key, successor))
 
 
 @pytest.mark.parametrize("restore", [True, False])
