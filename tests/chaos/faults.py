@@ -1,8 +1,9 @@
 """The faults. Each returns once it has struck, which may be before the informer has got over it."""
 
+import itertools
 import shutil
 
-from tests.chaos.subject import KINDS
+from tests.chaos.subject import KINDS, NAMESPACE
 from tests.support.waiting import eventually
 
 _HTML = "<html><head><title>Oops</title></head><body><h1>The upstream is unwell</h1></body></html>"
@@ -43,6 +44,8 @@ class Faults:
     def __init__(self, cluster, proxy, subject, writers, random):
         self._cluster, self._proxy, self._subject, self._writers = cluster, proxy, subject, writers
         self._random = random
+        # After a long way back the server stays behind the informer's cursor. After a short one it passes it.
+        self._versions_lost = itertools.cycle([300, 30, 0, 60])
 
     def cut_connections(self):
         self._proxy.cut()
@@ -105,6 +108,9 @@ class Faults:
 
     def restore_etcd(self):
         snapshot = self._cluster._snapshot()
+        namespace = self._cluster.client.get("namespaces", NAMESPACE)
+        for number in range(next(self._versions_lost)):
+            self._cluster.client.patch(namespace, {"metadata": {"annotations": {"lost": str(number)}}})
         self._writers.wait_for(self._random.randrange(3, 20))
         self._subject.ask("restoring", True)
         self._cluster._restore(snapshot)

@@ -30,11 +30,11 @@ def right_views(objects):
 
 def differences(right, found):
     return [
-        f"{kind}, {name}, {key}: {found[kind][name].get(key)}, but the server has {view.get(key)}"
-        for kind, views in right.items()
+        f"{kind}, {name}, {key}: {view.get(key)}, but the server has {right[kind][name].get(key)}"
+        for kind, views in found.items()
         for name, view in views.items()
-        for key in view.keys() | found[kind][name].keys()
-        if view.get(key) != found[kind][name].get(key)
+        for key in view.keys() | right[kind][name].keys()
+        if view.get(key) != right[kind][name].get(key)
     ]
 
 
@@ -72,6 +72,8 @@ class Run:
         self._proxy.requests.clear()
         if fault == "restore_etcd":
             self.check()  # before another fault's relist can hide that it went unnoticed
+            self._subject.ask("restoring", False)
+            self.check()
 
     def check(self):
         """With the writers held, the cache, its indexes and every handler must come to equal the server."""
@@ -83,7 +85,6 @@ class Run:
                 )
                 time.sleep(0.2)
             self.slowest_check = max(self.slowest_check, time.monotonic() - began)
-            self._subject.ask("restoring", False)
             self.samples.append(figures := self._subject.ask("figures"))
         assert not figures["faults"], f"faults of order after {self._unchecked}: {figures['faults'][:20]}"
         self._unchecked.clear()

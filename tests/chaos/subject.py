@@ -76,7 +76,17 @@ class Watched:
         self._add("plain", Checker(every_step=True), max_backlog=None)
         self._add("slow", Checker(pause=0.01), max_backlog=3)
         self._add("red", Checker(), where=is_red, resync=2)
-        self._add("leader", Checker(every_step=True), leader=elector, replay_deletes_within=5)
+        self.handlers["leader"] = Checker(every_step=True)
+        self._elector, self._gated = elector, None
+        self.follow_leader(True)
+
+    def follow_leader(self, wanted):
+        if self._gated is None and wanted:
+            handler = self.handlers["leader"]
+            self._gated = self.informer.add_handler(handler, leader=self._elector, replay_deletes_within=5)
+        elif self._gated is not None and not wanted:
+            self._gated.cancel()
+            self._gated = None
 
     def _add(self, name, handler, **options):
         self.handlers[name] = handler
@@ -85,6 +95,8 @@ class Watched:
     def views(self):
         informer = self.informer
         views = {name: states(handler.objects.copy().values()) for name, handler in self.handlers.items()}
+        if self._gated is None:
+            del views["leader"]
         for name in INDEXES:
             values = informer.index_values(name)
             views[f"index {name}"] = {str(value): states(informer.by_index(name, value)) for value in values}
@@ -126,7 +138,10 @@ class Commands:
         self._elector.start()
 
     def restoring(self, restoring):
+        """Meanwhile no handler is gated: a new term's catch-up would hide an unnoticed restore."""
         Checker.restoring = restoring
+        for watched in self._kinds.values():
+            watched.follow_leader(not restoring)
 
 
 def main(kubeconfig):

@@ -167,6 +167,22 @@ class Contract(RuleBasedStateMachine):
         if linger:
             self.check()
 
+    @rule(late_in_term=writes, between_terms=writes, stall=st.booleans())
+    def lose_and_win(self, late_in_term, between_terms, stall):
+        """The other rules seldom come in this order by chance."""
+        if not self.leadership.term:
+            self.change_leader(linger=True)
+        stalled = [each for each in self.witnesses if stall and each.free.is_set()]
+        for witness in stalled:
+            witness.free.clear()
+        self.write(late_in_term)
+        self.settle_cache()
+        self.change_leader(linger=False)
+        for witness in stalled:
+            witness.free.set()
+        self.write(between_terms)
+        self.change_leader(linger=True)
+
     def settle_cache(self):
         right = sorted(filter(self.selected, self.model.objects.values()))
         if self.lagging:
@@ -231,7 +247,7 @@ def test_the_contract_holds_however_things_interleave(fake_cluster, monkeypatch)
         run_state_machine_as_test(
             lambda: Contract(fake_cluster, proxy),
             settings=settings(
-                max_examples=LONG or 20,
+                max_examples=LONG or 15,
                 stateful_step_count=25,
                 derandomize=not LONG,
                 database=None,

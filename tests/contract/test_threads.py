@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -48,6 +49,12 @@ def under_churn(folder):
             done.set()
 
 
+def after_yielding(value):
+    """For user code that lets another thread in."""
+    time.sleep(1e-6)
+    return value
+
+
 def at_once(*jobs):
     with ThreadPoolExecutor(len(jobs)) as pool:
         for future in [pool.submit(job) for job in jobs]:
@@ -87,7 +94,7 @@ def test_merging_resyncs_and_a_cancel_never_upset_the_order(tmp_path):
 def test_indexes_added_in_mid_stream_always_show_a_steady_object_once(tmp_path):
     def add_and_read(prefix):
         for number in range(5):
-            informer.add_index(name := f"{prefix}-{number}", lambda obj: [obj.uid, "all"])
+            informer.add_index(name := f"{prefix}-{number}", lambda obj: after_yielding([obj.uid, "all"]))
             start = version(informer.get("default/steady"))
             while version(informer.get("default/steady")) < start + 40:
                 names = [obj.name for obj in informer.by_index(name, "all")]
@@ -121,8 +128,8 @@ def test_each_of_many_quick_terms_starts_afresh_and_keeps_the_order(tmp_path):
 
 
 def test_readers_of_one_stream_get_each_delta_once(tmp_path):
-    seen = []
-    with under_churn(tmp_path) as informer, informer.deltas(replay=False, max_backlog=None) as stream:
+    seen, options = [], {"replay": False, "max_backlog": None, "where": after_yielding}
+    with under_churn(tmp_path) as informer, informer.deltas(**options) as stream:
         at_once(*[lambda: seen.extend([version(stream.get().object) for _ in range(300)])] * 3)
 
     assert sorted(seen) == list(range(min(seen), min(seen) + 900))
@@ -133,16 +140,16 @@ def test_a_reader_sees_all_of_one_list_or_all_of_the_next(tmp_path):
 
     def next_list(call):
         number = next(lists)
-        return [page(number, (body(f"object-{number + name}", number) for name in range(100)))]
+        return [page(number, (body(f"object-{number * 1000 + name}", number) for name in range(2000)))]
 
     player.list = next_list
     with player.informer() as informer:
         informer.add_index("kind", "kind")
-        for _ in range(15):
+        for _ in range(5):
             before = version(informer.list()[0])
             informer.relist()
             shown = {before}
             while shown == {before}:
                 for objects in (informer.list(), informer.by_index("kind", "ConfigMap")):
                     shown = set(map(version, objects))
-                    assert (len(objects), len(shown)) == (100, 1)
+                    assert (len(objects), len(shown)) == (2000, 1)

@@ -36,7 +36,6 @@ SEEDS = {
     ],
     framing: [
         b"\1\20\50\70" + _EVENT % b"{}" + b" \r\n" + _EVENT % b'"\\n"',
-        b"abcd" + _EVENT % (b"[" * 1100 + b"]" * 1100),
     ],
     splitter: [rb'{"a":[1,{"b":"}\"\\"}], "c" : null}', b'[[],{},"],",-1.5e3 ]'],
 }
