@@ -33,6 +33,8 @@ from informer._model.log import log
 from informer._model.object import Object
 from informer._model.resource import Resource, Spelling
 
+_LOOK_AGAIN = 1.0  # while a list is awaited, for silence rings no bell
+
 
 @dataclass
 class _CatchUp:
@@ -112,7 +114,7 @@ class InformerSet(CacheView, Stoppable):
                     self._catching_up.append(self._ask_for_kinds(monitor, self._asked.popleft()))
                 if (catalog := monitor.catalog) is not None and first.knows_kinds(catalog):
                     self._reconcile_safely(catalog, monitor)
-                self._bell.wait()
+                self._bell.wait(_LOOK_AGAIN if self._awaited() else None)
             self._wind_up()
 
     def _ask_for_kinds(self, monitor: KindMonitor, catch_up: _CatchUp) -> _CatchUp:
@@ -150,17 +152,29 @@ class InformerSet(CacheView, Stoppable):
                 member.followed = True
             if (fault := member.own_fault(catalog, monitor)) is not None:
                 skipped[name] = fault
+        if self._informers():  # if no kind has answered, the fault is the server's
+            for name, member in self._members.items():
+                if name not in skipped and (fault := member.silence(catalog, monitor)) is not None:
+                    skipped[name] = fault
         self._skipped = skipped
         self._start_children()
-        if all(each.followed or name in skipped for name, each in self._members.items()):
+        if not self._awaited():
             self._indexer.mark_synced()
 
+    def _awaited(self) -> bool:
+        return not all(each.followed or name in self._skipped for name, each in self._members.items())
+
     def _admit(self, wanted: Wanted, catalog: Catalog, skipped: dict[str, str]) -> None:
+        # An informer that has found its kind gone has read discovery, perhaps later than the monitor.
+        latest = self._pool.settings.client._discovery.cached() or catalog
         for name, (spelling, resource) in wanted.items():
             if not can_be_cached(resource):
                 skipped[name] = f"{resource} cannot be listed and watched"
             elif name not in self._members:
-                self._add(name, spelling, resource)
+                if latest is catalog or latest.versions_of(resource):
+                    self._add(name, spelling, resource)
+                else:
+                    skipped[name] = f"discovery no longer shows {resource}"
             elif (informer := self._members[name].informer)._kind.prefer(resource, catalog):
                 informer._reconnect()
 

@@ -19,6 +19,8 @@ from informer._model.resource import Resource, Spelling
 
 # A busy server throttles and drops connections, and that is no reason to sync without a kind.
 _PATIENCE = 5.0
+# A list that hangs, as on a dead conversion webhook, would take longer to fail than a sync may last.
+_SILENCE = 20.0
 
 
 @dataclass(eq=False)
@@ -32,6 +34,7 @@ class Member:
     # When each fault began, and its count of failures when discovery showed that the server was up.
     _witnessed: dict[Reflector, tuple[float, int]] = field(default_factory=dict)
     _seen: object = None
+    _joined_at: float = field(default_factory=time.monotonic)
 
     def on_state_change(self) -> None:
         """Each renewed watch comes here too. That must not make an idle set look at all its kinds."""
@@ -63,6 +66,15 @@ class Member:
         resource = informer._kind.resource or self.resource
         return catalog.unknown.get((resource.group, resource.version))
 
+    def silence(self, catalog: Catalog, monitor: KindMonitor) -> str | None:
+        """Says so if its first list has long brought nothing, and the server still answers discovery."""
+        waiting = [each for each in self.informer._reflectors.values() if each.cursor is None]
+        if self.followed or not waiting or any(each.received or each.last_error for each in waiting):
+            return None
+        if _has_answered_since(self._joined_at + _SILENCE, catalog, monitor):
+            return f"the server has not answered the list of {self.resource} within {_SILENCE:g} s"
+        return None
+
     def _fails_alone(self, reflector: Reflector, catalog: Catalog, monitor: KindMonitor) -> bool:
         """Whether it was forbidden, or else failed both before and after the server answered discovery."""
         error, since, count = reflector.last_error, reflector.faults.since, reflector.faults.count
@@ -72,9 +84,13 @@ class Member:
         if witnessed is not None and witnessed[0] == since:
             return count > witnessed[1]
         lasting_at = since if isinstance(error, ApiError) and error.status != 429 else since + _PATIENCE
-        if monitor.error is None:
-            if catalog.read_at > lasting_at:
-                self._witnessed[reflector] = since, count
-            elif time.monotonic() > lasting_at:
-                monitor.look()
+        if _has_answered_since(lasting_at, catalog, monitor):
+            self._witnessed[reflector] = since, count
         return False
+
+
+def _has_answered_since(moment: float, catalog: Catalog, monitor: KindMonitor) -> bool:
+    """Whether discovery shows that the server is up. If it is too old to tell, it is read again."""
+    if monitor.error is None and catalog.read_at <= moment < time.monotonic():
+        monitor.look()
+    return monitor.error is None and catalog.read_at > moment

@@ -14,7 +14,7 @@ from tests.kinds.helpers import (
     serve_only,
     uninstall,
 )
-from tests.support.objects import Widgets, config_map, new_namespace
+from tests.support.objects import Gate, Widgets, config_map, new_namespace
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
 
@@ -65,22 +65,22 @@ def test_a_listed_kind_is_skipped_until_it_is_installed_and_after_it_goes(
     eventually(lambda: kinds_of(kinds) == ["pods"] and widgets.name in kinds.skipped)
 
 
-def test_a_short_name_keeps_its_kind_when_another_of_that_name_comes(fake_cluster, factory):
-    earlier, later = sorted((Widgets(), Widgets()), key=lambda each: each.group)
-    sentinel = Widgets()
-    sentinel.crd["spec"]["names"] = {"plural": "zeds", "singular": "zed", "kind": "Zed"}
-    sentinel.name = sentinel.crd["metadata"]["name"] = f"zeds.{sentinel.group}"
-    later.install(fake_cluster.client)
-    kinds = factory.informer_set(["widgets", sentinel.name])
+def test_a_name_keeps_its_kind_when_one_comes_that_it_fits_better(fake_cluster, factory):
+    first, better, sentinel = Widgets(), Widgets(), Widgets()
+    first.crd["spec"]["names"]["shortNames"] = ["zed"]
+    better.crd["spec"]["names"] = {"plural": "zeds", "singular": "zed", "kind": "Zed"}
+    better.name = better.crd["metadata"]["name"] = f"zeds.{better.group}"
+    first.install(fake_cluster.client)
+    kinds = factory.informer_set(["zed", sentinel.name])
     kinds.wait_for_sync()
 
-    earlier.install(fake_cluster.client)
+    better.install(fake_cluster.client)
     sentinel.install(fake_cluster.client)
 
     eventually(lambda: sentinel.name in kinds_of(kinds))
-    assert sorted(kinds._members) == [later.name, sentinel.name]
-    uninstall(fake_cluster.client, later)
-    eventually(lambda: kinds_of(kinds) == [earlier.name, sentinel.name])
+    assert set(kinds._members) == {first.name, sentinel.name}
+    uninstall(fake_cluster.client, first)
+    eventually(lambda: kinds_of(kinds) == [sentinel.name, better.name])
 
 
 def test_everything_is_what_can_be_watched_but_events_and_the_excluded(fake_cluster, factory):
@@ -193,6 +193,28 @@ def test_old_discovery_does_not_send_a_kind_back_to_a_version_that_has_gone(
         recorder.wait_for(count)
 
     assert [each.path for each in fake_cluster.requests if "v1beta1" in each.path] == []
+
+
+def test_old_discovery_does_not_bring_back_a_kind_that_was_found_gone(
+    fake_cluster, factory, monkeypatch, complaints
+):
+    label, gate = own_label(), Gate()
+    widgets = filled(fake_cluster.client, "a", labels=label)
+    kinds = factory.informer_set(crd_selector=label)
+    kinds.wait_for_sync()
+    monkeypatch.setattr(kinds._monitor, "_poll_crds", gate)  # holds it between two readings
+    kinds._monitor.look()
+    gate.wait_until_reached()
+    try:
+        uninstall(fake_cluster.client, widgets)
+        eventually(lambda: kinds._members == {})
+        widgets.crd["spec"]["versions"][0]["served"] = False  # as a CRD is for a moment after it is made
+        fake_cluster.client.create(widgets.crd)
+
+        eventually(lambda: widgets.name in kinds.skipped or kinds._members)
+        assert (kinds._members, len(complaints("no longer served"))) == ({}, 1)
+    finally:
+        gate.open()
 
 
 def test_a_set_shares_informers_and_never_stops_one_that_another_holds(fake_cluster, factory):

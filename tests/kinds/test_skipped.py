@@ -5,7 +5,7 @@ import pytest
 from informer import EVERYTHING, Client, SyncError
 from informer._cache import set_member
 from tests.kinds.helpers import Account, filled, kinds_of, names
-from tests.support.objects import config_map
+from tests.support.objects import Gate, config_map
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
 
@@ -24,6 +24,24 @@ def test_a_kind_that_fails_is_skipped_with_its_reason_and_tried_again(
         assert kinds_of(kinds) == ["pods"]
         assert str(status) in kinds.skipped[widgets.name]
         proxy.forget_faults()
+        eventually(lambda: names(kinds) == ["a"] and not kinds.skipped)
+
+
+def test_a_kind_whose_list_hangs_is_skipped_until_it_answers(fake_cluster, factory_for, monkeypatch):
+    monkeypatch.setattr(set_member, "_SILENCE", 0.1)
+    widgets, gate = filled(fake_cluster.client, "a"), Gate()
+    with FaultProxy(fake_cluster) as proxy, factory_for(proxy) as factory:
+        take_fault = proxy._take_fault
+        proxy._take_fault = lambda request: (
+            (request.path.endswith("/widgets") and gate()) or take_fault(request)
+        )
+        kinds = factory.informer_set(["pods", widgets.name])
+        try:
+            kinds.wait_for_sync()
+            assert "has not answered the list" in kinds.skipped[widgets.name]
+        finally:
+            gate.open()
+
         eventually(lambda: names(kinds) == ["a"] and not kinds.skipped)
 
 
