@@ -18,7 +18,7 @@ from informer._model import checks, rawjson
 from informer._model.body import Body, Reference, spelling_of, wire_dict
 from informer._model.errors import ApiError, Conflict, NotFound, Unreachable
 from informer._model.names import path_segment
-from informer._model.object import Object, ends_deletion, to_wire_json
+from informer._model.object import Object, PartialMetadata, ends_deletion, to_wire_json
 from informer._model.ownership import check_owners_of_cluster_scoped
 from informer._model.rawjson import Members
 from informer._model.resource import Resource, ResourceLike, Spelling, url_path
@@ -94,6 +94,11 @@ class Client:
 
     def update(self, body: Body, *, subresource: str | None = None) -> Object:
         """Replace an object. Raises `Conflict` if it has changed since the body's resourceVersion."""
+        if isinstance(body, dict) and isinstance(body.get("metadata"), PartialMetadata):
+            raise ValueError(
+                "this dict was made from a partial Object, and writing it back would wipe the fields that it "
+                "lacks: use patch, or update what get returns"
+            )
         resource, namespace, wire = self._prepare(body)
         path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
         return self._write("PUT", resource, path, wire)

@@ -47,6 +47,10 @@ def object_type(api_version: str, kind: str, extent: Extent) -> ObjectType:
     return ObjectType(api_version, kind, extent, (api_version.rpartition("/")[0], kind))
 
 
+class PartialMetadata(dict[str, Any]):
+    """Shows that a dict made by `dict(obj)` or `{**obj}` came from a partial Object."""
+
+
 class Head(msgspec.Struct, rename="camel", gc=False):
     """The part of the metadata that is parsed for every object."""
 
@@ -245,7 +249,7 @@ class Object(Mapping[str, Any]):
         value = self.at((field,), MISSING) if isinstance(field, str) else MISSING
         if value is MISSING:
             raise KeyError(field)
-        return value
+        return PartialMetadata(value) if field == "metadata" and self.partial else value
 
     def __iter__(self) -> Iterator[str]:
         return iter([*self._type_fields(), *rawjson.members(self._text())])

@@ -157,8 +157,9 @@ def test_a_partial_object_is_not_written_back(fake_cluster):
     reader = ObjectReader(Resource("", "v1", "configmaps", "ConfigMap"), metadata_only=True)
     partial = reader.read(rawjson.members(whole.to_json()))
 
-    with pytest.raises(ValueError, match="would wipe"):
-        client.update(partial)
+    for body in (partial, dict(partial), {**partial, "data": {}}):
+        with pytest.raises(ValueError, match="would wipe"):
+            client.update(body)
     assert client.patch(partial, {"data": {"m": "1"}})["data"] == {"n": "0", "m": "1"}
 
 
