@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ T = TypeVar("T")
 # The server takes requests of up to 3 MiB, and JSON's escapes can make one six times as long.
 MAX_EVENT_BYTES = 32 * 1024 * 1024
 MAX_PAGE_BYTES = 256 * 1024 * 1024
+_FIRST_BUFFER_BYTES = 8 * 1024 * 1024
 _PAGE_TIMEOUT = 300.0
 # How long after `timeoutSeconds` a watch that has not ended counts as dead.
 _WATCH_GRACE = 2.0
@@ -52,6 +54,32 @@ _decode_page = msgspec.json.Decoder(Page).decode
 _decode_event = msgspec.json.Decoder(Event).decode
 
 
+class _PageBuffer:
+    """Holds one page after another. It is mapped, because malloc would keep the memory after the list."""
+
+    def __init__(self) -> None:
+        self._map = self._reserve(_FIRST_BUFFER_BYTES)
+
+    @staticmethod
+    def _reserve(size: int) -> mmap.mmap:
+        return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # costs nothing until it is written to
+
+    def fill(self, pieces: Iterable[bytes]) -> memoryview | None:
+        """All of `pieces`, or None if they pass the limit."""
+        size = 0
+        for piece in pieces:
+            end = size + len(piece)
+            if end > MAX_PAGE_BYTES:
+                return None
+            if end > len(self._map):
+                larger = self._reserve(min(8 * end, MAX_PAGE_BYTES))
+                larger[:size] = memoryview(self._map)[:size]
+                self._map = larger
+            self._map[size:end] = piece
+            size = end
+        return memoryview(self._map)[:size]
+
+
 @dataclass(frozen=True)
 class Collection:
     transport: Transport
@@ -64,9 +92,9 @@ class Collection:
     def read_all(self, page_size: int | None, take: Callable[[Members], object]) -> str:
         """Give each item of a consistent list to `take`, and return the list's resourceVersion."""
         query = {"limit": str(page_size)} if page_size else {}
-        tokens = set()
+        tokens, buffer = set(), _PageBuffer()
         while True:
-            meta = self.read_page(query, take)
+            meta = self.read_page(query, take, buffer)
             if not meta.token:
                 return meta.resource_version
             if meta.token in tokens:
@@ -74,8 +102,11 @@ class Collection:
             tokens.add(meta.token)
             query["continue"] = meta.token
 
-    def read_page(self, query: Mapping[str, str], take: Callable[[Members], object]) -> ListMeta:
-        text = bytearray()
+    def read_page(
+        self, query: Mapping[str, str], take: Callable[[Members], object], buffer: _PageBuffer | None = None
+    ) -> ListMeta:
+        """`take` must copy what it keeps of an item: the next page overwrites it."""
+        buffer = buffer or _PageBuffer()
         with self.transport.stream(
             self.path,
             query={**self.query, **query},
@@ -85,12 +116,11 @@ class Collection:
             cancel=self.cancel,
             gzip=True,
         ) as pieces:
-            for piece in pieces:
-                text += piece
-                if len(text) > MAX_PAGE_BYTES:
-                    raise PageTooLarge(
-                        f"GET {self.path}: a page is larger than the limit of {MAX_PAGE_BYTES >> 20} MiB"
-                    )
+            text = buffer.fill(pieces)
+            if text is None:
+                raise PageTooLarge(
+                    f"GET {self.path}: a page is larger than the limit of {MAX_PAGE_BYTES >> 20} MiB"
+                )
         with self._blame_server("list"):
             page = _parse_page(text)
             for item in page.items or ():
@@ -175,7 +205,7 @@ def _parse_event(line: bytes) -> Event:
         raise rawjson.malformed(error) from None
 
 
-def _parse_page(text: bytearray) -> Page:
+def _parse_page(text: memoryview) -> Page:
     try:
         try:
             return _decode_page(text)

@@ -28,7 +28,7 @@ class Malformed(ValueError):
     """The bytes are not the JSON that was expected. The message never quotes them."""
 
 
-def members(text: bytes | bytearray | Raw) -> Members:
+def members(text: bytes | memoryview | Raw) -> Members:
     """The members of a JSON object. They point into `text`, and keep all of it alive."""
     try:
         return _decode_members(text)
@@ -61,7 +61,7 @@ def malformed(error: Exception) -> Malformed:
     return Malformed(str(error) if isinstance(error, msgspec.MsgspecError) else "the JSON is not UTF-8")
 
 
-def _deep_members(text: bytes | bytearray | Raw) -> Members:
+def _deep_members(text: bytes | memoryview | Raw) -> Members:
     parts = list(_split(text, b"{}", b":,"))
     names = [decode(name) for name in parts[::2]]
     if len(parts) % 2 or not all(isinstance(name, str) for name in names):
@@ -73,7 +73,7 @@ def _deep_elements(text: Raw) -> list[Raw]:
     return list(_split(text, b"[]", b","))
 
 
-def _split(text: bytes | bytearray | Raw, brackets: bytes, separators: bytes) -> Iterator[Raw]:
+def _split(text: bytes | memoryview | Raw, brackets: bytes, separators: bytes) -> Iterator[Raw]:
     """What stands between the outermost separators. Inside each part, only the brackets are checked."""
     data = bytes(text).strip()
     if data[:1] + data[-1:] != brackets:

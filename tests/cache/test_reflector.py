@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from informer import Client, InformerFactory, SyncError
+from informer._api import collection
 from informer._api.retry import Backoff
 from tests.support.objects import Recorder, Widgets, config_map, grant
 from tests.support.proxy import FaultProxy
@@ -46,6 +47,14 @@ def watching(proxy, client, namespace):
     yield start
     for factory in factories:
         factory.stop()
+
+
+def test_a_page_may_outgrow_its_buffer_and_overwrites_no_object(client, namespace, monkeypatch):
+    monkeypatch.setattr(collection, "_FIRST_BUFFER_BYTES", 1)
+    created = [client.create(config_map(f"c{n}", namespace, data={"n": str(n) * 900_000})) for n in range(4)]
+
+    with InformerFactory(client, page_size=3) as factory:
+        assert factory.informer("configmaps", namespace=namespace).list() == created
 
 
 def test_a_list_is_paged_and_consistent(proxy, client, namespace):

@@ -15,6 +15,11 @@ MIB = 1 << 20
 TOO_DEEP = b"[" * 500_000 + b"]" * 500_000
 
 
+@pytest.fixture(autouse=True)
+def _page_buffers_that_tracemalloc_sees(monkeypatch):
+    monkeypatch.setattr(collection._PageBuffer, "_reserve", staticmethod(bytearray))
+
+
 @pytest.fixture
 def player(tmp_path):
     player = Player(tmp_path)
