@@ -20,6 +20,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy --exclude test_ examples
 	$(BIN)/lint-imports
 
 chaos: $(INSTALLED)

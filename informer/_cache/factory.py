@@ -17,8 +17,8 @@ from informer._cache.informer import Informer
 from informer._cache.informer_set import InformerSet
 from informer._cache.kind_choice import Everything, KindChoice, can_be_cached
 from informer._cache.lifetime import STOP_TIMEOUT, Stoppable, Stopping
+from informer._cache.options import Request, Settings
 from informer._cache.pool import InformerPool
-from informer._cache.reflector import Request, Settings
 from informer._cache.view import CacheView
 from informer._cache.waiting import Default, Demand, Timeout, one_after_another, resolve_timeout
 from informer._model import checks

@@ -9,7 +9,8 @@ from time import monotonic
 
 from informer._api.cancellation import Cancellation
 from informer._cache.lifetime import is_alive
-from informer._cache.reflector import Reflector, Request, Settings
+from informer._cache.options import Request, Settings
+from informer._cache.reflector import Reflector
 from informer._cache.served_kind import ServedKind
 from informer._cache.status import InformerStatus, State
 from informer._cache.view import CacheView

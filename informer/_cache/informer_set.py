@@ -21,8 +21,8 @@ from informer._cache.informer import Informer
 from informer._cache.kind_choice import KindChoice, Wanted, can_be_cached
 from informer._cache.kind_monitor import KindMonitor
 from informer._cache.lifetime import STOP_TIMEOUT, Stoppable, Stopping, is_alive, spawn
+from informer._cache.options import Request
 from informer._cache.pool import InformerPool
-from informer._cache.reflector import Request
 from informer._cache.set_member import Member
 from informer._cache.status import State
 from informer._cache.view import CacheView

@@ -19,7 +19,7 @@ from informer._api.retry import Backoff, retry_after
 from informer._cache.indexer import Change
 from informer._cache.informer import Informer
 from informer._cache.lifetime import Stoppable, is_alive, spawn
-from informer._cache.reflector import Request, Settings
+from informer._cache.options import Request, Settings
 from informer._cache.served_kind import ServedKind
 from informer._cache.status import Faults, State
 from informer._cache.waiting import Bell, Notifier, Wait

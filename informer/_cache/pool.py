@@ -10,7 +10,7 @@ import weakref
 
 from informer._cache.informer import Informer
 from informer._cache.kind_monitor import KindMonitors
-from informer._cache.reflector import Request, Settings
+from informer._cache.options import Request, Settings
 from informer._cache.served_kind import ServedKind
 from informer._cache.status import State
 from informer._model.errors import SyncError

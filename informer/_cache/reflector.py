@@ -10,19 +10,18 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol
 
 from informer._api.cancellation import Cancellation, Cancelled
-from informer._api.client import Client
 from informer._api.collection import BadReply, Collection, Event, PageTooLarge
-from informer._api.reader import ObjectReader, Transform
+from informer._api.reader import ObjectReader
 from informer._api.retry import Backoff, retry_after
 from informer._api.status import status_error
 from informer._cache.consistency import Gap, went_back
 from informer._cache.indexer import Change, Indexer
 from informer._cache.lifetime import spawn
+from informer._cache.options import Request, Settings
 from informer._cache.served_kind import ServedKind, Verdict
 from informer._cache.status import Faults, State, drop_locals
 from informer._model import rawjson
@@ -32,7 +31,6 @@ from informer._model.log import log
 from informer._model.object import Object, read_head
 from informer._model.rawjson import Malformed, Members
 from informer._model.resource import Resource, url_path
-from informer._model.selection import Selection
 
 # A watch that ends sooner than this, with no news, has failed.
 _HEALTHY_AFTER = 0.9
@@ -42,26 +40,6 @@ _DOUBTFUL_WATCH = 5
 # A starting API server refuses everyone for a moment, and its discovery is not yet whole.
 _LASTING_REFUSAL = 5.0
 _IS_GONE = {"ADDED": False, "MODIFIED": False, "DELETED": True}
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The same for all of a factory's informers."""
-
-    client: Client
-    watch_timeout: float = 60
-    page_size: int = 500
-    sync_timeout: float | None = 60
-
-
-@dataclass(frozen=True)
-class Request:
-    """What an informer holds of its kind. Callers whose requests are equal share one."""
-
-    selection: Selection
-    metadata_only: bool = False
-    transform: Transform | None = None
-    keep_managed_fields: bool = False
 
 
 class Owner(Protocol):
