@@ -10,22 +10,6 @@ from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
 
 
-@pytest.fixture
-def client(fake_cluster):
-    return fake_cluster.client
-
-
-@pytest.fixture
-def factory(client):
-    with InformerFactory(client) as factory:
-        yield factory
-
-
-@pytest.fixture
-def maps(factory):
-    return factory.informer("configmaps")
-
-
 def secret(name, **metadata):
     return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name, **metadata}}
 

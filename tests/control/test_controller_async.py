@@ -32,12 +32,6 @@ def client(fake_cluster):
     return fake_cluster.client
 
 
-@pytest.fixture
-def maps(client):
-    with InformerFactory(client) as factory:
-        yield factory.informer("configmaps")
-
-
 def run_until_idle(controller):
     async def main():
         async with controller:

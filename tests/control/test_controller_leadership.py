@@ -12,17 +12,6 @@ from tests.support.waiting import eventually
 
 
 @pytest.fixture
-def client(fake_cluster):
-    return fake_cluster.client
-
-
-@pytest.fixture
-def maps(client):
-    with InformerFactory(client) as factory:
-        yield factory.informer("configmaps")
-
-
-@pytest.fixture
 def leader():
     return ManualLeadership()
 

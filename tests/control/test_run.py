@@ -36,17 +36,6 @@ def client(fake_cluster):
     return fake_cluster.client
 
 
-@pytest.fixture
-def factory(client):
-    with InformerFactory(client) as factory:
-        yield factory
-
-
-@pytest.fixture
-def maps(factory):
-    return factory.informer("configmaps")
-
-
 @pytest.fixture(autouse=True)
 def stray_signals():
     """Catches the signals that come when no run() is there for them, and checks that it is put back."""
