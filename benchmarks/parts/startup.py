@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import subprocess
 
 from benchmarks import fake_startup
@@ -32,6 +33,8 @@ def _milliseconds(lab: Lab, name: str, statements: str) -> float:
 
 def startup(lab: Lab) -> Table:
     table = Table("Start-up")
+    # pip compiled the peers when it installed them, but it does not compile an editable install.
+    compileall.compile_dir(ROOT / "informer", quiet=1)
     kubeconfig = str(lab.server.cluster.kubeconfig)
     first = f"{_IMPORTS[OURS]}, Client; Client.from_kubeconfig({kubeconfig!r}).list('pods', 'kube-public')"
     for _ in lab.rounds():
