@@ -11,6 +11,7 @@ import math
 import os
 import threading
 import time
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,14 +84,14 @@ class Credentials:
         return result
 
 
-class Source:
+class Source(ABC):
     """Where credentials come from."""
 
+    @abstractmethod
     def fetch(self, deadline: Deadline, *, refused: bool) -> Credentials:
         """The present credentials. With `refused`, those last given got a 401."""
-        raise NotImplementedError
 
-    def rest(self) -> None:
+    def rest(self) -> None:  # noqa: B027 - most have nothing to give up
         """Give up a fetch that outlasted its request."""
 
 

@@ -62,6 +62,13 @@ class Gap:
         return not self._open
 
 
+def is_from_the_future(error: Exception) -> bool:
+    """Whether the server says outright that it has not reached the resourceVersion that was asked for."""
+    if not isinstance(error, ApiError) or error.status != 504:
+        return False
+    return "Too large resource version" in str(error) or "ResourceVersionTooLarge" in str(error.details)
+
+
 def went_back(
     collection: Collection, resource: Resource, cursor: str, cached: Callable[[], list[Object]]
 ) -> bool:

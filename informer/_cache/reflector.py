@@ -18,7 +18,7 @@ from informer._api.collection import BadReply, Collection, Event, PageTooLarge
 from informer._api.reader import ObjectReader
 from informer._api.retry import Backoff, retry_after
 from informer._api.status import status_error
-from informer._cache.consistency import Gap, went_back
+from informer._cache.consistency import Gap, is_from_the_future, went_back
 from informer._cache.indexer import Change, Indexer
 from informer._cache.lifetime import spawn
 from informer._cache.options import Request, Settings
@@ -296,6 +296,8 @@ class Reflector:
         outage = opened_at is None and (status is None or status >= 500)
         self._doubt = max(self._doubt, _Doubt.GRAVE if outage else _Doubt.SLIGHT)
         self._must_list |= self._gap is not None
+        if is_from_the_future(error):
+            status, self._trust_versions = 410, False
         unreadable = isinstance(error, BadReply) or (opened_at is not None and status not in (None, 429))
         if status == 410 or unreadable:
             cursor, times = self._broke_at

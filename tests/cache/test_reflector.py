@@ -125,12 +125,22 @@ def test_a_bookmark_moves_the_watch_on_and_reaches_no_handler(watching, proxy, c
 
 
 @pytest.mark.parametrize("as_event", [True, False])
-def test_an_expired_version_is_never_tried_again(watching, proxy, client, namespace, as_event):
+@pytest.mark.parametrize(
+    "status",
+    [
+        {"kind": "Status", "code": 410, "reason": "Expired"},
+        {"kind": "Status", "code": 504, "details": {"causes": [{"reason": "ResourceVersionTooLarge"}]}},
+    ],
+    ids=["expired", "too large"],
+)
+def test_a_version_that_the_server_lacks_is_never_tried_again(
+    watching, proxy, client, namespace, status, as_event
+):
     _, recorder = watching()
-    expired = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "reason": "Expired"}}
     proxy.silence_watches()
     client.create(config_map("a", namespace))
-    proxy.fail_next(200, match=is_watch, body=expired) if as_event else proxy.fail_next(410, match=is_watch)
+    code, body = (200, {"type": "ERROR", "object": status}) if as_event else (status["code"], status)
+    proxy.fail_next(code, match=is_watch, body=body)
 
     proxy.cut()
 
