@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import statistics
 import sys
 from pathlib import Path
@@ -24,14 +25,23 @@ def draw(raw: Path, image: Path) -> None:
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.tick_params(left=False, bottom=False, labelbottom=False)
         samples = tables[part]["rows"][key]["samples"] if part in tables else {}
-        for name in sorted(samples, key=lambda name: -statistics.median(samples[name])):
+        names = sorted(samples, key=lambda name: -statistics.median(samples[name]))
+        # One bar that is far longer than the rest would flatten them, so it is cut.
+        limit = 1.4 * max(samples[names[1]]) if len(names) > 1 else math.inf
+        for name in names:
             median, least, most = statistics.median(samples[name]), min(samples[name]), max(samples[name])
             colour = "#1f6feb" if name == "kube-informer" else "#afb8c1"
-            axes.barh(name, median, xerr=[[median - least], [most - median]], color=colour, ecolor="#57606a")
+            if median > 2 * limit:
+                most = limit
+                axes.barh(name, limit, color=colour, hatch="//", edgecolor="white")
+            else:
+                spread = [[median - least], [most - median]]
+                axes.barh(name, median, xerr=spread, color=colour, ecolor="#57606a")
             text = f"{median:,.0f}" if median >= 100 else f"{median:.3g}"
             axes.annotate(text, (most, name), xytext=(4, 0), textcoords="offset points", va="center")
         axes.margins(x=0.15)
-    figure.supxlabel("Shorter is better. Bars are medians, and lines the range of the rounds.", fontsize=9)
+    note = "Shorter is better. Bars are medians, lines the range of the rounds. A striped bar is cut short."
+    figure.supxlabel(note, fontsize=9)
     figure.savefig(image, dpi=110)
 
 
