@@ -158,3 +158,12 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(programs, "find_spec", lambda name: None)
     with pytest.raises(ConfigError, match=r"kube-informer\[testing\]"):
         ControlPlane().start()
+
+
+def test_only_the_secure_port_is_open(real_cluster):
+    running = real_cluster._running
+    processes = [psutil.Process(each.pid) for each in (running.apiserver._process, running.controllers)]
+
+    listening = [each.laddr for p in processes for each in p.net_connections() if each.status == "LISTEN"]
+
+    assert listening == [("127.0.0.1", urlsplit(real_cluster.url).port)]

@@ -71,7 +71,10 @@ class ApiServer:
         if "ServiceAccount" not in given:
             # No controller makes the default ServiceAccount that this plugin wants for every Pod.
             flags.append("--disable-admission-plugins=ServiceAccount")
-        if programs.version(self._program) >= (1, 27):
+        version = programs.version(self._program)
+        if () < version < (1, 20):
+            flags.append("--insecure-port=0")  # These also serve port 8080, with no login.
+        if version >= (1, 27):
             # Without it, one open watch holds up a clean exit for a minute.
             flags.append("--shutdown-watch-termination-grace-period=2s")
             # With an older etcd this gate breaks even plain watches that name no resourceVersion.

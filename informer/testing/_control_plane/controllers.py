@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from pathlib import Path
 
+from informer.testing._control_plane import programs
 from informer.testing._control_plane.apiserver import ApiServer
 from informer.testing._control_plane.processes import Process, Supervisor
 
@@ -21,6 +22,8 @@ def start_controllers(program: Path, supervisor: Supervisor, apiserver: ApiServe
         "--kube-api-qps=500",
         "--kube-api-burst=1000",
     ]
+    if () < programs.version(program) < (1, 22):
+        flags.append("--port=0")  # These also serve a fixed port, on every interface.
     process = supervisor.spawn(program, flags)
     absent_owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": "absent", "uid": str(uuid.uuid4())}
     probe = {"metadata": {"generateName": "collector-probe-", "ownerReferences": [absent_owner]}}
