@@ -24,30 +24,29 @@ def sockets_to(server):
 @pytest.mark.parametrize("doing", ["watching", "waiting for headers", "backing off"])
 def test_stop_leaves_no_thread_and_no_socket_even_while_requests_hang(proxy, namespace, doing):
     # Every timeout is beyond the test's own, so only an interrupted request lets it end.
-    factory = InformerFactory(proxy.client, watch_timeout=3000)
     timings = {"lease_duration": 3000, "renew_deadline": 2000, "retry_period": 0.05}
-    elector = LeaderElector("lease", namespace=namespace, client=proxy.client, **timings)
-    informer = factory.informer("configmaps", namespace=namespace)
-    informer.add_handler(Recorder(), leader=elector)
-    elector.start()
-    assert elector.wait_until_leader(20)
-    informer.wait_for_sync()
-    if doing == "waiting for headers":
-        proxy.partition()
-        sent = len(proxy.requests)
-        informer.relist()
-        eventually(lambda: any("configmaps" in each.path for each in proxy.requests[sent:]))
-    elif doing == "backing off":
-        proxy.fail_next(
-            429, match=lambda request: "configmaps" in request.path, headers={"Retry-After": "300"}
-        )
-        informer.relist()
-        eventually(lambda: informer.status.state == "retrying")
+    with (
+        InformerFactory(proxy.client, watch_timeout=3000) as factory,
+        LeaderElector("lease", namespace=namespace, client=proxy.client, **timings) as elector,
+    ):
+        informer = factory.informer("configmaps", namespace=namespace)
+        # Until the replay, the catch-up's list may be under way, and a relist would wait behind it.
+        informer.add_handler(Recorder(), leader=elector).wait_for_sync()
+        if doing == "waiting for headers":
+            proxy.partition()
+            sent = len(proxy.requests)
+            informer.relist()
+            eventually(lambda: any("configmaps" in each.path for each in proxy.requests[sent:]))
+        elif doing == "backing off":
+            wait = {"Retry-After": "300"}
+            proxy.fail_next(429, match=lambda request: "configmaps" in request.path, headers=wait)
+            informer.relist()
+            eventually(lambda: informer.status.state == "retrying")
 
-    for part in (elector, factory, elector, factory):
-        part.stop(timeout=None)
+        for part in (elector, factory, elector, factory):
+            part.stop(timeout=None)
 
-    assert our_threads() == [] and sockets_to(proxy) == []
+        assert our_threads() == [] and sockets_to(proxy) == []
 
 
 def test_two_hundred_watches_leave_threads_and_sockets_flat(fake_cluster, client, config_maps):
