@@ -15,7 +15,7 @@ from informer._api.reader import ObjectReader
 from informer._api.retry import retry_after, with_retries
 from informer._api.transport import Transport
 from informer._model import checks, rawjson
-from informer._model.body import Body, Reference, spelling_of, wire_dict
+from informer._model.body import Body, as_object, spelling_of, wire_dict
 from informer._model.errors import ApiError, Conflict, NotFound, Unreachable
 from informer._model.names import path_segment
 from informer._model.object import Object, PartialMetadata, ends_deletion, to_wire_json
@@ -222,11 +222,9 @@ class Client:
     def __repr__(self) -> str:
         return f"<Client {self._transport.host}>"
 
-    # A controller's client overrides the next two, to fence its writes and to follow them into the cache.
+    # A controller's client overrides these two and _write, to fence its writes and keep track of them.
 
-    def _request(
-        self, method: str, resource: Resource, path: str, body: bytes | None, **options: Any
-    ) -> bytes:
+    def _request(self, method: str, path: str, body: bytes | None, **options: Any) -> bytes:
         return self._transport.request(method, path, body=body, cancel=self._cancel, **options)
 
     def _wrote(self, resource: Resource, obj: Object, *, gone: bool = False) -> None:
@@ -252,7 +250,8 @@ class Client:
     def _locate(
         self, body: Body, if_unchanged: bool, subresource: str | None = None
     ) -> tuple[Resource, Object, str]:
-        spelling, obj = Reference.of(body)
+        obj = as_object(body)
+        spelling = spelling_of(body, obj.api_version, obj.kind)
         if if_unchanged and not obj.resource_version:
             raise ValueError("if_unchanged needs an object with a resourceVersion: read it first")
         resource = self._resolve(spelling)
@@ -321,7 +320,7 @@ class Client:
             )
 
         reply = with_retries(
-            lambda: self._request(method, resource, path, text, **options),
+            lambda: self._request(method, path, text, **options),
             when=was_turned_away,
             tries=5,
             cancel=self._cancel,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from informer._api.collection import Collection
 from informer._cache.indexer import Change
 from informer._model.errors import ApiError
-from informer._model.names import is_at_least, is_before, object_key
+from informer._model.names import is_at_least, is_before, object_key, version_order
 from informer._model.object import Head, Object, read_head
 from informer._model.rawjson import Members
 from informer._model.resource import Resource, url_path
@@ -77,7 +77,7 @@ def went_back(
     It would accept a watch from there all the same. If it has already counted past `cursor` again, the
     newest cached object is the witness: in the same history, the server had that very object at `cursor`.
     """
-    witness = max(cached(), key=lambda obj: (len(obj._version), obj._version), default=None)
+    witness = max(cached(), key=lambda obj: version_order(obj._version), default=None)
     if witness is not None:
         by_name = str(FieldRequirement("metadata.name", True, witness.name))
         selector = ",".join(filter(None, [collection.query.get("fieldSelector"), by_name]))

@@ -18,7 +18,7 @@ from informer._cache.waiting import Default, Demand, Timeout
 from informer._model import checks
 from informer._model.body import Body, as_object
 from informer._model.errors import Forbidden, UnknownResource
-from informer._model.names import is_at_least, object_key
+from informer._model.names import is_at_least, object_key, version_order
 from informer._model.object import Object, ends_deletion
 from informer._model.resource import Resource
 
@@ -66,7 +66,7 @@ class Informer(CacheView):
         return InformerStatus(
             State.STOPPED if self._stopped else state,
             error,
-            min(versions, key=lambda version: (len(version), version)) or None,
+            min(versions, key=version_order) or None,
             monotonic() - min(each.contact_at for each in reflectors),
         )
 

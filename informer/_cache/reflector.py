@@ -70,6 +70,7 @@ class Reflector:
         self.cursor: str | None = None  # the cache shows every write up to this resourceVersion
         self.listed = False
         self.lists = 0
+        self.just_listed = False  # until a watch after the list has been healthy
         self.received = 0  # of the latest list, so far
         self.contact_at = time.monotonic()
         self.faults = Faults("the informer's list or watch", Backoff(), quiet=owner._quiet)
@@ -84,7 +85,6 @@ class Reflector:
         self._reader: ObjectReader | None = None
         self._absent_since = None if owner._kind.resource else time.monotonic()
         self._must_list = True
-        self._list_version: str | None = None  # until a watch from it has been healthy
         self._trust_versions = True
         self._page_size: int | None = owner._settings.page_size
         self._doubt = _Doubt.NONE
@@ -215,7 +215,7 @@ class Reflector:
         self.cursor, self.listed = version, True
         self._note_live()
         self.lists += 1
-        self._list_version = version
+        self.just_listed = True
         self._relists_done, self._catch_ups_done = asked
         self._must_list, self._trust_versions, self._doubt = False, True, _Doubt.NONE
         self._owner._kind.listed()
@@ -306,7 +306,7 @@ class Reflector:
             # The same event would break the next watch too; a list steps over it.
             self._must_list |= status == 410 or times >= 3
         if status == 410:
-            return self._list_version is None  # if even a fresh list has expired, do not list in a loop
+            return not self.just_listed  # if even a fresh list has expired, do not list in a loop
         if status is None and not unreadable and healthy:
             self._client._transport.close_idle()
             return True
@@ -347,7 +347,7 @@ class Reflector:
         return self._live_at
 
     def _recover(self) -> None:
-        self._list_version = None
+        self.just_listed = False
         if self.faults.count:
             self.faults.recovered(**self._log_fields())
 

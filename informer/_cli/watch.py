@@ -108,7 +108,7 @@ class _Faults:
                 terminal.tell(f"Watching {informer._describe()} again.")
 
     def _never_watched(self) -> bool:
-        return all(each.lists == 1 and each._list_version for each in self._informer._reflectors.values())
+        return all(each.lists == 1 and each.just_listed for each in self._informer._reflectors.values())
 
     def _report(self, state: State, message: str) -> None:
         if state is not self._reported:

@@ -20,9 +20,8 @@ from informer._model import checks
 from informer._model.body import Body, as_object
 from informer._model.delta import Delta
 from informer._model.errors import SyncError
-from informer._model.names import object_key
+from informer._model.names import object_key, split_api_version
 from informer._model.object import Object
-from informer._model.resource import split_api_version
 
 
 class Controller:

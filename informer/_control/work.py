@@ -46,15 +46,13 @@ class WorkClient(Client):
         work = current_work.get()
         return self._running() if work is None else [work]
 
-    def _request(
-        self, method: str, resource: Resource, path: str, body: bytes | None, **options: Any
-    ) -> bytes:
+    def _request(self, method: str, path: str, body: bytes | None, **options: Any) -> bytes:
         for work in self._works() if method != "GET" else ():
             if work.term is not None and not work.term.active:
                 raise NotLeader(
                     f"{method} {path} was not sent: leadership was lost while reconciling {work.key}"
                 )
-        return super()._request(method, resource, path, body, **options)
+        return super()._request(method, path, body, **options)
 
     def _write(
         self, method: str, resource: Resource, path: str, body: Any, *args: Any, **options: Any

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from informer._model import official, rawjson
 from informer._model.object import Object, to_wire_json
@@ -19,10 +19,10 @@ class Model(Protocol):
 Body: TypeAlias = Mapping[str, Any] | Model
 
 
-def wire_dict(body: Body, *, partial: bool = False) -> dict[str, Any]:
+def wire_dict(body: Body) -> dict[str, Any]:
     """A private copy in wire spelling, which always has `metadata`."""
     if isinstance(body, Object):
-        return body.to_dict(partial=partial)
+        return body.to_dict()
     if not isinstance(body, Mapping) and not official.is_model(type(body)):
         raise TypeError(f"expected an Object, a dict or an official model, not {type(body).__name__}")
     copy: dict[str, Any] = rawjson.decode(to_wire_json(body))
@@ -41,15 +41,3 @@ def spelling_of(body: Body, api_version: str | None, kind: str | None) -> Spelli
     if official.is_model(type(body)):  # the official client leaves both unset on the items of a list
         return Spelling.of(type(body))
     raise ValueError("the object needs 'apiVersion' and 'kind', in that spelling")
-
-
-class Reference(NamedTuple):
-    """Which object a body means, without its contents."""
-
-    spelling: Spelling
-    obj: Object
-
-    @classmethod
-    def of(cls, body: Body) -> Reference:
-        obj = as_object(body)
-        return cls(spelling_of(body, obj.api_version, obj.kind), obj)

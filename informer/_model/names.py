@@ -46,12 +46,22 @@ def object_key(namespace: str | None, name: str) -> str:
     return f"{namespace}/{name}" if namespace else name
 
 
+def split_api_version(api_version: str) -> tuple[str, str]:
+    group, _, version = api_version.rpartition("/")
+    return group, version
+
+
+def version_order(version: str) -> tuple[int, str]:
+    """A key that sorts resourceVersions as the numbers that they are."""
+    return len(version), version
+
+
 def is_at_least(version: str | None, other: str) -> bool:
     """Whether one resourceVersion is `other` or later. Those that are not numbers have no order."""
     if version is None:
         return False
     if version.isdecimal() and other.isdecimal():
-        return (len(version), version) >= (len(other), other)
+        return version_order(version) >= version_order(other)
     return version == other
 
 

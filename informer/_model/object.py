@@ -11,6 +11,7 @@ import msgspec
 
 from informer._model import official, rawjson
 from informer._model.compression import Codec, Packer
+from informer._model.names import split_api_version
 from informer._model.paths import MISSING, FieldPath, compile_path
 from informer._model.rawjson import Malformed, Members
 from informer._model.readonly import ReadOnlyDict, ReadOnlyList
@@ -44,7 +45,7 @@ class ObjectType(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def object_type(api_version: str, kind: str, extent: Extent) -> ObjectType:
-    return ObjectType(api_version, kind, extent, (api_version.rpartition("/")[0], kind))
+    return ObjectType(api_version, kind, extent, (split_api_version(api_version)[0], kind))
 
 
 class PartialMetadata(dict[str, Any]):

@@ -9,6 +9,8 @@ from typing import Any
 
 import msgspec
 
+from informer._model.names import split_api_version
+
 _MODEL_NAME = re.compile(r"(?P<prefix>[A-Z][a-z]+)?(?P<version>V\d+(?:(?:alpha|beta)\d+)?)(?P<kind>[A-Z]\w*)")
 
 
@@ -31,7 +33,7 @@ def kind_of_model(cls: type) -> tuple[str, str, str]:
 def model_for(api_version: str, kind: str) -> type:
     from kubernetes.client import models
 
-    group, _, version = api_version.rpartition("/")
+    group, version = split_api_version(api_version)
     name = f"{version.capitalize()}{kind}"
     prefix = (group or "core").partition(".")[0].capitalize()
     found: type | None = getattr(models, prefix + name, None) or getattr(models, name, None)

@@ -6,7 +6,7 @@ import re
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TypeAlias
 
-from informer._model.names import check_namespace, is_subdomain, path_segment
+from informer._model.names import check_namespace, is_subdomain, path_segment, split_api_version
 from informer._model.official import is_built_in_group, kind_of_model
 
 
@@ -60,11 +60,6 @@ def url_path(
     if subresource is not None:
         parts.append(path_segment(subresource, "subresource"))
     return "/".join(parts)
-
-
-def split_api_version(api_version: str) -> tuple[str, str]:
-    group, _, version = api_version.rpartition("/")
-    return group, version
 
 
 @dataclass(frozen=True)

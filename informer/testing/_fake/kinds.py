@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from informer._model.names import split_api_version
 from informer.testing._fake.documents import Document
 
 
@@ -68,7 +69,7 @@ def _kind(
     select: str = "",
     **traits: Any,
 ) -> Kind:
-    group, _, version = api_version.rpartition("/")
+    group, version = split_api_version(api_version)
     labels = (entry.partition("=") for entry in select.split())
     return Kind(
         group,
