@@ -11,21 +11,19 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from informer import finalizers as finalizers
     from informer import predicates as predicates
-    from informer._api.client import Client
-    from informer._cache.factory import InformerFactory
-    from informer._cache.handlers import AsyncEventHandler, EventHandler
-    from informer._cache.informer import Informer
-    from informer._cache.informer_set import InformerSet
-    from informer._cache.kind_choice import EVERYTHING
-    from informer._cache.leadership import Leadership, Term
-    from informer._cache.status import InformerStatus, State
-    from informer._cache.stream import DeltaStream
-    from informer._cache.subscription import Subscription
-    from informer._control.controller import Controller
-    from informer._control.election import LeaderElector
-    from informer._control.reconciler import Requeue
-    from informer._control.run import run, run_async
-    from informer._control.workqueue import WorkQueue
+    from informer._client.client import Client
+    from informer._controller.controller import Controller
+    from informer._controller.reconciler import Requeue
+    from informer._controller.workqueue import WorkQueue
+    from informer._delivery.handlers import AsyncEventHandler, EventHandler
+    from informer._delivery.stream import DeltaStream
+    from informer._delivery.subscription import Subscription
+    from informer._election.elector import LeaderElector
+    from informer._informers.factory import InformerFactory
+    from informer._informers.informer import Informer
+    from informer._informers.informer_set import InformerSet
+    from informer._informers.kind_choice import EVERYTHING
+    from informer._manager.run import run, run_async
     from informer._model.conditions import set_condition
     from informer._model.delta import Cause, Delta, DeltaType
     from informer._model.errors import (
@@ -44,23 +42,25 @@ if TYPE_CHECKING:
     from informer._model.object import Object
     from informer._model.ownership import adopt
     from informer._model.resource import Resource
+    from informer._runtime.term import Leadership, Term
+    from informer._watch.status import InformerStatus, State
 else:
     _HOMES = {
-        "_api.client": "Client",
-        "_cache.factory": "InformerFactory",
-        "_cache.handlers": "AsyncEventHandler EventHandler",
-        "_cache.informer": "Informer",
-        "_cache.informer_set": "InformerSet",
-        "_cache.kind_choice": "EVERYTHING",
-        "_cache.leadership": "Leadership Term",
-        "_cache.status": "InformerStatus State",
-        "_cache.stream": "DeltaStream",
-        "_cache.subscription": "Subscription",
-        "_control.controller": "Controller",
-        "_control.reconciler": "Requeue",
-        "_control.election": "LeaderElector",
-        "_control.run": "run run_async",
-        "_control.workqueue": "WorkQueue",
+        "_client.client": "Client",
+        "_informers.factory": "InformerFactory",
+        "_delivery.handlers": "AsyncEventHandler EventHandler",
+        "_informers.informer": "Informer",
+        "_informers.informer_set": "InformerSet",
+        "_informers.kind_choice": "EVERYTHING",
+        "_runtime.term": "Leadership Term",
+        "_watch.status": "InformerStatus State",
+        "_delivery.stream": "DeltaStream",
+        "_delivery.subscription": "Subscription",
+        "_controller.controller": "Controller",
+        "_controller.reconciler": "Requeue",
+        "_election.elector": "LeaderElector",
+        "_manager.run": "run run_async",
+        "_controller.workqueue": "WorkQueue",
         "_model.conditions": "set_condition",
         "_model.delta": "Cause Delta DeltaType",
         "_model.errors": "AlreadyExists ApiError ConfigError Conflict Forbidden InformerError NotFound "

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from datetime import UTC, datetime
 
-from informer._api import finalizer_patch as _patch
-from informer._api.client import ApiClient, Client
-from informer._api.client import as_client as _as_client
-from informer._api.reader import ObjectReader as _ObjectReader
+from informer._client import finalizer_patch as _patch
+from informer._client.client import ApiClient, Client
+from informer._client.client import as_client as _as_client
+from informer._client.reader import ObjectReader as _ObjectReader
 from informer._model import checks as _checks
 from informer._model.body import Body
 from informer._model.body import as_object as _as_object
 from informer._model.errors import ApiError, NotFound
-from informer._model.log import log as _log
 from informer._model.object import Object
 from informer._model.object import ends_deletion as _ends_deletion
 from informer._model.selection import Selection as _Selection
+from informer._runtime.log import log as _log
 
 __all__ = ["add", "find_stuck", "remove"]
 
@@ -67,12 +67,12 @@ def find_stuck(
     """
     _checks.seconds("older_than", older_than, zero=True)
     selection, api = _Selection.of(namespace, None, None), _as_client(client)
-    catalog, now = api._discovery.refresh(), datetime.now(UTC)
+    mapper, now = api._discovery.refresh(), datetime.now(UTC)
     stuck: dict[str, Object] = {}  # by UID, as Events are served in two groups
     failures: dict[str, ApiError] = {}
     kinds = [
         each
-        for each in catalog.preferred().values()
+        for each in mapper.preferred().values()
         if "list" in each.verbs and (each.namespaced or not namespace)
     ]
     for resource in kinds:
@@ -90,7 +90,7 @@ def find_stuck(
                 stuck.setdefault(obj.uid, obj)
     if failures and len(failures) == len(kinds):
         raise next(iter(failures.values()))
-    if unread := [*failures, *(f"{group}/{version}" for group, version in catalog.unknown)]:
+    if unread := [*failures, *(f"{group}/{version}" for group, version in mapper.unknown)]:
         _log.warning("some kinds could not be searched for stuck objects", kinds=",".join(unread))
     return sorted(stuck.values(), key=lambda obj: (_deleted_at(obj), obj.kind, obj.key))
 

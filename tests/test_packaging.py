@@ -52,7 +52,7 @@ def imported(files):
 
 
 def test_the_library_imports_only_what_it_declares():
-    testing, metrics = sources("informer/testing"), [ROOT / "informer/_control/metrics.py"]
+    testing, metrics = sources("informer/testing"), [ROOT / "informer/_manager/metrics.py"]
 
     assert imported(set(sources("informer")) - {*testing, *metrics}) - declared() == set()
     assert imported(metrics) - declared("metrics") == set()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from informer._api.client import Client
 from informer._cli.arguments import Options
+from informer._client.client import Client
 
 
 def connect(options: Options) -> Client:

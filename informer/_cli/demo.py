@@ -7,12 +7,12 @@ import queue
 import time
 from contextlib import ExitStack
 
-from informer._api.client import Client
-from informer._cache.factory import InformerFactory
 from informer._cli import terminal
 from informer._cli.arguments import Options
 from informer._cli.delta_format import type_column
-from informer._control.election import LeaderElector
+from informer._client.client import Client
+from informer._election.elector import LeaderElector
+from informer._informers.factory import InformerFactory
 from informer._model.delta import Delta
 from informer._model.errors import InformerError
 from informer._model.object import Object

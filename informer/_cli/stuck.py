@@ -8,10 +8,10 @@ import sys
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from informer._api.client import Client
 from informer._cli import terminal
 from informer._cli.arguments import SECONDS_IN, Options
 from informer._cli.connection import connect, namespace_of
+from informer._client.client import Client
 from informer._model.errors import ApiError, Forbidden, NotFound
 from informer._model.object import Object
 from informer._model.selection import Selection

@@ -8,18 +8,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from informer._api.client import Client
-from informer._api.retry import is_passing
-from informer._cache.factory import InformerFactory
-from informer._cache.informer import Informer
-from informer._cache.status import State
 from informer._cli import terminal
 from informer._cli.arguments import Options
 from informer._cli.connection import connect, namespace_of
 from informer._cli.delta_format import as_json, as_text
+from informer._client.client import Client
+from informer._informers.factory import InformerFactory
+from informer._informers.informer import Informer
 from informer._model.delta import Delta
 from informer._model.errors import ApiError, Forbidden, NotFound, SyncError
-from informer._model.resource import Resource, Spelling
+from informer._model.resource import Resource, ResourceName
+from informer._runtime.retry import is_passing
+from informer._watch.status import State
 
 _TICK = 0.1
 _LONG_SYNC = 0.5
@@ -27,7 +27,7 @@ _LASTING_FAULT = 2.0
 
 
 def run(options: Options) -> int:
-    spelling, client = Spelling.of(options.resource), connect(options)
+    spelling, client = ResourceName.of(options.resource), connect(options)
     namespaced = _resolve(client, spelling).namespaced
     # The library's warnings are for a log. _Faults says the same to a person, and knows when to give up.
     with terminal.library_log(logging.ERROR), InformerFactory(client) as factory:
@@ -43,7 +43,7 @@ def run(options: Options) -> int:
     return 0
 
 
-def _resolve(client: Client, spelling: Spelling) -> Resource:
+def _resolve(client: Client, spelling: ResourceName) -> Resource:
     with suppress(ApiError):  # that is tried again below, but a server that does not answer gets one try
         client._discovery.refresh()
     return client._discovery.resolve(spelling)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 
 from informer._model import official, rawjson
 from informer._model.object import Object, to_wire_json
-from informer._model.resource import Spelling
+from informer._model.resource import ResourceName
 
 
 class Model(Protocol):
@@ -35,9 +35,9 @@ def as_object(body: Body) -> Object:
     return body if isinstance(body, Object) else Object.from_dict(wire_dict(body))
 
 
-def spelling_of(body: Body, api_version: str | None, kind: str | None) -> Spelling:
+def spelling_of(body: Body, api_version: str | None, kind: str | None) -> ResourceName:
     if api_version and kind:
-        return Spelling.of_kind(api_version, kind)
+        return ResourceName.of_kind(api_version, kind)
     if official.is_model(type(body)):  # the official client leaves both unset on the items of a list
-        return Spelling.of(type(body))
+        return ResourceName.of(type(body))
     raise ValueError("the object needs 'apiVersion' and 'kind', in that spelling")

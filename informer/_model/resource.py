@@ -63,7 +63,7 @@ def url_path(
 
 
 @dataclass(frozen=True)
-class Spelling:
+class ResourceName:
     """What a caller wrote to name a kind. It may name none, or several, of those that a cluster has."""
 
     name: str
@@ -71,7 +71,7 @@ class Spelling:
     model_prefix: str | None = None  # set for a model class, whose name has only a hint of its group
 
     @classmethod
-    def of(cls, resource: ResourceLike) -> Spelling:
+    def of(cls, resource: ResourceLike) -> ResourceName:
         if isinstance(resource, Resource):
             return cls(resource.plural, f"{resource.version}.{resource.group}")
         if isinstance(resource, type):
@@ -90,7 +90,7 @@ class Spelling:
         return cls(name, qualifier if dot else None)
 
     @classmethod
-    def of_kind(cls, api_version: str, kind: str) -> Spelling:
+    def of_kind(cls, api_version: str, kind: str) -> ResourceName:
         group, version = split_api_version(api_version)
         return cls(kind.lower(), f"{version}.{group}")
 

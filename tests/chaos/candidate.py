@@ -6,7 +6,7 @@ import time
 from datetime import datetime
 
 from informer import Client, EventHandler, InformerFactory, LeaderElector
-from informer._control import lease
+from informer._election import lease
 
 
 def skew_wall_clock(seconds):

@@ -108,7 +108,7 @@ def test_no_kubeconfig_is_one_line(informer, command):
 def test_a_server_that_does_not_answer_is_one_line(
     informer, fake_cluster, tmp_path, monkeypatch, command, listening
 ):
-    monkeypatch.setattr("informer._api.discovery._TIMEOUT", 0.1)
+    monkeypatch.setattr("informer._client.discovery._TIMEOUT", 0.1)
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         if listening:

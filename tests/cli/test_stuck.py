@@ -6,7 +6,7 @@ import os
 import pytest
 
 from informer._cli.stuck import _age
-from tests.kinds.helpers import Account
+from tests.support.kinds import Account
 from tests.support.objects import config_map, new_namespace
 from tests.support.waiting import eventually
 

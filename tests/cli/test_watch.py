@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.kinds.helpers import Account, filled, uninstall
+from tests.support.kinds import Account, filled, uninstall
 from tests.support.objects import Gate, config_map, new_namespace
 from tests.support.proxy import FaultProxy
 

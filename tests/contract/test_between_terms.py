@@ -4,7 +4,7 @@ import time
 from types import SimpleNamespace
 
 from informer import InformerFactory, LeaderElector
-from informer._cache import recent_deletes
+from informer._delivery import recent_deletes
 from tests.support.objects import Gate, ManualLeadership, Recorder, config_map
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 )
 
 from informer import InformerFactory, predicates
-from informer._api.retry import Backoff
+from informer._runtime.retry import Backoff
 from tests.contract.witness import Model, Witness, is_red
 from tests.support.objects import ManualLeadership, config_map, new_namespace
 from tests.support.proxy import FaultProxy

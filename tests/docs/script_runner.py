@@ -6,8 +6,8 @@ import signal
 import sys
 
 from informer import Subscription
-from informer._control import health
-from informer._control.run import _Process
+from informer._manager import health
+from informer._manager.run import _Process
 
 is_serving, serve = _Process.is_serving, health.serve
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.kinds.helpers import filled, own_label, uninstall
+from tests.support.kinds import filled, own_label, uninstall
 from tests.support.objects import Widgets, config_map
 from tests.support.waiting import eventually
 

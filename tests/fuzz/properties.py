@@ -6,7 +6,7 @@ import json
 
 import msgspec
 
-from informer._api.collection import frame_events
+from informer._client.lister_watcher import frame_events
 from informer._model import rawjson
 from informer._model.paths import MISSING, compile_path
 from informer._model.rawjson import Malformed

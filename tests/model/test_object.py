@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from informer import Object, Resource
-from informer._api.reader import ObjectReader
+from informer._client.reader import ObjectReader
 from informer._model import rawjson
 
 PODS = Resource("", "v1", "pods", "Pod")

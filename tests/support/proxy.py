@@ -109,7 +109,7 @@ class FaultProxy:
 
     @functools.cached_property
     def client(self):
-        from informer._api.client import Client
+        from informer._client.client import Client
 
         return Client(self.api_client)
 

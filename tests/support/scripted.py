@@ -11,8 +11,8 @@ import threading
 
 import yaml
 
-from informer._api.login import kubeconfig_login
-from informer._api.transport import Transport
+from informer._auth.login import kubeconfig_login
+from informer._http.transport import Transport
 
 TOKEN = "hush-hush-token"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"

@@ -42,7 +42,7 @@ def test_without_the_extra_only_tests_of_the_real_cluster_are_affected(pytester,
 def test_every_way_to_the_default_client_leads_to_the_fixture(cluster):
     from kubernetes import client, config
 
-    from informer._api.client import Client
+    from informer._client.client import Client
 
     assert client.CoreV1Api().api_client.configuration.host == cluster.url
     assert config.new_client_from_config().configuration.host == cluster.url

@@ -20,7 +20,7 @@ from informer.testing._control_plane.processes import Process, Supervisor, clean
 if TYPE_CHECKING:
     from kubernetes.client import ApiClient
 
-    from informer._api.client import Client
+    from informer._client.client import Client
 
 _TOKEN_LIFETIME = 24 * 3600  # Longer than any test run.
 
@@ -133,7 +133,7 @@ class ControlPlane:
         """An administrator's Client."""
         state = self._running
         if state.client is None:
-            from informer._api.client import Client
+            from informer._client.client import Client
 
             state.client = Client(self.api_client)
         return state.client

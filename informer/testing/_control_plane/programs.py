@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from informer._model.errors import ConfigError
-from informer._model.log import log
+from informer._runtime.log import log
 from informer.testing._control_plane import installer
 
 KUBERNETES_VERSION = "1.34.3"

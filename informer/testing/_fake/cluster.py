@@ -20,7 +20,7 @@ from informer.testing._fake.server import Server
 from informer.testing._fake.status import Failure
 
 if TYPE_CHECKING:
-    from informer._api.client import Client
+    from informer._client.client import Client
 
 
 class FakeCluster:
@@ -107,7 +107,7 @@ class FakeCluster:
         """A `Client` of this library."""
         with self._lock:
             if self._client is None:
-                from informer._api.client import Client
+                from informer._client.client import Client
 
                 self._client = Client(self.api_client)
                 self._cleanup.callback(self._client._transport.close_idle)

@@ -1,0 +1,1 @@
+"""Finding the cluster, and credentials for it that stay fresh."""

@@ -1,0 +1,252 @@
+"""The three places that credentials come from: a kubeconfig, a service account, the user's own code."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import math
+import os
+import threading
+from contextlib import suppress
+from typing import Any
+
+from informer._auth.address import plain_url
+from informer._auth.credentials import (
+    Credentials,
+    CredentialSource,
+    Stamp,
+    monotonic_expiry,
+    read_token,
+    stamp,
+)
+from informer._auth.kubeconfig import Context, Entry
+from informer._auth.oidc import Oidc
+from informer._auth.plugin import Issued, Plugin
+from informer._model.errors import ConfigError
+from informer._runtime.deadline import Deadline
+from informer._runtime.log import log
+
+_TLS_KEYS = ("certificate-authority", "client-certificate", "client-key")
+
+# Guards the kubernetes package's files of inline certificates: it hands one out before it has filled it.
+_temp_files_lock = threading.Lock()
+
+
+class ConfigurationSource(CredentialSource):
+    """A Configuration that the user fills in. Like the kubernetes package, we consult it for each request."""
+
+    def __init__(self, configuration: Any) -> None:
+        self._configuration = configuration
+
+    def fetch(self, deadline: Deadline, *, refused: bool) -> Credentials:
+        configuration = self._configuration
+        try:
+            values = [setting["value"] for setting in configuration.auth_settings().values()]
+        except Exception as error:
+            raise ConfigError(
+                f"The Configuration's refresh_api_key_hook raised {type(error).__name__}. "
+                "Call its auth_settings() to see the whole error."
+            ) from None
+        paths = (configuration.ssl_ca_cert, configuration.cert_file, configuration.key_file)
+        ca_file, cert_file, key_file = (path and os.fspath(path) for path in paths)
+        authorization = next((value.strip() for value in values if value), None)
+        return Credentials(authorization, ca_file, cert_file, key_file, expires=-math.inf)
+
+
+class ServiceAccountSource(CredentialSource):
+    """A token file that the kubelet replaces."""
+
+    def __init__(self, token_file: str, configuration: Any) -> None:
+        self._token_file = token_file
+        self._tls_files = (configuration.ssl_ca_cert, configuration.cert_file, configuration.key_file)
+        self._token = ""
+
+    def fetch(self, deadline: Deadline, *, refused: bool) -> Credentials:
+        files = {self._token_file: stamp(self._token_file)}
+        self._token = _token_or_last(self._token_file, "" if refused else self._token)
+        return Credentials(f"Bearer {self._token}", *self._tls_files, files=files)
+
+
+class KubeconfigSource(CredentialSource):
+    """One cluster and one user, followed by name in their files, whatever becomes of the contexts.
+
+    `fixed` holds attributes of the Configuration that the user set by hand, and that must not follow.
+    """
+
+    def __init__(self, context: Context, fixed: dict[str, Any] | None = None) -> None:
+        self._cluster, self._user = context.cluster, context.user
+        self._server = plain_url(self._cluster.settings()["server"])
+        self._fixed = fixed or {}
+        self._complaint = ""
+        self._file_token = ""
+        self._plugin: Plugin | None = None
+        self._oidc = Oidc(self._user) if self._provider() == "oidc" else None
+        self._provided: dict[str, Any] | None = None
+
+    def fetch(self, deadline: Deadline, *, refused: bool) -> Credentials:
+        files = {path: stamp(path) for path in (self._cluster.path, self._user.path) if path}
+        self._reread()
+        loaded = load_settings(self._cluster, self._user)
+        for name, value in self._fixed.items():
+            setattr(loaded, name, value)
+        issued = self._issue(deadline, refused, files)
+        pem = issued.pem.path if issued.pem else None
+        return Credentials(
+            f"Bearer {issued.token}" if issued.token else self._basic(),
+            loaded.ssl_ca_cert,
+            pem or loaded.cert_file,
+            pem or loaded.key_file,
+            issued.expires,
+            files,
+            issued,
+        )
+
+    def rest(self) -> None:
+        if self._plugin is not None:
+            self._plugin.rest()
+
+    def _reread(self) -> None:
+        cluster, user = self._cluster.reread(), self._user.reread()
+        if cluster is None or user is None or (cluster, user) == (self._cluster, self._user):
+            return
+        try:
+            if plain_url(cluster.settings().get("server", "")) != self._server:
+                # The new credentials are for that server, and must not be shown to this one.
+                raise ConfigError(f"The {cluster} now names another server. Restart to follow it.")
+            load_settings(cluster, user)
+        except ConfigError as error:
+            if self._complaint != str(error):
+                self._complaint = str(error)
+                log.warning("The changed kubeconfig is ignored", server=self._server, cause=str(error))
+            return
+        self.rest()
+        self._plugin = self._provided = None
+        self._cluster, self._user, self._complaint = cluster, user, ""
+
+    def _provider(self) -> object:
+        return self._user.settings().get("auth-provider", {}).get("name")
+
+    def _issue(self, deadline: Deadline, refused: bool, files: dict[str, Stamp]) -> Issued:
+        user = self._user.settings()
+        if self._provider() == "oidc":
+            self._oidc = self._oidc or Oidc(self._user)
+            return self._oidc.issue(self._user, deadline, refused=refused)
+        if self._provider():
+            return self._issue_by_package(refused)
+        if path := user.get("tokenFile"):
+            files[path] = stamp(path)
+            last = "" if refused else self._file_token
+            self._file_token = _token_or_last(path, last or user.get("token", ""))
+            return Issued(self._file_token, None, math.inf)
+        if "exec" in user and "token" not in user:
+            self._plugin = self._plugin or Plugin(self._user, self._cluster_info())
+            return self._plugin.issue(deadline, refused=refused)
+        return Issued(user.get("token", "").strip(), None, math.inf)
+
+    def _issue_by_package(self, refused: bool) -> Issued:
+        """The gcp and azure providers, which kubectl itself has dropped for plugins."""
+        provider = self._provided = self._provided or copy.deepcopy(self._user.value["auth-provider"])
+        failure = "is not supported by this version of the kubernetes package"
+        try:
+            if refused and provider["name"] == "gcp":
+                provider.get("config", {})["expiry"] = "1970-01-01T00:00:00Z"
+            loader, _ = _load({"server": self._server}, {"auth-provider": provider})
+            if token := getattr(loader, "token", None):
+                expiry = getattr(loader, "expiry", None)
+                expires = monotonic_expiry(expiry.timestamp()) if expiry else math.inf
+                if expires_on := provider["config"].get("expires-on"):
+                    with suppress(ValueError):
+                        expires = monotonic_expiry(float(expires_on))
+                return Issued(token.removeprefix("Bearer "), None, expires)
+        except Exception as error:
+            failure = f"gave no token ({type(error).__name__})"
+        raise ConfigError(
+            f"The auth-provider {provider['name']} of the {self._user} {failure}. "
+            "Log in again, or change to the provider's exec plugin."
+        )
+
+    def _basic(self) -> str | None:
+        user = self._user.settings()
+        if "username" not in user:
+            return None
+        return "Basic " + base64.b64encode(f"{user['username']}:{user.get('password', '')}".encode()).decode()
+
+    def _cluster_info(self) -> dict[str, Any]:
+        """The cluster, as an ExecCredential describes it to a plugin."""
+        info = self._cluster.settings()
+        if path := info.pop("certificate-authority", None):
+            with suppress(OSError), open(path, "rb") as file:
+                info.setdefault("certificate-authority-data", base64.b64encode(file.read()).decode())
+        for item in info.pop("extensions", None) or ():
+            if isinstance(item, dict) and item.get("name") == "client.authentication.k8s.io/exec":
+                info["config"] = item.get("extension")
+        return info
+
+
+def load_settings(cluster: Entry, user: Entry) -> Any:
+    """A Configuration with the address and the TLS settings, and with no token."""
+    cluster_settings = cluster.settings()
+    cluster_settings["server"] = plain_url(cluster_settings.get("server", ""))
+    certificate = {key: value for key, value in user.settings().items() if key.startswith("client-")}
+    if cluster_settings["server"].startswith("https:"):
+        _check_tls_files(cluster, cluster_settings)
+        _check_tls_files(user, certificate)
+    try:
+        with _temp_files_lock:
+            _forget_lost_temp_files()
+            return _load(cluster_settings, certificate)[1]
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or type(error).__name__
+    raise ConfigError(
+        f"The certificates of the {cluster} cannot be prepared ({cause}). Inline data needs a writable "
+        "temporary directory: set TMPDIR."
+    )
+
+
+def _forget_lost_temp_files() -> None:
+    """Once a cleaner of /tmp or a forked child's exit has removed one, version 33 never writes it again."""
+    from kubernetes.config import kube_config
+
+    known = getattr(kube_config, "_temp_files", {})
+    for content, path in list(known.items()):
+        if not os.path.exists(path):
+            known.pop(content, None)
+
+
+def _check_tls_files(entry: Entry, settings: dict[str, Any]) -> None:
+    for key in _TLS_KEYS:
+        if f"{key}-data" in settings:
+            data = b""
+            with suppress(ValueError):
+                data = base64.b64decode(settings[f"{key}-data"])
+            if b"-----BEGIN" not in data:
+                raise ConfigError(f"The {key}-data of the {entry} is not base64 of PEM. Encode it again.")
+        elif key in settings and not (os.path.isfile(settings[key]) and os.access(settings[key], os.R_OK)):
+            raise ConfigError(
+                f"The {key} of the {entry} is {settings[key]}, which is missing or not readable. "
+                "A relative path starts from the kubeconfig's folder."
+            )
+
+
+def _load(cluster: dict[str, Any], user: dict[str, Any]) -> tuple[Any, Any]:
+    from kubernetes.client import Configuration
+    from kubernetes.config.kube_config import KubeConfigLoader
+
+    document = {
+        "clusters": [{"name": "only", "cluster": cluster}],
+        "users": [{"name": "only", "user": user}],
+        "contexts": [{"name": "only", "context": {"cluster": "only", "user": "only"}}],
+    }
+    loader, configuration = KubeConfigLoader(document, active_context="only"), Configuration()
+    loader.load_and_set(configuration)
+    return loader, configuration
+
+
+def _token_or_last(path: str, last: str) -> str:
+    """A file that is being rewritten is empty or missing for a moment."""
+    try:
+        return read_token(path)
+    except ConfigError:
+        if not last:
+            raise
+        return last

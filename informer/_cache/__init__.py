@@ -1,1 +1,0 @@
-"""Reflector, indexer, delta queues, subscriptions and the informers made of them."""

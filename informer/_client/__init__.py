@@ -1,0 +1,1 @@
+"""The Client, discovery, and the requests of a list and a watch."""

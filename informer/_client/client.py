@@ -1,0 +1,384 @@
+"""Client: reads and writes of single objects and lists."""
+
+from __future__ import annotations
+
+import builtins
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+from informer._auth.login import Login, api_client_login, default_login, kubeconfig_login
+from informer._client.discovery import Discovery
+from informer._client.lister_watcher import ListerWatcher
+from informer._client.reader import ObjectReader
+from informer._http.transport import Transport
+from informer._model import checks, rawjson
+from informer._model.body import Body, as_object, spelling_of, wire_dict
+from informer._model.errors import ApiError, Conflict, NotFound, Unreachable
+from informer._model.names import path_segment
+from informer._model.object import Object, PartialMetadata, ends_deletion, to_wire_json
+from informer._model.ownership import check_owners_of_cluster_scoped
+from informer._model.rawjson import Members
+from informer._model.resource import Resource, ResourceLike, ResourceName, url_path
+from informer._model.selection import Selection
+from informer._model.selectors import Selector
+from informer._runtime.cancellation import Cancellation
+from informer._runtime.retry import retry_after, with_retries
+
+ApiClient: TypeAlias = Any  # the kubernetes package's, which is not imported until it is needed
+
+_JSON = "application/json"
+_MERGE_PATCH = "application/merge-patch+json"
+_JSON_PATCH = "application/json-patch+json"
+_APPLY_PATCH = "application/apply-patch+yaml"
+_PROPAGATIONS = ("Background", "Foreground", "Orphan")
+_PAGE_SIZE = 500
+
+
+class Client:
+    """Reads and writes objects of any kind. Safe to share between threads.
+
+    With no argument it uses the configuration already loaded into the kubernetes package, else
+    `KUBECONFIG`, the Pod's service account, or `~/.kube/config`. Bodies are Objects, dicts or official
+    models. A request that the server turns away with `Retry-After` is sent again a few times.
+    """
+
+    _cancel: Cancellation | None = None
+
+    def __init__(self, api_client: ApiClient | None = None) -> None:
+        self._connect(default_login() if api_client is None else api_client_login(api_client))
+
+    @classmethod
+    def from_kubeconfig(cls, path: str | os.PathLike[str] | None = None, context: str | None = None) -> Self:
+        """Use this kubeconfig file (else `KUBECONFIG` or `~/.kube/config`) and context."""
+        client = cls.__new__(cls)
+        client._connect(kubeconfig_login(path, context))
+        return client
+
+    def _connect(self, login: Login) -> None:
+        self._login = login
+        self._transport = Transport(login)
+        self._discovery = Discovery(self._transport)
+
+    @property
+    def namespace(self) -> str:
+        """Where objects go that name no namespace: the context's or service account's, else `default`."""
+        return self._login.namespace
+
+    @property
+    def api_client(self) -> ApiClient:
+        """An `ApiClient` for the same cluster, to use with the official APIs."""
+        return self._login.api_client
+
+    def get(self, resource: ResourceLike, name: str, namespace: str | None = None) -> Object:
+        """Read one object from the server. Raises `NotFound` if there is none."""
+        path_segment(name, "name")
+        return self._get(self._resolve(ResourceName.of(resource)), name, namespace)
+
+    def list(
+        self,
+        resource: ResourceLike,
+        namespace: str | None = None,
+        *,
+        label_selector: Selector | None = None,
+        field_selector: Selector | None = None,
+    ) -> builtins.list[Object]:
+        """Read a consistent list from the server. `namespace=None` means all namespaces."""
+        selection = Selection.of(namespace, label_selector, field_selector)
+        return self._list(ObjectReader(self._resolve(ResourceName.of(resource))), selection)
+
+    def create(self, body: Body) -> Object:
+        """Create an object. Raises `AlreadyExists` if its name is taken."""
+        resource, namespace, wire = self._prepare(body, named=False)
+        return self._write("POST", resource, url_path(resource, namespace), wire)
+
+    def update(self, body: Body, *, subresource: str | None = None) -> Object:
+        """Replace an object. Raises `Conflict` if it has changed since the body's resourceVersion."""
+        if isinstance(body, dict) and isinstance(body.get("metadata"), PartialMetadata):
+            raise ValueError(
+                "this dict was made from a partial Object, and writing it back would wipe the fields that it "
+                "lacks: use patch, or update what get returns"
+            )
+        resource, namespace, wire = self._prepare(body)
+        path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
+        return self._write("PUT", resource, path, wire)
+
+    def apply(
+        self, body: Body, *, field_manager: str, force: bool = False, subresource: str | None = None
+    ) -> Object:
+        """Server-side apply. `force` takes over fields that other managers own, instead of a `Conflict`."""
+        if not isinstance(field_manager, str) or not field_manager:
+            raise ValueError("field_manager names your program, such as 'my-operator', and cannot be empty")
+        resource, namespace, wire = self._prepare(body)
+        wire["metadata"].pop("managedFields", None)
+        path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
+        query = {"fieldManager": field_manager, "force": "true" if force else "false"}
+        return self._write("PATCH", resource, path, wire, _APPLY_PATCH, query)
+
+    def patch(
+        self,
+        obj: Body,
+        patch: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        *,
+        subresource: str | None = None,
+        if_unchanged: bool = False,
+    ) -> Object:
+        """Send a merge patch (a dict) or a JSON patch (a list).
+
+        Raises `Conflict` if `obj` has a UID and its name now belongs to a successor, or with
+        `if_unchanged` if it has changed at all.
+        """
+        change = rawjson.decode(to_wire_json(patch))
+        if not isinstance(change, builtins.list) and not (
+            isinstance(change, dict) and isinstance(change.get("metadata", {}), dict)
+        ):
+            raise TypeError(
+                "a patch is a dict (merge patch) whose metadata is a dict, or a list (JSON patch)"
+            )
+        resource, target, path = self._locate(obj, if_unchanged, subresource)
+        version = target.resource_version if if_unchanged else None
+
+        def send(version: str | None) -> Object:
+            content_type = _MERGE_PATCH if isinstance(change, dict) else _JSON_PATCH
+            return self._write("PATCH", resource, path, _guarded(change, target.uid, version), content_type)
+
+        try:
+            if isinstance(change, dict) and subresource and target.uid and not if_unchanged:
+                return self._patch_subresource(resource, target, change, send)
+            return send(version)
+        except ApiError as error:
+            if target.uid and error.status == 422 and self._has_successor(resource, target):
+                raise _replaced(target) from None
+            raise
+
+    def _patch_subresource(
+        self, resource: Resource, target: Object, change: dict[str, Any], send: Callable[[str | None], Object]
+    ) -> Object:
+        """A status update ignores the UID in a merge patch, so a resourceVersion has to stand in for it."""
+        if "resourceVersion" in change.get("metadata", {}):
+            return send(None)
+        versions = [target.resource_version] if target.resource_version else []
+        replaced = _replaced(target)
+
+        def attempt() -> Object:
+            if not versions:
+                current = self._get(resource, target.name, target.namespace)
+                if current.uid != target.uid:
+                    raise replaced
+                versions.append(current.resource_version)
+            return send(versions.pop())
+
+        return with_retries(
+            attempt,
+            when=lambda error: isinstance(error, Conflict) and error is not replaced,
+            tries=40,
+            first=0.002,
+            longest=0.1,
+        )
+
+    def delete(
+        self,
+        obj: Body,
+        *,
+        propagation: str = "Background",
+        grace_period: int | None = None,
+        missing_ok: bool = False,
+        if_unchanged: bool = False,
+    ) -> Object | None:
+        """Delete an object. Returns it while finalizers or a grace period hold it, and None once it is gone.
+
+        If `obj` has a UID and its name now belongs to a successor, that is left alone, and `obj` counts as
+        missing: this raises `Conflict` unless `missing_ok`.
+        """
+        if propagation not in _PROPAGATIONS:
+            raise ValueError(f"propagation is one of {', '.join(_PROPAGATIONS)}, not {propagation!r}")
+        options: dict[str, Any] = {
+            "apiVersion": "v1",
+            "kind": "DeleteOptions",
+            "propagationPolicy": propagation,
+        }
+        if grace_period is not None:
+            options["gracePeriodSeconds"] = checks.count("grace_period", grace_period, least=0)
+        resource, target, path = self._locate(obj, if_unchanged)
+        if preconditions := _guards(target.uid, target.resource_version if if_unchanged else None):
+            options["preconditions"] = preconditions
+        try:
+            reply = self._send("DELETE", resource, path, options)
+        except (NotFound, Conflict) as error:
+            # The server checks the UID first, and only its message tells which precondition failed.
+            if not missing_ok or not (isinstance(error, NotFound) or "UID in" in str(error)):
+                raise
+        else:
+            if not _is_status(reply):
+                target = self._read(resource, reply)
+                if target.deleting and not ends_deletion(target):
+                    self._wrote(resource, target)
+                    return target
+            elif not target.uid and "details" in reply:
+                target = _with_metadata(target, uid=rawjson.decode(reply["details"]).get("uid"))
+        self._wrote(resource, target, gone=True)
+        return None
+
+    def __repr__(self) -> str:
+        return f"<Client {self._transport.host}>"
+
+    # A controller's client overrides these two and _write, to fence its writes and keep track of them.
+
+    def _request(self, method: str, path: str, body: bytes | None, **options: Any) -> bytes:
+        return self._transport.request(method, path, body=body, cancel=self._cancel, **options)
+
+    def _wrote(self, resource: Resource, obj: Object, *, gone: bool = False) -> None:
+        pass
+
+    def _resolve(self, spelling: ResourceName) -> Resource:
+        return self._discovery.resolve(spelling, self._cancel)
+
+    def _prepare(self, body: Body, *, named: bool = True) -> tuple[Resource, str, dict[str, Any]]:
+        wire = wire_dict(body)
+        metadata = wire["metadata"]
+        resource = self._resolve(spelling_of(body, wire.get("apiVersion"), wire.get("kind")))
+        # What is not stored, such as an access review, needs no name.
+        if not metadata.get("name") and (
+            named or ("get" in resource.verbs and not metadata.get("generateName"))
+        ):
+            raise ValueError(f"the object needs metadata.name{'' if named else ' or metadata.generateName'}")
+        if not resource.namespaced:
+            check_owners_of_cluster_scoped(metadata)
+        wire.update(apiVersion=resource.api_version, kind=wire.get("kind") or resource.kind)
+        return resource, metadata.get("namespace") or self.namespace, wire
+
+    def _locate(
+        self, body: Body, if_unchanged: bool, subresource: str | None = None
+    ) -> tuple[Resource, Object, str]:
+        obj = as_object(body)
+        spelling = spelling_of(body, obj.api_version, obj.kind)
+        if if_unchanged and not obj.resource_version:
+            raise ValueError("if_unchanged needs an object with a resourceVersion: read it first")
+        resource = self._resolve(spelling)
+        metadata = obj["metadata"]  # not obj.name: a '/' in a name must be refused, not taken for a key's
+        path = url_path(resource, metadata.get("namespace") or self.namespace, metadata["name"], subresource)
+        if resource.namespaced and not obj.namespace:
+            obj = _with_metadata(obj, namespace=self.namespace)
+        return resource, obj, path
+
+    def _get(self, resource: Resource, name: str, namespace: str | None) -> Object:
+        path = url_path(resource, self.namespace if namespace is None else namespace, name)
+        return self._read(resource, self._send("GET", resource, path))
+
+    def _has_successor(self, resource: Resource, obj: Object) -> bool:
+        try:
+            return self._get(resource, obj.name, obj.namespace).uid != obj.uid
+        except (ApiError, Unreachable):
+            return False
+
+    def _list(
+        self, reader: ObjectReader, selection: Selection, keep: Callable[[Object], bool] = bool
+    ) -> builtins.list[Object]:
+        def attempt() -> builtins.list[Object]:
+            objects: builtins.list[Object] = []
+            for namespace in (reader.resource.namespaced and selection.namespaces) or [None]:
+                path = url_path(reader.resource, namespace)
+                collection = ListerWatcher(self._transport, path, selection.query(), reader.metadata_only)
+                collection.read_all(
+                    _PAGE_SIZE, lambda item: objects.extend(filter(keep, [reader.read(item)]))
+                )
+            return objects
+
+        def is_worth_repeating(error: BaseException) -> bool:
+            self._doubt_discovery(error)
+            return isinstance(error, ApiError) and (error.status == 410 or retry_after(error) > 0)
+
+        return with_retries(attempt, when=is_worth_repeating, tries=4)
+
+    def _write(
+        self,
+        method: str,
+        resource: Resource,
+        path: str,
+        body: object,
+        content_type: str = _JSON,
+        query: Mapping[str, str] | None = None,
+    ) -> Object:
+        written = self._read(
+            resource, self._send(method, resource, path, body, content_type=content_type, query=query)
+        )
+        self._wrote(resource, written)
+        return written
+
+    def _send(
+        self, method: str, resource: Resource, path: str, body: object = None, **options: Any
+    ) -> Members:
+        text = None if body is None else to_wire_json(body)
+
+        def was_turned_away(error: BaseException) -> bool:
+            self._doubt_discovery(error)
+            # After a 5xx, a write may have happened.
+            return (
+                isinstance(error, ApiError)
+                and retry_after(error) > 0
+                and (error.status == 429 or text is None)
+            )
+
+        reply = with_retries(
+            lambda: self._request(method, path, text, **options),
+            when=was_turned_away,
+            tries=5,
+            cancel=self._cancel,
+        )
+        try:
+            return rawjson.members(reply)
+        except rawjson.Malformed as error:
+            raise self._bad_reply(resource, error) from None
+
+    def _doubt_discovery(self, error: BaseException) -> None:
+        if isinstance(error, NotFound) and not error.details:  # it is the path that is unknown, not an object
+            self._discovery.forget()
+
+    def _read(self, resource: Resource, fields: Members) -> Object:
+        try:
+            return ObjectReader(resource).read(fields)
+        except rawjson.Malformed as error:
+            raise self._bad_reply(resource, error) from None
+
+    def _bad_reply(self, resource: Resource, error: Exception) -> Unreachable:
+        return Unreachable(
+            f"the reply about {resource} is not a Kubernetes object: {error}. "
+            f"Check what stands between here and {self._transport.host}"
+        )
+
+
+def as_client(client: Client | ApiClient | None) -> Client:
+    return client if isinstance(client, Client) else Client(client)
+
+
+def _is_status(reply: Members) -> bool:
+    return "kind" in reply and bytes(reply["kind"]) == b'"Status"'
+
+
+def _with_metadata(obj: Object, **metadata: str | None) -> Object:
+    body = obj.to_dict(partial=True)
+    body["metadata"].update(metadata)
+    return Object.from_dict(body)
+
+
+def _guards(uid: str, version: str | None) -> dict[str, str]:
+    return {name: value for name, value in (("uid", uid), ("resourceVersion", version)) if value}
+
+
+def _guarded(change: dict[str, Any] | list[Any], uid: str, version: str | None) -> object:
+    guards = _guards(uid, version)
+    if isinstance(change, dict):
+        return {**change, "metadata": {**change.get("metadata", {}), **guards}} if guards else change
+    # A failed test is a bare 422, whereas a stale resourceVersion that is put in is a 409.
+    operations = {"uid": "test", "resourceVersion": "replace"}
+    return [
+        {"op": operations[name], "path": f"/metadata/{name}", "value": guards[name]} for name in guards
+    ] + change
+
+
+def _replaced(obj: Object) -> Conflict:
+    return Conflict(
+        f"{obj.kind} {obj.key} was deleted, and its name now belongs to another object: read it again",
+        409,
+        "Conflict",
+    )

@@ -1,0 +1,99 @@
+"""Putting one finalizer on or taking it off, without touching anybody else's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from informer._client.client import Client
+from informer._model.body import spelling_of
+from informer._model.errors import ApiError, Conflict, NotFound
+from informer._model.names import is_qualified_name
+from informer._model.object import Object
+from informer._runtime.retry import with_retries
+
+
+class Edit(NamedTuple):
+    finalizers: list[str]
+    annotations: Mapping[str, str | None] = {}  # None removes one
+
+
+class _Stale(Exception):
+    def __init__(self, cause: ApiError) -> None:
+        self.cause = cause
+
+
+def check_finalizer(name: object) -> str:
+    if not isinstance(name, str) or not is_qualified_name(name):
+        raise ValueError(f"{name!r} is not a finalizer's name: write it like 'example.com/cleanup'")
+    return name
+
+
+def read_again(client: Client, obj: Object) -> Object | None:
+    """The same object as the server has it now, or None if it is gone, even if its name is in use again."""
+    resource = client._resolve(spelling_of(obj, obj.api_version, obj.kind))
+    try:
+        current = client._get(resource, obj.name, obj.namespace)
+    except NotFound:
+        return None
+    return current if obj.uid in ("", current.uid) else None
+
+
+def edit_finalizers(client: Client, obj: Object, decide: Callable[[Object], Edit | None]) -> Object | None:
+    """Make the edit that `decide` wants of the object as it is now. Returns it, or None if it is gone.
+
+    The patch tests what `decide` goes by rather than the resourceVersion, so a busy status cannot starve it.
+    """
+    # A copy is good for a first guess, which the patch tests. That there is nothing to do needs a read.
+    trusted = obj.uid and obj.resource_version and not obj.partial and decide(obj) is not None
+    current = obj if trusted else read_again(client, obj)
+
+    def attempt() -> Object | None:
+        nonlocal current
+        if current is None or (edit := decide(current)) is None:
+            return current
+        before = current
+        try:
+            return client.patch(before, _operations(before, edit))
+        except ApiError as error:
+            if error.status not in (404, 409, 422):
+                raise
+            current = read_again(client, before)
+            if current is not None and current.resource_version == before.resource_version:
+                raise  # nothing has changed, so it is the edit itself that the server refuses
+            raise _Stale(error) from None
+
+    try:
+        return with_retries(
+            attempt,
+            when=lambda error: isinstance(error, _Stale),
+            tries=20,
+            first=0.002,
+            longest=0.2,
+            cancel=client._cancel,
+        )
+    except _Stale as stale:
+        raise Conflict(f"the finalizers of {obj!r} keep changing: {stale.cause}", 409, "Conflict") from None
+
+
+def _operations(obj: Object, edit: Edit) -> list[dict[str, Any]]:
+    # A test for null passes where the field is absent.
+    operations: list[dict[str, Any]] = [
+        {"op": "test", "path": "/metadata/deletionTimestamp", "value": obj.at("metadata.deletionTimestamp")},
+        {"op": "test", "path": "/metadata/finalizers", "value": obj.at("metadata.finalizers")},
+        {"op": "add", "path": "/metadata/finalizers", "value": edit.finalizers},
+    ]
+    if edit.annotations:
+        before = obj.at("metadata.annotations")
+        after = {
+            key: value for key, value in {**(before or {}), **edit.annotations}.items() if value is not None
+        }
+        operations += [
+            {"op": "test", "path": "/metadata/annotations", "value": before},
+            {"op": "add", "path": "/metadata/annotations", "value": after},
+        ]
+    return operations
+
+
+def without(name: str, obj: Object) -> list[str]:
+    return [each for each in obj.finalizers if each != name]

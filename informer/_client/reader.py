@@ -1,0 +1,90 @@
+"""Turning the members of a received object into an Object."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import msgspec
+
+from informer._model import rawjson
+from informer._model.compression import Packer
+from informer._model.errors import USER_ERRORS
+from informer._model.object import Extent, Object, build, object_type, to_wire_json
+from informer._model.rawjson import Members
+from informer._model.resource import Resource
+from informer._runtime.log import log
+
+Transform: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
+
+_METADATA_KIND = msgspec.Raw(b'"PartialObjectMetadata"')
+
+
+class ObjectReader:
+    """Reads the objects of one resource, on one thread."""
+
+    def __init__(
+        self,
+        resource: Resource,
+        *,
+        metadata_only: bool = False,
+        keep_managed_fields: bool = False,
+        transform: Transform | None = None,
+        compress: bool = False,
+    ) -> None:
+        self.resource = resource
+        self.metadata_only = metadata_only
+        self._keep_managed_fields = keep_managed_fields
+        self._transform = transform
+        self._type = object_type(
+            resource.api_version, resource.kind, Extent.METADATA if metadata_only else Extent.WHOLE
+        )
+        self._kind = msgspec.Raw(msgspec.json.encode(resource.kind))
+        self._packer = Packer(confidential=resource.kind == "Secret") if compress else None
+
+    def read(self, fields: Members, known: Callable[[str], Object | None] | None = None) -> Object:
+        """`known` finds the cached Object of a key, which is returned instead if nothing has changed."""
+        kind = self._type
+        named = fields.get("kind")
+        if named is not None and named != self._kind and named != _METADATA_KIND and "apiVersion" in fields:
+            # A subresource's reply, or a CRD that was installed again under another kind.
+            api_version = rawjson.decode(fields["apiVersion"])
+            kind = object_type(str(api_version), str(rawjson.decode(named)), kind.extent)
+        if self.metadata_only and "metadata" in fields:
+            fields = {"metadata": fields["metadata"]}  # an aggregated API may send it all regardless
+        transform = self._transform
+        obj = build(fields, kind, None if transform else self._packer, self._keep_managed_fields)
+        cached = known(obj._key) if known else None
+        if transform is None:
+            # Contents can change under one resourceVersion: a CRD's new default does it.
+            return cached if cached is not None and cached == obj else obj
+        if cached is not None and _same_version(cached, obj):
+            return cached
+        return self._transformed(obj, transform)
+
+    def _transformed(self, obj: Object, transform: Transform) -> Object:
+        extent = Extent.METADATA if self.metadata_only else Extent.TRANSFORMED
+        try:
+            result = transform(obj.to_dict(partial=True))
+            if not isinstance(result, dict):
+                raise TypeError(f"a transform returns a dict, not {type(result).__name__}")
+            metadata, edited = obj["metadata"], result.get("metadata")
+            if edited is not None:
+                for field in ("labels", "annotations"):
+                    metadata.pop(field, None)
+                    if edited.get(field):
+                        metadata[field] = msgspec.convert(dict(edited[field]), dict[str, str])
+            fields = rawjson.members(to_wire_json({**result, "metadata": metadata}))
+        except USER_ERRORS:
+            log.exception("transform failed, so only the metadata is kept", kind=obj.kind, key=obj.key)
+            extent = Extent.METADATA
+            fields = {"metadata": rawjson.members(obj._text())["metadata"]}
+        return build(fields, object_type(obj.api_version, obj.kind, extent), self._packer)
+
+
+def _same_version(cached: Object, obj: Object) -> bool:
+    return (cached.resource_version, cached.uid, cached.api_version) == (
+        obj.resource_version,
+        obj.uid,
+        obj.api_version,
+    )

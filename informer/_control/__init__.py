@@ -1,1 +1,0 @@
-"""Leader election, the work queue, controllers, and running them."""

@@ -1,0 +1,1 @@
+"""Controllers: the work queue, workers, expectations, finalizers and Events."""

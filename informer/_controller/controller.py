@@ -1,0 +1,231 @@
+"""Controller: the class to subclass. All its machinery is in one attribute, to leave users' names free."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Self
+
+from informer._client.client import Client
+from informer._client.finalizer_patch import check_finalizer
+from informer._controller.engine import Engine, Source
+from informer._controller.reconciler import Requeue
+from informer._controller.work import current_work
+from informer._informers.informer import Informer
+from informer._informers.informer_set import InformerSet
+from informer._model import checks
+from informer._model.body import Body, as_object
+from informer._model.delta import Delta
+from informer._model.errors import SyncError
+from informer._model.names import object_key, split_api_version
+from informer._model.object import Object
+from informer._runtime.lifetime import STOP_TIMEOUT
+from informer._runtime.term import Leadership, check_leadership
+from informer._runtime.waiting import Default, Demand, Timeout, one_after_another, resolve_timeout
+
+
+class Controller:
+    """Calls `reconcile` for each key that may need work. Subclass it; `with` or `run()` starts it.
+
+    A key is never in two of the `workers` at once, and is not reconciled again until the informers show what
+    its last reconcile wrote through `self.client`. With `leader` it works only while leading, and each term
+    starts with every key. `predicate` and `resync` are as for `add_handler`. With `restore_finalizer=False`,
+    a `finalizer` that a person took off stays off. `name` is for logs, Events and metrics.
+    """
+
+    def __init__(
+        self,
+        informer: Informer,
+        *,
+        workers: int = 1,
+        leader: Leadership | None = None,
+        predicate: Callable[[Delta], object] | None = None,
+        resync: float | None = None,
+        finalizer: str | None = None,
+        restore_finalizer: bool = True,
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(informer, Informer):
+            raise TypeError(f"a Controller takes factory.informer(...), not {type(informer).__name__}")
+        checks.count("workers", workers)
+        check_leadership(leader)
+        checks.plain_function("predicate", predicate)
+        checks.plain_function("needs_finalizer", self.needs_finalizer)
+        checks.optional_seconds("resync", resync)
+        if finalizer is not None:
+            check_finalizer(finalizer)
+        if not isinstance(name, str | None):
+            raise TypeError(f"name is a string, not {type(name).__name__}")
+        own = type(self)
+        if own.reconcile is Controller.reconcile and (
+            finalizer is None or own.finalize is Controller.finalize
+        ):
+            raise TypeError(f"{own.__name__} does not override reconcile(self, key, obj): check the spelling")
+        if finalizer is not None and own.finalize is Controller.finalize:
+            raise TypeError(f"{own.__name__} has a finalizer but does not override finalize(self, obj)")
+        engine = Engine(
+            self, informer, name or own.__name__.lower(), workers, leader, finalizer, restore_finalizer
+        )
+        self.__engine = engine
+        keeper = engine.finalizer
+
+        def own_key(delta: Delta) -> Iterable[str]:
+            if keeper is not None:
+                keeper.notice(delta)
+            return (delta.object.key,)
+
+        def passes(delta: Delta) -> object:
+            return predicate is None or (keeper is not None and keeper.concerns(delta)) or predicate(delta)
+
+        engine.add_source(Source(informer, own_key, None if predicate is None else passes, resync))
+
+    def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
+        """Make the world match `obj`, which is None once it is not in the cache. May be `async def`.
+
+        Return None or a `Requeue`. An exception is logged, and the key is retried with backoff.
+        """
+        return None
+
+    def finalize(self, obj: Object, /) -> Requeue | Awaitable[Requeue | None] | None:
+        """Clean up after an object that is being deleted. Only with `finalizer=`. May be `async def`.
+
+        The finalizer comes off when this returns None; `Requeue` means not done yet. It may be called again
+        after it has succeeded.
+        """
+        return None
+
+    def needs_finalizer(self, obj: Object, /) -> bool:
+        """Whether this object gets the finalizer. False also takes it off."""
+        return True
+
+    @property
+    def informer(self) -> Informer:
+        return self.__engine.informer
+
+    @property
+    def client(self) -> Client:
+        """Write through this. It raises `NotLeader` once the term in which the reconcile began is lost."""
+        return self.__engine.client
+
+    def owns(
+        self, informer: Informer | InformerSet, *, predicate: Callable[[Delta], object] | None = None
+    ) -> Self:
+        """Reconcile an object when one that it controls (see `adopt`) changes in `informer`."""
+        kind = self.__engine.informer._kind
+
+        def owner_keys(child: Object) -> Iterator[str]:
+            resource = kind.resource
+            for owner in child.owner_references:
+                group, _ = split_api_version(owner.get("apiVersion", ""))
+                if (
+                    resource
+                    and owner.get("controller")
+                    and (group, owner["kind"]) == (resource.group, resource.kind)
+                ):
+                    yield object_key(child.namespace if resource.namespaced else None, owner["name"])
+
+        return self.watches(informer, owner_keys, predicate=predicate)
+
+    def watches(
+        self,
+        informer: Informer | InformerSet,
+        to_keys: Callable[[Object], Iterable[str | Object] | str | None],
+        *,
+        predicate: Callable[[Delta], object] | None = None,
+    ) -> Self:
+        """Reconcile the keys (or Objects) that `to_keys` gives for an object that changes in `informer`.
+
+        For an update it is asked about both the old state and the new.
+        """
+        if not isinstance(informer, Informer | InformerSet):
+            raise TypeError(f"expected factory.informer(...), not {type(informer).__name__}")
+        if to_keys is None:
+            raise TypeError("to_keys is a function from an Object to the keys to reconcile")
+        checks.plain_function("to_keys", to_keys)
+        checks.plain_function("predicate", predicate)
+
+        def keys_of(delta: Delta) -> Iterable[str]:
+            keys: dict[str, None] = {}
+            for obj in (delta.object,) if delta.old is None else (delta.object, delta.old):
+                found = to_keys(obj)
+                several = [found] if isinstance(found, str | Object) else found or ()
+                keys.update(dict.fromkeys(map(_key_of, several)))
+            return keys
+
+        self.__engine.add_source(Source(informer, keys_of, predicate))
+        return self
+
+    def enqueue(self, key: str | Object) -> None:
+        """Ask for a reconcile of this key. On a standby it waits for the next term."""
+        self.__engine.queue.add(_key_of(key))
+
+    def record(self, obj: Body, reason: str, message: str, *, type: str = "Normal") -> None:
+        """Record an Event about `obj`, "Normal" or "Warning", in the background. Repeats are folded."""
+        if type not in ("Normal", "Warning"):
+            raise ValueError(f"an Event's type is 'Normal' or 'Warning', not {type!r}")
+        if not isinstance(reason, str) or not isinstance(message, str):
+            raise TypeError("an Event's reason and message are strings")
+        about = as_object(obj)
+        if not about.kind or not about.name:
+            raise ValueError("an Event is about an object with a kind and a name: pass it as it was read")
+        self.__engine.events.record(about, type, reason, message)
+
+    def start(self) -> None:
+        """Begin in the background. No reconcile starts before all its informers have synced."""
+        self.__engine.start()
+
+    def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
+        """Start no more reconciles, and wait up to `timeout` for those that are running."""
+        self.__engine._stop(timeout)
+
+    def wait_idle(self, timeout: Timeout = Default.TIMEOUT) -> None:
+        """Wait until all that was written before this call, and all that follows from it, is reconciled.
+
+        A key that is being retried counts as work; one that waits out a `Requeue` does not. It reads the
+        metadata of every informer's objects, so it is meant for tests. Raises `SyncError` on timeout.
+        """
+        loop = self.__engine.reconciler.loop
+        if loop is not None and loop is asyncio._get_running_loop():
+            raise SyncError("waiting here would block the reconciles: use `await wait_idle_async()`")
+        for demand in self.__idleness(timeout):
+            demand.block()
+
+    async def wait_idle_async(self, timeout: Timeout = Default.TIMEOUT) -> None:
+        for demand in self.__idleness(timeout):
+            await demand.suspend()
+
+    def __idleness(self, timeout: Timeout) -> Iterator[Demand]:
+        engine = self.__engine
+        if current_work.get() in engine.running_work():
+            raise SyncError(
+                "a reconcile cannot wait for its own controller to be idle: return Requeue instead"
+            )
+        return one_after_another(engine.idleness(resolve_timeout(timeout, engine.informer._sync_timeout)))
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.__engine.__aexit__()
+
+
+def engine_of(controller: Controller) -> Engine:
+    engine: Engine | None = vars(controller).get("_Controller__engine")
+    if engine is None:
+        raise TypeError(f"{type(controller).__name__}.__init__ must call super().__init__(informer, ...)")
+    return engine
+
+
+def _key_of(key: object) -> str:
+    if isinstance(key, Object):
+        return key.key
+    if not isinstance(key, str) or not key:
+        raise TypeError(f"a key is a string like 'namespace/name', or an Object, not {type(key).__name__}")
+    return key

@@ -1,0 +1,113 @@
+"""A controller's finalizer: when it goes on, and when it comes off.
+
+_lock guards _departed.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable
+
+from informer._client.finalizer_patch import Edit, edit_finalizers, read_again, without
+from informer._controller.work import WorkClient
+from informer._informers.informer import Informer
+from informer._model.delta import DELETED, Delta
+from informer._model.errors import InformerError
+from informer._model.object import Object
+from informer._watch.status import State
+
+
+def mark_for(finalizer: str) -> str:
+    """The annotation that holds the UID of an object once it has been given `finalizer`. It is stored."""
+    domain, slash, name = finalizer.rpartition("/")
+    if len(name) > 57:  # the part after the slash has 63 characters at most
+        name = f"{name[:48]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return f"{domain}{slash}{name}-added"
+
+
+class FinalizerKeeper:
+    def __init__(self, name: str, restore: bool, informer: Informer, client: WorkClient) -> None:
+        self._name = name
+        self._mark = mark_for(name)
+        self._restore = restore
+        self._informer = informer
+        self._client = client
+        self._has_selectors = bool(informer._request.selection.query())
+        self._lock = threading.Lock()
+        self._departed: dict[str, Object] = {}
+
+    def is_on(self, obj: Object) -> bool:
+        return self._name in obj.finalizers
+
+    def concerns(self, delta: Delta) -> bool:
+        """Whether an update must be looked at, whatever the predicate says: the finalizer was taken off."""
+        taken_off = delta.old is not None and self.is_on(delta.old) and not self.is_on(delta.object)
+        return taken_off and self._addition(delta.object) is not None
+
+    def notice(self, delta: Delta) -> None:
+        # Also one that shows no finalizer: we may be putting it on just now, going by a stale copy.
+        if delta.type is DELETED and self._has_selectors:
+            with self._lock:
+                self._departed[delta.object.key] = delta.object
+
+    def settle(self, obj: Object, needed: bool) -> bool:
+        """Put it on or take it off a live object. False if the cache has yet to show the outcome."""
+
+        def decide(current: Object) -> Edit | None:
+            if current.deleting:  # the copy was stale, and only finalize may take it off now
+                return None
+            return self._addition(current) if needed else self._removal(current)
+
+        # A transform may have dropped the mark, which we write together with the finalizer.
+        transformed = self._informer._request.transform is not None
+        if decide(obj) is None or (needed and transformed and self.is_on(obj)):
+            return True
+        result = self._edit(obj, decide)
+        if result is not None and decide(result) is not None:
+            raise InformerError(
+                f"the server undid the change to the finalizer {self._name}: check its webhooks"
+            )
+        return result is not None and result.resource_version == obj.resource_version
+
+    def remove(self, obj: Object) -> None:
+        self._edit(obj, self._removal)
+
+    def release_departed(self, key: str, finalize: Callable[[Object], bool]) -> None:
+        """Free an object that left the cache but not the cluster. `finalize` says whether it is done."""
+        with self._lock:
+            departed = self._departed.get(key)
+        if departed is None:
+            return
+        cached = self._informer._indexer.get(key)
+        returned = cached is not None and cached.uid == departed.uid
+        if not returned and self._informer.status.state is not State.ABSENT:
+            live = read_again(self._client, departed)
+            if live is not None and self.is_on(live) and not self._informer._request.selection.includes(live):
+                # Its deletion began while it was ours, so its clean-up is still ours.
+                if departed.deleting and not finalize(live):
+                    return
+                self.remove(live)
+        with self._lock:
+            if self._departed.get(key) is departed:
+                del self._departed[key]
+
+    def _addition(self, obj: Object) -> Edit | None:
+        marked = obj.annotations.get(self._mark) == obj.uid
+        if self.is_on(obj) if self._restore else marked:
+            return None
+        finalizers = list(obj.finalizers) if self.is_on(obj) else [*obj.finalizers, self._name]
+        return Edit(finalizers, {} if self._restore else {self._mark: obj.uid})
+
+    def _removal(self, obj: Object) -> Edit | None:
+        if not self.is_on(obj):
+            return None
+        # The mark goes too: it was not a person who took the finalizer off, so it may come back.
+        unmark = self._mark in obj.annotations and not obj.deleting
+        return Edit(without(self._name, obj), {self._mark: None} if unmark else {})
+
+    def _edit(self, obj: Object, decide: Callable[[Object], Edit | None]) -> Object | None:
+        result = edit_finalizers(self._client, obj, decide)
+        # Also where it was only read: the next reconcile must not start from the same stale copy.
+        self._client._wrote(self._informer.resource, result or obj, gone=result is None)
+        return result

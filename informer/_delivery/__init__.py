@@ -1,0 +1,1 @@
+"""SharedCache, and how its deltas reach handlers, streams and waiters."""

@@ -1,0 +1,122 @@
+"""Turns the server's refusals into errors that are safe to log."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Mapping
+from email.utils import mktime_tz, parsedate_tz
+from http.client import responses
+from typing import Any
+
+import msgspec
+
+from informer._model.errors import ApiError, api_error
+from informer._model.text import printable
+
+# A longer wait is more likely a proxy's mistake than a wish, and would leave a cache stale.
+MAX_RETRY_AFTER = 300.0
+_MAX_MESSAGE = 2000
+_MAX_EXCERPT = 200
+
+_SECRETS_PATH = re.compile(r"/api/v1/(watch/)?(namespaces/[^/\s]+/)?secrets\b")
+# With these codes the API server speaks of names, versions and rights, never of values.
+_CODES_WITHOUT_VALUES = frozenset({401, 404, 405, 406, 409, 410, 413, 415, 429, 503, 504})
+_ADMISSION = re.compile(r"""admission webhook "[\w.-]+"|ValidatingAdmissionPolicy '[\w.-]+'""")
+_PHRASES_WITHOUT_VALUES = re.compile(
+    r'User "[^"]*" cannot \w+ resource "[\w/]+" in API group ""'
+    r'(?: in the namespace "[\w-]+"| at the cluster scope)'
+    r"|unable to create new content in namespace [\w-]+ because it is being terminated"
+    r"|exceeded quota|field is immutable|illegal base64 data|field label not supported"
+    r"|unable to parse requirement|the server rejected our request due to an error in our request"
+)
+
+
+def is_about_secrets(context: str) -> bool:
+    if "/api" in context:
+        return _SECRETS_PATH.search(context) is not None
+    return re.search(r"\bsecrets?\b", context, re.IGNORECASE) is not None
+
+
+def status_error(status: Mapping[str, Any], context: str, *, retry_after: float | None = None) -> ApiError:
+    """The error for a Status. `context` names the request, as in `GET /api/v1/pods`.
+
+    Where it or the Status names Secrets, the values that the server echoes are left out.
+    """
+    code = _field(status, "code", int) or 500
+    phrase = responses.get(code, "")
+    reason = printable(_field(status, "reason", str), 80) or phrase.replace(" ", "")
+    message = _field(status, "message", str)
+    details = _field(status, "details", dict)
+    if is_about_secrets(context) or (
+        details.get("kind") in ("secrets", "Secret") and not details.get("group")
+    ):
+        message, details = _without_values(code, message, details)
+    if retry_after is None and (seconds := _field(details, "retryAfterSeconds", int)) > 0:
+        retry_after = float(min(seconds, MAX_RETRY_AFTER))
+    text = f"{context}: {printable(message, _MAX_MESSAGE) or phrase or 'refused'} ({code} {reason}".rstrip()
+    text += ")"
+    if code == 401:
+        text += ". The server does not accept these credentials: log in again, or renew the token."
+    return api_error(text, code, reason, details=details, retry_after=retry_after)
+
+
+def reply_error(code: int, headers: Mapping[bytes, bytes], body: bytes, context: str) -> ApiError:
+    """The error for a reply that is not a success, whether the API server or a proxy wrote it."""
+    try:
+        status = msgspec.json.decode(body)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        status = None
+    if 300 <= code < 400:
+        status = {"message": "redirects are not followed; point the configuration at the API server itself"}
+    elif not isinstance(status, dict) or status.get("kind") != "Status":
+        status = {"message": "" if is_about_secrets(context) else _excerpt(body)}
+    retry_after = _retry_after(headers.get(b"retry-after", b"").decode("latin-1").strip())
+    return status_error({**status, "code": code}, context, retry_after=retry_after)
+
+
+def _field(mapping: Mapping[str, Any], name: str, kind: type) -> Any:
+    value = mapping.get(name)
+    return value if isinstance(value, kind) else kind()
+
+
+def _without_values(code: int, message: str, details: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    admission = _ADMISSION.search(message)
+    if code in _CODES_WITHOUT_VALUES and not admission:
+        return message, details
+    kept: dict[str, Any] = {
+        k: v for k, v in details.items() if k in ("name", "kind", "uid", "retryAfterSeconds")
+    }
+    causes = [
+        {key: cause[key] for key in ("field", "reason") if isinstance(cause.get(key), str)}
+        for cause in _field(details, "causes", list)
+        if isinstance(cause, dict)
+    ]
+    if causes:
+        kept["causes"] = causes
+    parts = [": ".join(cause.values()) for cause in causes if cause]
+    if admission:
+        parts.append(f"refused by {admission[0]}")
+    elif phrase := _PHRASES_WITHOUT_VALUES.search(message):
+        if code == 403:
+            return phrase[0], kept
+        parts.append(phrase[0])
+    return "; ".join([*parts, "the server's full message is withheld, as it can quote Secret data"]), kept
+
+
+def _excerpt(body: bytes) -> str:
+    text = body[:4096].decode("utf-8", "replace")
+    return printable(re.sub(r"<[^<>]*>", " ", text), _MAX_EXCERPT)
+
+
+def _retry_after(value: str) -> float | None:
+    try:
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+            seconds = float(value)
+        elif date := parsedate_tz(value):
+            seconds = mktime_tz(date) - time.time()
+        else:
+            return None
+    except (ValueError, OverflowError):
+        return None
+    return min(max(seconds, 0.0), MAX_RETRY_AFTER)

@@ -1,0 +1,1 @@
+"""Informer, InformerSet and their factory, and following kinds as they come and go."""

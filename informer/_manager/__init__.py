@@ -1,0 +1,1 @@
+"""run(), with its probes and metrics."""

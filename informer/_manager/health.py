@@ -1,0 +1,92 @@
+"""The HTTP server for probes and metrics."""
+
+from __future__ import annotations
+
+import errno
+import socket
+import socketserver
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler
+from typing import Any, TypeAlias
+
+from informer._model.errors import ConfigError
+from informer._runtime.lifetime import spawn
+from informer._runtime.log import log
+
+Reply: TypeAlias = tuple[int, str, bytes]  # status, content type, body
+Routes: TypeAlias = dict[str, Callable[[], Reply]]
+
+
+class PortUnavailable(ConfigError, OSError):
+    pass
+
+
+def text(status: int, message: str) -> Reply:
+    return status, "text/plain; charset=utf-8", f"{message}\n".encode()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 10
+
+    def do_GET(self) -> None:
+        route = self.server.routes.get(self.path.partition("?")[0])
+        try:
+            status, content_type, body = (
+                route() if route else text(404, f"try {', '.join(self.server.routes)}")
+            )
+        except Exception:
+            log.exception("a probe or scrape failed", path=self.path)
+            status, content_type, body = text(500, "see the log")
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+
+    def __init__(self, host: str, port: int, routes: Routes) -> None:
+        self.routes = routes
+        if ":" in host or (not host and socket.has_dualstack_ipv6()):
+            self.address_family = socket.AF_INET6
+        super().__init__((host, port), _Handler)
+
+    def server_bind(self) -> None:
+        if self.address_family == socket.AF_INET6:  # the kubelet probes whichever family the Pod has
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        super().server_bind()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        log.debug("a probe or scrape hung up", exc_info=True)
+
+
+@contextmanager
+def serve(host: str, port: int, routes: Routes) -> Iterator[None]:
+    try:
+        server = _Server(host, port, routes)
+    except OSError as error:
+        in_use = error.errno == errno.EADDRINUSE
+        raise PortUnavailable(
+            f"cannot serve probes and metrics on port {port}{host and f' of {host}'}: {error.strerror}. "
+            + ("Stop what uses it, or pass another port=" if in_use else "Pass another port= or host=")
+        ) from None
+    with server:
+        thread = spawn("probes", lambda: server.serve_forever(0.1))
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # where this wakes the poll, the stop takes no time
+                server.socket.shutdown(socket.SHUT_RDWR)
+            server.shutdown()
+            thread.join()

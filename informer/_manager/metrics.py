@@ -1,0 +1,147 @@
+"""Prometheus metrics, read from the running parts at each scrape. Needs the `metrics` extra."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from informer._controller.engine import Engine, running_engines, running_engines_lock
+from informer._controller.histogram import Histogram
+from informer._election.elector import LeaderElector
+from informer._informers.informer import Informer
+from informer._manager.health import Reply
+
+T = TypeVar("T")
+
+_RESULTS = ("success", "error", "requeue", "requeue_after")
+
+
+def scrape(informers: list[Informer], electors: list[LeaderElector]) -> Reply:
+    """Ours, and whatever the program has in prometheus-client's default registry."""
+    registry = prometheus_client.CollectorRegistry()
+    registry.register(_Parts(informers, electors))
+    body = prometheus_client.generate_latest(registry) + prometheus_client.generate_latest()
+    return 200, "text/plain; version=0.0.4; charset=utf-8", body
+
+
+class _Parts(Collector):
+    def __init__(self, informers: list[Informer], electors: list[LeaderElector]) -> None:
+        self._informers = informers
+        self._electors = electors
+
+    def collect(self) -> Iterator[Metric]:
+        with running_engines_lock:
+            engines = sorted(
+                running_engines, key=lambda each: (each.name, str(each.informer._kind), id(each))
+            )
+        # for_each makes many controllers of one class.
+        names = Counter(each.name for each in engines)
+        labelled = [(e.name if names[e.name] == 1 else f"{e.name}:{e.informer._kind}", e) for e in engines]
+        yield from _queue_metrics(_distinct(labelled))
+        yield from _reconcile_metrics(_distinct(labelled))
+        yield from _informer_metrics(_distinct((str(each._kind), each) for each in self._informers))
+        electors = _distinct((each._candidacy.name, each) for each in self._electors)
+        family = _Families(["name"], electors)
+        yield family.gauge("leader_election_master_status", "1 on the leader, else 0.", lambda e: e.is_leader)
+
+
+def _distinct(labelled: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
+    """Prometheus refuses a scrape in which two series have the same labels."""
+    seen: Counter[str] = Counter()
+    distinct = []
+    for label, part in labelled:
+        seen[label] += 1
+        distinct.append((label if seen[label] == 1 else f"{label}#{seen[label]}", part))
+    return distinct
+
+
+class _Families(Generic[T]):
+    """Metrics with one series for each part, whose label is the value of all of `label_names`."""
+
+    def __init__(self, label_names: Sequence[str], parts: list[tuple[str, T]]) -> None:
+        self._label_names = label_names
+        self._parts = [([label] * len(label_names), part) for label, part in parts]
+
+    def gauge(self, name: str, about: str, read: Callable[[T], float]) -> Metric:
+        return self._fill(GaugeMetricFamily(name, about, labels=self._label_names), read)
+
+    def counter(self, name: str, about: str, read: Callable[[T], float]) -> Metric:
+        return self._fill(CounterMetricFamily(name, about, labels=self._label_names), read)
+
+    def histogram(self, name: str, about: str, read: Callable[[T], Histogram]) -> Metric:
+        family = HistogramMetricFamily(name, about, labels=self._label_names)
+        for labels, part in self._parts:
+            family.add_metric(labels, read(part).buckets(), read(part).sum)
+        return family
+
+    def _fill(self, family: GaugeMetricFamily | CounterMetricFamily, read: Callable[[T], float]) -> Metric:
+        for labels, part in self._parts:
+            family.add_metric(labels, float(read(part)))
+        return family
+
+
+def _queue_metrics(engines: list[tuple[str, Engine]]) -> Iterator[Metric]:
+    each = _Families(["name", "controller"], [(label, engine.queue) for label, engine in engines])
+    yield each.gauge("workqueue_depth", "Keys that are ready.", len)
+    yield each.counter("workqueue_adds_total", "Keys added.", lambda queue: queue._adds)
+    yield each.counter("workqueue_retries_total", "Keys retried.", lambda queue: queue._retries)
+    yield each.histogram(
+        "workqueue_queue_duration_seconds", "Wait for a worker.", lambda queue: queue._waited
+    )
+    yield each.histogram(
+        "workqueue_work_duration_seconds", "Time out of the queue.", lambda queue: queue._worked
+    )
+    yield each.gauge(
+        "workqueue_unfinished_work_seconds",
+        "Age of all running work.",
+        lambda queue: sum(queue._working_for()),
+    )
+    yield each.gauge(
+        "workqueue_longest_running_processor_seconds",
+        "Age of the oldest running work.",
+        lambda queue: max(queue._working_for(), default=0),
+    )
+
+
+def _reconcile_metrics(engines: list[tuple[str, Engine]]) -> Iterator[Metric]:
+    total = CounterMetricFamily(
+        "controller_runtime_reconcile_total", "Reconciles.", labels=["controller", "result"]
+    )
+    for label, engine in engines:
+        for result in _RESULTS:
+            total.add_metric([label, result], engine.results[result])
+    yield total
+    each = _Families(["controller"], engines)
+    yield each.counter("controller_runtime_reconcile_errors_total", "Failures.", lambda e: e.results["error"])
+    yield each.histogram(
+        "controller_runtime_reconcile_time_seconds", "Time to reconcile.", lambda e: e.durations
+    )
+    yield each.gauge("controller_runtime_max_concurrent_reconciles", "Workers.", lambda e: e.workers)
+    yield each.gauge("controller_runtime_active_workers", "Busy workers.", lambda e: len(e.running_work()))
+
+
+def _informer_metrics(informers: list[tuple[str, Informer]]) -> Iterator[Metric]:
+    each = _Families(["resource"], informers)
+    yield each.gauge(
+        "informer_cache_objects", "Objects in the cache.", lambda informer: informer._indexer.count()
+    )
+    yield each.gauge(
+        "informer_handler_backlog",
+        "Deltas that wait for the handler that is furthest behind.",
+        lambda informer: max((consumer.backlog for consumer in informer._all_consumers()), default=0),
+    )
+    yield each.counter(
+        "informer_relists_total",
+        "Lists after the first.",
+        lambda informer: sum(max(reflector.lists - 1, 0) for reflector in informer._reflectors.values()),
+    )
+    yield each.gauge(
+        "informer_seconds_since_contact",
+        "Time since the API server was last heard from.",
+        lambda informer: informer.status.seconds_since_contact,
+    )

@@ -1,0 +1,1 @@
+"""Threads, the clock, waiting, cancelling, stopping and the log."""

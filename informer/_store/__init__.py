@@ -1,0 +1,1 @@
+"""The indexer, which holds objects and their indexes."""

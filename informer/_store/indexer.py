@@ -1,0 +1,194 @@
+"""The cache: objects, their indexes, and the queues that hear of each change.
+
+_lock guards _objects, the contents of buckets, _sinks and _synced. Readers take it, and so does a new
+subscription for its snapshot, which is why a replay has no gap and no duplicate. No user code runs under it.
+
+_write_lock orders writers and add_index, and guards _indexes and _followers. Index functions run under it.
+It is taken before _lock, and an informer's is taken before that of a set which follows it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Protocol, TypeAlias
+
+from informer._model.delta import ADDED, DELETED, MODIFIED, Cause, Delta
+from informer._model.object import Object
+from informer._store.index import Index
+
+Identity: TypeAlias = Callable[[Object], Hashable]
+Change: TypeAlias = tuple[Object, bool]  # an object, and whether it is gone
+Follower: TypeAlias = Callable[[list[Change], Cause], None]
+
+
+class Sink(Protocol):
+    """`start` and `put` are called under the readers' lock, and `wake` after it."""
+
+    def start(self, objects: Mapping[Hashable, Object]) -> None: ...
+    def put(self, deltas: list[Delta]) -> None: ...
+    def wake(self) -> None: ...
+
+
+class Indexer:
+    def __init__(self, identity: Identity) -> None:
+        self.identity = identity
+        self._lock = threading.Lock()
+        self._write_lock = threading.RLock()
+        self._objects: dict[Hashable, Object] = {}
+        self._indexes: dict[str, Index] = {}
+        self._sinks: tuple[Sink, ...] = ()
+        self._followers: tuple[Follower, ...] = ()
+        self._synced = False
+        self._indexing = False
+
+    @property
+    def synced(self) -> bool:
+        return self._synced
+
+    def get(self, key: Hashable) -> Object | None:
+        with self._lock:
+            return self._objects.get(key)
+
+    def snapshot(self) -> list[Object]:
+        with self._lock:
+            return list(self._objects.values())
+
+    def count(self) -> int:
+        with self._lock:
+            return len(self._objects)
+
+    def by_index(self, name: str, value: Hashable) -> list[Object]:
+        bucket = self._index(name).buckets.get(value)
+        if bucket is None:
+            return []
+        with self._lock:
+            return list(bucket.objects.values())
+
+    def index_values(self, name: str) -> list[Hashable]:
+        index = self._index(name)
+        with self._lock:
+            return [bucket.value for bucket in list(index.buckets.values()) if bucket.objects]
+
+    def _index(self, name: str) -> Index:
+        indexes = self._indexes
+        if name not in indexes:
+            raise ValueError(f"there is no index {name!r}, only {sorted(indexes)}: call add_index first")
+        return indexes[name]
+
+    def add_index(self, index: Index) -> None:
+        with self._write_lock:
+            if self._indexing:
+                raise RuntimeError("an index function cannot add an index")
+            if (existing := self._indexes.get(index.name)) is not None:
+                if existing.definition != index.definition:
+                    raise ValueError(
+                        f"the index {index.name!r} exists with another definition. An informer is shared "
+                        "between callers: choose another name, or pass the same path or function"
+                    )
+                return
+            self._indexing = True
+            try:
+                for key, obj in self._objects.items():
+                    index.move(key, obj, index.place(obj))
+            finally:
+                self._indexing = False
+            index.prune()
+            self._indexes = {**self._indexes, index.name: index}
+
+    def replace(self, objects: Mapping[str, Object], namespace: str | None) -> None:
+        """Make `objects` all that is cached in `namespace` (None: in all), in one step."""
+        with self._write_lock:
+            changes = [
+                (old, True)
+                for key, old in self._objects.items()
+                if key not in objects and namespace in (None, old.namespace)
+            ]
+            changes += ((obj, False) for obj in objects.values())
+            self.apply(changes, Cause.RELIST)
+
+    def apply(self, changes: list[Change], cause: Cause) -> None:
+        """Make these changes in one step, and tell of those that are real."""
+        with self._write_lock:
+            deltas, final = self._compare(changes, cause)
+            if not deltas:
+                return
+            indexes = self._indexes.values()
+            self._indexing = True
+            places = [[index.place(obj) for obj in final.values()] for index in indexes]
+            self._indexing = False
+            objects = self._objects
+            with self._lock:
+                for key, obj in final.items():
+                    if obj is None:
+                        objects.pop(key, None)
+                    else:
+                        objects[key] = obj
+                for index, placed in zip(indexes, places, strict=True):
+                    for (key, obj), buckets in zip(final.items(), placed, strict=True):
+                        index.move(key, obj, buckets)
+                sinks = self._sinks if self._synced else ()
+                for sink in sinks:
+                    sink.put(deltas)
+            for index in indexes:
+                index.prune()
+            for follower in self._followers:
+                follower(changes, cause)
+        for sink in sinks:
+            sink.wake()
+
+    def _compare(
+        self, changes: Iterable[Change], cause: Cause
+    ) -> tuple[list[Delta], dict[Hashable, Object | None]]:
+        objects, identity = self._objects, self.identity
+        deltas: list[Delta] = []
+        final: dict[Hashable, Object | None] = {}
+        for obj, gone in changes:
+            key = identity(obj)
+            old = final[key] if key in final else objects.get(key)
+            if old is not None and old._uid != obj._uid:
+                deltas.append(Delta(DELETED, old, None, cause))
+                old = final[key] = None
+            if gone:
+                if old is not None:
+                    deltas.append(Delta(DELETED, obj, None, cause))
+                    final[key] = None
+            elif old is None:
+                deltas.append(Delta(ADDED, obj, None, cause))
+                final[key] = obj
+            elif old is not obj and (old._version != obj._version or old != obj):
+                deltas.append(Delta(MODIFIED, obj, old, cause))
+                final[key] = obj
+        return deltas, final
+
+    def mark_synced(self) -> None:
+        with self._lock:
+            sinks = () if self._synced else self._sinks
+            for sink in sinks:
+                sink.start(self._objects)
+            self._synced = True
+        for sink in sinks:
+            sink.wake()
+
+    def swap_sink(self, old: Sink | None, new: Sink | None) -> None:
+        """Each change goes to exactly one of the two. `new` starts now, or at the first sync."""
+        with self._lock:
+            self._sinks = tuple(sink for sink in (*self._sinks, new) if sink is not None and sink is not old)
+            if new is not None and self._synced:
+                new.start(self._objects)
+
+    def between_changes(self, visit: Callable[[Mapping[Hashable, Object]], None]) -> None:
+        with self._lock:
+            visit(self._objects)
+
+    def follow(self, follower: Follower) -> None:
+        """Give `follower` the cache and then each change, on the writer's side."""
+        with self._write_lock:
+            follower([(obj, False) for obj in self._objects.values()], Cause.REPLAY)
+            self._followers += (follower,)
+
+    def unfollow(self, follower: Follower) -> None:
+        """Stop that, and tell `follower` that whatever is cached has left its view."""
+        with self._write_lock:
+            self._followers = tuple(each for each in self._followers if each != follower)
+            follower([(obj, True) for obj in self._objects.values()], Cause.FILTER)

@@ -1,0 +1,1 @@
+"""The reflector, which keeps a store equal to the server."""

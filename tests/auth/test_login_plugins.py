@@ -1,0 +1,321 @@
+"""Exec plugins and auth-providers."""
+
+import base64
+import gc
+import json
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from urllib.parse import parse_qs
+
+import psutil
+import pytest
+import yaml
+from kubernetes import client, config
+
+from informer._auth.login import api_client_login, kubeconfig_login
+from informer._http.transport import Transport
+from informer._model.errors import ApiError, ConfigError
+from informer._runtime.cancellation import Cancellation, Cancelled
+from tests.support.scripted import TOKEN, accepting, inline, replace, transport_for
+from tests.support.waiting import eventually
+
+
+def after(seconds):
+    return datetime.fromtimestamp(time.time() + seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def get_from_many_threads(transport):
+    with ThreadPoolExecutor(8) as pool:
+        return [pool.submit(transport.request, "GET", "/x") for _ in range(24)]
+
+
+def test_a_plugin_runs_once_for_many_threads_and_again_at_expiry(serve, kubeconfig, plugin, login_clock):
+    server = serve()
+    transport = transport_for(kubeconfig(server.url, plugin.user))
+    plugin.issue(token="first", expirationTimestamp=after(120))
+    get_from_many_threads(transport)
+    plugin.issue(token="second")
+    kubeconfig(server.url, plugin.user, namespace="an-unrelated-edit")
+    transport.request("GET", "/x")
+
+    login_clock.now += 121
+    get_from_many_threads(transport)
+
+    assert [call.token for call in server.calls] == ["first"] * 25 + ["second"] * 24
+    assert len(plugin.runs) == 2
+
+
+@pytest.mark.parametrize("preloaded", [False, True])
+def test_a_401_runs_the_plugin_once_for_many_threads(serve, kubeconfig, plugin, preloaded):
+    server = serve()
+    path = kubeconfig(server.url, plugin.user)
+    transport = (
+        Transport(api_client_login(config.new_client_from_config(str(path))))
+        if preloaded
+        else transport_for(path)
+    )
+    transport.request("GET", "/x")
+    before = len(plugin.runs)
+    plugin.issue(token="second")
+    server.answer = accepting("second")
+
+    assert {future.result() for future in get_from_many_threads(transport)} == {b"ok"}
+    assert len(plugin.runs) == before + 1
+
+
+def test_a_lasting_401_or_failure_does_not_run_the_plugin_for_each_request(
+    serve, kubeconfig, plugin, login_clock
+):
+    transport = transport_for(kubeconfig(serve(accepting("good")).url, plugin.user))
+    for _ in range(5):
+        with pytest.raises(ApiError):
+            transport.request("GET", "/x")
+    assert len(plugin.runs) == 2
+
+    login_clock.now += 2
+    plugin.prints("", exit_status=1)
+    assert {type(future.exception()) for future in get_from_many_threads(transport)} == {ConfigError}
+    assert len(plugin.runs) == 3
+
+    login_clock.now += 2
+    plugin.issue(token="good")
+    assert transport.request("GET", "/x") == b"ok"
+
+
+def test_a_token_that_is_born_expired_is_still_kept_a_while(serve, kubeconfig, plugin, login_clock):
+    plugin.issue(token=TOKEN, expirationTimestamp=after(-60))
+
+    get_from_many_threads(transport_for(kubeconfig(serve().url, plugin.user)))
+
+    assert len(plugin.runs) == 1
+
+
+def test_a_plugins_certificate_is_renewed_and_its_key_removed(serve, kubeconfig, plugin, ca, login_clock):
+    server = serve(
+        lambda call: call.reply(200, {"versions": [], "serverAddressByClientCIDRs": []}), ca=ca, client_ca=ca
+    )
+    login = kubeconfig_login(kubeconfig(server.url, plugin.user, ca=ca), None)
+    transport, key_files = Transport(login), []
+
+    for name in ("first", "second"):
+        plugin.issue(ca.issue_cert(name), expirationTimestamp=after(120))
+        transport.request("GET", "/x")
+        client.CoreApi(login.api_client).get_api_versions(_preload_content=False).read()
+        key_files.append(login.api_client.configuration.key_file)
+        login_clock.now += 121
+    gc.collect()
+
+    assert [call.certified_as for call in server.calls] == ["first", "first", "second", "second"]
+    assert not any(call.token for call in server.calls)
+    assert not os.path.exists(key_files[0])
+    assert os.stat(key_files[1]).st_mode & 0o077 == 0
+
+
+def test_a_plugin_gets_its_arguments_variables_and_cluster(serve, kubeconfig, plugin, ca, tmp_path):
+    server = serve(ca=ca)
+    replace(tmp_path / "kube/bin/log-in", f'#!/bin/sh\nexec "{sys.executable}" "$@"\n').chmod(0o700)
+    spec = plugin.user["exec"]
+    spec |= {"command": "./bin/log-in", "provideClusterInfo": True, "interactiveMode": "Never"}
+    spec |= {"args": [*spec["args"], "a b", "7"], "env": [{"name": "PROFILE", "value": "true"}]}
+    extensions = [{"name": "client.authentication.k8s.io/exec", "extension": {"audience": "a", "n": 1}}]
+
+    transport_for(kubeconfig(server.url, plugin.user, ca=ca, cluster={"extensions": extensions})).request(
+        "GET", "/x"
+    )
+
+    arguments, variables = json.loads((plugin.folder / "given").read_text())
+    assert (arguments, variables["PROFILE"]) == (["a b", "7"], "true")
+    assert json.loads(variables["KUBERNETES_EXEC_INFO"])["spec"] == {
+        "interactive": False,
+        "cluster": {
+            "server": server.url,
+            "certificate-authority-data": inline(ca.cert_pem),
+            "config": {"audience": "a", "n": 1},
+        },
+    }
+
+
+FAILURES = {
+    "exited with status 3": lambda plugin: plugin.prints(TOKEN, exit_status=3),
+    "other than an ExecCredential": lambda plugin: plugin.prints(f"token: {TOKEN}"),
+    "other than an Exec": lambda plugin: plugin.issue(token=TOKEN, expirationTimestamp=TOKEN),
+    "did not answer with apiVersion": lambda plugin: plugin.user["exec"].update(apiVersion="v0"),
+    "nor a certificate with its key": lambda plugin: plugin.issue(clientKeyData=TOKEN),
+    "cannot be started.*Ask Ann": lambda plugin: plugin.user["exec"].update(
+        command="./gone", installHint="Ask Ann"
+    ),
+    "unusable args or env": lambda plugin: plugin.user["exec"].update(env=[TOKEN]),
+    "put numbers in quotes": lambda plugin: plugin.user["exec"].update(args=[7]),
+    "set command and apiVersion": lambda plugin: plugin.user["exec"].pop("command"),
+}
+
+
+@pytest.mark.parametrize("cause", FAILURES)
+def test_a_failing_plugin_is_a_config_error_without_its_output(serve, kubeconfig, plugin, cause):
+    server = serve()
+    FAILURES[cause](plugin)
+
+    with pytest.raises(ConfigError, match=cause) as caught:
+        transport_for(kubeconfig(server.url, plugin.user)).request("GET", "/x")
+
+    assert TOKEN not in str(caught.value) and caught.value.__context__ is None
+    assert not server.calls
+
+
+def test_a_cancel_frees_a_waiting_thread_and_ends_the_plugin(serve, kubeconfig, plugin):
+    transport = transport_for(kubeconfig(serve().url, plugin.user))
+    plugin.hold.touch()
+    first, second = Cancellation(), Cancellation()
+
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(transport.request, "GET", "/x", cancel=first, timeout=20)
+        [pid] = eventually(lambda: plugin.runs)
+        waiting = pool.submit(transport.request, "GET", "/x", cancel=second, timeout=20)
+        second.cancel()
+        assert type(waiting.exception(5)) is Cancelled
+        assert psutil.pid_exists(pid)
+        first.cancel()
+        assert type(running.exception(5)) is Cancelled
+
+    assert not psutil.pid_exists(pid)
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_slow_plugin_runs_on_for_the_next_request_until_close_idle(serve, kubeconfig, plugin, closed):
+    transport = transport_for(kubeconfig(serve().url, plugin.user))
+    plugin.hold.touch()
+    with pytest.raises(ConfigError, match=r"No credentials came within 0\.05 s"):
+        transport.request("GET", "/x", timeout=0.05)
+    [pid] = eventually(lambda: plugin.runs)
+
+    if closed:
+        transport.close_idle()
+        assert not psutil.pid_exists(pid)
+    plugin.hold.unlink()
+
+    assert transport.request("GET", "/x") == b"ok"
+    assert len(plugin.runs) == 1 + closed
+
+
+def jwt(seconds, subject):
+    claims = json.dumps({"exp": int(time.time() + seconds), "sub": subject}).encode()
+    return f"e30.{base64.urlsafe_b64encode(claims).decode().rstrip('=')}.c2ln"
+
+
+@pytest.fixture
+def provider(serve, ca):
+    """An OIDC provider. With `rotates`, each refresh token works once."""
+
+    def answer(call):
+        if call.method == "GET":
+            return call.reply(200, {"token_endpoint": f"{server.url}/realm/token"})
+        if parse_qs(call.body.decode())["refresh_token"] != [server.refresh_token]:
+            return call.reply(400, {"error": "invalid_grant", "error_description": call.body.decode()})
+        server.issued.append(jwt(600, len(server.issued)))
+        server.refresh_token += "+" * server.rotates
+        return call.reply(200, {"id_token": server.issued[-1], "refresh_token": server.refresh_token})
+
+    server = serve(answer, ca=ca)
+    server.issued, server.refresh_token, server.rotates = [], TOKEN, False
+    server.settings = {
+        "idp-issuer-url": f"{server.url}/realm/",
+        "idp-certificate-authority-data": inline(ca.cert_pem),
+        "client-id": "app",
+        "client-secret": "pw",
+        "id-token": jwt(-5, "old"),
+        "refresh-token": TOKEN,
+    }
+    server.user = {"auth-provider": {"name": "oidc", "config": server.settings}}
+    return server
+
+
+@pytest.mark.parametrize("rotates", [False, True])
+def test_oidc_renews_at_expiry_and_after_a_401_and_saves_only_a_rotated_token(
+    serve, kubeconfig, provider, rotates
+):
+    provider.rotates = rotates
+    server = serve(lambda call: call.reply(200 if call.token == provider.issued[-1] else 401))
+    path = kubeconfig(server.url, provider.user)
+    path.chmod(0o600)
+    before, transport = path.read_text(), transport_for(path)
+
+    assert {future.result() for future in get_from_many_threads(transport)} == {b"ok"}
+    provider.issued.append("revoked")
+    assert transport.request("GET", "/x") == b"ok"
+
+    assert [call.target for call in provider.calls] == [
+        "/realm/.well-known/openid-configuration",
+        "/realm/token",
+    ] * 2
+    assert provider.calls[-1].token == "Basic " + base64.b64encode(b"app:pw").decode()
+    saved = yaml.safe_load(path.read_text())["users"][0]["user"]["auth-provider"]["config"]
+    assert saved["refresh-token"] == provider.refresh_token
+    assert (path.read_text() != before) == rotates
+    assert (os.listdir(path.parent), path.stat().st_mode & 0o777) == (["config"], 0o600)
+
+
+def test_oidc_goes_on_when_it_cannot_save(serve, kubeconfig, provider, caplog):
+    provider.rotates = True
+    server = serve(lambda call: call.reply(200 if call.token == provider.issued[-1] else 401))
+    path = kubeconfig(server.url, provider.user)
+    lock, transport = replace(path.with_suffix(".lock"), ""), transport_for(path)
+    transport.request("GET", "/x")
+    provider.issued.append("revoked")
+
+    assert transport.request("GET", "/x") == b"ok"
+    assert lock.exists() and "not saved" in caplog.text and TOKEN not in caplog.text
+
+
+def test_oidc_takes_tokens_that_another_program_renewed(serve, kubeconfig, provider):
+    server = serve()
+    transport = transport_for(kubeconfig(server.url, provider.user))
+    transport.request("GET", "/x")
+    provider.settings |= {"id-token": jwt(300, "kubectl"), "refresh-token": "newer"}
+
+    kubeconfig(server.url, provider.user)
+    transport.request("GET", "/x")
+
+    assert [call.token for call in server.calls] == [*provider.issued, provider.settings["id-token"]]
+
+
+@pytest.mark.parametrize(
+    ("missing", "cause"),
+    [
+        ("idp-certificate-authority-data", "not trusted"),
+        ("refresh-token", "needs refresh-token"),
+        (None, "HTTP 400"),
+    ],
+)
+def test_a_failed_oidc_renewal_is_a_config_error(serve, kubeconfig, provider, missing, cause):
+    provider.settings.pop(missing, None)
+    provider.refresh_token = "another"
+
+    with pytest.raises(ConfigError, match=cause) as caught:
+        transport_for(kubeconfig(serve().url, provider.user)).request("GET", "/x")
+
+    assert TOKEN not in str(caught.value)
+    assert bool(provider.calls) == (missing is None)
+
+
+def test_the_gcp_provider_runs_its_command_once_and_again_after_a_401(serve, kubeconfig, plugin):
+    server = serve()
+    settings = {"cmd-path": sys.executable, "cmd-args": f"-IS {plugin.script}"}
+    path = kubeconfig(server.url, {"auth-provider": {"name": "gcp", "config": settings}})
+    before, transport = path.read_text(), transport_for(path)
+
+    for token in ("first", "second"):
+        plugin.prints(json.dumps({"credential": {"access_token": token, "token_expiry": after(3600)}}))
+        server.answer = accepting(token)
+        assert {future.result() for future in get_from_many_threads(transport)} == {b"ok"}
+
+    assert (len(plugin.runs), path.read_text()) == (2, before)
+
+
+def test_an_unknown_auth_provider_is_an_error_and_not_an_anonymous_login(serve, kubeconfig):
+    path = kubeconfig(serve().url, {"auth-provider": {"name": "openstack", "config": {}}})
+
+    with pytest.raises(ConfigError, match=r"openstack.*not supported.*exec plugin"):
+        transport_for(path).request("GET", "/x")

@@ -1,0 +1,1 @@
+from tests.controller.conftest import client, factory, maps  # noqa: F401

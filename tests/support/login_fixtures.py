@@ -1,0 +1,56 @@
+"""Fixtures for the tests of the transport and of logins."""
+
+import contextlib
+import time
+import types
+
+import pytest
+import trustme
+
+from informer._auth import credentials
+from tests.support.scripted import FakePlugin, Server, document, replace, transport_for
+
+
+@pytest.fixture
+def ca():
+    return trustme.CA()
+
+
+@pytest.fixture
+def serve():
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(contextlib.closing(Server(*args, **options)))
+
+
+@pytest.fixture
+def kubeconfig(tmp_path):
+    """Writes the test's kubeconfig, or writes it again."""
+    return lambda *args, **options: replace(tmp_path / "kube" / "config", document(*args, **options))
+
+
+@pytest.fixture(params=["http", "https"])
+def talk(request, serve, kubeconfig, ca):
+    """Gives a scripted server and a Transport to it, with and without TLS."""
+
+    def talk(*answer):
+        server = serve(*answer, ca=ca if request.param == "https" else None)
+        return server, transport_for(kubeconfig(server.url, ca=ca))
+
+    return talk
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    plugin = FakePlugin(tmp_path / "plugin")
+    yield plugin
+    plugin.hold.unlink(missing_ok=True)
+
+
+@pytest.fixture
+def login_clock(monkeypatch):
+    """The clock by which credentials expire. It moves only when `now` is changed."""
+    clock = types.SimpleNamespace(now=time.monotonic(), time=time.time)
+    clock.monotonic = lambda: clock.now
+    monkeypatch.setattr(credentials, "time", clock)
+    monkeypatch.setattr("informer._auth.plugin.time", clock)
+    return clock
