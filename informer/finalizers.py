@@ -15,6 +15,7 @@ from informer._model.errors import ApiError, NotFound
 from informer._model.object import Object
 from informer._model.object import ends_deletion as _ends_deletion
 from informer._model.selection import Selection as _Selection
+from informer._runtime.fronts import inner
 from informer._runtime.log import log as _log
 
 __all__ = ["add", "find_stuck", "remove"]
@@ -67,7 +68,7 @@ def find_stuck(
     """
     _checks.seconds("older_than", older_than, zero=True)
     selection, api = _Selection.of(namespace, None, None), _as_client(client)
-    mapper, now = api._discovery.refresh(), datetime.now(UTC)
+    mapper, now = inner(api).discovery.refresh(), datetime.now(UTC)
     stuck: dict[str, Object] = {}  # by UID, as Events are served in two groups
     failures: dict[str, ApiError] = {}
     kinds = [
@@ -77,7 +78,7 @@ def find_stuck(
     ]
     for resource in kinds:
         try:
-            listed = api._list(
+            listed = inner(api).list(
                 _ObjectReader(resource, metadata_only=True), selection, lambda obj: obj.deleting
             )
         except NotFound:

@@ -11,7 +11,9 @@ import uuid
 import platformdirs
 import pytest
 
+from informer._runtime import clock as library_clock
 from informer.testing._plugin import start_or_skip
+from tests.support.clock import ManualClock
 from tests.support.proxy import FaultProxy
 
 pytest_plugins = ["pytester"]
@@ -66,6 +68,20 @@ def _no_thread_left():
         if time.monotonic() > deadline:
             pytest.fail(f"threads outlived the test: {sorted(t.name for t in left)}", pytrace=False)
         time.sleep(0.005)
+
+
+@pytest.fixture
+def clock():
+    """The library's clock, which runs as usual and jumps at `advance`. Ask for it before other fixtures."""
+    with library_clock.replaced_by(manual := ManualClock()):
+        yield manual
+
+
+@pytest.fixture
+def frozen_clock():
+    """The library's clock, which moves only at `advance`."""
+    with library_clock.replaced_by(manual := ManualClock(frozen=True)):
+        yield manual
 
 
 @pytest.fixture

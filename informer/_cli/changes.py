@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from informer._model.object import Object
+from informer._model.object import Object, group_kind
 from informer._model.paths import MISSING
 
 _PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
@@ -32,7 +32,7 @@ class Change(NamedTuple):
 
 def visible(obj: Object) -> dict[str, Any]:
     body = obj.to_dict()
-    if obj._type.group_kind == ("", "Secret"):
+    if group_kind(obj) == ("", "Secret"):
         # kubectl apply keeps a copy of the data in an annotation, and so do other tools, under other names.
         for holder, name in ((body, "data"), (body, "stringData"), (body["metadata"], "annotations")):
             if holder.get(name):

@@ -13,7 +13,7 @@ from informer._cli.arguments import SECONDS_IN, Options
 from informer._cli.connection import connect, namespace_of
 from informer._client.client import Client
 from informer._model.errors import ApiError, Forbidden, NotFound
-from informer._model.object import Object
+from informer._model.object import Object, group_kind
 from informer._model.selection import Selection
 from informer.finalizers import find_stuck, remove
 
@@ -33,7 +33,7 @@ class _Held:
 
     @property
     def kind(self) -> str:
-        group, kind = self.obj._type.group_kind
+        group, kind = group_kind(self.obj)
         return f"{kind}.{group}" if group else kind
 
     @property

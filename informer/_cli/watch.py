@@ -18,6 +18,7 @@ from informer._informers.informer import Informer
 from informer._model.delta import Delta
 from informer._model.errors import ApiError, Forbidden, NotFound, SyncError
 from informer._model.resource import Resource, ResourceName
+from informer._runtime.fronts import inner
 from informer._runtime.retry import is_passing
 from informer._watch.status import State
 
@@ -45,8 +46,8 @@ def run(options: Options) -> int:
 
 def _resolve(client: Client, spelling: ResourceName) -> Resource:
     with suppress(ApiError):  # that is tried again below, but a server that does not answer gets one try
-        client._discovery.refresh()
-    return client._discovery.resolve(spelling)
+        inner(client).discovery.refresh()
+    return inner(client).discovery.resolve(spelling)
 
 
 def _wait_for_sync(informer: Informer, faults: _Faults) -> None:

@@ -7,11 +7,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-from informer._auth.login import Login, api_client_login, default_login, kubeconfig_login
-from informer._client.discovery import Discovery
-from informer._client.lister_watcher import ListerWatcher
+from informer._auth.login import api_client_login, default_login, kubeconfig_login
 from informer._client.reader import ObjectReader
-from informer._http.transport import Transport
+from informer._client.rest_client import RestClient
 from informer._model import checks, rawjson
 from informer._model.body import Body, as_object, spelling_of, wire_dict
 from informer._model.errors import ApiError, Conflict, NotFound, Unreachable
@@ -22,17 +20,15 @@ from informer._model.rawjson import Members
 from informer._model.resource import Resource, ResourceLike, ResourceName, url_path
 from informer._model.selection import Selection
 from informer._model.selectors import Selector
-from informer._runtime.cancellation import Cancellation
-from informer._runtime.retry import retry_after, with_retries
+from informer._model.write import Write
+from informer._runtime.retry import with_retries
 
 ApiClient: TypeAlias = Any  # the kubernetes package's, which is not imported until it is needed
 
-_JSON = "application/json"
 _MERGE_PATCH = "application/merge-patch+json"
 _JSON_PATCH = "application/json-patch+json"
 _APPLY_PATCH = "application/apply-patch+yaml"
 _PROPAGATIONS = ("Background", "Foreground", "Orphan")
-_PAGE_SIZE = 500
 
 
 class Client:
@@ -43,37 +39,30 @@ class Client:
     models. A request that the server turns away with `Retry-After` is sent again a few times.
     """
 
-    _cancel: Cancellation | None = None
-
     def __init__(self, api_client: ApiClient | None = None) -> None:
-        self._connect(default_login() if api_client is None else api_client_login(api_client))
+        self._inner_ = RestClient.of(default_login() if api_client is None else api_client_login(api_client))
 
     @classmethod
     def from_kubeconfig(cls, path: str | os.PathLike[str] | None = None, context: str | None = None) -> Self:
         """Use this kubeconfig file (else `KUBECONFIG` or `~/.kube/config`) and context."""
         client = cls.__new__(cls)
-        client._connect(kubeconfig_login(path, context))
+        client._inner_ = RestClient.of(kubeconfig_login(path, context))
         return client
-
-    def _connect(self, login: Login) -> None:
-        self._login = login
-        self._transport = Transport(login)
-        self._discovery = Discovery(self._transport)
 
     @property
     def namespace(self) -> str:
         """Where objects go that name no namespace: the context's or service account's, else `default`."""
-        return self._login.namespace
+        return self._inner_.login.namespace
 
     @property
     def api_client(self) -> ApiClient:
         """An `ApiClient` for the same cluster, to use with the official APIs."""
-        return self._login.api_client
+        return self._inner_.login.api_client
 
     def get(self, resource: ResourceLike, name: str, namespace: str | None = None) -> Object:
         """Read one object from the server. Raises `NotFound` if there is none."""
         path_segment(name, "name")
-        return self._get(self._resolve(ResourceName.of(resource)), name, namespace)
+        return self._inner_.get(self._inner_.resolve(ResourceName.of(resource)), name, namespace)
 
     def list(
         self,
@@ -85,12 +74,12 @@ class Client:
     ) -> builtins.list[Object]:
         """Read a consistent list from the server. `namespace=None` means all namespaces."""
         selection = Selection.of(namespace, label_selector, field_selector)
-        return self._list(ObjectReader(self._resolve(ResourceName.of(resource))), selection)
+        return self._inner_.list(ObjectReader(self._inner_.resolve(ResourceName.of(resource))), selection)
 
     def create(self, body: Body) -> Object:
         """Create an object. Raises `AlreadyExists` if its name is taken."""
         resource, namespace, wire = self._prepare(body, named=False)
-        return self._write("POST", resource, url_path(resource, namespace), wire)
+        return self._inner_.write("POST", resource, url_path(resource, namespace), wire)
 
     def update(self, body: Body, *, subresource: str | None = None) -> Object:
         """Replace an object. Raises `Conflict` if it has changed since the body's resourceVersion."""
@@ -101,7 +90,7 @@ class Client:
             )
         resource, namespace, wire = self._prepare(body)
         path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
-        return self._write("PUT", resource, path, wire)
+        return self._inner_.write("PUT", resource, path, wire)
 
     def apply(
         self, body: Body, *, field_manager: str, force: bool = False, subresource: str | None = None
@@ -113,7 +102,7 @@ class Client:
         wire["metadata"].pop("managedFields", None)
         path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
         query = {"fieldManager": field_manager, "force": "true" if force else "false"}
-        return self._write("PATCH", resource, path, wire, _APPLY_PATCH, query)
+        return self._inner_.write("PATCH", resource, path, wire, _APPLY_PATCH, query)
 
     def patch(
         self,
@@ -140,7 +129,9 @@ class Client:
 
         def send(version: str | None) -> Object:
             content_type = _MERGE_PATCH if isinstance(change, dict) else _JSON_PATCH
-            return self._write("PATCH", resource, path, _guarded(change, target.uid, version), content_type)
+            return self._inner_.write(
+                "PATCH", resource, path, _guarded(change, target.uid, version), content_type
+            )
 
         try:
             if isinstance(change, dict) and subresource and target.uid and not if_unchanged:
@@ -162,7 +153,7 @@ class Client:
 
         def attempt() -> Object:
             if not versions:
-                current = self._get(resource, target.name, target.namespace)
+                current = self._inner_.get(resource, target.name, target.namespace)
                 if current.uid != target.uid:
                     raise replaced
                 versions.append(current.resource_version)
@@ -203,40 +194,29 @@ class Client:
         if preconditions := _guards(target.uid, target.resource_version if if_unchanged else None):
             options["preconditions"] = preconditions
         try:
-            reply = self._send("DELETE", resource, path, options)
+            reply = self._inner_.send("DELETE", resource, path, options)
         except (NotFound, Conflict) as error:
             # The server checks the UID first, and only its message tells which precondition failed.
             if not missing_ok or not (isinstance(error, NotFound) or "UID in" in str(error)):
                 raise
         else:
             if not _is_status(reply):
-                target = self._read(resource, reply)
+                target = self._inner_.read(resource, reply)
                 if target.deleting and not ends_deletion(target):
-                    self._wrote(resource, target)
+                    self._inner_.wrote(Write(resource, target))
                     return target
             elif not target.uid and "details" in reply:
                 target = _with_metadata(target, uid=rawjson.decode(reply["details"]).get("uid"))
-        self._wrote(resource, target, gone=True)
+        self._inner_.wrote(Write(resource, target, gone=True))
         return None
 
     def __repr__(self) -> str:
-        return f"<Client {self._transport.host}>"
-
-    # A controller's client overrides these two and _write, to fence its writes and keep track of them.
-
-    def _request(self, method: str, path: str, body: bytes | None, **options: Any) -> bytes:
-        return self._transport.request(method, path, body=body, cancel=self._cancel, **options)
-
-    def _wrote(self, resource: Resource, obj: Object, *, gone: bool = False) -> None:
-        pass
-
-    def _resolve(self, spelling: ResourceName) -> Resource:
-        return self._discovery.resolve(spelling, self._cancel)
+        return f"<Client {self._inner_.transport.host}>"
 
     def _prepare(self, body: Body, *, named: bool = True) -> tuple[Resource, str, dict[str, Any]]:
         wire = wire_dict(body)
         metadata = wire["metadata"]
-        resource = self._resolve(spelling_of(body, wire.get("apiVersion"), wire.get("kind")))
+        resource = self._inner_.resolve(spelling_of(body, wire.get("apiVersion"), wire.get("kind")))
         # What is not stored, such as an access review, needs no name.
         if not metadata.get("name") and (
             named or ("get" in resource.verbs and not metadata.get("generateName"))
@@ -254,101 +234,28 @@ class Client:
         spelling = spelling_of(body, obj.api_version, obj.kind)
         if if_unchanged and not obj.resource_version:
             raise ValueError("if_unchanged needs an object with a resourceVersion: read it first")
-        resource = self._resolve(spelling)
+        resource = self._inner_.resolve(spelling)
         metadata = obj["metadata"]  # not obj.name: a '/' in a name must be refused, not taken for a key's
         path = url_path(resource, metadata.get("namespace") or self.namespace, metadata["name"], subresource)
         if resource.namespaced and not obj.namespace:
             obj = _with_metadata(obj, namespace=self.namespace)
         return resource, obj, path
 
-    def _get(self, resource: Resource, name: str, namespace: str | None) -> Object:
-        path = url_path(resource, self.namespace if namespace is None else namespace, name)
-        return self._read(resource, self._send("GET", resource, path))
-
     def _has_successor(self, resource: Resource, obj: Object) -> bool:
         try:
-            return self._get(resource, obj.name, obj.namespace).uid != obj.uid
+            return self._inner_.get(resource, obj.name, obj.namespace).uid != obj.uid
         except (ApiError, Unreachable):
             return False
-
-    def _list(
-        self, reader: ObjectReader, selection: Selection, keep: Callable[[Object], bool] = bool
-    ) -> builtins.list[Object]:
-        def attempt() -> builtins.list[Object]:
-            objects: builtins.list[Object] = []
-            for namespace in (reader.resource.namespaced and selection.namespaces) or [None]:
-                path = url_path(reader.resource, namespace)
-                collection = ListerWatcher(self._transport, path, selection.query(), reader.metadata_only)
-                collection.read_all(
-                    _PAGE_SIZE, lambda item: objects.extend(filter(keep, [reader.read(item)]))
-                )
-            return objects
-
-        def is_worth_repeating(error: BaseException) -> bool:
-            self._doubt_discovery(error)
-            return isinstance(error, ApiError) and (error.status == 410 or retry_after(error) > 0)
-
-        return with_retries(attempt, when=is_worth_repeating, tries=4)
-
-    def _write(
-        self,
-        method: str,
-        resource: Resource,
-        path: str,
-        body: object,
-        content_type: str = _JSON,
-        query: Mapping[str, str] | None = None,
-    ) -> Object:
-        written = self._read(
-            resource, self._send(method, resource, path, body, content_type=content_type, query=query)
-        )
-        self._wrote(resource, written)
-        return written
-
-    def _send(
-        self, method: str, resource: Resource, path: str, body: object = None, **options: Any
-    ) -> Members:
-        text = None if body is None else to_wire_json(body)
-
-        def was_turned_away(error: BaseException) -> bool:
-            self._doubt_discovery(error)
-            # After a 5xx, a write may have happened.
-            return (
-                isinstance(error, ApiError)
-                and retry_after(error) > 0
-                and (error.status == 429 or text is None)
-            )
-
-        reply = with_retries(
-            lambda: self._request(method, path, text, **options),
-            when=was_turned_away,
-            tries=5,
-            cancel=self._cancel,
-        )
-        try:
-            return rawjson.members(reply)
-        except rawjson.Malformed as error:
-            raise self._bad_reply(resource, error) from None
-
-    def _doubt_discovery(self, error: BaseException) -> None:
-        if isinstance(error, NotFound) and not error.details:  # it is the path that is unknown, not an object
-            self._discovery.forget()
-
-    def _read(self, resource: Resource, fields: Members) -> Object:
-        try:
-            return ObjectReader(resource).read(fields)
-        except rawjson.Malformed as error:
-            raise self._bad_reply(resource, error) from None
-
-    def _bad_reply(self, resource: Resource, error: Exception) -> Unreachable:
-        return Unreachable(
-            f"the reply about {resource} is not a Kubernetes object: {error}. "
-            f"Check what stands between here and {self._transport.host}"
-        )
 
 
 def as_client(client: Client | ApiClient | None) -> Client:
     return client if isinstance(client, Client) else Client(client)
+
+
+def client_over(rest: RestClient) -> Client:
+    client = Client.__new__(Client)
+    client._inner_ = rest
+    return client
 
 
 def _is_status(reply: Members) -> bool:

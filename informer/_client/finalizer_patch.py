@@ -10,6 +10,7 @@ from informer._model.body import spelling_of
 from informer._model.errors import ApiError, Conflict, NotFound
 from informer._model.names import is_qualified_name
 from informer._model.object import Object
+from informer._runtime.fronts import inner
 from informer._runtime.retry import with_retries
 
 
@@ -31,9 +32,9 @@ def check_finalizer(name: object) -> str:
 
 def read_again(client: Client, obj: Object) -> Object | None:
     """The same object as the server has it now, or None if it is gone, even if its name is in use again."""
-    resource = client._resolve(spelling_of(obj, obj.api_version, obj.kind))
+    resource = inner(client).resolve(spelling_of(obj, obj.api_version, obj.kind))
     try:
-        current = client._get(resource, obj.name, obj.namespace)
+        current = inner(client).get(resource, obj.name, obj.namespace)
     except NotFound:
         return None
     return current if obj.uid in ("", current.uid) else None
@@ -70,7 +71,7 @@ def edit_finalizers(client: Client, obj: Object, decide: Callable[[Object], Edit
             tries=20,
             first=0.002,
             longest=0.2,
-            cancel=client._cancel,
+            cancel=inner(client).cancel,
         )
     except _Stale as stale:
         raise Conflict(f"the finalizers of {obj!r} keep changing: {stale.cause}", 409, "Conflict") from None

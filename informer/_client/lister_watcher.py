@@ -12,7 +12,7 @@ import msgspec
 
 from informer._http.transport import Transport
 from informer._model import rawjson
-from informer._model.errors import Unreachable
+from informer._model.errors import ApiError, Unreachable
 from informer._model.rawjson import Malformed, Members
 from informer._runtime.cancellation import Cancellation
 
@@ -162,6 +162,31 @@ class ListerWatcher:
                 f"GET {self.path}: the reply is not a Kubernetes {expected}: {error}. "
                 f"Check what stands between here and {self.transport.host}"
             ) from None
+
+
+class Pager:
+    """Reads whole lists, and remembers what size of page the server could manage. For one thread."""
+
+    def __init__(self, page_size: int) -> None:
+        self._wanted_size = page_size
+        self._size: int | None = page_size
+
+    def read_all(self, lister: ListerWatcher, start: Callable[[], Callable[[Members], object]]) -> str:
+        """Read a consistent list, and return its resourceVersion.
+
+        `start` is called each time that the list begins from the top, and returns what takes its items.
+        """
+        try:
+            version = lister.read_all(self._size, start())
+        except PageTooLarge:
+            self._size = max(1, (self._size or self._wanted_size) // 8)
+            raise
+        except ApiError as error:
+            if error.status == 410:  # paging took longer than the server keeps history, and may again
+                self._size = None
+            raise
+        self._size = self._size or self._wanted_size
+        return version
 
 
 def frame_events(pieces: Iterable[bytes]) -> Iterator[list[Event]]:

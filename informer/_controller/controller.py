@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Self
 
@@ -21,7 +20,14 @@ from informer._model.names import object_key, split_api_version
 from informer._model.object import Object
 from informer._runtime.lifetime import STOP_TIMEOUT
 from informer._runtime.term import Leadership, check_leadership
-from informer._runtime.waiting import Default, Demand, Timeout, one_after_another, resolve_timeout
+from informer._runtime.waiting import (
+    Default,
+    Demand,
+    Timeout,
+    one_after_another,
+    resolve_timeout,
+    running_loop,
+)
 
 
 class Controller:
@@ -185,7 +191,7 @@ class Controller:
         metadata of every informer's objects, so it is meant for tests. Raises `SyncError` on timeout.
         """
         loop = self.__engine.reconciler.loop
-        if loop is not None and loop is asyncio._get_running_loop():
+        if loop is not None and loop is running_loop():
             raise SyncError("waiting here would block the reconciles: use `await wait_idle_async()`")
         for demand in self.__idleness(timeout):
             demand.block()

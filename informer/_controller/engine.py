@@ -6,7 +6,6 @@ handler runs under it.
 
 from __future__ import annotations
 
-import asyncio
 import threading
 import time
 import weakref
@@ -19,7 +18,7 @@ from informer._controller.expectations import Expectations
 from informer._controller.finalizer_keeper import FinalizerKeeper
 from informer._controller.histogram import RECONCILE_BOUNDS, Histogram
 from informer._controller.reconciler import Interrupted, LoopClosed, Methods, Reconciler
-from informer._controller.work import Work, WorkClient, current_work
+from informer._controller.work import Work, current_work, work_client
 from informer._controller.workqueue import WorkQueue
 from informer._delivery.subscription import Subscription
 from informer._delivery.view import CacheView
@@ -27,10 +26,11 @@ from informer._informers.informer import Informer
 from informer._model.delta import Cause, Delta
 from informer._model.errors import NotLeader, SyncError
 from informer._runtime.cancellation import Cancellation, Cancelled
+from informer._runtime.fronts import inner
 from informer._runtime.lifetime import Stoppable, is_alive, spawn
 from informer._runtime.log import log
 from informer._runtime.term import Leadership, Term
-from informer._runtime.waiting import Demand, Notifier, Wait
+from informer._runtime.waiting import Demand, Notifier, Wait, running_loop
 
 # At a stop, how long our own requests (finalizers, Events) may go on once no callback is running.
 _GRACE = 0.5
@@ -72,13 +72,13 @@ class Engine(Stoppable):
         self._running: list[Work] = []
         self._threads: list[threading.Thread] = []
         client = informer._settings.client
-        self.client = WorkClient(client, self.running_work)
+        self.client = work_client(client, self.running_work)
         self.finalizer = None
         if finalizer is not None:
-            own_client = WorkClient(client, self.running_work, self._abort)
+            own_client = work_client(client, self.running_work, self._abort)
             self.finalizer = FinalizerKeeper(finalizer, restore_finalizer, informer, own_client)
         self.reconciler = Reconciler(methods, informer, self.finalizer)
-        self.events = EventRecorder(WorkClient(client, list, self._abort), name, self._changes.notify)
+        self.events = EventRecorder(work_client(client, list, self._abort), name, self._changes.notify)
         self._write_wait = Expectations(name, self._release)
 
     def running_work(self) -> list[Work]:
@@ -102,7 +102,7 @@ class Engine(Stoppable):
             if self.started:
                 return
             if self.reconciler.is_async:
-                self.reconciler.loop = asyncio._get_running_loop()
+                self.reconciler.loop = running_loop()
                 if self.reconciler.loop is None:
                     raise TypeError(
                         f"{self.name} has async methods: use `async with`, or `await run_async(...)`"
@@ -230,7 +230,7 @@ class Engine(Stoppable):
             elif time.monotonic() - quiet_since > _GRACE:
                 self._abort.cancel()
             time.sleep(_STOP_POLL)
-        self.client._transport.close_idle()
+        inner(self.client).transport.close_idle()
 
     def is_idle(self) -> bool:
         """Whether every change in the caches has been reconciled with success. A standby is idle."""

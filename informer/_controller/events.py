@@ -19,6 +19,7 @@ from informer._model.errors import Forbidden, NotFound
 from informer._model.object import Object
 from informer._model.resource import Resource, url_path
 from informer._runtime.cancellation import Cancelled
+from informer._runtime.fronts import inner
 from informer._runtime.lifetime import is_alive, spawn
 from informer._runtime.retry import Backoff
 from informer._watch.status import Faults
@@ -94,7 +95,9 @@ class EventRecorder:
             name, count = sent[0], sent[1] + times
             path, patch = url_path(_EVENTS, namespace, name), {"count": count, "lastTimestamp": now}
             try:
-                self._client._send("PATCH", _EVENTS, path, patch, content_type="application/merge-patch+json")
+                inner(self._client).send(
+                    "PATCH", _EVENTS, path, patch, content_type="application/merge-patch+json"
+                )
                 self._sent[occurrence] = name, count
                 return
             except NotFound:
@@ -116,7 +119,7 @@ class EventRecorder:
             "lastTimestamp": now,
             "count": times,
         }
-        self._client._send("POST", _EVENTS, url_path(_EVENTS, namespace), event)
+        inner(self._client).send("POST", _EVENTS, url_path(_EVENTS, namespace), event)
         self._sent[occurrence] = name, times
 
 

@@ -9,12 +9,14 @@ import hashlib
 import threading
 from collections.abc import Callable
 
+from informer._client.client import Client
 from informer._client.finalizer_patch import Edit, edit_finalizers, read_again, without
-from informer._controller.work import WorkClient
 from informer._informers.informer import Informer
 from informer._model.delta import DELETED, Delta
 from informer._model.errors import InformerError
 from informer._model.object import Object
+from informer._model.write import Write
+from informer._runtime.fronts import inner
 from informer._watch.status import State
 
 
@@ -27,7 +29,7 @@ def mark_for(finalizer: str) -> str:
 
 
 class FinalizerKeeper:
-    def __init__(self, name: str, restore: bool, informer: Informer, client: WorkClient) -> None:
+    def __init__(self, name: str, restore: bool, informer: Informer, client: Client) -> None:
         self._name = name
         self._mark = mark_for(name)
         self._restore = restore
@@ -109,5 +111,5 @@ class FinalizerKeeper:
     def _edit(self, obj: Object, decide: Callable[[Object], Edit | None]) -> Object | None:
         result = edit_finalizers(self._client, obj, decide)
         # Also where it was only read: the next reconcile must not start from the same stale copy.
-        self._client._wrote(self._informer.resource, result or obj, gone=result is None)
+        inner(self._client).wrote(Write(self._informer.resource, result or obj, gone=result is None))
         return result

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from informer._client.client import Client
-from informer._model.errors import ApiError, NotLeader, Unreachable
+from informer._client.client import Client, client_over
+from informer._model.errors import NotLeader
 from informer._model.object import Object
 from informer._model.resource import Resource
+from informer._model.write import Write
 from informer._runtime.cancellation import Cancellation
+from informer._runtime.fronts import inner
 from informer._runtime.term import Term
 
 
@@ -31,42 +32,33 @@ class Work:
 current_work: ContextVar[Work | None] = ContextVar("informer_work", default=None)
 
 
-class WorkClient(Client):
+class WorkObserver:
     """Refuses the writes of work whose term is over, and notes the others."""
 
-    def __init__(
-        self, client: Client, running: Callable[[], list[Work]], cancel: Cancellation | None = None
-    ) -> None:
-        vars(self).update(vars(client))
+    def __init__(self, running: Callable[[], list[Work]]) -> None:
         self._running = running
-        self._cancel = cancel
 
     def _works(self) -> list[Work]:
         # A thread that a reconcile started has no context of ours, so it is held to all that are running.
         work = current_work.get()
         return self._running() if work is None else [work]
 
-    def _request(self, method: str, path: str, body: bytes | None, **options: Any) -> bytes:
-        for work in self._works() if method != "GET" else ():
+    def before_write(self, request: str) -> None:
+        for work in self._works():
             if work.term is not None and not work.term.active:
-                raise NotLeader(
-                    f"{method} {path} was not sent: leadership was lost while reconciling {work.key}"
-                )
-        return super()._request(method, path, body, **options)
+                raise NotLeader(f"{request} was not sent: leadership was lost while reconciling {work.key}")
 
-    def _write(
-        self, method: str, resource: Resource, path: str, body: Any, *args: Any, **options: Any
-    ) -> Object:
-        try:
-            return super()._write(method, resource, path, body, *args, **options)
-        except (Unreachable, ApiError) as error:
-            refused = isinstance(error, ApiError) and error.status < 500
-            if method == "POST" and not refused and not body["metadata"].get("name"):
-                for work in self._works():
-                    work.unanswered.add(str(resource))
-            raise
+    def may_have_created(self, resource: Resource, namespace: str | None) -> None:
+        for work in self._works():
+            work.unanswered.add(str(resource))
 
-    def _wrote(self, resource: Resource, obj: Object, *, gone: bool = False) -> None:
+    def wrote(self, write: Write) -> None:
         for work in self._works():
             if not work.finished:
-                work.writes.append((str(resource), obj, gone))
+                work.writes.append((str(write.resource), write.object, write.gone))
+
+
+def work_client(
+    client: Client, running: Callable[[], list[Work]], cancel: Cancellation | None = None
+) -> Client:
+    return client_over(replace(inner(client), cancel=cancel, observer=WorkObserver(running)))

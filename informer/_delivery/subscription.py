@@ -16,7 +16,7 @@ from informer._model.delta import Delta
 from informer._model.errors import USER_ERRORS, SyncError
 from informer._runtime.lifetime import STOP_TIMEOUT, Stoppable, is_alive, spawn
 from informer._runtime.log import log
-from informer._runtime.waiting import Bell, Default, Demand, Timeout, Wait, resolve_timeout
+from informer._runtime.waiting import Bell, Default, Demand, Timeout, Wait, resolve_timeout, running_loop
 
 # How long deliveries may keep an event loop to themselves.
 LOOP_SLICE = 0.002
@@ -187,7 +187,7 @@ class LoopSubscription(Subscription):
             self._feed.finish()
 
     def _would_wait_for_itself(self) -> bool:
-        return asyncio._get_running_loop() is self._loop
+        return running_loop() is self._loop
 
     def _is_running(self) -> bool:
         task = self._task

@@ -20,6 +20,7 @@ from informer._model.names import is_at_least
 from informer._model.resource import ResourceName
 from informer._model.selection import Selection
 from informer._runtime.cancellation import Cancellation, Cancelled
+from informer._runtime.fronts import inner
 from informer._runtime.lifetime import Stopping, is_alive, spawn
 from informer._runtime.log import log
 from informer._runtime.retry import Backoff, retry_after
@@ -62,7 +63,7 @@ class Campaign:
             before.lease
             if before is not None
             else Lease(
-                candidacy.client._transport,
+                inner(candidacy.client).transport,
                 candidacy.namespace,
                 candidacy.name,
                 candidacy.identity,
@@ -107,7 +108,7 @@ class Campaign:
             watch._begin_stop()
         self._release()
         Stopping(watch)._join()
-        self._candidacy.client._transport.close_idle()
+        inner(self._candidacy.client).transport.close_idle()
 
     def _watch_lease(self) -> Informer:
         """The watch only says when to look. Without the right to it, or while it is silent, we poll."""
@@ -150,7 +151,7 @@ class Campaign:
             return 0.0
         except Exception as error:
             if isinstance(error, Unreachable):
-                candidacy.client._transport.close_idle()
+                inner(candidacy.client).transport.close_idle()
             self._faults.failed(error, lease=candidacy.key)
             return max(began + candidacy.retry_period, time.monotonic() + retry_after(error))
         self._faults.recovered(lease=candidacy.key)

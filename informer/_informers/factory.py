@@ -23,6 +23,7 @@ from informer._model.resource import Resource, ResourceLike, ResourceName
 from informer._model.selection import Selection
 from informer._model.selectors import Selector
 from informer._runtime.cancellation import Cancellation, Cancelled
+from informer._runtime.fronts import inner
 from informer._runtime.lifetime import STOP_TIMEOUT, Stoppable, Stopping
 from informer._runtime.waiting import Default, Demand, Timeout, one_after_another, resolve_timeout
 from informer._watch.options import Request, Settings
@@ -148,12 +149,12 @@ class InformerFactory(Stoppable):
         self._stop(timeout)
 
     def __repr__(self) -> str:
-        return f"<InformerFactory {self.client._transport.host}>"
+        return f"<InformerFactory {inner(self.client).transport.host}>"
 
     def _resolve(self, spelling: ResourceName, optional: bool) -> Resource | None:
         self._pool.check_open()
         try:
-            return self.client._discovery.resolve(spelling, self._cancel, wait=not optional)
+            return inner(self.client).discovery.resolve(spelling, self._cancel, wait=not optional)
         except UnknownResource:
             if optional:
                 return None
@@ -187,7 +188,7 @@ class InformerFactory(Stoppable):
         for informer_set in sets:
             informer_set._begin_stop()
         self._pool.close()
-        self.client._transport.close_idle()
+        inner(self.client).transport.close_idle()
 
     def _is_running(self) -> bool:
         with self._lock:

@@ -27,6 +27,7 @@ from informer._model.errors import SyncError
 from informer._model.object import Object
 from informer._model.resource import Resource, ResourceName
 from informer._runtime.cancellation import Cancellation
+from informer._runtime.fronts import inner
 from informer._runtime.lifetime import STOP_TIMEOUT, Stoppable, Stopping, is_alive, spawn
 from informer._runtime.log import log
 from informer._runtime.waiting import Bell
@@ -166,7 +167,7 @@ class InformerSet(CacheView, Stoppable):
 
     def _admit(self, wanted: Wanted, mapper: RESTMapper, skipped: dict[str, str]) -> None:
         # An informer that has found its kind gone has read discovery, perhaps later than the monitor.
-        latest = self._pool.settings.client._discovery.cached() or mapper
+        latest = inner(self._pool.settings.client).discovery.cached() or mapper
         for name, (spelling, resource) in wanted.items():
             if not can_be_cached(resource):
                 skipped[name] = f"{resource} cannot be listed and watched"

@@ -20,6 +20,7 @@ from informer._model.errors import Forbidden
 from informer._model.resource import Resource, ResourceName
 from informer._model.selection import Selection
 from informer._runtime.cancellation import Cancellation, Cancelled
+from informer._runtime.fronts import inner
 from informer._runtime.lifetime import Stoppable, is_alive, spawn
 from informer._runtime.retry import Backoff, retry_after
 from informer._runtime.waiting import Bell, Notifier, Wait
@@ -75,7 +76,7 @@ class KindMonitor(Stoppable):
             while True:
                 self._asked, began, rest = False, time.monotonic(), _FIRST_LOOK
                 try:
-                    self.mapper, self.error = self._client._discovery.refresh(self._cancel), None
+                    self.mapper, self.error = inner(self._client).discovery.refresh(self._cancel), None
                     faults.recovered()
                     # While CRDs change without pause, a large discovery must not be read without pause.
                     pause, rest = self._pause(), max(rest, min(time.monotonic() - began, _LAST_LOOK))
@@ -90,7 +91,7 @@ class KindMonitor(Stoppable):
                     self._bell.wait(pause)
                 self._cancel.check()
                 self._poll_crds()
-        self._client._transport.close_idle()
+        inner(self._client).transport.close_idle()
 
     def _poll_crds(self) -> None:
         """For an account that may list CRDs but not watch them."""

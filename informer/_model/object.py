@@ -369,11 +369,15 @@ def to_wire_json(value: object) -> bytes:
     return msgspec.json.encode(value, enc_hook=_to_wire)
 
 
+def group_kind(obj: Object) -> tuple[str, str]:
+    return obj._type.group_kind  # noqa: SLF001 - not a public name, and too often needed to be parsed
+
+
 def ends_deletion(obj: Object) -> bool:
     """Whether a write that replied with `obj` removed it: it is being deleted, and nothing holds it."""
     return (
         obj.deleting
         and not obj.finalizers
         and not obj.at("metadata.deletionGracePeriodSeconds")
-        and not (obj._type.group_kind == ("", "Namespace") and (obj.partial or obj.at("spec.finalizers")))
+        and not (group_kind(obj) == ("", "Namespace") and (obj.partial or obj.at("spec.finalizers")))
     )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import sys
+import threading
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -15,11 +17,26 @@ def _to_stdlib(logger: Any, method: str, event: MutableMapping[str, Any]) -> dic
     """Put the fields in the message for people, and in `record.fields` for JSON formatters."""
     exc_info = event.pop("exc_info", None)
     message = event.pop("event")
+    fields = dict(event)
+    stack = event.pop("stack", None)
     if event:
         message = f"{message} {_render_fields(logger, method, event)}"
-    return {"msg": message, "exc_info": exc_info, "extra": {"fields": dict(event)}}
+    if stack:
+        message = f"{message}\n{stack}"
+    return {"msg": message, "exc_info": exc_info, "extra": {"fields": fields}}
 
 
 log = structlog.stdlib.BoundLogger(
     logging.getLogger("informer"), processors=[structlog.stdlib.filter_by_level, _to_stdlib], context={}
 )
+
+
+def log_user_error(message: str, **fields: object) -> None:
+    """Call this from `except BaseException` round user code, which may raise anything at all.
+
+    Only a Ctrl-C goes on, and that can happen on the main thread alone.
+    """
+    error = sys.exception()
+    if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+        raise error
+    log.exception(message, **fields)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -69,6 +68,6 @@ def with_retries(
         ),
         stop=tenacity.stop_after_attempt(tries),
         wait=wait,
-        sleep=cancel.sleep if cancel else time.sleep,
+        sleep=lambda seconds: (cancel or Cancellation()).sleep(seconds),
         reraise=True,
     )(call)

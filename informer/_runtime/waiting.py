@@ -1,11 +1,9 @@
-"""Waiting for a condition, from a thread or from a coroutine.
-
-Notifier._lock guards changes to _listeners. The tuple is replaced whole, so notify() takes no lock.
-"""
+"""The one way to wait: for a condition, woken by whoever changes it, from a thread or a coroutine."""
 
 from __future__ import annotations
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +13,7 @@ from enum import Enum
 from typing import TypeAlias
 
 from informer._model import checks
+from informer._runtime import clock
 
 
 class Default(Enum):
@@ -32,23 +31,24 @@ def resolve_timeout(timeout: Timeout, default: float | None) -> float | None:
 
 
 class Notifier:
-    """Tells listeners that something may have changed. They are ours, and return at once."""
+    """Tells listeners that something may have changed. They are ours, and return at once.
+
+    It needs no lock, as each use of the dict is a single atomic step.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._listeners: tuple[Callable[[], object], ...] = ()
+        self._listeners: dict[Callable[[], object], None] = {}
 
     def notify(self) -> None:
-        for listener in self._listeners:
-            listener()
+        if self._listeners:
+            for listener in self._listeners.copy():
+                listener()
 
     def add(self, listener: Callable[[], object]) -> None:
-        with self._lock:
-            self._listeners += (listener,)
+        self._listeners[listener] = None
 
     def remove(self, listener: Callable[[], object]) -> None:
-        with self._lock:
-            self._listeners = tuple(each for each in self._listeners if each != listener)
+        self._listeners.pop(listener, None)
 
     @contextmanager
     def listening(self, listener: Callable[[], object]) -> Iterator[None]:
@@ -76,9 +76,24 @@ class Bell:
     def wait(self, timeout: float | None = None) -> None:
         self._silent.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
 
+    def wait_until(self, moment: float = math.inf) -> None:
+        """Return at a ring or at that moment on the clock, or early: the caller looks again in any case."""
+        if moment == math.inf:
+            self._silent.acquire()
+        else:
+            with clock.alarm(moment, self.ring) as seconds:
+                self._silent.acquire(timeout=seconds)
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
 
 def on_event_loop() -> bool:
-    return asyncio._get_running_loop() is not None
+    return running_loop() is not None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Protocol
 
-from informer._client.lister_watcher import Event, ListerWatcher, NotKubernetes, PageTooLarge
+from informer._client.lister_watcher import Event, ListerWatcher, NotKubernetes, Pager, PageTooLarge
 from informer._client.reader import ObjectReader
 from informer._http.status import status_error
 from informer._model import rawjson
@@ -23,6 +23,7 @@ from informer._model.object import Object, read_head
 from informer._model.rawjson import Malformed, Members
 from informer._model.resource import Resource, url_path
 from informer._runtime.cancellation import Cancellation, Cancelled
+from informer._runtime.fronts import inner
 from informer._runtime.lifetime import spawn
 from informer._runtime.log import log
 from informer._runtime.retry import Backoff, retry_after
@@ -86,7 +87,7 @@ class Reflector:
         self._absent_since = None if owner._kind.resource else time.monotonic()
         self._must_list = True
         self._trust_versions = True
-        self._page_size: int | None = owner._settings.page_size
+        self._pager = Pager(owner._settings.page_size)
         self._doubt = _Doubt.NONE
         self._live_at = 0.0  # when a list or watch last worked; a refusal is contact, but not this
         self._gap: tuple[Gap, int] | None = None
@@ -126,7 +127,7 @@ class Reflector:
                 except Exception as error:
                     self._back_off(error)
         except Cancelled:
-            self._client._transport.close_idle()
+            inner(self._client).transport.close_idle()
 
     def _step(self) -> None:
         if self._absent_since is not None:
@@ -146,7 +147,7 @@ class Reflector:
         if isinstance(error, ApiError):
             self.contact_at = time.monotonic()
         else:
-            self._client._transport.close_idle()  # what broke one connection has often broken them all
+            inner(self._client).transport.close_idle()  # what broke one connection has often broken them all
         if not isinstance(error, Forbidden):
             self._refused_since = None
         delay, asked = self.faults.failed(error, **self._log_fields()), retry_after(error)
@@ -178,7 +179,9 @@ class Reflector:
         # A server that is slow rather than silent gets longer with each try.
         patience = (self._owner._settings.watch_timeout + 3) * min(1 + self.faults.count, 10)
         path, query = url_path(reader.resource, self.namespace), self._owner._request.selection.query()
-        return ListerWatcher(self._client._transport, path, query, reader.metadata_only, self._stop, patience)
+        return ListerWatcher(
+            inner(self._client).transport, path, query, reader.metadata_only, self._stop, patience
+        )
 
     def _cached(self) -> list[Object]:
         objects = self._owner._indexer.snapshot()
@@ -199,18 +202,13 @@ class Reflector:
             objects[obj._key] = obj
             self.received = len(objects)
 
-        try:
-            version = self._collection(reader).read_all(self._page_size, take)
-        except PageTooLarge:
-            self._page_size = max(1, (self._page_size or self._owner._settings.page_size) // 8)
-            raise
-        except ApiError as error:
-            if error.status == 410:  # paging took longer than the server keeps history, and may again
-                self._page_size = None
-            raise
+        def start() -> Callable[[Members], None]:
+            objects.clear()
+            return take
+
+        version = self._pager.read_all(self._collection(reader), start)
         if not version:
             raise NotKubernetes(f"the list of {reader.resource} has no resourceVersion to watch from")
-        self._page_size = self._page_size or self._owner._settings.page_size
         self._owner._indexer.replace(objects, self.namespace)
         self.cursor, self.listed = version, True
         self._note_live()
@@ -308,7 +306,7 @@ class Reflector:
         if status == 410:
             return not self.just_listed  # if even a fresh list has expired, do not list in a loop
         if status is None and not unreadable and healthy:
-            self._client._transport.close_idle()
+            inner(self._client).transport.close_idle()
             return True
         return False
 
@@ -359,7 +357,7 @@ class Reflector:
             self._refused_since = self._refused_since or now
             if not self.listed or now - self._refused_since < _LASTING_REFUSAL:
                 return False
-        verdict = self._owner._kind.judge(self._client._discovery.refresh(self._stop), tried)
+        verdict = self._owner._kind.judge(inner(self._client).discovery.refresh(self._stop), tried)
         if verdict is Verdict.GONE:
             self._absent_since = now
         return verdict is not Verdict.UNCHANGED

@@ -9,6 +9,7 @@ import pytest
 
 from informer import ApiError, InformerFactory, NotFound
 from informer._model.selectors import field_selector, label_selector
+from informer._runtime.fronts import inner
 from tests.support.objects import Recorder, Widgets, config_map
 
 LABELS = [
@@ -37,7 +38,7 @@ def mutations(seeds, tokens, count):
 def served(cluster, namespace, **query):
     """The names that the server selects, or None if it refuses. None of our parsing is on the way."""
     try:
-        reply = cluster.client._transport.request(
+        reply = inner(cluster.client).transport.request(
             "GET", f"/api/v1/namespaces/{namespace}/configmaps?{urlencode(query)}"
         )
     except ApiError as error:
@@ -141,7 +142,7 @@ def test_an_object_9000_levels_deep_does_not_stop_an_informer(real_cluster, name
         text = json.dumps(widgets.body(name, namespace, spec={"deep": "HERE", "size": 1}))
         text = text.replace('"HERE"', "[" * 9000 + "]" * 9000)
         path = f"/apis/{widgets.group}/v1/namespaces/{namespace}/widgets"
-        client._transport.request("POST", path, body=text.encode())
+        inner(client).transport.request("POST", path, body=text.encode())
 
     create_deep("listed")
     with InformerFactory(client) as factory:

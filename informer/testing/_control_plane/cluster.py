@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 from urllib.parse import quote
 
 from informer._model.errors import AlreadyExists, ConfigError, InformerError
+from informer._runtime.fronts import inner
 from informer.testing._control_plane import programs
 from informer.testing._control_plane.apiserver import ApiServer
 from informer.testing._control_plane.controllers import start_controllers
@@ -100,7 +101,7 @@ class ControlPlane:
         state, self._state = self._state, None
         if state is not None:
             if state.client is not None:
-                state.client._transport.close_idle()
+                inner(state.client).transport.close_idle()
             state.cleanup.close()
 
     @property

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from informer._model.body import Body, wire_dict
 from informer._model.errors import ConfigError, api_error
+from informer._runtime.fronts import inner
 from informer.testing._fake.api import Api
 from informer.testing._fake.documents import Document
 from informer.testing._fake.faults import Fault, RequestRecord
@@ -110,7 +111,7 @@ class FakeCluster:
                 from informer._client.client import Client
 
                 self._client = Client(self.api_client)
-                self._cleanup.callback(self._client._transport.close_idle)
+                self._cleanup.callback(inner(self._client).transport.close_idle)
             return self._client
 
     @property

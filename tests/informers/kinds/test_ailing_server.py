@@ -3,6 +3,7 @@
 import pytest
 
 from informer import EVERYTHING, ApiError
+from informer._runtime.fronts import inner
 from informer.testing import ControlPlane
 from informer.testing._plugin import start_or_skip
 from tests.support.kinds import Account, Children, filled, kinds_of, names, own_label, recorded
@@ -32,7 +33,7 @@ def ailing():
 
 @pytest.fixture
 def broken(ailing):
-    eventually(lambda: not ailing.client._discovery.refresh().knows(BROKEN), timeout=60)
+    eventually(lambda: not inner(ailing.client).discovery.refresh().knows(BROKEN), timeout=60)
     return ailing
 
 
@@ -64,7 +65,7 @@ def test_a_restart_of_the_server_is_not_read_as_an_uninstall(ailing, factory_for
     children.wait_for(1)
 
     ailing.restart(kill=True)
-    ailing.client._transport.close_idle()
+    inner(ailing.client).transport.close_idle()
     ailing.client.create(widgets.body("after"))
 
     for recorder in recorders:

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from informer import Controller
+from informer._runtime.fronts import inner
 from tests.support.kinds import Children, filled, kinds_of, own_label, relabel, uninstall
 from tests.support.objects import Gate, Widgets
 from tests.support.waiting import eventually
@@ -231,7 +232,7 @@ def test_twenty_rounds_of_install_fill_and_uninstall_leave_nothing_behind(
     port = urlsplit(real_cluster.url).port
 
     def sockets():
-        client._transport.close_idle()
+        inner(client).transport.close_idle()
         return {each.laddr for each in psutil.Process().net_connections() if each.raddr[1:] == (port,)}
 
     strangers = sockets()
@@ -258,6 +259,8 @@ def test_twenty_rounds_of_install_fill_and_uninstall_leave_nothing_behind(
     assert (len(kinds), kinds_of(kinds), index.buckets, index._buckets_of) == (0, [], {}, {})
     assert factory._pool.informers() == []
     assert len(complaints("no longer served")) == 20
-    eventually(lambda: factory.client._transport.close_idle() or len(sockets() - strangers) == 1)  # the CRDs'
+    eventually(
+        lambda: inner(factory.client).transport.close_idle() or len(sockets() - strangers) == 1
+    )  # the CRDs'
     factory.stop()
     assert sockets() <= strangers
