@@ -373,6 +373,10 @@ def group_kind(obj: Object) -> tuple[str, str]:
     return obj._type.group_kind  # noqa: SLF001 - not a public name, and too often needed to be parsed
 
 
+def raw_labels(obj: Object) -> bytes:
+    return obj._labels  # noqa: SLF001 - lets a selector be tested once for all objects with equal labels
+
+
 def ends_deletion(obj: Object) -> bool:
     """Whether a write that replied with `obj` removed it: it is being deleted, and nothing holds it."""
     return (
