@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import difflib
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from informer._http.transport import Transport
 from informer._model import rawjson
 from informer._model.errors import InformerError, NotFound, UnknownResource, Unreachable
 from informer._model.resource import Resource, ResourceName
+from informer._runtime import clock, fork
 from informer._runtime.cancellation import Cancellation
 from informer._runtime.retry import is_passing, with_retries
 
@@ -90,7 +90,11 @@ class Discovery:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._lock = threading.Lock()
-        self._cache: TTLCache[None, RESTMapper] = TTLCache(1, _CACHE_SECONDS)
+        self._cache: TTLCache[None, RESTMapper] = TTLCache(1, _CACHE_SECONDS, lambda: clock.now())
+        fork.tell(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()  # a thread of the parent may have held it
 
     def resolve(
         self, spelling: ResourceName, cancel: Cancellation | None = None, *, wait: bool = True
@@ -124,7 +128,7 @@ class Discovery:
             return self._cache.get(None)
 
     def refresh(self, cancel: Cancellation | None = None) -> RESTMapper:
-        mapper = RESTMapper(time.monotonic())
+        mapper = RESTMapper(clock.now())
         try:
             for root in ("/api", "/apis"):
                 document = self._get(root, cancel, _AGGREGATED)

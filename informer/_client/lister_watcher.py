@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-import mmap
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeAlias
 
 import msgspec
 
+from informer._client.list_parser import ListMeta, ListParser, TooLarge
 from informer._http.transport import Transport
 from informer._model import rawjson
 from informer._model.errors import ApiError, Unreachable
 from informer._model.rawjson import Malformed, Members
 from informer._runtime.cancellation import Cancellation
+from informer._runtime.log import log
+from informer._runtime.retry import is_passing, with_retries
 
-T = TypeVar("T")
+Take: TypeAlias = Callable[[Members], object]
 
 # The server takes requests of up to 3 MiB, and JSON's escapes can make one six times as long.
 MAX_EVENT_BYTES = 32 * 1024 * 1024
-MAX_PAGE_BYTES = 256 * 1024 * 1024
-_FIRST_BUFFER_BYTES = 8 * 1024 * 1024
+MAX_PAGE_BYTES = 256 * 1024 * 1024  # what is held of a reply at once, and so the largest item of a list
 _PAGE_TIMEOUT = 300.0
+_UNPAGED_TIMEOUT = 3600.0
+_PAGE_TRIES = 4
 # How long after `timeoutSeconds` a watch that has not ended counts as dead.
 _WATCH_GRACE = 2.0
 
@@ -32,17 +36,7 @@ class NotKubernetes(Unreachable):
 
 
 class PageTooLarge(NotKubernetes):
-    pass
-
-
-class ListMeta(msgspec.Struct, rename={"resource_version": "resourceVersion", "token": "continue"}):
-    resource_version: str = ""
-    token: str | None = None
-
-
-class Page(msgspec.Struct):
-    metadata: ListMeta
-    items: list[Members] | None
+    """A reply went on past the limit without the end of an item."""
 
 
 class Event(msgspec.Struct, gc=False):
@@ -50,34 +44,7 @@ class Event(msgspec.Struct, gc=False):
     object: Members
 
 
-_decode_page = msgspec.json.Decoder(Page).decode
 _decode_event = msgspec.json.Decoder(Event).decode
-
-
-class _PageBuffer:
-    """Holds one page after another. It is mapped, because malloc would keep the memory after the list."""
-
-    def __init__(self) -> None:
-        self._map = self._reserve(_FIRST_BUFFER_BYTES)
-
-    @staticmethod
-    def _reserve(size: int) -> mmap.mmap:
-        return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # costs nothing until it is written to
-
-    def fill(self, pieces: Iterable[bytes]) -> memoryview | None:
-        """All of `pieces`, or None if they pass the limit."""
-        size = 0
-        for piece in pieces:
-            end = size + len(piece)
-            if end > MAX_PAGE_BYTES:
-                return None
-            if end > len(self._map):
-                larger = self._reserve(min(8 * end, MAX_PAGE_BYTES))
-                larger[:size] = memoryview(self._map)[:size]
-                self._map = larger
-            self._map[size:end] = piece
-            size = end
-        return memoryview(self._map)[:size]
 
 
 @dataclass(frozen=True)
@@ -89,53 +56,78 @@ class ListerWatcher:
     cancel: Cancellation | None = None
     idle_timeout: float = 60
 
-    def read_all(self, page_size: int | None, take: Callable[[Members], object]) -> str:
-        """Give each item of a consistent list to `take`, and return the list's resourceVersion."""
+    def read_all(self, page_size: int | None, take: Take) -> str:
+        """Give each item of a consistent list to `take`. Returns its resourceVersion, or ""."""
         query = {"limit": str(page_size)} if page_size else {}
-        tokens, buffer = set(), _PageBuffer()
-        while True:
-            meta = self.read_page(query, take, buffer)
-            if not meta.token:
-                return meta.resource_version
+        tokens, parser = set(), ListParser(MAX_PAGE_BYTES)
+        meta = self.read_page(query, take, parser)
+        while meta.token:
             if meta.token in tokens:
                 raise NotKubernetes(f"GET {self.path}: the server sends the same page again and again")
             tokens.add(meta.token)
-            query["continue"] = meta.token
+            meta = self._read_later_page({**query, "continue": meta.token}, take, parser)
+        return meta.resource_version
 
-    def read_page(
-        self, query: Mapping[str, str], take: Callable[[Members], object], buffer: _PageBuffer | None = None
-    ) -> ListMeta:
-        """`take` must copy what it keeps of an item: the next page overwrites it."""
-        buffer = buffer or _PageBuffer()
-        with self.transport.stream(
-            self.path,
-            query={**self.query, **query},
-            accept=self._accept("PartialObjectMetadataList"),
-            timeout=_PAGE_TIMEOUT,
-            idle_timeout=self.idle_timeout,
+    def _read_later_page(self, query: Mapping[str, str], take: Take, parser: ListParser) -> ListMeta:
+        """A passing fault costs only this page, or a long list might never get through."""
+        taken = 0
+
+        def attempt() -> ListMeta:
+            seen = 0
+
+            def take_new(item: Members) -> None:
+                nonlocal seen, taken
+                seen += 1
+                if seen > taken:  # a token always gives the same items, in the same order
+                    taken = seen
+                    take(item)
+
+            return self.read_page(query, take_new, parser)
+
+        return with_retries(
+            attempt,
+            when=lambda error: is_passing(error) and not isinstance(error, NotKubernetes),
+            tries=_PAGE_TRIES,
             cancel=self.cancel,
-            gzip=True,
-        ) as pieces:
-            text = buffer.fill(pieces)
-            if text is None:
-                raise PageTooLarge(
-                    f"GET {self.path}: a page is larger than the limit of {MAX_PAGE_BYTES >> 20} MiB"
-                )
-        with self._blame_server("list"):
-            page = _parse_page(text)
-            for item in page.items or ():
+        )
+
+    def read_page(self, query: Mapping[str, str], take: Take, parser: ListParser | None = None) -> ListMeta:
+        """`take` must copy what it keeps of an item. If it raises Malformed, that item is left out."""
+        parser = parser or ListParser(MAX_PAGE_BYTES)
+        parser.begin()
+
+        def take_or_leave(item: Members) -> None:
+            try:
                 take(item)
-        return page.metadata
+            except Malformed as error:
+                _warn_of_item(self.transport.host, self.path, str(error))
+
+        with self._blame_server("list"):
+            with self.transport.stream(
+                self.path,
+                query={**self.query, **query},
+                accept=self._accept("PartialObjectMetadataList"),
+                timeout=_PAGE_TIMEOUT if "limit" in query else _UNPAGED_TIMEOUT,
+                idle_timeout=self.idle_timeout,
+                cancel=self.cancel,
+                gzip=True,
+            ) as pieces:
+                for piece in pieces:
+                    parser.feed(piece, take_or_leave)
+            return parser.finish(take_or_leave)
 
     @contextmanager
     def watch(
         self, resource_version: str, seconds: int, cancel: Cancellation
     ) -> Iterator[Iterator[list[Event]]]:
-        """The events after `resource_version`, in the batches in which they arrive."""
+        """The events after `resource_version`, in the batches in which they arrive.
+
+        With "", the server begins with an ADDED for each object that it has.
+        """
         query = {
             **self.query,
             "watch": "true",
-            "resourceVersion": resource_version,
+            **({"resourceVersion": resource_version} if resource_version else {}),
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(seconds),
         }
@@ -157,6 +149,11 @@ class ListerWatcher:
     def _blame_server(self, expected: str) -> Iterator[None]:
         try:
             yield
+        except TooLarge:
+            raise PageTooLarge(
+                f"GET {self.path}: an item is larger than the limit of {MAX_PAGE_BYTES >> 20} MiB. "
+                f"Check what stands between here and {self.transport.host}"
+            ) from None
         except Malformed as error:
             raise NotKubernetes(
                 f"GET {self.path}: the reply is not a Kubernetes {expected}: {error}. "
@@ -164,29 +161,32 @@ class ListerWatcher:
             ) from None
 
 
+@functools.lru_cache(maxsize=4096)  # the cache keeps each relist from saying it again
+def _warn_of_item(host: str, path: str, reason: str) -> None:
+    log.warning("an item of a list is not an object, and is left out", path=path, reason=reason)
+
+
 class Pager:
-    """Reads whole lists, and remembers what size of page the server could manage. For one thread."""
+    """Reads whole lists, in pages where the server can manage that. For one thread."""
 
     def __init__(self, page_size: int) -> None:
-        self._wanted_size = page_size
-        self._size: int | None = page_size
+        self._size = page_size
 
-    def read_all(self, lister: ListerWatcher, start: Callable[[], Callable[[Members], object]]) -> str:
-        """Read a consistent list, and return its resourceVersion.
+    def read_all(self, lister: ListerWatcher, start: Callable[[], Take]) -> str:
+        """Read a consistent list, and return its resourceVersion, or "" if it has none.
 
         `start` is called each time that the list begins from the top, and returns what takes its items.
         """
         try:
-            version = lister.read_all(self._size, start())
+            return lister.read_all(self._size, start())
         except PageTooLarge:
-            self._size = max(1, (self._size or self._wanted_size) // 8)
+            self._size = max(1, self._size // 8)  # for a reply in which no items could be told apart
             raise
         except ApiError as error:
-            if error.status == 410:  # paging took longer than the server keeps history, and may again
-                self._size = None
-            raise
-        self._size = self._size or self._wanted_size
-        return version
+            if error.status != 410:
+                raise
+        log.info("paging took longer than the server keeps history; listing in one reply", path=lister.path)
+        return lister.read_all(None, start())
 
 
 def frame_events(pieces: Iterable[bytes]) -> Iterator[list[Event]]:
@@ -223,30 +223,8 @@ def _parse_event(line: bytes) -> Event:
     _check_size(line)
     try:
         return _decode_event(line)
-    except RecursionError:
-        kind, body = _required(rawjson.members(line), "type", "object")
-        return Event(str(rawjson.decode(kind)), rawjson.members(body))
-    except ValueError as error:
-        raise rawjson.malformed(error) from None
-
-
-def _parse_page(text: memoryview) -> Page:
-    try:
-        try:
-            return _decode_page(text)
-        except RecursionError:
-            meta, items = _required(rawjson.members(text), "metadata", "items")
-        return Page(
-            msgspec.json.decode(meta, type=ListMeta),
-            [rawjson.members(item) for item in rawjson.elements(items)],
-        )
-    except Malformed:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise rawjson.malformed(error) from None
-
-
-def _required(fields: Members, *names: str) -> list[msgspec.Raw]:
-    if not fields.keys() >= set(names):
-        raise Malformed(f"it lacks one of {names}")
-    return [fields[name] for name in names]
+    except (ValueError, RecursionError):
+        fields = rawjson.members(line)  # copes with depth and bad Unicode, or says what is wrong
+    if "type" not in fields or "object" not in fields or bytes(fields["type"])[:1] != b'"':
+        raise Malformed("it lacks a type or an object")
+    return Event(rawjson.decode(fields["type"]), rawjson.mended_members(bytes(fields["object"])))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -9,11 +10,12 @@ import msgspec
 
 from informer._model import rawjson
 from informer._model.compression import Packer
-from informer._model.errors import USER_ERRORS
-from informer._model.object import Extent, Object, build, object_type, to_wire_json
-from informer._model.rawjson import Members
+from informer._model.head import repair
+from informer._model.object import Extent, Object, ObjectType, build, object_type, to_wire_json
+from informer._model.rawjson import Malformed, Members, Mended
 from informer._model.resource import Resource
-from informer._runtime.log import log
+from informer._model.text import printable
+from informer._runtime.log import log, log_user_error
 
 Transform: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -46,21 +48,40 @@ class ObjectReader:
         """`known` finds the cached Object of a key, which is returned instead if nothing has changed."""
         kind = self._type
         named = fields.get("kind")
-        if named is not None and named != self._kind and named != _METADATA_KIND and "apiVersion" in fields:
-            # A subresource's reply, or a CRD that was installed again under another kind.
-            api_version = rawjson.decode(fields["apiVersion"])
-            kind = object_type(str(api_version), str(rawjson.decode(named)), kind.extent)
+        if named is not None and named != self._kind and named != _METADATA_KIND:
+            kind = self._named_type(fields)
+        was_mended = type(fields) is Mended
         if self.metadata_only and "metadata" in fields:
             fields = {"metadata": fields["metadata"]}  # an aggregated API may send it all regardless
         transform = self._transform
-        obj = build(fields, kind, None if transform else self._packer, self._keep_managed_fields)
-        cached = known(obj._key) if known else None
+        packer = None if transform else self._packer
+        try:
+            obj = build(fields, kind, packer, self._keep_managed_fields)
+        except Malformed:
+            fields, dropped = repair(fields)
+            obj = build(fields, kind, packer, self._keep_managed_fields)
+            was_mended |= not dropped
+            if dropped:
+                _warn_once(f"dropped for having the wrong type: metadata.{', '.join(dropped)}", *_names(obj))
+        if was_mended:
+            _warn_once("text that is not valid Unicode was replaced with U+FFFD", *_names(obj))
+        cached = known(obj.key) if known else None
         if transform is None:
             # Contents can change under one resourceVersion: a CRD's new default does it.
             return cached if cached is not None and cached == obj else obj
         if cached is not None and _same_version(cached, obj):
             return cached
         return self._transformed(obj, transform)
+
+    def _named_type(self, fields: Members) -> ObjectType:
+        """The type of a subresource's reply, or of a CRD that was installed again under another kind."""
+        try:
+            api_version, kind = (
+                msgspec.json.decode(fields[name], type=str) for name in ("apiVersion", "kind")
+            )
+        except (KeyError, ValueError):
+            return self._type
+        return object_type(api_version, kind, self._type.extent) if api_version and kind else self._type
 
     def _transformed(self, obj: Object, transform: Transform) -> Object:
         extent = Extent.METADATA if self.metadata_only else Extent.TRANSFORMED
@@ -75,11 +96,20 @@ class ObjectReader:
                     if edited.get(field):
                         metadata[field] = msgspec.convert(dict(edited[field]), dict[str, str])
             fields = rawjson.members(to_wire_json({**result, "metadata": metadata}))
-        except USER_ERRORS:
-            log.exception("transform failed, so only the metadata is kept", kind=obj.kind, key=obj.key)
+        except BaseException:
+            log_user_error("transform failed, so only the metadata is kept", kind=obj.kind, key=obj.key)
             extent = Extent.METADATA
-            fields = {"metadata": rawjson.members(obj._text())["metadata"]}
+            fields = {"metadata": rawjson.members(obj.to_json(partial=True))["metadata"]}
         return build(fields, object_type(obj.api_version, obj.kind, extent), self._packer)
+
+
+def _names(obj: Object) -> tuple[str, str, str]:
+    return obj.kind, obj.key, obj.uid
+
+
+@functools.lru_cache(maxsize=4096)  # the cache keeps each later event and relist from saying it again
+def _warn_once(repaired: str, kind: str, key: str, uid: str) -> None:
+    log.warning("an object was repaired as it was read", kind=kind, key=printable(key, 320), repair=repaired)
 
 
 def _same_version(cached: Object, obj: Object) -> bool:

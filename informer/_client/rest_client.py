@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self
 
 from informer._auth.login import Login
 from informer._client.discovery import Discovery
-from informer._client.lister_watcher import ListerWatcher
+from informer._client.lister_watcher import ListerWatcher, Pager, Take
 from informer._client.reader import ObjectReader
 from informer._http.transport import Transport
 from informer._model import rawjson
@@ -64,19 +64,29 @@ class RestClient:
     def list(
         self, reader: ObjectReader, selection: Selection, keep: Callable[[Object], bool] = bool
     ) -> builtins.list[Object]:
-        def attempt() -> builtins.list[Object]:
+        def read_namespace(namespace: str | None) -> builtins.list[Object]:
             objects: builtins.list[Object] = []
-            for namespace in (reader.resource.namespaced and selection.namespaces) or [None]:
-                path = url_path(reader.resource, namespace)
-                lister = ListerWatcher(self.transport, path, selection.query(), reader.metadata_only)
-                lister.read_all(_PAGE_SIZE, lambda item: objects.extend(filter(keep, [reader.read(item)])))
+
+            def start() -> Take:
+                objects.clear()
+                return lambda item: objects.extend(filter(keep, [reader.read(item)]))
+
+            path, query = url_path(reader.resource, namespace), selection.query()
+            lister = ListerWatcher(self.transport, path, query, reader.metadata_only, self.cancel)
+            with_retries(
+                lambda: Pager(_PAGE_SIZE).read_all(lister, start),
+                when=is_worth_repeating,
+                tries=4,
+                cancel=self.cancel,
+            )
             return objects
 
         def is_worth_repeating(error: BaseException) -> bool:
             self._doubt_discovery(error)
             return isinstance(error, ApiError) and (error.status == 410 or retry_after(error) > 0)
 
-        return with_retries(attempt, when=is_worth_repeating, tries=4)
+        namespaces = (reader.resource.namespaced and selection.namespaces) or [None]
+        return [obj for namespace in namespaces for obj in read_namespace(namespace)]
 
     def write(
         self,

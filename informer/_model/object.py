@@ -11,6 +11,8 @@ import msgspec
 
 from informer._model import official, rawjson
 from informer._model.compression import Codec, Packer
+from informer._model.head import Head as Head
+from informer._model.head import decode_head, head_of, repair
 from informer._model.names import split_api_version
 from informer._model.paths import MISSING, FieldPath, compile_path
 from informer._model.rawjson import Malformed, Members
@@ -52,27 +54,12 @@ class PartialMetadata(dict[str, Any]):
     """Shows that a dict made by `dict(obj)` or `{**obj}` came from a partial Object."""
 
 
-class Head(msgspec.Struct, rename="camel", gc=False):
-    """The part of the metadata that is parsed for every object."""
-
-    name: str = ""
-    namespace: str | None = None
-    uid: str | None = None
-    resource_version: str | None = None
-    generation: int | None = None
-    deletion_timestamp: str | None = None
-
-
-_decode_head = msgspec.json.Decoder(Head).decode
-
-
 def read_head(fields: Members) -> Head:
     """An object's name and version, for when nothing else of it is needed."""
     try:
-        return _decode_head(fields["metadata"])
+        return decode_head(fields["metadata"])
     except (KeyError, ValueError, RecursionError):
-        obj = build(fields, object_type("", "", Extent.WHOLE))  # copes with depth, or says what is wrong
-        return Head(obj.name, obj.namespace, obj.uid, obj.resource_version)
+        return head_of(rawjson.members(repair(fields)[0]["metadata"]))
 
 
 class Object(Mapping[str, Any]):
@@ -160,7 +147,12 @@ class Object(Mapping[str, Any]):
 
     @property
     def labels(self) -> Mapping[str, str]:
-        return ReadOnlyDict(_decode_labels(self._labels))
+        try:
+            return ReadOnlyDict(_decode_labels(self._labels))
+        except (ValueError, RecursionError):
+            # A selector reads every object's labels, so a value that Python cannot build must not raise.
+            values = {key: bytes(value) for key, value in rawjson.members(self._labels).items()}
+            return ReadOnlyDict({key: rawjson.decode(v) for key, v in values.items() if v[:1] == b'"'})
 
     @property
     def annotations(self) -> Mapping[str, str]:
@@ -292,7 +284,7 @@ class Object(Mapping[str, Any]):
                 f"this Object was pickled in format {state[0]}: upgrade kube-informer to read it"
             )
         _, api_version, kind, extent, text = state
-        built = build(rawjson.members(text), object_type(api_version, kind, Extent(extent)))
+        built = build(rawjson.members(rawjson.mend(text)), object_type(api_version, kind, Extent(extent)))
         for slot in Object.__slots__:
             setattr(self, slot, getattr(built, slot))
 
@@ -330,18 +322,20 @@ def build(
     managed_fields = metadata.pop("managedFields", None)
     text = _encode(metadata)
     try:
-        head = _decode_head(text)
-    except (ValueError, RecursionError) as error:
-        raise rawjson.malformed(error) from None
+        head = decode_head(text)
+    except (ValueError, RecursionError):
+        head = head_of(metadata)
+    if type(metadata) is rawjson.Mended:  # the caller mends the whole object, and reports it
+        raise Malformed("the JSON is not UTF-8")
     if managed_fields is not None and not keep_managed_fields:
         fields["metadata"] = msgspec.Raw(text)
     labels = bytes(metadata.get("labels", _NO_LABELS))
+    body = _encode(fields)
+    if not body.isascii() and not rawjson.is_utf8(body):
+        raise Malformed("the JSON is not UTF-8")
 
     obj = object.__new__(Object)
-    if packer is None:
-        obj._body, obj._codec = _encode(fields), None
-    else:
-        obj._body, obj._codec = packer.pack(_encode(fields))
+    obj._body, obj._codec = (body, None) if packer is None else packer.pack(body)
     obj._deleting = head.deletion_timestamp is not None
     obj._generation = head.generation
     obj._key = f"{head.namespace}/{head.name}" if head.namespace else head.name
@@ -366,7 +360,14 @@ def _to_wire(value: object) -> Any:
 
 def to_wire_json(value: object) -> bytes:
     """JSON for dicts and lists, and for Objects and official models anywhere inside them."""
-    return msgspec.json.encode(value, enc_hook=_to_wire)
+    try:
+        return msgspec.json.encode(value, enc_hook=_to_wire)
+    except UnicodeEncodeError:
+        pass  # That error holds the string, which may be Secret data, so it must not become the context.
+    raise ValueError(
+        "a string holds half a surrogate pair, which UTF-8 cannot carry: "
+        "decode its source with errors='replace', or send it as base64"
+    )
 
 
 def group_kind(obj: Object) -> tuple[str, str]:

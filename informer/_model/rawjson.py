@@ -2,6 +2,7 @@
 
 msgspec recurses, and gives up at about a thousand levels. The API server stores objects ten times as
 deep, and one of those must not stop an informer, so a slower scanner with no recursion stands behind it.
+msgspec also refuses text that is not valid Unicode. The server stores that too, and `mend` repairs it.
 """
 
 from __future__ import annotations
@@ -22,20 +23,56 @@ _decode_members = msgspec.json.Decoder(Members).decode
 _decode_elements = msgspec.json.Decoder(list[Raw]).decode
 _TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{},:]', re.DOTALL)
 _CLOSER = dict(zip(b"[{", b"]}", strict=True))
+# An escaped backslash or a whole surrogate pair, which stay; or, as group 1, half a pair.
+_SURROGATE = re.compile(
+    rb"\\(?:\\|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2}))"
+)
+_BAD_BYTE = re.compile("[\udc80-\udcff]")  # as the "surrogateescape" handler decodes one
+_REPLACEMENT = rb"\uFFFD"  # Go writes its escapes in lower case, so this one shows where we mended
 
 
 class Malformed(ValueError):
     """The bytes are not the JSON that was expected. The message never quotes them."""
 
 
+class Mended(dict[str, Raw]):
+    """The members of an object in which `mend` has replaced something."""
+
+
+def mend(text: bytes) -> bytes:
+    """Put U+FFFD for half a surrogate pair and for each byte that is not UTF-8, as Go's decoder does."""
+    if not is_utf8(text):
+        decoded = text.decode(errors="surrogateescape")
+        text = _BAD_BYTE.sub(lambda _: _REPLACEMENT.decode(), decoded).encode()
+    return _SURROGATE.sub(lambda found: _REPLACEMENT if found[1] else found[0], text)
+
+
+def is_utf8(text: bytes) -> bool:
+    try:
+        return text.isascii() or bool(text.decode())
+    except UnicodeDecodeError:
+        return False
+
+
 def members(text: bytes | memoryview | Raw) -> Members:
     """The members of a JSON object. They point into `text`, and keep all of it alive."""
     try:
         return _decode_members(text)
+    except (ValueError, RecursionError):
+        pass
+    mended = mend(original := bytes(text))
+    try:
+        found = _decode_members(mended)
     except RecursionError:
-        return _deep_members(text)
+        found = _deep_members(mended)
     except ValueError as error:
         raise malformed(error) from None
+    return found if mended == original else Mended(found)
+
+
+def mended_members(part: bytes) -> Members:
+    """`members` of one part of a text that may have been mended as a whole."""
+    return Mended(members(part)) if _REPLACEMENT in part else members(part)
 
 
 def elements(text: Raw) -> list[Raw]:

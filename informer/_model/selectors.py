@@ -34,7 +34,7 @@ class LabelRequirement(NamedTuple):
             return (value in self.values) == (self.operator == "In")
         if self.operator in ("Exists", "DoesNotExist"):
             return (value is not None) == (self.operator == "Exists")
-        number = _int64(value or "")
+        number = _int64(str(value))
         if number is None:
             return False
         return number > int(self.values[0]) if self.operator == "Gt" else number < int(self.values[0])

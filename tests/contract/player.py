@@ -55,6 +55,9 @@ class Player:
         """Send these on the open watch, or on the next."""
         self._scripts.put(pieces)
 
+    def close(self):
+        self._server.close()
+
     @contextlib.contextmanager
     def informer(self, **options):
         with contextlib.closing(self._server), InformerFactory(self.client, watch_timeout=3600) as factory:

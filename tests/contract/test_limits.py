@@ -7,6 +7,7 @@ import tracemalloc
 import pytest
 
 from informer._client import lister_watcher
+from informer._client.list_parser import ListParser
 from informer._model.rawjson import MAX_NESTING
 from tests.contract.player import Player, body, event, page
 from tests.support.waiting import eventually
@@ -17,7 +18,7 @@ TOO_DEEP = b"[" * 500_000 + b"]" * 500_000
 
 @pytest.fixture(autouse=True)
 def _page_buffers_that_tracemalloc_sees(monkeypatch):
-    monkeypatch.setattr(lister_watcher._PageBuffer, "_reserve", staticmethod(bytearray))
+    monkeypatch.setattr(ListParser, "_reserve", staticmethod(bytearray))
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from informer import Client, InformerFactory, SyncError
-from informer._client import lister_watcher
+from informer._client import list_parser
 from informer._runtime.retry import Backoff
 from tests.support.objects import Recorder, Widgets, config_map, grant
 from tests.support.proxy import FaultProxy
@@ -50,7 +50,7 @@ def watching(proxy, client, namespace):
 
 
 def test_a_page_may_outgrow_its_buffer_and_overwrites_no_object(client, namespace, monkeypatch):
-    monkeypatch.setattr(lister_watcher, "_FIRST_BUFFER_BYTES", 1)
+    monkeypatch.setattr(list_parser, "WINDOW_BYTES", 1)
     created = [client.create(config_map(f"c{n}", namespace, data={"n": str(n) * 900_000})) for n in range(4)]
 
     with InformerFactory(client, page_size=3) as factory:
