@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ from informer._model.errors import ApiError, ConfigError, InformerError
 from informer.testing import ControlPlane
 from informer.testing._control_plane import programs
 from informer.testing._control_plane.ports import Ports
+from informer.testing._control_plane.processes import Supervisor
 from tests.support.waiting import eventually
 
 CONFIG_MAPS = "/api/v1/namespaces/default/configmaps"
@@ -167,3 +169,17 @@ def test_only_the_secure_port_is_open(real_cluster):
     listening = [each.laddr for p in processes for each in p.net_connections() if each.status == "LISTEN"]
 
     assert listening == [("127.0.0.1", urlsplit(real_cluster.url).port)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a process's sleeps")
+def test_the_process_that_guards_a_control_plane_sleeps_while_nothing_is_asked():
+    with contextlib.closing(Supervisor()) as supervisor:
+        sleeper = supervisor.spawn(Path(sys.executable), ["-c", "import time; time.sleep(1.2)"])
+        process = psutil.Process(sleeper.pid)
+        warden = process.parent()
+        eventually(lambda: warden.status() == psutil.STATUS_SLEEPING)
+        before = warden.num_ctx_switches().voluntary
+
+        eventually(lambda: not alive(process))
+
+        assert warden.num_ctx_switches().voluntary == before

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from informer.testing._control_plane import programs
-from informer.testing._control_plane.endpoint import Endpoint
+from informer.testing._control_plane.endpoint import JsonEndpoint
 from informer.testing._control_plane.etcd import Etcd
 from informer.testing._control_plane.ports import Ports, despite_races
-from informer.testing._control_plane.processes import Process, Supervisor
+from informer.testing._control_plane.processes import SupervisedProcess, Supervisor
 
 
 class ApiServer:
@@ -25,7 +25,7 @@ class ApiServer:
         self._ports = ports
         self._etcd = etcd
         self._folder = supervisor.folder
-        self._process: Process | None = None
+        self._process: SupervisedProcess | None = None
         self.token = secrets.token_hex(24)
         self.ca_file = self._folder / "ca.crt"
         self._write_credentials()
@@ -84,10 +84,14 @@ class ApiServer:
 
     def _start_on_new_port(self) -> None:
         self._port = self._ports.take()
-        self.endpoint = Endpoint(f"https://127.0.0.1:{self._port}", ca_file=self.ca_file, token=self.token)
+        self.endpoint = JsonEndpoint(
+            f"https://127.0.0.1:{self._port}", ca_file=self.ca_file, token=self.token
+        )
         self.start()
 
     def start(self) -> None:
+        if self._supervisor.inherited and self._ready():
+            return  # The fixture asks before each test, in a forked worker too.
         if self._process is None or self._process.poll() is not None:
             flags = [*self._flags, f"--secure-port={self._port}"]
             self._process = self._supervisor.spawn(self._program, flags)

@@ -16,7 +16,8 @@ from informer.testing._control_plane.apiserver import ApiServer
 from informer.testing._control_plane.controllers import start_controllers
 from informer.testing._control_plane.etcd import Etcd
 from informer.testing._control_plane.ports import Ports
-from informer.testing._control_plane.processes import Process, Supervisor, clean_environment
+from informer.testing._control_plane.processes import SupervisedProcess, Supervisor, clean_environment
+from informer.testing._official_client import OfficialClient
 
 if TYPE_CHECKING:
     from kubernetes.client import ApiClient
@@ -38,8 +39,8 @@ class _Running:
     supervisor: Supervisor
     etcd: Etcd
     apiserver: ApiServer
-    controllers: Process | None = None
-    api_client: ApiClient | None = None
+    controllers: SupervisedProcess | None = None
+    official: OfficialClient | None = None
     client: Client | None = None
 
     def __init__(self) -> None:
@@ -51,7 +52,7 @@ class ControlPlane:
 
     The programs come from KUBEBUILDER_ASSETS or PATH. Failing that, pinned conda-forge builds are installed
     once into the user's cache folder. No process or temporary file outlives this process, even if it is
-    killed.
+    killed. A forked child can send it requests, but cannot stop or restart it.
 
     Of the controllers, only the garbage collector and the namespace controller run, and
     `controller_manager=False` leaves out those too. There are no nodes, so Pods never start.
@@ -99,7 +100,7 @@ class ControlPlane:
     def stop(self) -> None:
         """End every process and delete the data. It can be called twice."""
         state, self._state = self._state, None
-        if state is not None:
+        if state is not None and not state.supervisor.inherited:
             if state.client is not None:
                 inner(state.client).transport.close_idle()
             state.cleanup.close()
@@ -118,16 +119,13 @@ class ControlPlane:
     def api_client(self) -> ApiClient:
         """An administrator's ApiClient. The kubernetes package's default configuration is left alone."""
         state = self._running
-        if state.api_client is None:
+        if state.official is None:
             from kubernetes import client, config
 
             configuration = client.Configuration()
             config.load_kube_config(str(self.kubeconfig), client_configuration=configuration)
-            configuration.proxy = None  # A proxy from the environment cannot reach our loopback.
-            state.api_client = client.ApiClient(configuration)
-            state.cleanup.callback(state.api_client.rest_client.pool_manager.clear)
-            state.cleanup.callback(state.api_client.close)
-        return state.api_client
+            state.official = state.cleanup.enter_context(contextlib.closing(OfficialClient(configuration)))
+        return state.official.api_client
 
     @property
     def client(self) -> Client:
@@ -203,7 +201,7 @@ class ControlPlane:
     def _program(self, name: str) -> Path:
         return programs.find(name)
 
-    def _spawn(self, name: str, args: Sequence[str]) -> Process:
+    def _spawn(self, name: str, args: Sequence[str]) -> SupervisedProcess:
         """Run one more program, which ends with the cluster at the latest."""
         return self._running.supervisor.spawn(self._program(name), args)
 

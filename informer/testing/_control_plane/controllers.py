@@ -7,12 +7,12 @@ from pathlib import Path
 
 from informer.testing._control_plane import programs
 from informer.testing._control_plane.apiserver import ApiServer
-from informer.testing._control_plane.processes import Process, Supervisor
+from informer.testing._control_plane.processes import SupervisedProcess, Supervisor
 
 _PROBES = "/api/v1/namespaces/kube-system/configmaps"
 
 
-def start_controllers(program: Path, supervisor: Supervisor, apiserver: ApiServer) -> Process:
+def start_controllers(program: Path, supervisor: Supervisor, apiserver: ApiServer) -> SupervisedProcess:
     """Return once the garbage collector has been seen to collect."""
     flags = [
         f"--kubeconfig={apiserver.kubeconfig}",

@@ -13,7 +13,7 @@ import urllib3
 from informer._model.errors import Unreachable, api_error
 
 
-class Endpoint:
+class JsonEndpoint:
     def __init__(self, url: str, *, ca_file: Path | None = None, token: str | None = None) -> None:
         self.url = url
         self._ca_file = str(ca_file) if ca_file else None

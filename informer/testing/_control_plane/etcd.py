@@ -10,7 +10,7 @@ from pathlib import Path
 
 from informer._model.errors import InformerError
 from informer.testing._control_plane import programs
-from informer.testing._control_plane.endpoint import Endpoint
+from informer.testing._control_plane.endpoint import JsonEndpoint
 from informer.testing._control_plane.ports import Ports, despite_races
 from informer.testing._control_plane.processes import Supervisor
 
@@ -29,7 +29,7 @@ class Etcd:
     def _start_on_new_ports(self) -> None:
         self.url = f"http://127.0.0.1:{self._ports.take()}"
         self._peer_url = f"http://127.0.0.1:{self._ports.take()}"
-        self._endpoint = Endpoint(self.url)
+        self._endpoint = JsonEndpoint(self.url)
         self._start()
 
     def _start(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import itertools
 import json
 import os
@@ -11,13 +12,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from informer._model.errors import ConfigError
+from informer._runtime import fork
 from informer.testing._control_plane import warden
 
 _START_TIMEOUT = 120  # Seconds are usual, but a busy CI machine can be many times slower.
@@ -43,26 +44,40 @@ class Supervisor:
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="kube-informer-"))
-        self._lock = threading.Lock()  # Guards the warden's pipes: one request and its reply at a time.
+        self._lock = fork.lock()  # Guards the warden's pipes: one request and its reply at a time.
         self._ids = itertools.count()
-        self._owner = os.getpid()
+        self.inherited = False  # True in a forked child, where the processes are the parent's.
         self._warden = subprocess.Popen(
-            [sys.executable, "-I", "-S", warden.__file__, str(self.folder), str(self._owner)],
+            [sys.executable, "-I", "-S", warden.__file__, str(self.folder)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Out of reach of a signal to the test run's process group.
         )
+        fork.tell(self)
 
-    def spawn(self, program: Path, args: Sequence[str], env: Mapping[str, str] | None = None) -> Process:
+    def after_fork(self) -> None:
+        # The warden learns of its owner's death when the pipe closes, so no child may keep a copy open.
+        self.inherited = True
+        assert isinstance(self._warden.stdin, io.BufferedWriter)
+        self._warden.stdin.raw.close()
+
+    def spawn(
+        self, program: Path, args: Sequence[str], env: Mapping[str, str] | None = None
+    ) -> SupervisedProcess:
         log = self.folder / f"{program.name}-{next(self._ids)}.log"
         pid = self.ask(command=[str(program), *args], log=str(log), env=clean_environment() | dict(env or {}))
         if pid is None:
             raise ConfigError(f"Cannot start {program.name}: the control plane has stopped.")
-        return Process(self, program.name, pid, log)
+        return SupervisedProcess(self, program.name, pid, log)
 
     def ask(self, **request: Any) -> int | None:
         """The warden's answer. Once it is gone, so is every child: they all read as killed."""
+        if self.inherited:
+            raise ConfigError(
+                "This ControlPlane belongs to the process that this one was forked from. Stop and start its "
+                "programs there, or start another ControlPlane here."
+            )
         assert self._warden.stdin and self._warden.stdout
         with self._lock, contextlib.suppress(BrokenPipeError):
             if self._warden.poll() is None:
@@ -79,14 +94,14 @@ class Supervisor:
         return -signal.SIGKILL if "pid" in request else None
 
     def close(self) -> None:
-        if os.getpid() != self._owner:
-            return  # A fork must not take down its parent's cluster.
+        if self.inherited:
+            return
         with self._lock, contextlib.suppress(BrokenPipeError), self._warden:
             self._warden.terminate()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-class Process:
+class SupervisedProcess:
     """One supervised program, with its output in the file `log`."""
 
     def __init__(self, supervisor: Supervisor, name: str, pid: int, log: Path) -> None:

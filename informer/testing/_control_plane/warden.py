@@ -1,4 +1,4 @@
-"""The parent of a control plane's processes: `python warden.py FOLDER OWNER_PID`.
+"""The parent of a control plane's processes: `python warden.py FOLDER`.
 
 It answers one JSON request a line. When its owner goes, by whatever means, it kills its children and removes
 FOLDER. The owner cannot do that after a SIGKILL, and Linux's parent-death signal alone would fire as soon as
@@ -10,7 +10,6 @@ from __future__ import annotations
 import ctypes
 import json
 import os
-import select
 import shutil
 import signal
 import subprocess
@@ -47,14 +46,9 @@ def _answer(request: dict[str, Any], children: dict[int, subprocess.Popen[bytes]
     return child.poll()
 
 
-def _serve(owner: int, children: dict[int, subprocess.Popen[bytes]]) -> None:
+def _serve(children: dict[int, subprocess.Popen[bytes]]) -> None:
     pending = b""
-    # A fork of the owner keeps the pipe open, so the end of input is not the only sign to look for.
-    while os.getppid() == owner:
-        if not select.select([0], [], [], 0.5)[0]:
-            continue
-        if not (data := os.read(0, 1 << 16)):
-            return
+    while data := os.read(0, 1 << 16):  # The input ends when the owner does.
         *lines, pending = (pending + data).split(b"\n")
         for line in lines:
             request = json.loads(line)
@@ -65,13 +59,13 @@ def _serve(owner: int, children: dict[int, subprocess.Popen[bytes]]) -> None:
             os.write(1, json.dumps(reply).encode() + b"\n")
 
 
-def main(folder: str, owner: int) -> None:
+def main(folder: str) -> None:
     children: dict[int, subprocess.Popen[bytes]] = {}
     endings = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     try:
         for number in endings:
             signal.signal(number, lambda *_: sys.exit())
-        _serve(owner, children)
+        _serve(children)
     except BrokenPipeError:
         pass
     finally:
@@ -85,4 +79,4 @@ def main(folder: str, owner: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1])

@@ -11,14 +11,14 @@ from informer.testing._fake.decoding import decode
 from informer.testing._fake.definitions import DefinitionController
 from informer.testing._fake.discovery import describe, subresources
 from informer.testing._fake.documents import Document, dig, with_metadata
-from informer.testing._fake.endpoints import Endpoint
+from informer.testing._fake.endpoints import ResourceHandler
 from informer.testing._fake.faults import Fault, RequestRecord
 from informer.testing._fake.garbage import GarbageCollector
 from informer.testing._fake.kinds import BUILT_IN, DEFINITIONS, NAMESPACES, Kind, is_lacking
-from informer.testing._fake.messages import Reply, Request
+from informer.testing._fake.messages import ApiReply, ApiRequest
 from informer.testing._fake.namespaces import NamespaceController
 from informer.testing._fake.status import Failure, NoSuchPath, cannot_imitate, not_found
-from informer.testing._fake.storage import Change, Store, Table
+from informer.testing._fake.storage import Store, StoredChange, Table
 
 _MAX_BODY = 3 * 1024 * 1024
 _BUILT_IN_APIS = {kind.api_version for kind in BUILT_IN}
@@ -42,13 +42,13 @@ class Api:
         for name in ("default", "kube-node-lease", "kube-public", "kube-system"):
             writes.create(store, NAMESPACES, decode(NAMESPACES, {"metadata": {"name": name}}, []))
 
-    def answer(self, request: Request) -> Reply:
+    def answer(self, request: ApiRequest) -> ApiReply:
         with self._store.lock:
             try:
                 reply = self._route(request)
                 self._settle()
             except NoSuchPath:
-                reply = Reply(404, b"404 page not found\n", "text/plain; charset=utf-8")
+                reply = ApiReply(404, b"404 page not found\n", "text/plain; charset=utf-8")
             except Failure as failure:
                 reply = _failed(failure)
             except Exception as error:
@@ -95,7 +95,7 @@ class Api:
         while any(controller.step() for controller in self._controllers):
             pass
 
-    def _route(self, request: Request) -> Reply:
+    def _route(self, request: ApiRequest) -> ApiReply:
         if fault := next((fault for fault in self._faults if fault.matches(request)), None):
             fault.times -= 1
             self._faults = [other for other in self._faults if other.times]
@@ -107,10 +107,10 @@ class Api:
             raise Failure(405, "the server does not allow this method on the requested resource", details={})
         if len(request.body) > _MAX_BODY:
             raise Failure(413, f"Request entity too large: limit is {_MAX_BODY}")
-        reply: Reply = getattr(Endpoint(self._store, self._managers, kind, request), request.verb)()
+        reply: ApiReply = getattr(ResourceHandler(self._store, self._managers, kind, request), request.verb)()
         return reply
 
-    def _kind_at(self, request: Request, resource: str) -> Kind:
+    def _kind_at(self, request: ApiRequest, resource: str) -> Kind:
         kind = self._store.served.get((request.api_version, resource))
         if resource == "watch":
             raise cannot_imitate("the deprecated /watch/ paths", "List with watch=true")
@@ -128,7 +128,7 @@ class Api:
             raise not_found(kind, request.name)
         raise NoSuchPath
 
-    def _track_managers(self, table: Table, change: Change) -> None:
+    def _track_managers(self, table: Table, change: StoredChange) -> None:
         uid = dig(change.old, "metadata", "uid")
         if change.old is None or uid not in self._managers:
             return
@@ -139,7 +139,7 @@ class Api:
             self._managers[uid] = ownership.after_update(table.kind, self._managers[uid], old, new)
 
 
-def _allows(kind: Kind, request: Request) -> bool:
+def _allows(kind: Kind, request: ApiRequest) -> bool:
     if request.subresource:
         return request.verb in subresources(kind)[request.subresource]
     if request.name:
@@ -151,6 +151,8 @@ def _allows(kind: Kind, request: Request) -> bool:
     )
 
 
-def _failed(failure: Failure) -> Reply:
+def _failed(failure: Failure) -> ApiReply:
     wait = dig(failure.status, "details", "retryAfterSeconds")
-    return Reply(failure.code, failure.status, headers=() if wait is None else (("Retry-After", str(wait)),))
+    return ApiReply(
+        failure.code, failure.status, headers=() if wait is None else (("Retry-After", str(wait)),)
+    )

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
+import shutil
 import tempfile
-import threading
 import warnings
+import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from informer._model.body import Body, wire_dict
 from informer._model.errors import ConfigError, api_error
+from informer._runtime import fork
 from informer._runtime.fronts import inner
 from informer.testing._fake.api import Api
 from informer.testing._fake.documents import Document
 from informer.testing._fake.faults import Fault, RequestRecord
 from informer.testing._fake.schema import UNCHECKED_RULES, has_unchecked_rules
-from informer.testing._fake.server import Server
+from informer.testing._fake.server import FakeServer
 from informer.testing._fake.status import Failure
+from informer.testing._official_client import OfficialClient
 
 if TYPE_CHECKING:
     from informer._client.client import Client
@@ -28,17 +32,18 @@ class FakeCluster:
     """An API server in this process, on loopback HTTP, that honours finalizers and owner references.
 
     It runs no workload controllers, defaulting or admission. What it cannot imitate it refuses with 501.
-    Use it in a `with` block, or call `start()` and `stop()`. It can be started once.
+    Use it in a `with` block, or call `start()` and `stop()`. It can be started once. A forked child can
+    send it requests, but only the process that started it can control or stop it.
     """
 
     def __init__(self) -> None:
         self._api = Api()
-        self._lock = threading.RLock()  # guards the fields below; no request takes it
-        self._server: Server | None = None
+        self._lock = fork.lock()  # guards the fields below; no request takes it
+        self._server: FakeServer | None = None
         self._stopped = False
         self._cleanup = contextlib.ExitStack()
         self._kubeconfig: Path | None = None
-        self._api_client: Any = None
+        self._api_client: OfficialClient | None = None
         self._client: Client | None = None
 
     def __enter__(self) -> Self:
@@ -57,7 +62,7 @@ class FakeCluster:
             if self._stopped:
                 raise ConfigError("This FakeCluster has been stopped and cannot start again. Make a new one.")
             if self._server is None:
-                self._server = Server(self._api.answer)
+                self._server = FakeServer(self._api.answer)
                 self._cleanup.callback(self._server.stop)
         return self
 
@@ -65,18 +70,17 @@ class FakeCluster:
         """Cut every connection, end every thread and delete the kubeconfig. Can be called twice."""
         with self._lock:
             self._stopped = self._stopped or self._server is not None
+            if _is_inherited(self._server):
+                self._cleanup.pop_all()  # all of it is the parent's
             self._server = None
             self._cleanup.close()
 
     @property
     def url(self) -> str:
         """Where it listens, such as `http://127.0.0.1:40123`."""
-        with self._lock:
-            if self._server is None:
-                raise ConfigError(
-                    "This FakeCluster is not running. Use it inside `with FakeCluster() as ...`."
-                )
-            return self._server.url
+        if (server := self._server) is None:
+            raise ConfigError("This FakeCluster is not running. Use it inside `with FakeCluster() as ...`.")
+        return server.url
 
     @property
     def kubeconfig(self) -> Path:
@@ -84,7 +88,9 @@ class FakeCluster:
         with self._lock:
             if self._kubeconfig is None:
                 config = _kubeconfig_for(self.url)
-                directory = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fake-cluster-"))
+                directory = tempfile.mkdtemp(prefix="fake-cluster-")
+                # Not a TemporaryDirectory, which a forked child would delete as it exits.
+                self._cleanup.callback(weakref.finalize(self, _remove, directory, os.getpid()))
                 self._kubeconfig = Path(directory, "kubeconfig")
                 self._kubeconfig.write_text(json.dumps(config, indent=2))
             return self._kubeconfig
@@ -95,22 +101,21 @@ class FakeCluster:
         with self._lock:
             if self._api_client is None:
                 url = self.url
-                from kubernetes.client import ApiClient, Configuration
+                from kubernetes.client import Configuration
 
-                configuration = Configuration(host=url)
-                configuration.proxy = None  # one from the environment could not reach our loopback
-                self._api_client = ApiClient(configuration)
-                self._cleanup.callback(self._api_client.rest_client.pool_manager.clear)
-            return self._api_client
+                self._api_client = OfficialClient(Configuration(host=url))
+                self._cleanup.callback(self._api_client.close)
+            return self._api_client.api_client
 
     @property
     def client(self) -> Client:
         """A `Client` of this library."""
+        api_client = self.api_client
         with self._lock:
             if self._client is None:
                 from informer._client.client import Client
 
-                self._client = Client(self.api_client)
+                self._client = Client(api_client)
                 self._cleanup.callback(inner(self._client).transport.close_idle)
             return self._client
 
@@ -121,6 +126,7 @@ class FakeCluster:
         A record has `method`, `path`, `query` (a mapping), `verb`, `resource` (the plural, or None for
         discovery) and `status`. It is there before its reply leaves; for a watch, from when it opens.
         """
+        _refuse_in_a_fork(self._server)
         return self._api.requests
 
     def install_crd(self, crd: Body) -> None:
@@ -128,6 +134,7 @@ class FakeCluster:
 
         `crd` is a dict, an Object or an official model. No request is made, so none is logged or failed.
         """
+        _refuse_in_a_fork(self._server)
         manifest = wire_dict(crd)
         try:
             self._api.install(manifest)
@@ -144,14 +151,17 @@ class FakeCluster:
 
     def settle(self) -> None:
         """Return when garbage collection is done. Watchers may not have read its events yet."""
-        self._api.settle()
+        if not _is_inherited(self._server):  # the parent settles before each reply anyway
+            self._api.settle()
 
     def drop_watches(self) -> None:
         """Cut every open watch as a network fault would. None of them delivers a later write."""
+        _refuse_in_a_fork(self._server)
         self._api.drop_watches()
 
     def expire_history(self) -> None:
         """Answer 410 to a watch or continue token from any resource version so far. Open watches go on."""
+        _refuse_in_a_fork(self._server)
         self._api.expire_history()
 
     def fail_next(
@@ -182,7 +192,27 @@ class FakeCluster:
         if retry_after is not None and (retry_after < 0 or retry_after != int(retry_after)):
             raise ValueError(f"retry_after must be whole seconds, as HTTP has it, not {retry_after!r}")
         wait = None if retry_after is None else int(retry_after)
-        self._api.add_fault(Fault(status, times, method, resource and resource.lower(), watch, wait, reason))
+        fault = Fault(status, times, method, resource and resource.lower(), watch, wait, reason)
+        _refuse_in_a_fork(self._server)
+        self._api.add_fault(fault)
+
+
+def _is_inherited(server: FakeServer | None) -> bool:
+    return server is not None and server.pid != os.getpid()
+
+
+def _refuse_in_a_fork(server: FakeServer | None) -> None:
+    """A child has only a copy of the fake's state, so a control would silently do nothing there."""
+    if _is_inherited(server):
+        raise ConfigError(
+            "This FakeCluster runs in the process that this one was forked from. Use its controls there, or "
+            "start another FakeCluster here."
+        )
+
+
+def _remove(directory: str, maker: int) -> None:
+    if os.getpid() == maker:
+        shutil.rmtree(directory, ignore_errors=True)
 
 
 def _kubeconfig_for(url: str) -> Document:

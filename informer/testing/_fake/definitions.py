@@ -11,7 +11,7 @@ from informer.testing._fake.documents import (
     with_metadata,
 )
 from informer.testing._fake.kinds import DEFINITIONS, kinds_defined_by
-from informer.testing._fake.storage import Change, Store, Table
+from informer.testing._fake.storage import Store, StoredChange, Table
 from informer.testing._fake.writes import replace
 
 
@@ -37,7 +37,7 @@ class DefinitionController:
             self._clean_up(name, crd)
         return True
 
-    def _observe(self, table: Table, change: Change) -> None:
+    def _observe(self, table: Table, change: StoredChange) -> None:
         if table.kind is DEFINITIONS:
             self._due[change.key] = None
             if change.new is not None:

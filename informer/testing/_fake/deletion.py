@@ -16,8 +16,7 @@ from informer.testing._fake.documents import (
     with_metadata,
 )
 from informer.testing._fake.kinds import DEFINITIONS, NAMESPACES, PODS, Kind
-from informer.testing._fake.listing import integer
-from informer.testing._fake.messages import flag
+from informer.testing._fake.query import flag, integer
 from informer.testing._fake.status import Failure, about, bad_value, forbidden, invalid_options, not_one_of
 from informer.testing._fake.storage import Store
 from informer.testing._fake.writes import is_held

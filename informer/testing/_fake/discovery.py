@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from informer.testing._fake.documents import Document
 from informer.testing._fake.kinds import NAMESPACES, Kind, is_lacking
-from informer.testing._fake.messages import Reply, Request
+from informer.testing._fake.messages import ApiReply, ApiRequest
 from informer.testing._fake.patching import patch_types
 from informer.testing._fake.status import Failure, NoSuchPath, cannot_imitate
 
@@ -27,7 +27,7 @@ _VERSION = {
 Groups = dict[str, dict[str, list[Kind]]]  # by name, then by version with the preferred one first
 
 
-def describe(request: Request, served: Iterable[Kind]) -> Reply:
+def describe(request: ApiRequest, served: Iterable[Kind]) -> ApiReply:
     if request.method not in ("GET", "HEAD"):
         raise Failure(405, "the server does not allow this method on the requested resource", details={})
     groups = _grouped(served)
@@ -37,37 +37,39 @@ def describe(request: Request, served: Iterable[Kind]) -> Reply:
     )
     match request.path.strip("/").split("/"):
         case ["version"]:
-            return Reply(200, _VERSION)
+            return ApiReply(200, _VERSION)
         case ["healthz" | "livez" | "readyz"]:
-            return Reply(200, b"ok", "text/plain; charset=utf-8")
+            return ApiReply(200, b"ok", "text/plain; charset=utf-8")
         case ["api" | "apis" as root] if aggregated:
             chosen = {name: versions for name, versions in groups.items() if bool(name) == (root == "apis")}
-            return Reply(200, _aggregated(chosen), _AGGREGATED)
+            return ApiReply(200, _aggregated(chosen), _AGGREGATED)
         case ["api"]:
-            return Reply(200, {"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": []})
+            return ApiReply(
+                200, {"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": []}
+            )
         case ["apis"]:
             listed = [_group(name, versions) for name, versions in groups.items() if name]
-            return Reply(200, {"kind": "APIGroupList", "apiVersion": "v1", "groups": listed})
+            return ApiReply(200, {"kind": "APIGroupList", "apiVersion": "v1", "groups": listed})
         case ["apis", name] if name in groups:
-            return Reply(200, {"kind": "APIGroup", "apiVersion": "v1", **_group(name, groups[name])})
+            return ApiReply(200, {"kind": "APIGroup", "apiVersion": "v1", **_group(name, groups[name])})
         case ["api", "v1"]:
-            return Reply(200, _resource_list(groups[""]["v1"]))
+            return ApiReply(200, _resource_list(groups[""]["v1"]))
         case ["apis", name, version] if version in groups.get(name, ()):
-            return Reply(200, _resource_list(groups[name][version]))
+            return ApiReply(200, _resource_list(groups[name][version]))
         case ["apis", name, version] if is_lacking(f"{name}/{version}", "*"):
             raise cannot_imitate(f"the API {name}/{version}")
         case ["openapi", "v2"]:
             # An empty protobuf message: kubectl finds no schema in it, and leaves checks to the server.
-            return Reply(200, b"", "application/octet-stream")
+            return ApiReply(200, b"", "application/octet-stream")
         case ["openapi", "v3"]:
             roots = {_root(kinds[0]) for versions in groups.values() for kinds in versions.values()}
-            return Reply(
+            return ApiReply(
                 200, {"paths": {r: {"serverRelativeURL": f"/openapi/v3/{r}"} for r in sorted(roots)}}
             )
         case ["openapi", "v3", "api", "v1"]:
-            return Reply(200, _openapi(groups[""]["v1"]))
+            return ApiReply(200, _openapi(groups[""]["v1"]))
         case ["openapi", "v3", "apis", name, version] if version in groups.get(name, ()):
-            return Reply(200, _openapi(groups[name][version]))
+            return ApiReply(200, _openapi(groups[name][version]))
         case ["metrics" | "logs" | "debug" | "openid" | ".well-known", *_]:
             raise cannot_imitate(request.path)
     raise NoSuchPath

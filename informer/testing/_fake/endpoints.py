@@ -8,11 +8,12 @@ from informer.testing._fake.decoding import Undecodable, decode
 from informer.testing._fake.deletion import DeleteOptions, delete, delete_options
 from informer.testing._fake.documents import Document, dig, drop_nulls, with_metadata, without
 from informer.testing._fake.kinds import DEFINITIONS, Kind
-from informer.testing._fake.listing import as_list, list_objects, requested_version, require_reached
-from informer.testing._fake.messages import Reply, Request, flag
+from informer.testing._fake.listing import as_list, list_objects, require_reached
+from informer.testing._fake.messages import ApiReply, ApiRequest
 from informer.testing._fake.patching import APPLY, patch_types, patched
+from informer.testing._fake.query import flag, requested_version
 from informer.testing._fake.schema import UNCHECKED_RULES, has_unchecked_rules
-from informer.testing._fake.selection import Selection
+from informer.testing._fake.selection import SelectionPredicate
 from informer.testing._fake.status import (
     Failure,
     about,
@@ -30,11 +31,11 @@ from informer.testing._fake.storage import Store
 from informer.testing._fake.watch import Watch
 
 
-class Endpoint:
+class ResourceHandler:
     """Serves one request, under the store's lock. Each public method is a verb."""
 
     def __init__(
-        self, store: Store, managers: dict[str, ownership.Managers], kind: Kind, request: Request
+        self, store: Store, managers: dict[str, ownership.Managers], kind: Kind, request: ApiRequest
     ) -> None:
         self._store, self._managers, self._kind, self._request = store, managers, kind, request
         self._query = request.query
@@ -42,27 +43,27 @@ class Endpoint:
         self._dry_run = "dryRun" in request.query
         self._warnings: list[str] = []
 
-    def get(self) -> Reply:
+    def get(self) -> ApiReply:
         require_reached(self._store, requested_version(self._query))
         return self._reply(200, self._existing())
 
-    def list(self) -> Reply:
+    def list(self) -> ApiReply:
         found = list_objects(
             self._store, self._kind, self._selection(), self._query, metadata_only=self._metadata_only
         )
-        return Reply(200, found)
+        return ApiReply(200, found)
 
-    def watch(self) -> Reply:
+    def watch(self) -> ApiReply:
         watch = Watch(
             self._store, self._kind, self._selection(), self._query, metadata_only=self._metadata_only
         )
-        return Reply(200, watch)
+        return ApiReply(200, watch)
 
-    def create(self) -> Reply:
+    def create(self) -> ApiReply:
         self._check_options("CreateOptions")
         return self._reply(201, self._create(self._decode(self._request.document())))
 
-    def update(self) -> Reply:
+    def update(self) -> ApiReply:
         self._check_options("UpdateOptions")
         new, old = self._decode(self._request.document()), self._find()
         if old is None and (not self._kind.put_creates or self._request.subresource):
@@ -72,7 +73,7 @@ class Endpoint:
             return self._reply(201, self._create(with_metadata(new, resourceVersion=None)))
         return self._reply(200, self._update(old, new))
 
-    def patch(self) -> Reply:
+    def patch(self) -> ApiReply:
         content_type, accepted = self._request.content_type, patch_types(self._kind)
         if content_type not in accepted:
             message = f"the patch is of an unknown type; accepted are {', '.join(accepted)}"
@@ -88,16 +89,16 @@ class Endpoint:
             raise invalid("", "", "", [bad_value("patch", str(error))]) from None
         return self._reply(200, self._update(old, new))
 
-    def delete(self) -> Reply:
+    def delete(self) -> ApiReply:
         kind, options = self._kind, self._delete_options()
         obj, gone = delete(self._store, kind, self._existing(), options)
         if gone and not kind.delete_returns_object:
             details = {**about(self._request.name, kind.group, kind.plural), "uid": obj["metadata"]["uid"]}
             success = {"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Success"}
-            return Reply(200, {**success, "details": details})
+            return ApiReply(200, {**success, "details": details})
         return self._reply(202 if not gone and options.orphan_dependents is False else 200, obj)
 
-    def deletecollection(self) -> Reply:
+    def deletecollection(self) -> ApiReply:
         store, kind, options = self._store, self._kind, self._delete_options()
         if self._query.get("limit") or self._query.get("continue"):
             raise cannot_imitate("deleting a collection page by page", "Leave out limit and continue")
@@ -107,9 +108,9 @@ class Endpoint:
         for obj in doomed:
             delete(store, kind, obj, options)
         metadata = {"resourceVersion": str(version)}
-        return Reply(200, as_list(kind, doomed, metadata, metadata_only=self._metadata_only))
+        return ApiReply(200, as_list(kind, doomed, metadata, metadata_only=self._metadata_only))
 
-    def _apply(self) -> Reply:
+    def _apply(self) -> ApiReply:
         kind, subresource, old = self._kind, self._request.subresource, self._find()
         wanted = self._request.decoded()
         if not isinstance(wanted, dict) or not isinstance(wanted.get("metadata", {}), dict):
@@ -164,8 +165,8 @@ class Endpoint:
             raise not_found(self._kind, self._request.name)
         return obj
 
-    def _selection(self) -> Selection:
-        return Selection(self._kind, self._request.namespace, self._query)
+    def _selection(self) -> SelectionPredicate:
+        return SelectionPredicate(self._kind, self._request.namespace, self._query)
 
     def _delete_options(self) -> DeleteOptions:
         try:
@@ -219,7 +220,7 @@ class Endpoint:
         if causes:
             raise invalid_options(options, *causes)
 
-    def _reply(self, code: int, obj: Document) -> Reply:
+    def _reply(self, code: int, obj: Document) -> ApiReply:
         quoted = (text.encode("unicode_escape").decode().replace('"', '\\"') for text in self._warnings[:20])
         headers = tuple(("Warning", f'299 - "{text}"') for text in quoted)
-        return Reply(code, to_served(self._kind, obj, metadata_only=self._metadata_only), headers=headers)
+        return ApiReply(code, to_served(self._kind, obj, metadata_only=self._metadata_only), headers=headers)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from informer.testing._fake.messages import Request
+from informer.testing._fake.messages import ApiRequest
 from informer.testing._fake.status import Failure
 
 
@@ -33,7 +33,7 @@ class Fault:
     retry_after: int | None
     reason: str | None
 
-    def matches(self, request: Request) -> bool:
+    def matches(self, request: ApiRequest) -> bool:
         return (
             self.method in (None, request.method)
             and self.resource in (None, request.resource)

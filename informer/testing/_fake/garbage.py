@@ -10,7 +10,7 @@ from informer.testing._fake.deletion import FOREGROUND, ORPHAN, DeleteOptions, d
 from informer.testing._fake.documents import Document, finalizers_of, is_deleting, owners_of, with_metadata
 from informer.testing._fake.kinds import DEFINITIONS, Kind
 from informer.testing._fake.status import Failure
-from informer.testing._fake.storage import Change, Store, Table
+from informer.testing._fake.storage import Store, StoredChange, Table
 from informer.testing._fake.writes import replace
 
 OwnerState = Literal["present", "absent", "waiting", "unknown"]
@@ -49,7 +49,7 @@ class GarbageCollector:
                     self._check_owners(kind, obj)
         return True
 
-    def _observe(self, table: Table, change: Change) -> None:
+    def _observe(self, table: Table, change: StoredChange) -> None:
         if table.kind is DEFINITIONS:
             self._enqueue(*self._unresolved)
         if table.kind.table == "events":  # the real collector does not watch them

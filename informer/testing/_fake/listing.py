@@ -11,28 +11,12 @@ import msgspec
 from informer.testing._fake.conversion import to_served
 from informer.testing._fake.documents import Document
 from informer.testing._fake.kinds import Kind
-from informer.testing._fake.messages import flag
-from informer.testing._fake.selection import Selection
+from informer.testing._fake.query import integer, requested_version
+from informer.testing._fake.selection import SelectionPredicate
 from informer.testing._fake.status import Failure, invalid_options, not_allowed, not_one_of
 from informer.testing._fake.storage import Store, key_of
 
 _LATEST = -1  # in a continue token: go on with whatever is there now
-
-
-def integer(query: Mapping[str, str], name: str) -> int:
-    try:
-        return int(query.get(name) or 0)
-    except ValueError:
-        raise Failure(400, f'{name} must be an integer, not "{query[name]}"') from None
-
-
-def requested_version(query: Mapping[str, str]) -> int:
-    """The resourceVersion parameter; 0 if there is none."""
-    text = query.get("resourceVersion") or "0"
-    if not (text.isascii() and text.isdigit()):
-        message = f'invalid resource version "{text}": it must be an unsigned integer'
-        raise Failure(500, message, reason="") if flag(query, "watch") else Failure(400, message)
-    return int(text)
 
 
 def require_reached(store: Store, version: int) -> None:
@@ -46,7 +30,7 @@ def require_reached(store: Store, version: int) -> None:
 
 
 def list_objects(
-    store: Store, kind: Kind, selection: Selection, query: Mapping[str, str], *, metadata_only: bool
+    store: Store, kind: Kind, selection: SelectionPredicate, query: Mapping[str, str], *, metadata_only: bool
 ) -> Document:
     table = store.tables[kind.table]
     # The real server answers version 0 from its cache, whole.

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 import msgspec
 
 from informer.testing._fake.documents import Document, clone
+from informer.testing._fake.query import flag
 from informer.testing._fake.status import Failure, cannot_imitate
-
-if TYPE_CHECKING:
-    from informer.testing._fake.watch import Watch
+from informer.testing._fake.watch import Watch
 
 _WRITE_VERBS = {"POST": "create", "PUT": "update", "PATCH": "patch"}
 
 
-def flag(query: Mapping[str, str], name: str) -> bool:
-    return query.get(name, "false").lower() not in ("false", "0")
-
-
-class Request:
+class ApiRequest:
     """A request, with its path taken apart. `resource` is None where the path names none."""
 
     def __init__(self, method: str, target: str, *, accept: str, content_type: str, body: bytes) -> None:
@@ -91,7 +85,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Reply:
+class ApiReply:
     code: int
     body: Document | bytes | Watch = field(repr=False)
     content_type: str = "application/json"

@@ -7,7 +7,7 @@ from collections import Counter
 from informer.testing._fake.deletion import FOREGROUND, DeleteOptions, delete
 from informer.testing._fake.documents import Document, finalizers_of, is_deleting, with_conditions
 from informer.testing._fake.kinds import NAMESPACES, PODS
-from informer.testing._fake.storage import Change, Store, Table
+from informer.testing._fake.storage import Store, StoredChange, Table
 from informer.testing._fake.writes import replace
 
 _NO_FAILURES = (
@@ -49,7 +49,7 @@ class NamespaceController:
         del self._due[name]  # only now, so that its own writes do not bring it back
         return True
 
-    def _observe(self, table: Table, change: Change) -> None:
+    def _observe(self, table: Table, change: StoredChange) -> None:
         metadata = (change.new or change.old or {})["metadata"]
         name = metadata["name"] if table.kind is NAMESPACES else metadata.get("namespace", "")
         namespace = self._store.find(NAMESPACES, None, name)

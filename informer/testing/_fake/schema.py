@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from informer.testing._fake.documents import Document, clone
-from informer.testing._fake.status import Cause, bad_value, not_one_of, required
+from informer.testing._fake.status import StatusCause, bad_value, not_one_of, required
 
 UNCHECKED_RULES = "FakeCluster does not run this CRD's x-kubernetes-validations; real_cluster does"
 
@@ -62,14 +62,14 @@ def conform(schema: Document, value: Any, unknown: list[str], path: str = "") ->
     return result
 
 
-def violations(schema: Document, value: Any, old: Any = None, path: str = "") -> Iterator[Cause]:
+def violations(schema: Document, value: Any, old: Any = None, path: str = "") -> Iterator[StatusCause]:
     """What is wrong with a value. A part that an update leaves as it was is not judged again."""
     if (old is not None and value == old) or (value is None and schema.get("nullable")):
         return
     types = (int, str) if schema.get("x-kubernetes-int-or-string") else _TYPES.get(schema.get("type", ""))
     if types and type(value) not in types:
         expected = schema.get("type", "integer,string")
-        yield Cause(
+        yield StatusCause(
             "FieldValueTypeInvalid", path, f"Invalid value: {path} in body must be of type {expected}"
         )
         return
@@ -110,13 +110,13 @@ def has_unchecked_rules(part: Any) -> bool:
     return isinstance(part, list) and any(map(has_unchecked_rules, part))
 
 
-def _bounds(schema: Document, value: Any, path: str) -> Iterator[Cause]:
+def _bounds(schema: Document, value: Any, path: str) -> Iterator[StatusCause]:
     if type(value) in _SIZES:
         least, most, reason = _SIZES[type(value)]
         if len(value) < schema.get(least, 0):
             yield bad_value(path, f"{path} in body is below its {least} of {schema[least]}")
         if len(value) > schema.get(most, len(value)):
-            yield Cause(reason, path, f"{path} in body is above its {most} of {schema[most]}")
+            yield StatusCause(reason, path, f"{path} in body is above its {most} of {schema[most]}")
     if isinstance(value, str) and "pattern" in schema:
         try:
             matches = re.search(schema["pattern"], value) is not None
@@ -136,7 +136,7 @@ def _bounds(schema: Document, value: Any, path: str) -> Iterator[Cause]:
             yield bad_value(path, f"{path} in body should be a multiple of {schema['multipleOf']}")
 
 
-def _combinations(schema: Document, value: Any, path: str) -> Iterator[Cause]:
+def _combinations(schema: Document, value: Any, path: str) -> Iterator[StatusCause]:
     def fits(option: Document) -> bool:
         return not any(violations(option, value, None, path))
 
@@ -150,14 +150,14 @@ def _combinations(schema: Document, value: Any, path: str) -> Iterator[Cause]:
         yield bad_value(path, "must not validate the schema (not)")
 
 
-def _duplicates(schema: Document, items: list[Any], path: str) -> Iterator[Cause]:
+def _duplicates(schema: Document, items: list[Any], path: str) -> Iterator[StatusCause]:
     if schema.get("x-kubernetes-list-type") not in ("set", "map"):
         return
     keys, seen = schema.get("x-kubernetes-list-map-keys"), set()
     for index, item in enumerate(items):
         identity = repr([item.get(key) for key in keys] if keys and isinstance(item, dict) else item)
         if identity in seen:
-            yield Cause("FieldValueDuplicate", f"{path}[{index}]", "Duplicate value")
+            yield StatusCause("FieldValueDuplicate", f"{path}[{index}]", "Duplicate value")
         seen.add(identity)
 
 

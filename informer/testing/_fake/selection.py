@@ -21,7 +21,7 @@ _WHEN_ABSENT = {
 }
 
 
-class Selection:
+class SelectionPredicate:
     def __init__(self, kind: Kind, namespace: str | None, query: Mapping[str, str]) -> None:
         labels, fields = query.get("labelSelector", ""), query.get("fieldSelector", "")
         try:

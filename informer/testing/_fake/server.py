@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import selectors
 import socket
 import threading
@@ -13,17 +14,18 @@ from typing import Any
 
 import msgspec
 
-from informer.testing._fake.messages import Reply, Request
+from informer.testing._fake.messages import ApiReply, ApiRequest
 from informer.testing._fake.watch import Watch
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
-class Server:
+class FakeServer:
     """Listens from construction until `stop()`."""
 
-    def __init__(self, answer: Callable[[Request], Reply]) -> None:
+    def __init__(self, answer: Callable[[ApiRequest], ApiReply]) -> None:
         self.answer = answer
+        self.pid = os.getpid()
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
         self._listener.setblocking(False)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -37,12 +39,12 @@ class Server:
     def stop(self) -> None:
         self._bell.send(b"!")
         self._acceptor.join()
+        _shut(self._listener)
         for own in (self._listener, self._alarm, self._bell):
             own.close()
         with self._lock:
             for connection in self._connections:
-                with contextlib.suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)
+                _shut(connection)
         for thread in self._threads:
             thread.join()
 
@@ -67,17 +69,24 @@ class Server:
         try:
             with contextlib.suppress(OSError):  # a client may hang up at any moment
                 connection.setblocking(True)
-                _Connection(connection, address, self)  # type: ignore[arg-type]
+                _RequestHandler(connection, address, self)  # type: ignore[arg-type]
         finally:
             with self._lock:
                 self._connections.discard(connection)
+                _shut(connection)
                 connection.close()
 
 
-class _Connection(BaseHTTPRequestHandler):
+def _shut(own: socket.socket) -> None:
+    """Unlike close(), this also ends it while a forked child holds a copy."""
+    with contextlib.suppress(OSError):
+        own.shutdown(socket.SHUT_RDWR)
+
+
+class _RequestHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-    server: Server  # type: ignore[assignment]
+    server: FakeServer  # type: ignore[assignment]
 
     def log_message(self, format: str, *args: Any) -> None:
         """Keep quiet: `FakeCluster.requests` is the log."""
@@ -89,7 +98,7 @@ class _Connection(BaseHTTPRequestHandler):
             self.send_error(400, "The body does not have the length that the request states")
             return
         reply = self.server.answer(
-            Request(
+            ApiRequest(
                 self.command,
                 self.path,
                 accept=self.headers.get("Accept", ""),
@@ -124,7 +133,7 @@ class _Connection(BaseHTTPRequestHandler):
             raise ValueError
         return data
 
-    def _stream(self, reply: Reply, watch: Watch) -> None:
+    def _stream(self, reply: ApiReply, watch: Watch) -> None:
         self.connection.sendall(_head(reply, "Transfer-Encoding: chunked"))
         for chunk in watch.chunks(self.connection):
             self.connection.sendall(b"%x\r\n%b\r\n" % (len(chunk), chunk))
@@ -134,7 +143,7 @@ class _Connection(BaseHTTPRequestHandler):
             self.connection.sendall(b"0\r\n\r\n")
 
 
-def _head(reply: Reply, framing: str) -> bytes:
+def _head(reply: ApiReply, framing: str) -> bytes:
     lines = [
         f"HTTP/1.1 {reply.code} {_PHRASES.get(reply.code, 'Failed')}",
         f"Content-Type: {reply.content_type}",

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from informer.testing._fake.documents import Document
-
-if TYPE_CHECKING:
-    from informer.testing._fake.kinds import Kind
+from informer.testing._fake.kinds import Kind
 
 REASONS = {
     400: "BadRequest",
@@ -62,7 +60,7 @@ class NoSuchPath(Exception):
     """Ends a request with the plain-text 404 of a path that nothing serves."""
 
 
-class Cause(NamedTuple):
+class StatusCause(NamedTuple):
     """One reason why an object is invalid."""
 
     reason: str
@@ -70,22 +68,22 @@ class Cause(NamedTuple):
     message: str
 
 
-def required(field: str, why: str = "") -> Cause:
-    return Cause("FieldValueRequired", field, f"Required value: {why}" if why else "Required value")
+def required(field: str, why: str = "") -> StatusCause:
+    return StatusCause("FieldValueRequired", field, f"Required value: {why}" if why else "Required value")
 
 
-def bad_value(field: str, why: str) -> Cause:
+def bad_value(field: str, why: str) -> StatusCause:
     # Unlike the real server's, the message leaves the value out: it might be a Secret's.
-    return Cause("FieldValueInvalid", field, f"Invalid value: {why}")
+    return StatusCause("FieldValueInvalid", field, f"Invalid value: {why}")
 
 
-def not_allowed(field: str, why: str) -> Cause:
-    return Cause("FieldValueForbidden", field, f"Forbidden: {why}")
+def not_allowed(field: str, why: str) -> StatusCause:
+    return StatusCause("FieldValueForbidden", field, f"Forbidden: {why}")
 
 
-def not_one_of(field: str, choices: Sequence[object]) -> Cause:
+def not_one_of(field: str, choices: Sequence[object]) -> StatusCause:
     listed = ", ".join(f'"{choice}"' for choice in choices)
-    return Cause("FieldValueNotSupported", field, f"Unsupported value: supported values: {listed}")
+    return StatusCause("FieldValueNotSupported", field, f"Unsupported value: supported values: {listed}")
 
 
 def about(name: str, group: str, kind: str) -> Document:
@@ -93,7 +91,7 @@ def about(name: str, group: str, kind: str) -> Document:
     return {key: value for key, value in (("name", name), ("group", group), ("kind", kind)) if value}
 
 
-def invalid(group: str, kind: str, name: str, causes: Sequence[Cause]) -> Failure:
+def invalid(group: str, kind: str, name: str, causes: Sequence[StatusCause]) -> Failure:
     problems = ", ".join(f"{cause.field}: {cause.message}" for cause in causes)
     subject = f"{kind}.{group}" if group else kind
     return Failure(
@@ -103,7 +101,7 @@ def invalid(group: str, kind: str, name: str, causes: Sequence[Cause]) -> Failur
     )
 
 
-def invalid_options(options: str, *causes: Cause) -> Failure:
+def invalid_options(options: str, *causes: StatusCause) -> Failure:
     return invalid("meta.k8s.io", options, "", causes)
 
 
@@ -121,7 +119,7 @@ def conflict(kind: Kind, name: str, why: str) -> Failure:
     return Failure(409, message, details=about(name, kind.group, kind.plural))
 
 
-def forbidden(kind: Kind, name: str, why: str, *causes: Cause) -> Failure:
+def forbidden(kind: Kind, name: str, why: str, *causes: StatusCause) -> Failure:
     details = about(name, kind.group, kind.plural)
     if causes:
         details["causes"] = [cause._asdict() for cause in causes]

@@ -13,7 +13,7 @@ from informer.testing._fake.kinds import BUILT_IN, Kind
 HISTORY = 10_000  # changes kept for each resource; older resource versions are expired
 
 
-class Change(NamedTuple):
+class StoredChange(NamedTuple):
     """One write. `old` is None for a creation and `new` for a removal."""
 
     version: int
@@ -23,7 +23,7 @@ class Change(NamedTuple):
 
 
 class Watcher(Protocol):
-    def offer(self, change: Change) -> None: ...
+    def offer(self, change: StoredChange) -> None: ...
     def end(self, *, cut: bool = False) -> None: ...
 
 
@@ -42,12 +42,12 @@ class Table:
         self.kind = kind  # the one that controllers write through
         self.objects: dict[str, Document] = {}
         self.by_namespace: dict[str, dict[str, None]] = {}  # ordered sets of keys
-        self.history: deque[Change] = deque()
+        self.history: deque[StoredChange] = deque()
         self.floor = version  # every change after this one is in the history
         self.watchers: set[Watcher] = set()
         self._sorted: list[str] | None = None
 
-    def record(self, change: Change, namespace: str) -> None:
+    def record(self, change: StoredChange, namespace: str) -> None:
         if change.new is None:
             del self.objects[change.key]
             del self.by_namespace[namespace][change.key]
@@ -64,7 +64,7 @@ class Table:
         for watcher in self.watchers:
             watcher.offer(change)
 
-    def changes_after(self, version: int) -> list[Change]:
+    def changes_after(self, version: int) -> list[StoredChange]:
         changes = []
         for change in reversed(self.history):
             if change.version <= version:
@@ -106,7 +106,7 @@ class Store:
         self.version = 1
         self.tables: dict[str, Table] = {}
         self.served: dict[tuple[str, str], Kind] = {}  # by API version and plural
-        self.observers: list[Callable[[Table, Change], None]] = []
+        self.observers: list[Callable[[Table, StoredChange], None]] = []
         self._by_kind: dict[tuple[str, str], Kind] = {}
         for kind in BUILT_IN:
             self.tables.setdefault(kind.table, Table(kind, self.version))
@@ -142,7 +142,7 @@ class Store:
     def _commit(self, kind: Kind, obj: Document, new: Document | None) -> None:
         self.version += 1
         table, key = self.tables[kind.table], key_of(obj)
-        change = Change(self.version, key, table.objects.get(key), new)
+        change = StoredChange(self.version, key, table.objects.get(key), new)
         table.record(change, obj["metadata"].get("namespace", ""))
         for observe in self.observers:
             observe(table, change)

@@ -9,7 +9,7 @@ from informer._model.names import is_label_value, is_qualified_name
 from informer.testing._fake.documents import Document, dig, finalizers_of, is_deleting, owners_of, without
 from informer.testing._fake.kinds import DEFINITIONS, EVENTS, NEW_EVENTS, PODS, Kind
 from informer.testing._fake.schema import untyped_parts, violations
-from informer.testing._fake.status import Cause, bad_value, invalid, not_allowed, not_one_of, required
+from informer.testing._fake.status import StatusCause, bad_value, invalid, not_allowed, not_one_of, required
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"{_LABEL}(\.{_LABEL})*"
@@ -48,7 +48,7 @@ def validate(kind: Kind, obj: Document, old: Document | None = None) -> None:
         raise invalid(group, kind.kind, obj["metadata"].get("name", ""), causes)
 
 
-def _name(kind: Kind, metadata: Document) -> Iterator[Cause]:
+def _name(kind: Kind, metadata: Document) -> Iterator[StatusCause]:
     pattern, rule = _NAME_RULES[kind.name_rule]
     if "generateName" in metadata and not pattern.fullmatch(re.sub("-$", "a", metadata["generateName"])):
         yield bad_value("metadata.generateName", f"must begin {rule}")
@@ -58,7 +58,7 @@ def _name(kind: Kind, metadata: Document) -> Iterator[Cause]:
         yield bad_value("metadata.name", f"must be {rule}")
 
 
-def _metadata(kind: Kind, obj: Document) -> Iterator[Cause]:
+def _metadata(kind: Kind, obj: Document) -> Iterator[StatusCause]:
     metadata = obj["metadata"]
     for key, value in metadata.get("labels", {}).items():
         if not is_qualified_name(key):
@@ -70,7 +70,7 @@ def _metadata(kind: Kind, obj: Document) -> Iterator[Cause]:
         if not is_qualified_name(key.lower()):
             yield bad_value("metadata.annotations", f'the key "{key}" {_KEY_RULE}')
     if sum(len(key) + len(value.encode()) for key, value in annotations.items()) > 256 * 1024:
-        yield Cause(
+        yield StatusCause(
             "FieldValueTooLong", "metadata.annotations", "Too long: may not be more than 262144 bytes"
         )
 
@@ -96,7 +96,7 @@ def _metadata(kind: Kind, obj: Document) -> Iterator[Cause]:
                 yield bad_value(f"metadata.finalizers[{index}]", why)
 
 
-def _metadata_change(obj: Document, old: Document) -> Iterator[Cause]:
+def _metadata_change(obj: Document, old: Document) -> Iterator[StatusCause]:
     if is_deleting(old) and (added := sorted({*finalizers_of(obj)} - {*finalizers_of(old)})):
         why = f"no new finalizers can be added if the object is being deleted, found new finalizers {added}"
         yield not_allowed("metadata.finalizers", why)
@@ -105,7 +105,7 @@ def _metadata_change(obj: Document, old: Document) -> Iterator[Cause]:
             yield bad_value(f"metadata.{key}", _IMMUTABLE)
 
 
-def _data(obj: Document, old: Document | None) -> Iterator[Cause]:
+def _data(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     for field in ("data", "binaryData"):
         for key in obj.get(field, ()):
             if not _DATA_KEY.fullmatch(key):
@@ -119,7 +119,7 @@ def _data(obj: Document, old: Document | None) -> Iterator[Cause]:
     )
     if size > 1024 * 1024:
         place = "data" if "type" in obj else "[]"
-        yield Cause("FieldValueTooLong", place, "Too long: may not be more than 1048576 bytes")
+        yield StatusCause("FieldValueTooLong", place, "Too long: may not be more than 1048576 bytes")
     if old is None:
         return
     if obj.get("type") != old.get("type"):
@@ -130,7 +130,7 @@ def _data(obj: Document, old: Document | None) -> Iterator[Cause]:
                 yield not_allowed(field, f"{_IMMUTABLE} when `immutable` is set")
 
 
-def _pod(obj: Document, old: Document | None) -> Iterator[Cause]:
+def _pod(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     if not obj["spec"].get("containers"):
         yield required("spec.containers")
     if old is None or old["spec"].get("schedulingGates"):
@@ -139,25 +139,25 @@ def _pod(obj: Document, old: Document | None) -> Iterator[Cause]:
         yield not_allowed("spec", "pod updates may change little more than images and tolerations")
 
 
-def _fixed_selector(obj: Document, old: Document | None) -> Iterator[Cause]:
+def _fixed_selector(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     if old is not None and obj["spec"].get("selector") != old["spec"].get("selector"):
         yield bad_value("spec.selector", _IMMUTABLE)
 
 
-def _job(obj: Document, old: Document | None) -> Iterator[Cause]:
+def _job(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     before = dig(old, "spec", "template")
     if before and not dig(old, "spec", "suspend") and obj["spec"].get("template") != before:
         yield bad_value("spec.template", _IMMUTABLE)
 
 
-def _lease(obj: Document, old: Document | None) -> Iterator[Cause]:
+def _lease(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     if obj["spec"].get("leaseDurationSeconds", 1) <= 0:
         yield bad_value("spec.leaseDurationSeconds", "must be greater than 0")
     if obj["spec"].get("leaseTransitions", 0) < 0:
         yield bad_value("spec.leaseTransitions", "must be greater than or equal to 0")
 
 
-def _event(obj: Document, old: Document | None) -> Iterator[Cause]:
+def _event(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     about, home = obj["involvedObject"].get("namespace"), obj["metadata"]["namespace"]
     if obj["eventTime"] is None:
         misplaced = home != (about or "default")
@@ -173,7 +173,7 @@ def _event(obj: Document, old: Document | None) -> Iterator[Cause]:
             yield bad_value("message", "can have at most 1024 characters")
 
 
-def _new_event(obj: Document, old: Document | None) -> Iterator[Cause]:
+def _new_event(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     yield from _event(obj, old)
     if old is not None:
         for key in NEW_EVENTS.fields:
@@ -189,7 +189,7 @@ def _new_event(obj: Document, old: Document | None) -> Iterator[Cause]:
             yield bad_value(key, "needs to be unset")
 
 
-def _definition(obj: Document, old: Document | None) -> Iterator[Cause]:
+def _definition(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     spec, names = obj["spec"], obj["spec"]["names"]
     group, versions = spec.get("group", ""), spec["versions"]
     if obj["metadata"].get("name") != f"{names.get('plural', '')}.{group}":

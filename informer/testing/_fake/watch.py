@@ -13,11 +13,10 @@ import msgspec
 from informer.testing._fake.conversion import to_served
 from informer.testing._fake.documents import Document, with_metadata
 from informer.testing._fake.kinds import Kind
-from informer.testing._fake.listing import integer, requested_version
-from informer.testing._fake.messages import flag
-from informer.testing._fake.selection import Selection
+from informer.testing._fake.query import flag, integer, requested_version
+from informer.testing._fake.selection import SelectionPredicate
 from informer.testing._fake.status import Failure, invalid_options, not_allowed
-from informer.testing._fake.storage import Change, Store
+from informer.testing._fake.storage import Store, StoredChange
 
 # The real server's timings.
 _DEFAULT_TIMEOUT = 1800
@@ -32,7 +31,13 @@ class Watch:
     """One open watch. Make it under the store's lock, which also guards `_pending` and `_ended`."""
 
     def __init__(
-        self, store: Store, kind: Kind, selection: Selection, query: Mapping[str, str], *, metadata_only: bool
+        self,
+        store: Store,
+        kind: Kind,
+        selection: SelectionPredicate,
+        query: Mapping[str, str],
+        *,
+        metadata_only: bool,
     ) -> None:
         _check_options(query)
         self._store, self._kind, self._selection = store, kind, selection
@@ -40,7 +45,7 @@ class Watch:
         self._metadata_only = metadata_only
         self._bookmarks = flag(query, "allowWatchBookmarks")
         self._deadline = time.monotonic() + (integer(query, "timeoutSeconds") or _DEFAULT_TIMEOUT)
-        self._pending: list[Change] = []
+        self._pending: list[StoredChange] = []
         self._first: list[tuple[str, Document]] = []
         self._ended = False
         self.cut = False  # end with no final chunk, as a broken connection does
@@ -68,7 +73,7 @@ class Watch:
         if not self._ended:
             table.watchers.add(self)
 
-    def offer(self, change: Change) -> None:
+    def offer(self, change: StoredChange) -> None:
         # A watch from a version still to come misses what leads up to it, as on the real server.
         if self._ended or change.version <= self._start:
             return
@@ -123,7 +128,7 @@ class Watch:
         now, last = time.monotonic(), self._deadline - _LAST_BOOKMARK_LEAD
         return min(now + _BOOKMARK_INTERVAL, last) if now < last else self._deadline
 
-    def _event(self, change: Change) -> tuple[str, Document] | None:
+    def _event(self, change: StoredChange) -> tuple[str, Document] | None:
         self._seen = change.version
         before = change.old if change.old and self._selection.matches(change.old) else None
         if change.new and self._selection.matches(change.new):

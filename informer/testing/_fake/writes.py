@@ -20,8 +20,8 @@ from informer.testing._fake.documents import (
 )
 from informer.testing._fake.kinds import DEFINITIONS, NAMESPACES, PODS, Kind
 from informer.testing._fake.status import (
-    Cause,
     Failure,
+    StatusCause,
     already_exists,
     bad_value,
     cannot_imitate,
@@ -146,7 +146,9 @@ def _check_room(store: Store, kind: Kind, metadata: Document) -> None:
             kind,
             name or metadata.get("generateName", ""),
             f"unable to create new content in namespace {home} because it is being terminated",
-            Cause("NamespaceTerminating", "metadata.namespace", f"namespace {home} is being terminated"),
+            StatusCause(
+                "NamespaceTerminating", "metadata.namespace", f"namespace {home} is being terminated"
+            ),
         )
 
 
