@@ -9,9 +9,9 @@ import sys
 import traceback
 from pathlib import Path
 
-from benchmarks import report, setting
+from benchmarks import release, report, setting
 from benchmarks.lab import Lab
-from benchmarks.parts import PARTS
+from benchmarks.parts import PARTS, PEERS_ONLY
 from benchmarks.progress import say
 from benchmarks.remote import ROOT
 from benchmarks.results import Results
@@ -25,10 +25,16 @@ def _part_names(text: str) -> list[str]:
     return [name for name in PARTS if name in names]
 
 
-def _measure(names: list[str], results: Results, raw: Path, *, quick: bool) -> list[str]:
+def _measure(names: list[str], results: Results, raw: Path, *, quick: bool, with_peers: bool) -> list[str]:
     """Save after each part, so that a failure costs only that part. Returns those that failed."""
     failed = []
-    with contextlib.closing(Lab(QUICK if quick else FULL, quick=quick)) as lab:
+    names = [name for name in names if with_peers or name not in PEERS_ONLY]
+    with (
+        release.unpacked() as released,
+        contextlib.closing(
+            Lab(QUICK if quick else FULL, released, quick=quick, with_peers=with_peers)
+        ) as lab,
+    ):
         where = setting.describe(lab)
         for number, name in enumerate(names, 1):
             say(f"{name} ({number} of {len(names)})")
@@ -39,6 +45,8 @@ def _measure(names: list[str], results: Results, raw: Path, *, quick: bool) -> l
                 failed.append(name)
                 continue
             table.setting, table.date = where, datetime.date.today().isoformat()
+            if not with_peers and name in results.tables:
+                table.keep_peers_of(results.tables[name])
             tables = results.tables | {name: table}
             results.tables = {part: tables[part] for part in PARTS if part in tables}
             results.save(raw)
@@ -50,6 +58,11 @@ def main() -> None:
     parser.add_argument(
         "--quick", action="store_true", help="tiny sizes, to see that it works; writes to build/"
     )
+    parser.add_argument(
+        "--no-peers",
+        action="store_true",
+        help="measure only this library and its last release; the peers keep their saved figures",
+    )
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--only", type=_part_names, metavar="NAME,...", help=f"of: {', '.join(PARTS)}")
     which.add_argument("--render", action="store_true", help="measure nothing; redraw from the saved results")
@@ -59,15 +72,16 @@ def main() -> None:
 
     folder = ROOT / "build" / "benchmarks" if options.quick else ROOT / "docs"
     raw, page = folder / "performance.json", folder / "performance.md"
-    results = Results.load(raw) if options.only or options.render else Results()
-    failed = (
-        [] if options.render else _measure(options.only or list(PARTS), results, raw, quick=options.quick)
-    )
+    results = Results.load(raw) if options.only or options.render or options.no_peers else Results()
+    failed = []
+    if not options.render:
+        names = options.only or list(PARTS)
+        failed = _measure(names, results, raw, quick=options.quick, with_peers=not options.no_peers)
     if results.tables:
         text = report.markdown(results, judge=not options.quick)
         report.write_page(page, text)
-        report.write_chart(raw, folder / "performance.png")
         print(text)
+        report.write_chart(raw, folder / "performance.png")
         say(f"wrote {page.relative_to(ROOT)}, with its chart and raw results beside it")
     if failed:
         sys.exit(f"These parts failed: {','.join(failed)}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,22 +11,42 @@ from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.progress import say
-from benchmarks.remote import Remote
-from benchmarks.results import CLOUDCOIL, FLOOR, KOPF, OFFICIAL, OURS
+from benchmarks.remote import ROOT, Remote
+from benchmarks.results import CLOUDCOIL, FLOOR, KOPF, OFFICIAL, OURS, RELEASED
 from benchmarks.server import Server
 from benchmarks.sizes import Sizes
 
-_MODULES = {OURS: "ours", OFFICIAL: "official", KOPF: "kopf_index", CLOUDCOIL: "coil", FLOOR: "floor"}
+_MODULES = {
+    OURS: "ours",
+    RELEASED: "ours",
+    OFFICIAL: "official",
+    KOPF: "kopf_index",
+    CLOUDCOIL: "coil",
+    FLOOR: "floor",
+}
 
 
 class Lab:
-    def __init__(self, sizes: Sizes, *, quick: bool) -> None:
+    def __init__(self, sizes: Sizes, release: Path | None, *, quick: bool, with_peers: bool) -> None:
         self.sizes = sizes
+        self.with_peers = with_peers
+        self._release = release
+        self._round = 0
         self._server: Server | None = None
-        own, common = Path(sys.executable), peers.common()
-        self.pythons = {OURS: own, OFFICIAL: common, KOPF: common, FLOOR: own}
-        if python := peers.cloudcoil(install=not quick):
-            self.pythons[CLOUDCOIL] = python
+        self.pythons = dict.fromkeys(self.own(), Path(sys.executable))
+        if with_peers:
+            common = peers.common()
+            self.pythons |= {OFFICIAL: common, KOPF: common, FLOOR: Path(sys.executable)}
+            if python := peers.cloudcoil(install=not quick):
+                self.pythons[CLOUDCOIL] = python
+
+    def own(self) -> list[str]:
+        """Today's library and the released one. They take turns at going first."""
+        names = [OURS, RELEASED] if self._release else [OURS]
+        return names[::-1] if self._round % 2 else names
+
+    def everyone(self) -> list[str]:
+        return list(dict.fromkeys([*self.own(), *self.pythons]))
 
     @property
     def server(self) -> Server:
@@ -42,12 +64,23 @@ class Lab:
     def rounds(self) -> Iterator[int]:
         for number in range(self.sizes.rounds):
             say(f"  round {number + 1} of {self.sizes.rounds}")
+            self._round = number
             yield number
 
     @contextmanager
     def start(self, name: str, kind: str = "pods", kubeconfig: Path | None = None) -> Iterator[Remote]:
         """A fresh process that has done its imports and its first request, and is idle."""
         kubeconfig = kubeconfig or self.server.cluster.kubeconfig
-        with Remote(self.pythons[name], _MODULES[name]) as remote:
+        with Remote(self.pythons[name], _MODULES[name], self._environment(name)) as remote:
             remote.call("connect", kubeconfig=str(kubeconfig), kind=kind)
             yield remote
+
+    def output(self, name: str, script: str) -> str:
+        """What a script prints in a fresh interpreter of that contender's."""
+        command = [self.pythons[name], "-P", "-c", script]
+        return subprocess.check_output(command, env=self._environment(name), text=True).strip()
+
+    def _environment(self, name: str) -> dict[str, str]:
+        path = [self._release, ROOT] if name == RELEASED else [ROOT]
+        kept = {key: value for key, value in os.environ.items() if not key.upper().endswith("_PROXY")}
+        return kept | {"PYTHONPATH": os.pathsep.join(map(str, path))}

@@ -9,19 +9,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.meter import Meter, Usage
-from informer.testing._control_plane.processes import clean_environment
 
 ROOT = Path(__file__).parents[1]
 _PATIENCE = 300
 
 
 class Remote:
-    def __init__(self, python: Path, module: str) -> None:
+    def __init__(self, python: Path, module: str, env: dict[str, str]) -> None:
         self._module = module
         self._process = subprocess.Popen(
-            [python, "-m", f"benchmarks.contenders.{module}"],
+            [python, "-P", "-m", f"benchmarks.contenders.{module}"],
             cwd=ROOT,
-            env=clean_environment(),
+            env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -7,9 +7,9 @@ import statistics
 import subprocess
 from pathlib import Path
 
-from benchmarks import peers
+from benchmarks import peers, release
 from benchmarks.remote import ROOT
-from benchmarks.results import CONTENDERS, OURS, Results, Row, Table
+from benchmarks.results import CONTENDERS, OURS, RELEASED, Results, Row, Table
 from benchmarks.targets import verdicts
 
 _BLOCK = re.compile(r"(?<=<!-- results -->).*(?=<!-- /results -->)", re.DOTALL)
@@ -41,6 +41,26 @@ def _section(table: Table) -> str:
     return "\n\n".join(filter(None, [f"### {table.title}", table.note, _grid(["", *names], rows)]))
 
 
+def _beside_the_release(results: Results, *, judge: bool) -> list[str]:
+    compared = list(release.comparisons(results))
+    if not compared:
+        return [f"Not measured: that takes a clone with the commit {RELEASED}."]
+    rows = [
+        [
+            f"`{each.part}`: {each.label}",
+            *map(_number, (each.ours, each.released, each.noise, each.limit)),
+            ("met" if each.met else "**missed**") if judge else "not judged",
+        ]
+        for each in compared
+    ]
+    rule = (
+        f"No row may be more than {release.ALLOWED:.0%} worse than {RELEASED} beyond its noise, which is the "
+        f"range of {RELEASED}'s rounds."
+    )
+    tally = f" Met: {sum(each.met for each in compared)} of {len(compared)}." if judge else ""
+    return [rule + tally, _grid(["", OURS, RELEASED, "Noise", "Limit", "Verdict"], rows)]
+
+
 def markdown(results: Results, *, judge: bool) -> str:
     """`judge` is false for a quick run, whose sizes are too small for its figures to mean anything."""
     targets = []
@@ -63,11 +83,17 @@ def markdown(results: Results, *, judge: bool) -> str:
             f"Measured {run}" + (f" Parts: {', '.join(parts)}." if len(runs) > 1 else "")
             for run, parts in runs.items()
         ),
+        *(
+            f"The peers' figures are from an earlier run, so their ratios are rougher: {run}"
+            for run in sorted({table.peers_measured for table in results.tables.values()} - {""})
+        ),
         "A cell is the median, then the least and the most. **2x** means that a peer's figure is twice ours, "
         "so below 1x the peer wins.",
         "### Targets",
         _grid(["", "At most", "Measured", "Verdict"], targets),
         *map(_section, results.tables.values()),
+        "### Beside the last release",
+        *_beside_the_release(results, judge=judge),
     ]
     return "\n\n".join(blocks)
 

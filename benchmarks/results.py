@@ -9,13 +9,15 @@ import msgspec
 
 OURS, CLIENT_GO, OFFICIAL = "kube-informer", "client-go", "official"
 CLOUDCOIL, KOPF, FLOOR = "cloudcoil", "kopf", "floor"
-CONTENDERS = (OURS, CLIENT_GO, OFFICIAL, CLOUDCOIL, KOPF, FLOOR)
+RELEASED = "d234a3f"  # The commit of the last release.
+CONTENDERS = (OURS, RELEASED, CLIENT_GO, OFFICIAL, CLOUDCOIL, KOPF, FLOOR)
 KIB, MIB = 1 << 10, 1 << 20
 
 
-class Row(msgspec.Struct):
+class Row(msgspec.Struct, omit_defaults=True):
     label: str
     samples: dict[str, list[float]] = {}  # For each contender.
+    more_is_better: bool = False
 
 
 class Table(msgspec.Struct):
@@ -26,9 +28,17 @@ class Table(msgspec.Struct):
     rows: dict[str, Row] = {}
     setting: str = ""  # The machine and the versions.
     date: str = ""
+    peers_measured: str = ""  # When and on what, if the peers' figures are from an earlier run.
 
     def add(self, key: str, label: str, value: float, contender: str = OURS) -> None:
         self.rows.setdefault(key, Row(label)).samples.setdefault(contender, []).append(round(value, 6))
+
+    def keep_peers_of(self, earlier: Table) -> None:
+        for key, row in earlier.rows.items():
+            for name, samples in row.samples.items():
+                if name not in (OURS, RELEASED) and key in self.rows:
+                    self.rows[key].samples[name] = samples
+                    self.peers_measured = earlier.peers_measured or f"{earlier.date} on {earlier.setting}"
 
 
 class Results(msgspec.Struct):

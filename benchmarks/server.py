@@ -12,6 +12,7 @@ import msgspec
 import urllib3
 
 from benchmarks import data
+from benchmarks.contenders.protocol import login
 from benchmarks.progress import say
 from benchmarks.sizes import Sizes
 from informer.testing import ControlPlane
@@ -24,8 +25,9 @@ class Server:
     def __init__(self, sizes: Sizes) -> None:
         self._sizes = sizes
         self.cluster = ControlPlane(controller_manager=False, apiserver_args=FLAGS).start()
-        self.pool = urllib3.PoolManager(maxsize=_WRITERS, ca_certs=str(self.cluster._ca_file), timeout=120)
-        self.authorization = {"Authorization": f"Bearer {self.cluster._token}"}
+        _, ca_file, token = login(str(self.cluster.kubeconfig))
+        self.pool = urllib3.PoolManager(maxsize=_WRITERS, ca_certs=ca_file, timeout=120)
+        self.authorization = {"Authorization": f"Bearer {token}"}
         for name in data.NAMESPACES:
             self.send("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
 

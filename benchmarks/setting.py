@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import platform
 import re
-import subprocess
 from pathlib import Path
 
 from benchmarks.lab import Lab
@@ -25,11 +24,9 @@ def describe(lab: Lab) -> str:
         f"{name} {'.'.join(map(str, programs.version(programs.find(name))))}"
         for name in ("kube-apiserver", "kube-controller-manager", "etcd")
     ]
-    script = "import importlib.metadata as m, sys; print(m.version(sys.argv[1]), sys.version.split()[0])"
     for name, package in _PACKAGES.items():
         if name in lab.pythons:
-            version, python = subprocess.check_output(
-                [lab.pythons[name], "-c", script, package], text=True
-            ).split()
+            script = f"import importlib.metadata as m, sys; print(m.version({package!r}), sys.version)"
+            version, python, *_ = lab.output(name, script).split()
             versions.append(f"{package} {version} (Python {python})")
     return f"{machine}, with {', '.join(versions)}."

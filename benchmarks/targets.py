@@ -24,6 +24,9 @@ def verdicts(results: Results) -> Iterator[Verdict]:
     def to_row(part: str, key: str, other: str) -> Callable[[], float]:
         return lambda: median(part, key) / median(part, other)
 
+    def growth(part: str, key: str) -> Callable[[], float]:
+        return to_row(part, f"{key} many", f"{key} few")
+
     def peak(key: str) -> Callable[[], float]:
         return lambda: (median("replay", key) - median("replay", "page")) / median("replay", "steady")
 
@@ -38,13 +41,16 @@ def verdicts(results: Results) -> Iterator[Verdict]:
         ("Peak in a relist, less one page ÷ steady memory", 1.5, peak("relist peak")),
         ("Event CPU, one at a time ÷ the official informer's", 0.2, to_peer("watch", "single", OFFICIAL)),
         ("Event CPU, in a burst ÷ the official informer's", 0.2, to_peer("watch", "burst", OFFICIAL)),
-        ("`get`, large cache ÷ small", 2, to_row("lookups", "get many", "get few")),
-        ("`by_index`, large cache ÷ small", 2, to_row("lookups", "by_index many", "by_index few")),
+        ("`get`, large cache ÷ small", 2, growth("lookups", "get")),
+        ("`by_index`, large cache ÷ small", 2, growth("lookups", "by_index")),
         ("Replay ÷ a fresh sync", 0.1, to_row("replay", "replay", "sync")),
         ("A new leader's replay ÷ a fresh sync", 0.5, to_row("replay", "leader", "sync")),
-        ("Ten times the Pods: growth in CPU for each", 1.3, to_row("scale", "cpu many", "cpu few")),
-        ("Ten times the Pods: growth in memory for each", 1.3, to_row("scale", "memory many", "memory few")),
+        ("Ten times the Pods: growth in CPU for each", 1.3, growth("scale", "cpu")),
+        ("Ten times the Pods: growth in memory for each", 1.3, growth("scale", "memory")),
         ("The whole process with the most Pods, MiB", 600, alone("scale", "total many")),
+        ("Ten times the namespaces: growth in CPU for each", 1.3, growth("namespaces", "cpu")),
+        ("Ten times the namespaces: growth in memory for each", 1.3, growth("namespaces", "memory")),
+        ("Ten times the namespaces: growth in a catch-up for each", 1.3, growth("namespaces", "catch-up")),
         ("Clean handover, ms", 100, alone("handover", "handover")),
         ("Idle CPU of the informer set, % of a core", 2, alone("crds", "idle")),
         ("A fresh FakeCluster, ms", 50, alone("startup", "fake")),

@@ -1,4 +1,4 @@
-"""This library, with default options unless a part varies one."""
+"""This library, today's or the released one, with default options unless a part varies one."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ class Ours(Contender):
         self.client = Client.from_kubeconfig(kubeconfig)
         self.client.list(kind, "kube-public")
 
-    def sync(self, count: int, namespace: str | None = None, handlers: int = 1, **options: Any) -> None:
+    def sync(
+        self, count: int, namespace: str | list[str] | None = None, handlers: int = 1, **options: Any
+    ) -> None:
         self.count = count
         self.factory = InformerFactory(self.client, **options)
         self.informer = self.factory.informer(self.kind, namespace=namespace)

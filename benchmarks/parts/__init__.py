@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from benchmarks.lab import Lab
-from benchmarks.parts import cache, crds, scale, startup, sync, transfer, watch
+from benchmarks.parts import cache, crds, namespaces, scale, startup, sync, transfer, watch
 from benchmarks.results import Table
 
 PARTS: dict[str, Callable[[Lab], Table]] = {
@@ -18,7 +18,9 @@ PARTS: dict[str, Callable[[Lab], Table]] = {
     "lookups": scale.lookups,
     "pages": transfer.pages,
     "streaming": transfer.streaming,
+    "namespaces": namespaces.many,
     "crds": crds.many,
     "handover": startup.handover,
     "startup": startup.startup,
 }
+PEERS_ONLY = {"streaming"}  # It does not run the library.

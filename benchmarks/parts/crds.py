@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import time
+from contextlib import ExitStack
 
 from benchmarks import data
 from benchmarks.lab import Lab
 from benchmarks.progress import say
-from benchmarks.results import MIB, OURS, Table
+from benchmarks.results import MIB, Table
 
 
 def many(lab: Lab) -> Table:
+    lab.close()  # For a server with no Pods.
     count = lab.sizes.crds
     crds = [data.crd(f"Kind{n}", f"group{n // 10}.example.com", {"bench": "set"}) for n in range(count)]
     lab.server.install(crds)
@@ -28,18 +30,24 @@ def many(lab: Lab) -> Table:
 
     lab.server.fill("custom objects", count, create)
     table = Table(f"An informer set over {count} CRDs", "One object of each kind, and one handler.")
-    for number in lab.rounds():
-        with lab.start(OURS) as ours:
-            with ours.meter.measuring() as usage:
-                ours.call("sync_crds", count=count, selector="bench=set")
-            table.add("sync", "Time to sync, s", usage.wall)
-            table.add("threads", "Threads", ours.meter.threads())
-            table.add("memory", "Memory, MiB", usage.memory / MIB)
-            if number == 0:
-                say(f"  idling for {lab.sizes.idle_seconds} s")
-                with ours.meter.measuring() as idle:
-                    time.sleep(lab.sizes.idle_seconds)
-                label = f"Idle CPU over {lab.sizes.idle_seconds} s, % of a core"
-                table.add("idle", label, idle.cpu / idle.wall * 100)
+    with ExitStack() as running:
+        meters = []
+        for _ in lab.rounds():
+            for name in lab.own():
+                own = running.enter_context(lab.start(name))
+                with own.meter.measuring() as usage:
+                    own.call("sync_crds", count=count, selector="bench=set")
+                table.add("sync", "Time to sync, s", usage.wall, name)
+                table.add("threads", "Threads", own.meter.threads(), name)
+                table.add("memory", "Memory, MiB", usage.memory / MIB, name)
+                meters.append((name, own.meter))
+        # The processes of all rounds idle side by side, so that one wait gives every sample.
+        seconds = lab.sizes.idle_seconds
+        say(f"  idling for {seconds} s")
+        before = [meter.cpu() for _, meter in meters]
+        time.sleep(seconds)
+        for (name, meter), cpu in zip(meters, before, strict=True):
+            share = (meter.cpu() - cpu) / seconds
+            table.add("idle", f"Idle CPU over {seconds} s, % of a core", share * 100, name)
     lab.close()  # So many kinds would slow the discovery in later parts.
     return table

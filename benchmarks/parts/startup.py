@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import compileall
-import subprocess
 
-from benchmarks import fake_startup
 from benchmarks.lab import Lab
 from benchmarks.remote import ROOT
-from benchmarks.results import CLOUDCOIL, KOPF, OFFICIAL, OURS, Table
+from benchmarks.results import CLOUDCOIL, KOPF, OFFICIAL, OURS, RELEASED, Table
 
 _IMPORTS = {
     OURS: "from informer import InformerFactory",
+    RELEASED: "from informer import InformerFactory",
     OFFICIAL: "from kubernetes.client import CoreV1Api; from kubernetes.informer import SharedInformer",
     KOPF: "import kopf",
     CLOUDCOIL: "import cloudcoil.caching, cloudcoil.client, cloudcoil.models.kubernetes.core.v1",
@@ -20,15 +19,16 @@ _IMPORTS = {
 
 def handover(lab: Lab) -> Table:
     table = Table("Leader election")
-    with lab.start(OURS) as ours:
-        for _ in range(lab.sizes.handovers):
-            table.add("handover", "Clean handover, ms", ours.call("hand_over") * 1e3)
+    for name in lab.own():
+        with lab.start(name) as own:
+            for _ in range(lab.sizes.handovers):
+                table.add("handover", "Clean handover, ms", own.call("hand_over") * 1e3, name)
     return table
 
 
 def _milliseconds(lab: Lab, name: str, statements: str) -> float:
     script = f"import time; began = time.perf_counter(); {statements}; print(time.perf_counter() - began)"
-    return float(subprocess.check_output([lab.pythons[name], "-c", script], cwd=ROOT)) * 1e3
+    return float(lab.output(name, script)) * 1e3
 
 
 def startup(lab: Lab) -> Table:
@@ -41,7 +41,10 @@ def startup(lab: Lab) -> Table:
         for name, statements in _IMPORTS.items():
             if name in lab.pythons:
                 table.add("import", "Import, ms", _milliseconds(lab, name, statements), name)
-        table.add("first", "Import, login and first request, ms", _milliseconds(lab, OURS, first))
-    for seconds in fake_startup.measure(5 * lab.sizes.rounds):
-        table.add("fake", "A fresh FakeCluster, once imported, ms", seconds * 1e3)
+        for name in lab.own():
+            table.add("first", "Import, login and first request, ms", _milliseconds(lab, name, first), name)
+            for seconds in lab.output(
+                name, "from benchmarks.fake_startup import measure; print(*measure(5))"
+            ).split():
+                table.add("fake", "A fresh FakeCluster, once imported, ms", float(seconds) * 1e3, name)
     return table

@@ -29,7 +29,7 @@ def _kopf(lab: Lab, kind: str, count: int, namespace: str | None) -> Usage:
 
 
 def _one_round(lab: Lab, table: Table, kind: str, count: int, without: str = "") -> None:
-    for name in lab.pythons:
+    for name in lab.everyone():
         if name == KOPF:
             namespace, share = (NAMESPACES[0], count // len(NAMESPACES)) if kind == "pods" else (None, count)
             _record(table, name, _kopf(lab, kind, share, namespace), share)
@@ -40,13 +40,14 @@ def _one_round(lab: Lab, table: Table, kind: str, count: int, without: str = "")
 
 def pods(lab: Lab) -> Table:
     cluster = lab.server.cluster
-    empty = [client_go.whole_run(cluster) for _ in range(lab.sizes.rounds + 2)]
+    empty = [client_go.whole_run(cluster) for _ in range(lab.sizes.rounds + 2) if lab.with_peers]
     count = len(lab.server.pods)
     size = len(msgspec.json.encode(lab.server.pods)) / count
     table = Table(f"Sync of {count:,} Pods", f"A Pod is {size / 1000:.1f} kB of JSON. kopf caches a tenth.")
     for _ in lab.rounds():
         _one_round(lab, table, "pods", count)
-        _record(table, CLIENT_GO, client_go.whole_run(cluster).above(empty), count)
+        if lab.with_peers:
+            _record(table, CLIENT_GO, client_go.whole_run(cluster).above(empty), count)
     return table
 
 

@@ -11,9 +11,8 @@ from benchmarks import client_go
 from benchmarks.data import NAMESPACES
 from benchmarks.lab import Lab
 from benchmarks.meter import Meter
-from benchmarks.progress import say
 from benchmarks.remote import Remote
-from benchmarks.results import CLIENT_GO, OURS, Table
+from benchmarks.results import CLIENT_GO, Table
 
 
 def _write(lab: Lab) -> list[float]:
@@ -43,15 +42,10 @@ def _round(lab: Lab, meter: Meter, remote: Remote | None, *, backlog: bool) -> t
 
 
 def _measure(lab: Lab, table: Table, name: str, meter: Meter, remote: Remote | None) -> None:
-    say(f"  {name}")
-    delays = []
-    for _ in range(lab.sizes.rounds):
-        cpu, more = _round(lab, meter, remote, backlog=False)
-        delays += more
-        table.add("single", "CPU for each event, one at a time, µs", cpu, name)
-        table.add(
-            "burst", "CPU for each event, in a burst, µs", _round(lab, meter, remote, backlog=True)[0], name
-        )
+    single, delays = _round(lab, meter, remote, backlog=False)
+    burst, _ = _round(lab, meter, remote, backlog=True)
+    table.add("single", "CPU for each event, one at a time, µs", single, name)
+    table.add("burst", "CPU for each event, in a burst, µs", burst, name)
     if delays:
         table.add("median", "Write to handler, median, ms", statistics.median(delays), name)
         worst = statistics.quantiles(delays, n=100, method="inclusive")[-1]
@@ -63,23 +57,25 @@ def events(lab: Lab) -> Table:
     table = Table(
         "Watch events", "The delay includes the server's work on the write: compare with the floor."
     )
-    for name in lab.pythons:
-        with lab.start(name) as remote:
-            remote.sync(count, namespace=NAMESPACES[0])
-            _measure(lab, table, name, remote.meter, remote)
-    with client_go.running(lab.server.cluster) as (meter, _):
-        _measure(lab, table, CLIENT_GO, meter, None)
+    for _ in lab.rounds():
+        for name in lab.everyone():
+            with lab.start(name) as remote:
+                remote.sync(count, namespace=NAMESPACES[0])
+                _measure(lab, table, name, remote.meter, remote)
+        if lab.with_peers:
+            with client_go.running(lab.server.cluster) as (meter, _):
+                _measure(lab, table, CLIENT_GO, meter, None)
     return table
 
 
 def handlers(lab: Lab) -> Table:
     table = Table("Many handlers on one informer", "Events come one at a time.")
-    for number in (1, 10, 100):
-        with lab.start(OURS) as remote:
-            remote.sync(len(lab.server.few_pods), namespace=NAMESPACES[0], handlers=number)
-            for _ in range(lab.sizes.rounds):
+    for _ in lab.rounds():
+        for number, name in itertools.product((1, 10, 100), lab.own()):
+            with lab.start(name) as remote:
+                remote.sync(len(lab.server.few_pods), namespace=NAMESPACES[0], handlers=number)
                 cpu, delays = _round(lab, remote.meter, remote, backlog=False)
-                table.add(f"cpu {number}", f"With {number}: CPU for each event, µs", cpu)
-                label = f"With {number}: write to the last handler, median, ms"
-                table.add(f"delay {number}", label, statistics.median(delays))
+            table.add(f"cpu {number}", f"With {number}: CPU for each event, µs", cpu, name)
+            label = f"With {number}: write to the last handler, median, ms"
+            table.add(f"delay {number}", label, statistics.median(delays), name)
     return table

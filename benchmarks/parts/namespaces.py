@@ -1,0 +1,63 @@
+"""One informer on many namespaces. What it does for each should not grow with their number."""
+
+from __future__ import annotations
+
+import json
+import resource
+from contextlib import closing
+from http.client import HTTPConnection
+
+from benchmarks.lab import Lab
+from benchmarks.progress import say
+from benchmarks.results import KIB, Table
+from informer.testing import FakeCluster
+
+
+def _fill(cluster: FakeCluster, namespaces: list[str], each: int) -> None:
+    with closing(HTTPConnection(cluster.url.removeprefix("http://"))) as http:
+
+        def create(path: str, name: str, **content: object) -> None:
+            http.request("POST", path, json.dumps({"metadata": {"name": name}, **content}).encode())
+            reply = http.getresponse()
+            body = reply.read()
+            if reply.status != 201:
+                raise RuntimeError(f"POST {path} gave {reply.status}: {body[:500]!r}")
+
+        for namespace in namespaces:
+            create("/api/v1/namespaces", namespace)
+            for number in range(each):
+                path = f"/api/v1/namespaces/{namespace}/configmaps"
+                create(path, f"settings-{number}", data={"owner": namespace, "number": str(number)})
+            cluster.requests.clear()
+    say(f"  loaded {len(namespaces) * each:,} ConfigMaps")
+
+
+def many(lab: Lab) -> Table:
+    lab.close()  # The real server is not needed, and even idle it takes CPU.
+    # Each watch takes a few descriptors in the fake, and the usual soft limit is 1,024.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    each = lab.sizes.in_each_namespace
+    names = [f"tenant-{number}" for number in range(lab.sizes.namespaces[1])]
+    table = Table(f"Many namespaces, of {each} ConfigMaps each", "From a FakeCluster, over plain HTTP.")
+    with FakeCluster() as cluster:
+        _fill(cluster, names, each)
+        for _ in lab.rounds():
+            for key, count in zip(("few", "many"), lab.sizes.namespaces, strict=True):
+                for name in lab.own():
+                    with lab.start(name, "configmaps", cluster.kubeconfig) as own:
+                        sync = own.sync(count * each, namespace=names[:count])
+                        with own.meter.measuring() as lead:
+                            own.call("lead")
+                    for row, label, figure in (
+                        ("cpu", "CPU of the sync for each, ms", sync.cpu * 1e3),
+                        ("memory", "memory for each, KiB", sync.memory / KIB),
+                        (
+                            "catch-up",
+                            "CPU of a new leader's catch-up and replay for each, ms",
+                            lead.cpu * 1e3,
+                        ),
+                    ):
+                        table.add(f"{row} {key}", f"{count} namespaces: {label}", figure / count, name)
+    return table
