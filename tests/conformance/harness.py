@@ -9,6 +9,7 @@ import contextlib
 import copy
 import json
 import re
+import unittest.mock
 import uuid
 from dataclasses import dataclass
 from urllib.parse import urlencode
@@ -27,6 +28,7 @@ AGGREGATED = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryLi
 
 NAMESPACES = "/api/v1/namespaces"
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+EITHER = unittest.mock.ANY  # As `expect`: any code will do, so long as both clusters give the same.
 HOLD = "example.com/hold"
 POD_SPEC = {"restartPolicy": "Never", "containers": [{"name": "main", "image": "busybox"}]}
 ANYTHING = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
@@ -59,7 +61,7 @@ def _differences(fake, real, place):
         for index, pair in enumerate(zip(fake, real, strict=True)):
             yield from _differences(*pair, f"{place} [{index}]")
     elif fake != real or type(fake) is not type(real):
-        yield f"{place}: the fake has {fake!r}, the real one {real!r}"
+        yield f"{place}: the fake has {fake!r:.400}, the real one {real!r:.400}"
 
 
 def normalised(transcript):
@@ -183,9 +185,8 @@ class Api:
     def call(self, method, path, body=None, *, expect=None, view=None, **options):
         answer = self.send(method, path, body, **options)
         assert answer.code == expect if expect else answer.code < 300, (self.cluster, answer)
-        self.note(
-            f"{method} {path}", {"code": answer.code, "body": view(answer.body) if view else answer.body}
-        )
+        shown = view(answer.body) if view and answer.code < 300 else answer.body
+        self.note(f"{method} {path} {body!r:.200}", {"code": answer.code, "body": shown})
         return answer.body
 
     def get(self, path, **options):
@@ -199,6 +200,9 @@ class Api:
 
     def patch(self, path, body, content_type=MERGE, **options):
         return self.call("PATCH", path, body, content_type=content_type, **options)
+
+    def apply(self, path, body, manager="test", **options):
+        return self.patch(path, body, APPLY, fieldManager=manager, **options)
 
     def delete(self, path, body=None, **options):
         return self.call("DELETE", path, body, **options)
