@@ -1,23 +1,27 @@
 """Credentials, and the rule for when they are fetched again.
 
 Keeper._lock is held while a source runs, so that one thread fetches for all. It guards the source and
-every write to _current and _failure. Waiting for it obeys the waiter's own deadline and cancel.
+every write to _current and _failure. Nobody blocks on it: they wait for _released, within their deadline.
 """
 
 from __future__ import annotations
 
-import copy
 import math
 import os
-import threading
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from enum import IntEnum
 
 from informer._model.errors import ConfigError
+from informer._runtime import clock, fork
 from informer._runtime.deadline import Deadline
+from informer._runtime.waiting import Notifier
 
+# Time enough for a person to log in with a browser.
+PLUGIN_SECONDS = 300.0
+# A little longer, so that a request hears why the plugin failed.
+LOGIN_SECONDS = PLUGIN_SECONDS + 10
 # After a failed or useless fetch, requests share its outcome for this long, and start no plugin each.
 _PAUSE = 1.0
 
@@ -34,9 +38,9 @@ def stamp(path: str) -> Stamp:
 
 
 def monotonic_expiry(timestamp: float) -> float:
-    """When to fetch again. One that is born expired, by a wrong clock perhaps, still serves a while."""
+    """When to fetch again. Credentials that arrive expired, as with a wrong clock, are kept for 10 s."""
     lifetime = timestamp - time.time()
-    return time.monotonic() + (lifetime if lifetime > 0 else 10)
+    return clock.now() + (lifetime if lifetime > 0 else 10)
 
 
 def read_token(path: str) -> str:
@@ -54,6 +58,14 @@ def read_token(path: str) -> str:
     raise ConfigError(f"The token file {path} cannot be used: {problem}. Restore it, or log in again.")
 
 
+class Refused(IntEnum):
+    """Whether the server has refused the credentials that were last given, and at which step."""
+
+    NO = 0
+    REQUEST = 1
+    HANDSHAKE = 2
+
+
 @dataclass(repr=False, eq=False)
 class Credentials:
     """What a request presents and trusts. It holds until `expires`, or until one of `files` changes."""
@@ -65,6 +77,7 @@ class Credentials:
     expires: float = math.inf
     files: dict[str, Stamp] = field(default_factory=dict)
     owner: object = None  # A temporary file among the above lasts as long as this does.
+    has_fallback: bool = False  # A plugin is next, should the server ignore these.
 
     def __post_init__(self) -> None:
         paths = (self.ca_file, self.cert_file, self.key_file)
@@ -73,88 +86,108 @@ class Credentials:
         self.tls = (paths, stamps)
 
     def hold(self) -> bool:
-        return time.monotonic() < self.expires and all(stamp(p) == s for p, s in self.files.items())
+        return clock.now() < self.expires and all(stamp(p) == s for p, s in self.files.items())
 
     def same_as(self, other: Credentials) -> bool:
         return self.authorization == other.authorization and self.tls == other.tls
-
-    def applied_to(self, configuration: Any) -> Any:
-        result = copy.copy(configuration)
-        result.ssl_ca_cert, result.cert_file, result.key_file = self.tls[0]
-        return result
 
 
 class CredentialSource(ABC):
     """Where credentials come from."""
 
     @abstractmethod
-    def fetch(self, deadline: Deadline, *, refused: bool) -> Credentials:
-        """The present credentials. With `refused`, those last given got a 401."""
+    def fetch(self, deadline: Deadline, *, refused: Refused) -> Credentials:
+        """The present credentials."""
 
-    def rest(self) -> None:  # noqa: B027 - most have nothing to give up
-        """Give up a fetch that outlasted its request."""
+    def abandon(self) -> None:  # noqa: B027 - most have nothing to end
+        """End a fetch that has outlasted its request."""
 
 
 class Keeper:
+    """Holds the current credentials for all threads."""
+
     def __init__(self, source: CredentialSource) -> None:
         self._source = source
-        self._lock = threading.Lock()
+        self._lock = fork.lock()
+        self._released = Notifier()
+        self._waiting: set[Deadline] = set()  # one for each request in _fetch; each use is one atomic step
         self._current: Credentials | None = None
         self._failure = ("", -math.inf)
         self._no_renewal_before = -math.inf
+        fork.tell(self)
+
+    def after_fork(self) -> None:
+        self._released, self._waiting = Notifier(), set()
 
     def current(self, deadline: Deadline) -> Credentials:
         current = self._current
         if current is not None and current.hold():
             return current
-        return self._fetch(deadline, None)
+        return self._fetch(deadline, None, Refused.NO)
 
-    def renew(self, refused: Credentials, deadline: Deadline) -> Credentials:
-        """The credentials to try after a 401. They may be the same."""
-        return self._fetch(deadline, refused)
+    def renew(self, refused: Credentials, how: Refused, deadline: Deadline) -> Credentials:
+        """The credentials to try after a refusal. They may be the same."""
+        return self._fetch(deadline, refused, how)
 
     def hold_off(self) -> None:
-        """Renewing did not cure a 401."""
-        now = time.monotonic()
+        """Renewing did not help, so pause before it is tried again."""
+        now = clock.now()
         if now >= self._no_renewal_before:
             self._no_renewal_before = now + _PAUSE
 
-    def rest(self) -> None:
-        if self._lock.acquire(blocking=False):
+    def abandon(self) -> None:
+        """End a running plugin, unless a request is waiting for it."""
+        if not self._waiting and self._try_lock():
             try:
-                self._source.rest()
+                self._source.abandon()
             finally:
-                self._lock.release()
+                self._unlock()
 
-    def _fetch(self, deadline: Deadline, refused: Credentials | None) -> Credentials:
+    def _try_lock(self) -> bool:
+        return self._lock.acquire(blocking=False)
+
+    def _unlock(self) -> None:
+        self._lock.release()
+        self._released.notify()
+
+    def _fetch(self, deadline: Deadline, refused: Credentials | None, how: Refused) -> Credentials:
+        self._waiting.add(deadline)
         try:
-            locked = self._lock.acquire(blocking=False)
-            while not locked:
-                locked = self._lock.acquire(timeout=deadline.step())
+            if not self._try_lock():
+                deadline.wait_for(self._try_lock, self._released)
             try:
-                return self._fetch_locked(deadline, refused)
+                return self._fetch_locked(deadline, refused, how)
             finally:
-                self._lock.release()
+                self._unlock()
         except TimeoutError:
-            pass
+            pass  # A plugin runs on for the next request, or short requests would never see it finish.
+        except ConfigError:
+            raise
+        except BaseException:  # a cancel, or Ctrl-C
+            self._waiting.discard(deadline)
+            self.abandon()
+            raise
+        finally:
+            self._waiting.discard(deadline)
         raise ConfigError(
             f"No credentials came within {deadline.seconds:g} s. If the kubeconfig names a credential "
             "plugin, run it by hand: it may be waiting for you to log in."
         )
 
-    def _fetch_locked(self, deadline: Deadline, refused: Credentials | None) -> Credentials:
-        current, now = self._current, time.monotonic()
-        renew = current is not None and refused is not None and current.same_as(refused)
-        renew = renew and now >= self._no_renewal_before
-        if current is not None and not renew and current.hold():
+    def _fetch_locked(self, deadline: Deadline, refused: Credentials | None, how: Refused) -> Credentials:
+        current, now = self._current, clock.now()
+        # If the refused credentials are no longer the current ones, another thread has renewed them.
+        if not (current and refused and current.same_as(refused) and now >= self._no_renewal_before):
+            how = Refused.NO
+        if current is not None and not how and current.hold():
             return current
         message, until = self._failure
         if now < until:
             raise ConfigError(message)
         try:
-            self._current = self._source.fetch(deadline, refused=renew)
+            self._current = self._source.fetch(deadline, refused=how)
             return self._current
         except ConfigError as error:
             message = str(error)
-        self._failure = (message, time.monotonic() + _PAUSE)
+        self._failure = (message, clock.after(_PAUSE))
         raise ConfigError(message)

@@ -6,6 +6,7 @@ quotes whole entries, tokens included, in its errors.
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections.abc import Sequence
@@ -24,7 +25,10 @@ _TYPES: dict[str, type] = {
     **dict.fromkeys(("exec", "auth-provider", "as-user-extra"), dict),
     "as-groups": list,
 }
+_TLS_SETTINGS = {"certificate-authority", "certificate-authority-data", "insecure-skip-tls-verify"}
 _WANTED = {str: "text, in quotes", bool: "true or false, unquoted", dict: "a mapping", list: "a list"}
+# Booleans to Go's YAML, and text to PyYAML.
+_SHORT_BOOLEANS = {"y": True, "Y": True, "n": False, "N": False}
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Entry:
             kind = _TYPES.get(key, object)
             if key in ("cluster", "user"):  # Names only have to match each other.
                 value = str(value)
+            elif kind is bool and isinstance(value, str):
+                value = _SHORT_BOOLEANS.get(value, value)
             if not isinstance(value, kind):
                 raise ConfigError(f"The {self} has an unusable {key}: make it {_WANTED[kind]}.")
             result[key] = self.resolve(str(value)) if key in _PATH_KEYS else value
@@ -95,7 +101,8 @@ class Kubeconfig:
             raise ConfigError(
                 f"The kubeconfig {self._where} is empty. Fetch the cluster's credentials again."
             )
-        if not (name := name or self.current):
+        name = name or self.current
+        if not name and name not in self.entries["context"]:
             raise ConfigError(
                 f"The kubeconfig {self._where} has no current-context. Name a context, or choose one with "
                 f"`kubectl config use-context`. {self._known('context')}"
@@ -104,8 +111,21 @@ class Kubeconfig:
         cluster = self._entry("cluster", settings.get("cluster", ""))
         if "server" not in cluster.settings():
             raise ConfigError(f"The {cluster} has no server. Add its address, as https://host:port.")
-        user = self._entry("user", settings["user"]) if "user" in settings else Entry("user", "", None, {})
+        server, user = cluster.settings()["server"], Entry("user", "", None, {})
+        # kubectl sends no credentials without TLS, so there it does not mind if the user is missing.
+        if "user" in settings and (settings["user"] in self.entries["user"] or server.startswith("https:")):
+            user = self._entry("user", settings["user"])
+        # To kubectl, `localhost:8001` is plain HTTP. Beside a CA or credentials it is surely a slip.
+        if "://" not in server and not user.settings() and not _TLS_SETTINGS & cluster.settings().keys():
+            cluster = Entry("cluster", cluster.name, None, cluster.value | {"server": f"http://{server}"})
         return Context(settings.get("namespace", "default"), cluster, user)
+
+    def namespace_only(self, name: str | None) -> str | None:
+        """The namespace of a context that names no cluster and no user, "" if it has none. Else None."""
+        context = self.entries["context"].get(name or self.current)
+        if context is None or {"cluster", "user"} & context.settings().keys():
+            return None
+        return str(context.settings().get("namespace", ""))
 
     def _entry(self, kind: str, name: str) -> Entry:
         if name not in self.entries[kind]:
@@ -130,6 +150,29 @@ def existing(paths: Sequence[str]) -> list[str]:
     return [path for path in absolute if os.path.exists(path)]
 
 
+def parse_document(text: str) -> Any:
+    import yaml
+
+    with suppress(ValueError):
+        return json.loads(text)  # Not all JSON is YAML to PyYAML: it refuses tabs.
+    return next(yaml.load_all(text, _yaml_loader()), None)
+
+
+@functools.cache
+def _yaml_loader() -> Any:
+    """To Go's YAML, `=` and `12:30` are text. PyYAML would refuse the first, and read the second as 750."""
+    import yaml
+
+    def number_or_text(loader: Any, node: Any) -> Any:
+        return node.value if ":" in node.value else yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
+
+    loader: Any = type("KubeconfigLoader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
+    loader.add_constructor("tag:yaml.org,2002:value", yaml.SafeLoader.construct_yaml_str)
+    loader.add_constructor("tag:yaml.org,2002:int", number_or_text)
+    loader.add_constructor("tag:yaml.org,2002:float", number_or_text)
+    return loader
+
+
 def read_document(path: str) -> dict[str, Any]:
     import yaml
 
@@ -138,11 +181,7 @@ def read_document(path: str) -> dict[str, Any]:
         with open(path, "rb") as file:
             data = file.read()
         text = data.decode(json.detect_encoding(data))
-        try:
-            # Not all JSON is YAML to PyYAML: it refuses tabs.
-            document = json.loads(text)
-        except ValueError:
-            document = next(yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), None)
+        document = parse_document(text)
         if document is None or isinstance(document, dict):
             return document or {}
         problem = "it is not a mapping of clusters, users and contexts"
@@ -162,13 +201,13 @@ def read_document(path: str) -> dict[str, Any]:
 def _entries(document: dict[str, Any], kind: str, path: str) -> dict[str, Entry]:
     items = document.get(f"{kind}s") or []
     if not isinstance(items, list) or not all(
-        isinstance(item, dict) and isinstance(item.get(kind) or {}, dict) for item in items
+        isinstance(item, dict) and isinstance(item.get(kind) or {}, dict) for item in filter(None, items)
     ):
         raise ConfigError(
             f"In the kubeconfig {path}, {kind}s must be a list of `name` and `{kind}` mappings."
         )
     entries: dict[str, Entry] = {}
-    for item in items:
+    for item in filter(None, items):
         name = item.get("name")
         entry = Entry(kind, "" if name is None else str(name), path, item.get(kind) or {})
         if entries.setdefault(entry.name, entry) != entry:

@@ -11,16 +11,17 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from informer._auth.address import plain_url, rest_client, set_proxy
+from informer._auth.address import plain_url
 from informer._auth.credentials import Keeper, read_token
 from informer._auth.kubeconfig import Context, Entry, Kubeconfig, default_paths, existing
+from informer._auth.official_client import official_client, plain_client
+from informer._auth.package_loaders import TLS_FILES, context_behind, token_file_behind
+from informer._auth.proxy import set_proxy
 from informer._auth.sources import ConfigurationSource, KubeconfigSource, ServiceAccountSource, load_settings
 from informer._model.errors import ConfigError
-from informer._runtime.deadline import Deadline
 from informer._runtime.log import log
 
 _HOME_KUBECONFIG = "~/.kube/config"
-_TLS_FILES = ("ssl_ca_cert", "cert_file", "key_file")
 
 
 @dataclass(repr=False, eq=False)
@@ -34,22 +35,26 @@ class Login:
 
 
 def default_login() -> Login:
-    from kubernetes.client import ApiClient, Configuration
+    from kubernetes.client import Configuration
 
     # Merely asking the package for its default can create one, with this placeholder for an address.
     loaded = Configuration.get_default_copy()
     if loaded.host and loaded.host != "http://localhost":
-        rest_client(loaded)
-        return api_client_login(ApiClient(loaded))
+        return api_client_login(plain_client(loaded))
     if default_paths() is not None:
         return kubeconfig_login(None, None)
     at_home = existing([_HOME_KUBECONFIG])
-    if os.environ.get("KUBERNETES_SERVICE_HOST") and os.environ.get("KUBERNETES_SERVICE_PORT"):
-        from kubernetes.config.incluster_config import SERVICE_TOKEN_FILENAME
-
-        # A Pod with no service account token may well bring a kubeconfig instead.
-        if os.path.exists(SERVICE_TOKEN_FILENAME) or not at_home:
-            return _in_cluster_login()
+    # A Pod with no service account token may well bring a kubeconfig instead.
+    if _has_service_account() or (_in_pod() and not at_home):
+        login = _in_cluster_login()
+        with suppress(ConfigError):
+            if Kubeconfig(at_home).namespace_only(None) not in (None, "", login.namespace):
+                log.warning(
+                    f"Unlike kubectl, this client ignores the namespace in {_HOME_KUBECONFIG}. "
+                    "Name that file in KUBECONFIG to use it",
+                    namespace=login.namespace,
+                )
+        return login
     if at_home:
         return kubeconfig_login(None, None)
     raise ConfigError(
@@ -60,12 +65,15 @@ def default_login() -> Login:
 
 def kubeconfig_login(path: str | os.PathLike[str] | None, context: str | None) -> Login:
     """With no path: KUBECONFIG, else ~/.kube/config. A path may list several files, as KUBECONFIG does."""
-    chosen = Kubeconfig(_paths(path)).context(context)
+    kubeconfig = Kubeconfig(_paths(path))
+    if _has_service_account() and (namespace := kubeconfig.namespace_only(context)) is not None:
+        return _in_cluster_login(namespace)
+    chosen = kubeconfig.context(context)
     cluster = chosen.cluster.settings()
     configuration = load_settings(chosen.cluster, chosen.user)
     set_proxy(configuration, cluster.get("proxy-url"))
     if not configuration.verify_ssl:
-        log.warning("The kubeconfig turns TLS verification off", server=configuration.host)
+        _warn_of_no_verification(configuration)
     login = _own_login(configuration, chosen.namespace, Keeper(KubeconfigSource(chosen)))
     login.compression = not cluster.get("disable-compression")
     login.impersonation = _impersonation(chosen.user)
@@ -80,7 +88,7 @@ def api_client_login(api_client: Any) -> Login:
     credentials came from. We then follow that origin ourselves, which the hook does only in part.
     """
     from kubernetes.client import ApiClient
-    from kubernetes.config import incluster_config, kube_config
+    from kubernetes.config import incluster_config
 
     if not isinstance(api_client, ApiClient):
         kind = type(api_client)
@@ -93,16 +101,14 @@ def api_client_login(api_client: Any) -> Login:
             api_client, ours.namespace, configuration, ours.keeper, ours.impersonation, ours.compression
         )
 
-    loader = _loader_behind(hook)
-    if isinstance(loader, incluster_config.InClusterConfigLoader):
-        source = ServiceAccountSource(loader._token_filename, configuration)
-        return Login(api_client, _namespace_beside(loader._token_filename), configuration, Keeper(source))
+    if token_file := token_file_behind(theirs):
+        source = ServiceAccountSource(token_file, configuration)
+        return Login(api_client, _namespace_beside(token_file), configuration, Keeper(source))
 
-    context, fixed = None, {}
-    if isinstance(loader, kube_config.KubeConfigLoader):
-        context = _context_of(loader)
-        fixed = {n: getattr(theirs, n) for n in _TLS_FILES if getattr(theirs, n) != getattr(loader, n, None)}
-    elif hook is None and theirs.cert_file and not theirs.api_key:
+    if not theirs.verify_ssl and theirs.ssl_ca_cert:
+        _warn_of_no_verification(theirs)
+    context, fixed = context_behind(theirs)
+    if hook is None and theirs.cert_file and not theirs.api_key:
         context, fixed = _context_with_certificate(theirs)
     if context is not None:
         if not configuration.proxy and (proxy_url := context.cluster.value.get("proxy-url")):
@@ -137,7 +143,27 @@ def _paths(path: str | os.PathLike[str] | None) -> list[str]:
     raise ConfigError(f"The kubeconfig {named} does not exist. Correct the path.")
 
 
-def _in_cluster_login() -> Login:
+def _warn_of_no_verification(configuration: Any) -> None:
+    message = "The kubeconfig turns TLS verification off"
+    if configuration.ssl_ca_cert:
+        message += (
+            ": insecure-skip-tls-verify applies, and the certificate-authority beside it is ignored. "
+            "kubectl refuses the two together, so remove one"
+        )
+    log.warning(message, server=plain_url(configuration.host))
+
+
+def _in_pod() -> bool:
+    return bool(os.environ.get("KUBERNETES_SERVICE_HOST") and os.environ.get("KUBERNETES_SERVICE_PORT"))
+
+
+def _has_service_account() -> bool:
+    from kubernetes.config.incluster_config import SERVICE_TOKEN_FILENAME
+
+    return _in_pod() and os.path.exists(SERVICE_TOKEN_FILENAME)
+
+
+def _in_cluster_login(namespace: str = "") -> Login:
     from kubernetes.client import Configuration
     from kubernetes.config import ConfigException, incluster_config
 
@@ -152,31 +178,13 @@ def _in_cluster_login() -> Login:
     set_proxy(configuration, None)
     token_file = incluster_config.SERVICE_TOKEN_FILENAME
     keeper = Keeper(ServiceAccountSource(token_file, configuration))
-    return _own_login(configuration, _namespace_beside(token_file), keeper)
+    return _own_login(configuration, namespace or _namespace_beside(token_file), keeper)
 
 
 def _own_login(configuration: Any, namespace: str, keeper: Keeper) -> Login:
-    """A Login whose ApiClient, for the official API classes, shares its credentials as they rotate."""
-    from kubernetes.client import ApiClient
-
-    rest_client(configuration)  # Turns an unusable proxy into a ConfigError.
-    api_client = ApiClient(copy.copy(configuration))
-    login = Login(api_client, namespace, configuration, keeper)
-    in_use = None
-
-    def refresh(target: Any) -> None:
-        nonlocal in_use
-        credentials = keeper.current(Deadline(300))
-        # The key's name differs between versions of the package, and 37 fails on an empty value.
-        target.api_key = dict.fromkeys(("authorization", "BearerToken"), credentials.authorization or " ")
-        if target is api_client.configuration and (in_use is None or in_use.tls != credentials.tls):
-            target.ssl_ca_cert, target.cert_file, target.key_file = credentials.tls[0]
-            api_client.rest_client = rest_client(target)
-            in_use = credentials
-
-    refresh.login = login  # type: ignore[attr-defined]
-    api_client.configuration.api_key = {"authorization": "", "BearerToken": ""}
-    api_client.configuration.refresh_api_key_hook = refresh
+    login = Login(official_client(configuration, keeper), namespace, configuration, keeper)
+    # So that a Client made from this ApiClient, or from a copy of its Configuration, finds this Login.
+    login.api_client.configuration.refresh_api_key_hook.login = login
     return login
 
 
@@ -198,29 +206,6 @@ def _namespace_beside(service_account_file: str) -> str:
     return "default"
 
 
-def _loader_behind(hook: Any) -> Any:
-    if not (getattr(hook, "__module__", None) or "").startswith("kubernetes.config."):
-        return None
-    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
-    return cells["self"].cell_contents if "self" in cells else None
-
-
-def _context_of(loader: Any) -> Context | None:
-    """None if this version of the package keeps them elsewhere; its hook then serves as it is."""
-    with suppress(AttributeError, KeyError):
-        names = loader.current_context["context"]
-        cluster, user = (
-            Entry(kind, str(names[kind]), _absolute(node.path), copy.deepcopy(node.value))
-            for kind, node in (("cluster", loader._cluster), ("user", loader._user))
-        )
-        return Context(str(names.get("namespace") or "default"), cluster, user)
-    return None
-
-
-def _absolute(path: str | None) -> str | None:
-    return os.path.abspath(path) if path else None
-
-
 def _context_with_certificate(configuration: Any) -> tuple[Context | None, dict[str, Any]]:
     """The package leaves no hook for a client certificate, so look for a context with this very one."""
     with suppress(ConfigError):
@@ -233,7 +218,7 @@ def _context_with_certificate(configuration: Any) -> tuple[Context | None, dict[
                 if not all(str(key).startswith("client-") for key in context.user.settings()):
                     continue
                 loaded = load_settings(context.cluster, context.user)
-                other = [n for n in _TLS_FILES if not _same(getattr(configuration, n), getattr(loaded, n))]
+                other = [n for n in TLS_FILES if not _same(getattr(configuration, n), getattr(loaded, n))]
                 if "cert_file" not in other:
                     return context, {name: getattr(configuration, name) for name in other}
     return None, {}

@@ -12,38 +12,23 @@ import os
 import shutil
 import signal
 import subprocess
-import tempfile
-import time
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from informer._auth.credentials import monotonic_expiry
-from informer._auth.kubeconfig import Entry
+from informer._auth.background import BackgroundLogin
+from informer._auth.credentials import PLUGIN_SECONDS, monotonic_expiry
+from informer._auth.kubeconfig import Entry, parse_document
+from informer._auth.tls import PemFile
 from informer._model.errors import ConfigError
 from informer._model.text import printable
+from informer._runtime import clock
 from informer._runtime.deadline import Deadline
+from informer._runtime.log import log
 
-# Time enough for a person to log in with a browser.
-_MAX_RUN_SECONDS = 300.0
-
-
-class PemFile:
-    """A certificate and its key, on disk because `ssl` reads only files. It goes with this object."""
-
-    def __init__(self, text: str) -> None:
-        descriptor, self.path = tempfile.mkstemp(prefix="informer-", suffix=".pem")
-        weakref.finalize(self, _remove, self.path, os.getpid())
-        with open(descriptor, "w", encoding="utf-8") as file:
-            file.write(text)
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:
-        with suppress(OSError):
-            os.remove(path)
+_WARN_AFTER_SECONDS = 30.0
 
 
 @dataclass(repr=False)
@@ -53,13 +38,12 @@ class Issued:
     expires: float
 
 
-class _Run:
-    """A child process. It is killed by `end`, or when this object goes."""
+class _PluginProcess:
+    """It is killed by `end`, or when the interpreter exits."""
 
     def __init__(self, command: list[str], env: dict[str, str], interactive: bool) -> None:
         # A session of its own lets us end its children too, but would cut it off from a terminal.
-        group = os.name == "posix" and not os.isatty(0)
-        self.started = time.monotonic()
+        group = os.name == "posix" and not _has_terminal()
         self.process = subprocess.Popen(
             command,
             stdin=None if interactive else subprocess.DEVNULL,
@@ -70,6 +54,14 @@ class _Run:
         self.end = weakref.finalize(self, _end, self.process, group, os.getpid())
 
 
+def _has_terminal() -> bool:
+    """Even with stdin redirected, a plugin can open /dev/tty to ask for a password."""
+    with suppress(OSError):
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+        return True
+    return os.isatty(0)
+
+
 def _end(process: subprocess.Popen[bytes], group: bool, owner: int) -> None:
     if process.returncode is None and os.getpid() == owner:
         with suppress(OSError):
@@ -78,8 +70,6 @@ def _end(process: subprocess.Popen[bytes], group: bool, owner: int) -> None:
             else:
                 process.kill()
             process.wait()
-    if process.stdout is not None:
-        process.stdout.close()
 
 
 class Plugin:
@@ -90,41 +80,48 @@ class Plugin:
         self._spec = user.value["exec"]
         self._cluster_info = cluster_info
         self._issued: Issued | None = None
-        self._run: _Run | None = None
+        self._running: tuple[_PluginProcess, BackgroundLogin[Issued]] | None = None
 
     def issue(self, deadline: Deadline, *, refused: bool) -> Issued:
-        issued = self._issued
-        lost = issued is not None and issued.pem is not None and not os.path.exists(issued.pem.path)
-        if issued is None or refused or lost or time.monotonic() >= issued.expires:
-            issued = self._issued = self._parse(self._output(deadline))
-        return issued
+        if self._running is not None and self._running[1].lost:
+            self._running = None
+        if self._running is None:
+            issued = self._issued
+            if issued is not None and not refused and _is_usable(issued):
+                return issued
+            run = self._start()
+            self._running = run, BackgroundLogin(lambda: self._parse(self._output(run)))
+        login = self._running[1]
+        login.wait(deadline)
+        self._running = None
+        self._issued = login.result()
+        return self._issued
 
-    def rest(self) -> None:
-        if self._run is not None:
-            self._run.end()
-            self._run = None
+    def abandon(self) -> None:
+        if self._running is not None:
+            (run, login), self._running = self._running, None
+            run.end()
+            login.join()
 
-    def _output(self, deadline: Deadline) -> bytes:
-        run = self._run = self._run or self._start()
-        output = None
-        try:
-            while output is None:
-                with suppress(subprocess.TimeoutExpired):
-                    output = run.process.communicate(timeout=deadline.step())[0]
-                if output is None and time.monotonic() - run.started > _MAX_RUN_SECONDS:
-                    raise self._error(f"did not finish in {_MAX_RUN_SECONDS:g} s")
-        except TimeoutError:
-            # It runs on for the next request. Otherwise short requests would never outlast a slow plugin.
-            raise
-        except BaseException:
-            self.rest()
-            raise
-        self.rest()
-        if run.process.returncode:
-            raise self._error(f"exited with status {run.process.returncode}")
+    def _output(self, run: _PluginProcess) -> bytes:
+        with run.process as process:
+            try:
+                try:
+                    output = process.communicate(timeout=_WARN_AFTER_SECONDS)[0]
+                except subprocess.TimeoutExpired:
+                    log.warning("Requests are waiting for a credential plugin", command=self._spec["command"])
+                    output = process.communicate(timeout=PLUGIN_SECONDS - _WARN_AFTER_SECONDS)[0]
+            except subprocess.TimeoutExpired:
+                output = None
+            finally:
+                run.end()
+        if output is None:
+            raise self._error(f"did not finish in {PLUGIN_SECONDS:g} s")
+        if process.returncode:
+            raise self._error(f"exited with status {process.returncode}")
         return output
 
-    def _start(self) -> _Run:
+    def _start(self) -> _PluginProcess:
         spec = self._spec
         command = spec.get("command")
         if not command or not isinstance(command, str) or not spec.get("apiVersion"):
@@ -139,11 +136,11 @@ class Plugin:
             info["cluster"] = self._cluster_info
         request = {"apiVersion": spec["apiVersion"], "kind": "ExecCredential", "spec": info}
         try:
-            env = os.environ | {item["name"]: item.get("value", "") for item in spec.get("env") or ()}
+            env = os.environ | {item["name"]: _text(item.get("value")) for item in spec.get("env") or ()}
             env["KUBERNETES_EXEC_INFO"] = json.dumps(request, default=str)
             # `which` also finds Windows' .cmd files, such as gcloud's.
             arguments = [shutil.which(command) or command] + (spec.get("args") or [])
-            return _Run(arguments, env, interactive)
+            return _PluginProcess([_text(argument) for argument in arguments], env, interactive)
         except OSError as error:
             hint = printable(str(spec.get("installHint") or "Install it, or correct the command."), 500)
             failure = self._error(f"cannot be started: {error.strerror}", hint)
@@ -152,9 +149,11 @@ class Plugin:
         raise failure
 
     def _parse(self, output: bytes) -> Issued:
+        import yaml
+
         problem = "printed something other than an ExecCredential"
-        with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            reply = json.loads(output)
+        with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError, yaml.YAMLError):
+            reply = parse_document(output.decode(json.detect_encoding(output)))
             status = reply["status"]
             token, cert, key = (
                 (status.get(name) or "").strip()
@@ -162,13 +161,13 @@ class Plugin:
             )
             expires = math.inf
             if timestamp := status.get("expirationTimestamp"):
-                expires = monotonic_expiry(datetime.fromisoformat(timestamp).timestamp())
+                expires = monotonic_expiry(datetime.fromisoformat(str(timestamp)).timestamp())
             if reply["apiVersion"] != self._spec["apiVersion"]:
                 problem = f"did not answer with apiVersion {self._spec['apiVersion']}"
             elif bool(cert) != bool(key) or not (token or cert):
                 problem = "gave neither a token nor a certificate with its key"
             else:
-                return Issued(token or None, PemFile(f"{cert}\n{key}\n") if cert else None, expires)
+                return Issued(token or None, PemFile(f"{cert}\n{key}\n".encode()) if cert else None, expires)
         raise self._error(problem)
 
     def _error(
@@ -177,3 +176,13 @@ class Plugin:
         return ConfigError(
             f"The credential plugin {self._spec['command']} of the {self._user} {problem}. {remedy}"
         )
+
+
+def _is_usable(issued: Issued) -> bool:
+    # A cleaner of /tmp may have removed the certificate's file.
+    return clock.now() < issued.expires and (issued.pem is None or os.path.exists(issued.pem.path))
+
+
+def _text(value: Any) -> Any:
+    """Go reads `null` as an empty string."""
+    return "" if value is None else value

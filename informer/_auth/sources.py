@@ -6,14 +6,15 @@ import base64
 import copy
 import math
 import os
-import threading
 from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from informer._auth.address import plain_url
 from informer._auth.credentials import (
     Credentials,
     CredentialSource,
+    Refused,
     Stamp,
     monotonic_expiry,
     read_token,
@@ -22,14 +23,10 @@ from informer._auth.credentials import (
 from informer._auth.kubeconfig import Context, Entry
 from informer._auth.oidc import Oidc
 from informer._auth.plugin import Issued, Plugin
+from informer._auth.tls import inline_file
 from informer._model.errors import ConfigError
 from informer._runtime.deadline import Deadline
 from informer._runtime.log import log
-
-_TLS_KEYS = ("certificate-authority", "client-certificate", "client-key")
-
-# Guards the kubernetes package's files of inline certificates: it hands one out before it has filled it.
-_temp_files_lock = threading.Lock()
 
 
 class ConfigurationSource(CredentialSource):
@@ -38,7 +35,7 @@ class ConfigurationSource(CredentialSource):
     def __init__(self, configuration: Any) -> None:
         self._configuration = configuration
 
-    def fetch(self, deadline: Deadline, *, refused: bool) -> Credentials:
+    def fetch(self, deadline: Deadline, *, refused: Refused) -> Credentials:
         configuration = self._configuration
         try:
             values = [setting["value"] for setting in configuration.auth_settings().values()]
@@ -61,7 +58,7 @@ class ServiceAccountSource(CredentialSource):
         self._tls_files = (configuration.ssl_ca_cert, configuration.cert_file, configuration.key_file)
         self._token = ""
 
-    def fetch(self, deadline: Deadline, *, refused: bool) -> Credentials:
+    def fetch(self, deadline: Deadline, *, refused: Refused) -> Credentials:
         files = {self._token_file: stamp(self._token_file)}
         self._token = _token_or_last(self._token_file, "" if refused else self._token)
         return Credentials(f"Bearer {self._token}", *self._tls_files, files=files)
@@ -80,30 +77,54 @@ class KubeconfigSource(CredentialSource):
         self._complaint = ""
         self._file_token = ""
         self._plugin: Plugin | None = None
+        # How the server refused a certificate or password that stands before the user's plugin.
+        self._first_choice_refused = Refused.NO
         self._oidc = Oidc(self._user) if self._provider() == "oidc" else None
         self._provided: dict[str, Any] | None = None
 
-    def fetch(self, deadline: Deadline, *, refused: bool) -> Credentials:
+    def fetch(self, deadline: Deadline, *, refused: Refused) -> Credentials:
         files = {path: stamp(path) for path in (self._cluster.path, self._user.path) if path}
         self._reread()
         loaded = load_settings(self._cluster, self._user)
         for name, value in self._fixed.items():
             setattr(loaded, name, value)
-        issued = self._issue(deadline, refused, files)
-        pem = issued.pem.path if issued.pem else None
+        has_fallback = self._has_login_before_plugin(loaded)
+        if has_fallback and refused:
+            if not self._first_choice_refused:
+                log.warning(
+                    "The server did not accept the user's certificate or password, so its plugin is used",
+                    user=str(self._user),
+                )
+            self._first_choice_refused = max(self._first_choice_refused, refused)
+        has_fallback = has_fallback and not self._first_choice_refused
+        issued = Issued(None, None, math.inf) if has_fallback else self._issue(deadline, bool(refused), files)
+        cert_file, key_file = loaded.cert_file, loaded.key_file
+        if issued.pem:
+            cert_file = key_file = issued.pem.path
+        elif self._first_choice_refused is Refused.HANDSHAKE:
+            # After a 401 the certificate stays, since a gateway may demand it beside the token.
+            cert_file = key_file = None
+        authorization = f"Bearer {issued.token}" if issued.token else self._basic()
         return Credentials(
-            f"Bearer {issued.token}" if issued.token else self._basic(),
+            authorization,
             loaded.ssl_ca_cert,
-            pem or loaded.cert_file,
-            pem or loaded.key_file,
+            cert_file,
+            key_file,
             issued.expires,
             files,
             issued,
+            has_fallback,
         )
 
-    def rest(self) -> None:
+    def abandon(self) -> None:
         if self._plugin is not None:
-            self._plugin.rest()
+            self._plugin.abandon()
+
+    def _has_login_before_plugin(self, loaded: Any) -> bool:
+        """client-go runs no plugin for a user who has a certificate or a password."""
+        user = self._user.settings()
+        uses_plugin = "exec" in user and not user.keys() & {"token", "tokenFile"} and not self._provider()
+        return uses_plugin and bool(loaded.cert_file or "username" in user)
 
     def _reread(self) -> None:
         cluster, user = self._cluster.reread(), self._user.reread()
@@ -119,8 +140,9 @@ class KubeconfigSource(CredentialSource):
                 self._complaint = str(error)
                 log.warning("The changed kubeconfig is ignored", server=self._server, cause=str(error))
             return
-        self.rest()
+        self.abandon()
         self._plugin = self._provided = None
+        self._first_choice_refused = Refused.NO
         self._cluster, self._user, self._complaint = cluster, user, ""
 
     def _provider(self) -> object:
@@ -150,7 +172,7 @@ class KubeconfigSource(CredentialSource):
         try:
             if refused and provider["name"] == "gcp":
                 provider.get("config", {})["expiry"] = "1970-01-01T00:00:00Z"
-            loader, _ = _load({"server": self._server}, {"auth-provider": provider})
+            loader = _load_provider(self._server, provider)
             if token := getattr(loader, "token", None):
                 expiry = getattr(loader, "expiry", None)
                 expires = monotonic_expiry(expiry.timestamp()) if expiry else math.inf
@@ -167,9 +189,13 @@ class KubeconfigSource(CredentialSource):
 
     def _basic(self) -> str | None:
         user = self._user.settings()
-        if "username" not in user:
+        if "username" in user:
+            login = f"{user['username']}:{user.get('password', '')}"
+        elif (url := urlsplit(self._cluster.settings()["server"])).username:
+            login = unquote(f"{url.username}:{url.password or ''}")
+        else:
             return None
-        return "Basic " + base64.b64encode(f"{user['username']}:{user.get('password', '')}".encode()).decode()
+        return "Basic " + base64.b64encode(login.encode()).decode()
 
     def _cluster_info(self) -> dict[str, Any]:
         """The cluster, as an ExecCredential describes it to a plugin."""
@@ -185,61 +211,49 @@ class KubeconfigSource(CredentialSource):
 
 def load_settings(cluster: Entry, user: Entry) -> Any:
     """A Configuration with the address and the TLS settings, and with no token."""
-    cluster_settings = cluster.settings()
-    cluster_settings["server"] = plain_url(cluster_settings.get("server", ""))
-    certificate = {key: value for key, value in user.settings().items() if key.startswith("client-")}
-    if cluster_settings["server"].startswith("https:"):
-        _check_tls_files(cluster, cluster_settings)
-        _check_tls_files(user, certificate)
-    try:
-        with _temp_files_lock:
-            _forget_lost_temp_files()
-            return _load(cluster_settings, certificate)[1]
-    except Exception as error:
-        cause = getattr(error, "strerror", None) or type(error).__name__
-    raise ConfigError(
-        f"The certificates of the {cluster} cannot be prepared ({cause}). Inline data needs a writable "
-        "temporary directory: set TMPDIR."
-    )
+    from kubernetes.client import Configuration
+
+    settings, configuration = cluster.settings(), Configuration()
+    configuration.host = plain_url(settings.get("server", ""))
+    configuration.verify_ssl = not settings.get("insecure-skip-tls-verify")
+    configuration.tls_server_name = settings.get("tls-server-name")
+    # Checked even where it is not used, so that a mistake shows when the client is made.
+    user.settings()
+    if configuration.host.startswith("https:"):
+        configuration.ssl_ca_cert = _tls_file(cluster, "certificate-authority")
+        configuration.cert_file = _tls_file(user, "client-certificate")
+        configuration.key_file = _tls_file(user, "client-key")
+    return configuration
 
 
-def _forget_lost_temp_files() -> None:
-    """Once a cleaner of /tmp or a forked child's exit has removed one, version 33 never writes it again."""
-    from kubernetes.config import kube_config
-
-    known = getattr(kube_config, "_temp_files", {})
-    for content, path in list(known.items()):
-        if not os.path.exists(path):
-            known.pop(content, None)
-
-
-def _check_tls_files(entry: Entry, settings: dict[str, Any]) -> None:
-    for key in _TLS_KEYS:
-        if f"{key}-data" in settings:
-            data = b""
-            with suppress(ValueError):
-                data = base64.b64decode(settings[f"{key}-data"])
-            if b"-----BEGIN" not in data:
-                raise ConfigError(f"The {key}-data of the {entry} is not base64 of PEM. Encode it again.")
-        elif key in settings and not (os.path.isfile(settings[key]) and os.access(settings[key], os.R_OK)):
-            raise ConfigError(
-                f"The {key} of the {entry} is {settings[key]}, which is missing or not readable. "
-                "A relative path starts from the kubeconfig's folder."
-            )
+def _tls_file(entry: Entry, key: str) -> str | None:
+    settings = entry.settings()
+    if f"{key}-data" in settings:
+        with suppress(ValueError):
+            if b"-----BEGIN" in (data := base64.b64decode(settings[f"{key}-data"])):
+                return inline_file(data)
+        raise ConfigError(f"The {key}-data of the {entry} is not base64 of PEM. Encode it again.")
+    path: str | None = settings.get(key)
+    if path and not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        raise ConfigError(
+            f"The {key} of the {entry} is {path}, which is missing or not readable. "
+            "A relative path starts from the kubeconfig's folder."
+        )
+    return path
 
 
-def _load(cluster: dict[str, Any], user: dict[str, Any]) -> tuple[Any, Any]:
+def _load_provider(server: str, provider: dict[str, Any]) -> Any:
     from kubernetes.client import Configuration
     from kubernetes.config.kube_config import KubeConfigLoader
 
     document = {
-        "clusters": [{"name": "only", "cluster": cluster}],
-        "users": [{"name": "only", "user": user}],
+        "clusters": [{"name": "only", "cluster": {"server": server}}],
+        "users": [{"name": "only", "user": {"auth-provider": provider}}],
         "contexts": [{"name": "only", "context": {"cluster": "only", "user": "only"}}],
     }
-    loader, configuration = KubeConfigLoader(document, active_context="only"), Configuration()
-    loader.load_and_set(configuration)
-    return loader, configuration
+    loader = KubeConfigLoader(document, active_context="only")
+    loader.load_and_set(Configuration())
+    return loader
 
 
 def _token_or_last(path: str, last: str) -> str:

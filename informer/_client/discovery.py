@@ -185,7 +185,7 @@ class Discovery:
 
     def _get(self, path: str, cancel: Cancellation | None, accept: str = "application/json") -> Any:
         return rawjson.decode(
-            self._transport.request("GET", path, accept=accept, timeout=_TIMEOUT, cancel=cancel)
+            self._transport.request("GET", path, accept=accept, server_timeout=_TIMEOUT, cancel=cancel)
         )
 
     def _not_discovery(self) -> Unreachable:

@@ -1,43 +1,61 @@
-"""Says why a connection failed, and what to do about it."""
+"""Turns failed connections and refused requests into errors. Nothing here opens a socket."""
 
 from __future__ import annotations
 
-import http.client
 import socket
 import ssl
+from collections.abc import Mapping
 
-import urllib3.exceptions
+from urllib3.util.ssl_match_hostname import CertificateError
 
-from informer._http.wire import BadReply
-from informer._model.errors import ConfigError, InformerError, Unreachable
+from informer._auth.credentials import Credentials, Refused
+from informer._http.status import reply_error
+from informer._model.errors import ApiError, Unreachable
 from informer._model.text import printable
 
-FAILURES = (
-    OSError,
-    http.client.HTTPException,
-    urllib3.exceptions.HTTPError,
-    urllib3.util.ssl_match_hostname.CertificateError,
-)
-
-_UNUSABLE_FILE = ("PEM lib", "KEY_VALUES_MISMATCH", "NO_CERTIFICATE_OR_CRL_FOUND", "key is encrypted")
+# UnicodeError is what a host name with an empty or overlong label raises.
+FAILURES = (OSError, CertificateError, UnicodeError)
 
 
-def explain(error: BaseException, context: str, server: str, *, maybe_applied: bool = False) -> InformerError:
-    while isinstance(error, urllib3.exceptions.HTTPError) and error.__cause__ is not None:
-        error = error.__cause__
+class BadReply(OSError):
+    """What came is not a usable HTTP reply."""
+
+
+class ProxyRefusal(OSError):
+    """The proxy would not connect us."""
+
+
+def refusal(
+    code: int, headers: Mapping[bytes, bytes], body: bytes, context: str, credentials: Credentials
+) -> ApiError:
+    # A gateway's error page may quote the request's headers. A very short token would match any text.
+    token = (credentials.authorization or "").rpartition(" ")[2]
+    if len(token) >= 8:
+        body = body.replace(token.encode(), b"[token]")
+    return reply_error(code, headers, body, context)
+
+
+def blames_credentials(error: BaseException, credentials: Credentials) -> Refused:
+    """Whether other credentials might do. If so the request was not carried out, and can be sent again."""
+    if isinstance(error, ApiError):
+        # Where TLS ends at a gateway, the server never sees a certificate, and takes us for nobody.
+        ignored = credentials.has_fallback and error.status == 403 and "system:anonymous" in str(error)
+        return Refused.REQUEST if error.status == 401 or ignored else Refused.NO
+    alert = (getattr(error, "reason", None) or "") if isinstance(error, ssl.SSLError) else ""
+    alert = alert.partition("_ALERT_")[2]  # An alert is the other side's verdict.
+    about_ours = "CERTIFICATE" in alert or alert == "UNKNOWN_CA"
+    return Refused.HANDSHAKE if about_ours and credentials.cert_file else Refused.NO
+
+
+def explain(error: BaseException, context: str, server: str, *, maybe_applied: bool = False) -> Unreachable:
     cause = printable(getattr(error, "strerror", None) or str(error) or type(error).__name__, 300)
-    if isinstance(error, FileNotFoundError | IsADirectoryError) or any(s in cause for s in _UNUSABLE_FILE):
-        return ConfigError(
-            f"{context}: the CA, client certificate or key for {server} cannot be loaded: {cause}. "
-            "Each must exist as unencrypted PEM, and the key must belong to the certificate."
-        )
-    if isinstance(error, ssl.SSLCertVerificationError | urllib3.util.ssl_match_hostname.CertificateError):
+    if isinstance(error, ssl.SSLCertVerificationError | CertificateError):
         cause = f"its TLS certificate is not trusted ({getattr(error, 'verify_message', cause)})"
         remedy = "Check certificate-authority and tls-server-name in the kubeconfig."
     elif isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
         cause = f"TLS failed ({getattr(error, 'reason', None) or cause})"
         remedy = "Check that the address serves https, and that it accepts the client certificate."
-    elif isinstance(error, socket.gaierror):
+    elif isinstance(error, socket.gaierror | UnicodeError):
         cause = f"the name was not found ({cause})"
         remedy = "Check the address, DNS and any VPN."
     elif isinstance(error, TimeoutError):
@@ -49,7 +67,7 @@ def explain(error: BaseException, context: str, server: str, *, maybe_applied: b
             if "limit" in cause
             else "Check that the address is an API server, and any proxy on the way."
         )
-    elif isinstance(error, http.client.HTTPException) or cause.startswith("Tunnel"):
+    elif isinstance(error, ProxyRefusal) or type(error).__module__ == "socks":
         remedy = "Check proxy-url or HTTPS_PROXY, and the proxy's credentials."
     else:
         remedy = "Check that the server is running and that this address leads to it."

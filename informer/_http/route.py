@@ -1,20 +1,22 @@
-"""The way to a server: its URL, proxy and TLS settings, as the kubernetes package applies them."""
+"""The way to a server: its address, proxy and TLS contexts. Nothing here opens a socket.
+
+Router._lock guards _route and _key.
+"""
 
 from __future__ import annotations
 
-import copy
 import socket
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import ssl
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 from urllib3.util import parse_url
 
-from informer._auth.address import add_proxy_login, plain_url, rest_client
-from informer._runtime.deadline import Deadline
-
-CONNECT_TIMEOUT = 10.0
+from informer._auth.address import host_and_port, plain_url
+from informer._auth.credentials import Credentials
+from informer._auth.proxy import proxy_of
+from informer._auth.tls import tls_context
+from informer._runtime import fork
 
 # Probes keep an idle watch alive in a load balancer's table, and find a dead peer in about a minute.
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
@@ -25,65 +27,59 @@ _SOCKET_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
 ]
 
 
-def shut_down(sock: Any) -> None:
-    """Wake whoever waits on a socket. It works below TLS, whose state belongs to the reading thread."""
-    with suppress(OSError):
-        socket.socket.shutdown(getattr(sock, "socket", sock), socket.SHUT_RDWR)
-
-
 class Route:
-    """Opens sockets to one server. The CA and the client certificate are read anew for each."""
+    """What all connections with the same certificates share. It never changes."""
+
+    def __init__(self, configuration: Any, credentials: Credentials) -> None:
+        url = plain_url(configuration.host)
+        secure = url.startswith("https:")
+        self.host, self.port = host_and_port(url)
+        self.socket_options = getattr(configuration, "socket_options", None) or _SOCKET_OPTIONS
+        self.proxy = proxy = proxy_of(configuration)
+        self.description = f"{url} (through the proxy {proxy.address})" if proxy else url
+
+        def context(*client_files: str | None) -> ssl.SSLContext:
+            ca_data, verify = getattr(configuration, "ca_cert_data", None), configuration.verify_ssl
+            return tls_context(url, credentials.ca_file, *client_files, ca_data=ca_data, verify=verify)
+
+        self.tls = context(credentials.cert_file, credentials.key_file) if secure else None
+        self.server_name: str = configuration.tls_server_name or self.host
+        # A Configuration's assert_hostname is False for no check, or a name to check in place of that one.
+        self.asserted_name: str | None = None
+        if self.tls and configuration.assert_hostname not in (None, True, ""):
+            self.tls.check_hostname = False
+            self.asserted_name = (configuration.verify_ssl and configuration.assert_hostname) or None
+
+        self.proxy_tls: ssl.SSLContext | None = None
+        if proxy and proxy.scheme == "https":
+            self.proxy_tls = getattr(configuration, "proxy_ssl_context", None) or context()
+        given = {name.lower(): str(value) for name, value in (configuration.proxy_headers or {}).items()}
+        self.proxy_headers = proxy.headers | given if proxy else {}
+
+        self.prefix = quote(urlsplit(url).path, safe="/%:@")
+        self.headers = {"host": parse_url(url).netloc or ""}
+        if proxy and not proxy.is_socks and not secure:
+            # Without TLS there is no tunnel: the proxy is sent each request, with its whole URL.
+            self.prefix = f"http://{self.headers['host']}{self.prefix}"
+            self.headers.update(self.proxy_headers)
+
+
+class Router:
+    """Keeps one Route until the certificates change, since loading them costs far more than a handshake."""
 
     def __init__(self, configuration: Any) -> None:
-        configuration = copy.copy(configuration)
-        self.url = plain_url(configuration.host)
-        add_proxy_login(configuration)
-        parts = urlsplit(self.url)
-        if parts.scheme == "http":
-            configuration.tls_server_name = configuration.assert_hostname = None
-        manager = rest_client(configuration).pool_manager
-        self._pool = manager.connection_from_url(self.url)
-        # Set on the pool, because version 33 of the package does not pass them on.
-        self._pool.conn_kw["socket_options"] = (
-            getattr(configuration, "socket_options", None) or _SOCKET_OPTIONS
-        )
-        self._tunnels = manager.proxy is not None and parts.scheme == "https"
-        self.proxy: str | None = manager.proxy and manager.proxy.netloc
-        self.prefix = quote(parts.path, safe="/%:@")
-        self.headers = {"host": parse_url(self.url).netloc or ""}
-        if manager.proxy is not None and not self._tunnels:
-            self.prefix = f"http://{self.headers['host']}{self.prefix}"
-            self.headers.update(manager.proxy_headers)
+        self._configuration = configuration
+        self._lock = fork.lock()
+        self._route: Route | None = None
+        self._key: object = None
+        fork.tell(self)
 
-    def connect(self, deadline: Deadline) -> Any:
-        """A socket that is ready for a request.
+    def after_fork(self) -> None:
+        # One of the parent's threads may have held a lock inside the TLS context.
+        self._key = None
 
-        urllib3's public calls give no hold on a socket before the reply's headers have come, and so no
-        way to cancel. Hence `_new_conn` and `_prepare_proxy`, the two steps that its own `urlopen` takes.
-        """
-        connection = self._pool._new_conn()
-        connection.timeout = min(CONNECT_TIMEOUT, deadline.left())
-        open_tcp: Callable[[], socket.socket] = connection._new_conn
-        with ExitStack() as until_connected:
-
-            def open_cancellable_tcp() -> socket.socket:
-                connection.sock = sock = open_tcp()
-                sock.settimeout(min(CONNECT_TIMEOUT, deadline.left()))
-                if deadline.cancel is not None:
-                    # Wrapping a socket in TLS detaches it, so a cancel needs a descriptor of its own.
-                    twin = until_connected.enter_context(socket.fromfd(sock.fileno(), sock.family, sock.type))
-                    until_connected.enter_context(deadline.cancel.on_cancel(lambda: shut_down(twin)))
-                return sock
-
-            connection._new_conn = open_cancellable_tcp
-            try:
-                if self._tunnels:
-                    self._pool._prepare_proxy(connection)
-                else:
-                    connection.connect()
-            except BaseException:
-                connection.close()
-                raise
-            finally:
-                del connection._new_conn
-        return connection.sock
+    def route_for(self, credentials: Credentials) -> Route:
+        with self._lock:
+            if self._route is None or credentials.tls != self._key:
+                self._route, self._key = Route(self._configuration, credentials), credentials.tls
+            return self._route

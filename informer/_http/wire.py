@@ -18,8 +18,9 @@ from contextlib import suppress
 from typing import Any
 
 import httptools
-from urllib3.util.wait import wait_for_read, wait_for_write
+from urllib3.util import wait_for_read, wait_for_write
 
+from informer._http.failures import BadReply
 from informer._model.errors import ConfigError
 from informer._runtime.deadline import Deadline
 
@@ -34,16 +35,12 @@ _READ_BYTES = 64 * 1024
 # Headers, chunk sizes and trailers that may come in a row with no byte of body.
 _MAX_FRAMING_BYTES = 1024 * 1024
 _MAX_WARNING_BYTES = 16 * 1024
-# A flood is more than so many reads in a row, each within _GATHER_SECONDS of the last.
+# Events count as a flood after so many reads in a row, each within _GATHER_SECONDS of the last.
 _FLOOD_STREAK = 8
 _GATHER_SECONDS = 0.001
 
 _is_target = re.compile(r"[!-~]+").fullmatch
 _is_header_name = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
-
-
-class BadReply(OSError):
-    """What came is not a usable HTTP reply."""
 
 
 def encode_head(method: str, target: str, headers: Iterable[tuple[str, str]]) -> bytes:

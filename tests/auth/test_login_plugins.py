@@ -32,7 +32,7 @@ def get_from_many_threads(transport):
         return [pool.submit(transport.request, "GET", "/x") for _ in range(24)]
 
 
-def test_a_plugin_runs_once_for_many_threads_and_again_at_expiry(serve, kubeconfig, plugin, login_clock):
+def test_a_plugin_runs_once_for_many_threads_and_again_at_expiry(serve, kubeconfig, plugin, frozen_clock):
     server = serve()
     transport = transport_for(kubeconfig(server.url, plugin.user))
     plugin.issue(token="first", expirationTimestamp=after(120))
@@ -41,7 +41,7 @@ def test_a_plugin_runs_once_for_many_threads_and_again_at_expiry(serve, kubeconf
     kubeconfig(server.url, plugin.user, namespace="an-unrelated-edit")
     transport.request("GET", "/x")
 
-    login_clock.now += 121
+    frozen_clock.advance(121)
     get_from_many_threads(transport)
 
     assert [call.token for call in server.calls] == ["first"] * 25 + ["second"] * 24
@@ -67,7 +67,7 @@ def test_a_401_runs_the_plugin_once_for_many_threads(serve, kubeconfig, plugin, 
 
 
 def test_a_lasting_401_or_failure_does_not_run_the_plugin_for_each_request(
-    serve, kubeconfig, plugin, login_clock
+    serve, kubeconfig, plugin, frozen_clock
 ):
     transport = transport_for(kubeconfig(serve(accepting("good")).url, plugin.user))
     for _ in range(5):
@@ -75,17 +75,17 @@ def test_a_lasting_401_or_failure_does_not_run_the_plugin_for_each_request(
             transport.request("GET", "/x")
     assert len(plugin.runs) == 2
 
-    login_clock.now += 2
+    frozen_clock.advance(2)
     plugin.prints("", exit_status=1)
     assert {type(future.exception()) for future in get_from_many_threads(transport)} == {ConfigError}
     assert len(plugin.runs) == 3
 
-    login_clock.now += 2
+    frozen_clock.advance(2)
     plugin.issue(token="good")
     assert transport.request("GET", "/x") == b"ok"
 
 
-def test_a_token_that_is_born_expired_is_still_kept_a_while(serve, kubeconfig, plugin, login_clock):
+def test_a_token_that_is_born_expired_is_still_kept_a_while(serve, kubeconfig, plugin, frozen_clock):
     plugin.issue(token=TOKEN, expirationTimestamp=after(-60))
 
     get_from_many_threads(transport_for(kubeconfig(serve().url, plugin.user)))
@@ -93,7 +93,7 @@ def test_a_token_that_is_born_expired_is_still_kept_a_while(serve, kubeconfig, p
     assert len(plugin.runs) == 1
 
 
-def test_a_plugins_certificate_is_renewed_and_its_key_removed(serve, kubeconfig, plugin, ca, login_clock):
+def test_a_plugins_certificate_is_renewed_and_its_key_removed(serve, kubeconfig, plugin, ca, frozen_clock):
     server = serve(
         lambda call: call.reply(200, {"versions": [], "serverAddressByClientCIDRs": []}), ca=ca, client_ca=ca
     )
@@ -105,7 +105,7 @@ def test_a_plugins_certificate_is_renewed_and_its_key_removed(serve, kubeconfig,
         transport.request("GET", "/x")
         client.CoreApi(login.api_client).get_api_versions(_preload_content=False).read()
         key_files.append(login.api_client.configuration.key_file)
-        login_clock.now += 121
+        frozen_clock.advance(121)
     gc.collect()
 
     assert [call.certified_as for call in server.calls] == ["first", "first", "second", "second"]
@@ -184,7 +184,7 @@ def test_a_cancel_frees_a_waiting_thread_and_ends_the_plugin(serve, kubeconfig, 
 
 
 @pytest.mark.parametrize("closed", [False, True])
-def test_a_slow_plugin_runs_on_for_the_next_request_until_close_idle(serve, kubeconfig, plugin, closed):
+def test_a_slow_plugin_runs_on_for_the_next_request_until_close(serve, kubeconfig, plugin, closed):
     transport = transport_for(kubeconfig(serve().url, plugin.user))
     plugin.hold.touch()
     with pytest.raises(ConfigError, match=r"No credentials came within 0\.05 s"):
@@ -192,7 +192,7 @@ def test_a_slow_plugin_runs_on_for_the_next_request_until_close_idle(serve, kube
     [pid] = eventually(lambda: plugin.runs)
 
     if closed:
-        transport.close_idle()
+        transport.close()
         assert not psutil.pid_exists(pid)
     plugin.hold.unlink()
 

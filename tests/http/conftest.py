@@ -1,1 +1,1 @@
-from tests.support.login_fixtures import ca, kubeconfig, login_clock, plugin, serve, talk  # noqa: F401
+from tests.support.login_fixtures import ca, kubeconfig, plugin, serve, talk  # noqa: F401

@@ -168,7 +168,7 @@ def test_requests_and_finished_streams_share_one_connection_until_close_idle(tal
         transport.request("GET", "/x")
         read_stream(transport)
     assert server.accepted == 1
-    assert transport._idle[0][0].getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+    assert transport._pool._idle[0][0].getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
 
     transport.close_idle()
 
@@ -201,7 +201,7 @@ def test_a_write_avoids_a_connection_that_the_server_has_closed(talk):
     server, transport = talk()
     transport.request("GET", "/x")
     server.drop_connections()
-    eventually(lambda: wire.wait_for_read(transport._idle[0][0], 0))
+    eventually(lambda: wire.wait_for_read(transport._pool._idle[0][0], 0))
 
     assert transport.request("POST", "/x", body=b"{}") == b"ok"
 

@@ -1,13 +1,10 @@
 """Fixtures for the tests of the transport and of logins."""
 
 import contextlib
-import time
-import types
 
 import pytest
 import trustme
 
-from informer._auth import credentials
 from tests.support.scripted import FakePlugin, Server, document, replace, transport_for
 
 
@@ -44,13 +41,3 @@ def plugin(tmp_path):
     plugin = FakePlugin(tmp_path / "plugin")
     yield plugin
     plugin.hold.unlink(missing_ok=True)
-
-
-@pytest.fixture
-def login_clock(monkeypatch):
-    """The clock by which credentials expire. It moves only when `now` is changed."""
-    clock = types.SimpleNamespace(now=time.monotonic(), time=time.time)
-    clock.monotonic = lambda: clock.now
-    monkeypatch.setattr(credentials, "time", clock)
-    monkeypatch.setattr("informer._auth.plugin.time", clock)
-    return clock

@@ -1,0 +1,68 @@
+"""The headers of a request, and the warnings among those of a reply. Nothing here opens a socket."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+from cachetools import LRUCache
+
+from informer._auth.credentials import Credentials
+from informer._auth.login import Login
+from informer._http.route import Route
+from informer._http.status import is_about_secrets
+from informer._model.text import printable
+from informer._runtime import fork
+from informer._runtime.log import log
+
+_WARNING = re.compile(r'\d{3} \S+ "((?:[^"\\]|\\.)*)"')
+
+
+def request_headers(
+    login: Login, route: Route, credentials: Credentials, own: dict[str, str]
+) -> list[tuple[str, str]]:
+    """A list, because Impersonate-Group may come more than once."""
+    headers = dict(route.headers)
+    for name, value in login.api_client.default_headers.copy().items():
+        headers[name.lower()] = str(value)
+    if headers.get("user-agent", "OpenAPI-Generator").startswith("OpenAPI-Generator"):
+        headers["user-agent"] = _user_agent()
+    if login.api_client.cookie:
+        headers["cookie"] = login.api_client.cookie
+    if credentials.authorization:
+        headers["authorization"] = credentials.authorization
+    headers.update(own)
+    if not login.compression:
+        headers["accept-encoding"] = "identity"
+    for name, _ in login.impersonation:
+        headers.pop(name.lower(), None)
+    return [*headers.items(), *login.impersonation]
+
+
+@functools.cache
+def _user_agent() -> str:
+    from importlib import metadata
+
+    try:
+        return f"kube-informer/{metadata.version('kube-informer')}"
+    except metadata.PackageNotFoundError:
+        return "kube-informer/unknown"
+
+
+class ServerWarnings:
+    """Logs each of the server's warnings once. _lock guards _logged."""
+
+    def __init__(self) -> None:
+        self._lock = fork.held_across()
+        self._logged: LRUCache[str, bool] = LRUCache(1000)
+
+    def report(self, header: bytes, context: str) -> None:
+        for quoted in _WARNING.findall(header[:16384].decode("utf-8", "replace")):
+            text = printable(re.sub(r"\\(.)", r"\1", quoted), 500)
+            if is_about_secrets(context) and not text.startswith(("unknown field", "duplicate field")):
+                text = "withheld, as it can quote Secret data"
+            with self._lock:
+                known = self._logged.get(text)
+                self._logged[text] = True
+            if not known:
+                log.warning("The API server sent a warning", warning=text, request=context)
