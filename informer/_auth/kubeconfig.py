@@ -111,10 +111,11 @@ class Kubeconfig:
         cluster = self._entry("cluster", settings.get("cluster", ""))
         if "server" not in cluster.settings():
             raise ConfigError(f"The {cluster} has no server. Add its address, as https://host:port.")
-        server, user = cluster.settings()["server"], Entry("user", "", None, {})
+        server, user_name = cluster.settings()["server"], settings.get("user", "")
+        user = Entry("user", "", None, {})
         # kubectl sends no credentials without TLS, so there it does not mind if the user is missing.
-        if "user" in settings and (settings["user"] in self.entries["user"] or server.startswith("https:")):
-            user = self._entry("user", settings["user"])
+        if user_name in self.entries["user"] or (user_name and server.lower().startswith("https:")):
+            user = self._entry("user", user_name)
         # To kubectl, `localhost:8001` is plain HTTP. Beside a CA or credentials it is surely a slip.
         if "://" not in server and not user.settings() and not _TLS_SETTINGS & cluster.settings().keys():
             cluster = Entry("cluster", cluster.name, None, cluster.value | {"server": f"http://{server}"})

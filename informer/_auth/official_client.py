@@ -49,9 +49,9 @@ def _rest_client(configuration: Any) -> Any:
     rest = RESTClientObject(_with_proxy(configuration, proxy))
     options = rest.pool_manager.connection_pool_kw
     if configuration.host.startswith("https:"):
-        # urllib3 loads these into the context again for each connection, and an https proxy needs the CA.
-        # Version 33 has put Mozilla's roots there if there is none.
-        options.update(ca_certs=configuration.ssl_ca_cert, cert_file=None, key_file=None)
+        # urllib3 would load these into the context again for each connection. An https proxy needs the CA.
+        ca_file = configuration.ssl_ca_cert if proxy and proxy.scheme == "https" else None
+        options.update(ca_certs=ca_file, cert_file=None, key_file=None)
         options["ssl_context"] = tls_context(
             configuration.host,
             configuration.ssl_ca_cert,

@@ -23,8 +23,8 @@ from informer._model.errors import ConfigError
 from informer._runtime.deadline import Deadline
 from informer._runtime.log import log
 
-# Text that PyYAML would write without quotes, and kubectl would then read as a number, such as 1e3.
-_NEEDS_QUOTES = re.compile(r"[-+.\d][-+.\d_eEoO]*$")
+# Text that PyYAML would write without quotes, and kubectl would then read as a number or a boolean.
+_NEEDS_QUOTES = re.compile(r"([yYnN]|[-+.\d][-+.\d_eEoO]*)$")
 
 
 def _config(user: dict[str, Any]) -> dict[str, Any]:

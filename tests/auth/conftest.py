@@ -1,1 +1,1 @@
-from tests.support.login_fixtures import ca, kubeconfig, plugin, serve, talk  # noqa: F401
+from tests.support.login_fixtures import ca, kubeconfig, kubectl_reaches, plugin, serve, talk  # noqa: F401

@@ -9,7 +9,7 @@ import yaml
 from informer._auth.login import default_login, kubeconfig_login
 from informer._http.transport import Transport
 from informer._model.errors import ConfigError
-from tests.support.scripted import TOKEN, document, replace, transport_for
+from tests.support.scripted import TOKEN, document, inline_certificate, replace, transport_for
 
 URL = "https://127.0.0.1:1"
 
@@ -46,6 +46,36 @@ def test_text_that_yaml_reads_as_something_else_is_refused_rather_than_altered(t
 
     with pytest.raises(ConfigError, match="namespace: make it text, in quotes"):
         kubeconfig_login(path, None)
+
+
+def edited(old, new):
+    return lambda url, ca: yaml.safe_dump(document(url, ca=ca)).replace(old, new)
+
+
+ODD = {
+    "a token like a time": edited(TOKEN, "12:30"),
+    "an equals sign": edited(TOKEN, "="),
+    "an empty item": edited("users:\n", "users:\n-\n"),
+    "a merge key": edited(f"token: {TOKEN}", "<<: {token: merged}"),
+    "names that are empty": edited(": main", ": ''"),
+    "y for true": lambda url, ca: yaml.safe_dump(document(url, cluster={"insecure-skip-tls-verify": "y"})),
+    "a password in the URL": lambda url, ca: document(
+        url.replace("//", "//ann:p%40ss@"), inline_certificate(ca.issue_cert("ann")), ca=ca
+    ),
+    "plain: no scheme": lambda url, ca: document(url.removeprefix("http://"), {}),
+    "plain: a missing user": lambda url, ca: document(url) | {"users": []},
+}
+
+
+@pytest.mark.parametrize("case", ODD)
+def test_an_odd_kubeconfig_logs_in_as_it_does_for_kubectl(serve, ca, tmp_path, kubectl_reaches, case):
+    server = serve(ca=None if case.startswith("plain") else ca)
+    path = replace(tmp_path / "config", ODD[case](server.url, ca))
+
+    transport_for(path).request("GET", "/x")
+
+    assert kubectl_reaches(path)
+    assert server.calls[0].token == server.calls[-1].token
 
 
 def test_files_merge_as_for_kubectl(serve, tmp_path, monkeypatch):

@@ -84,6 +84,38 @@ def test_a_pod_without_a_token_uses_its_kubeconfig_or_says_what_it_lacks(pod):
     assert default_login().namespace == "shop"
 
 
+def only_a_context(**context):
+    return {"current-context": "a", "contexts": [{"name": "a", "context": context}], "clusters": None}
+
+
+@pytest.mark.parametrize(("namespace", "used"), [("shop", "shop"), (None, "pods-own")])
+def test_in_a_pod_a_context_with_no_cluster_means_the_service_account(
+    pod, tmp_path, monkeypatch, namespace, used
+):
+    path = replace(tmp_path / "config", only_a_context(cluster="", user="", namespace=namespace))
+    monkeypatch.setenv("KUBECONFIG", str(path))
+
+    for login in (default_login(), kubeconfig_login(path, "a")):
+        Transport(login).request("GET", "/x")
+        assert (login.namespace, pod.calls[-1].token) == (used, TOKEN)
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
+    with pytest.raises(ConfigError, match="has no cluster"):
+        default_login()
+
+
+@pytest.mark.parametrize("content", ["", only_a_context(cluster="typo"), only_a_context(user="ann")], ids=str)
+def test_a_broken_kubeconfig_in_a_pod_never_leads_to_the_pods_cluster(pod, tmp_path, content):
+    with pytest.raises(ConfigError):
+        kubeconfig_login(replace(tmp_path / "config", content), None)
+
+
+def test_a_namespace_in_a_pods_home_kubeconfig_moves_nothing_and_is_warned_of(pod, caplog):
+    replace(Path.home() / ".kube/config", only_a_context(namespace="shop"))
+
+    assert default_login().namespace == "pods-own"
+    assert "ignores the namespace in ~/.kube/config" in caplog.text
+
+
 def test_only_an_api_client_is_accepted():
     with pytest.raises(TypeError, match=r"ApiClient, not .*Configuration"):
         api_client_login(client.Configuration())

@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
@@ -12,6 +13,7 @@ from urllib.parse import parse_qs
 
 import psutil
 import pytest
+import trustme
 import yaml
 from kubernetes import client, config
 
@@ -298,6 +300,60 @@ def test_a_failed_oidc_renewal_is_a_config_error(serve, kubeconfig, provider, mi
 
     assert TOKEN not in str(caught.value)
     assert bool(provider.calls) == (missing is None)
+
+
+def test_oidc_sends_the_secret_in_the_form_if_the_provider_wants_it_there(
+    serve, kubeconfig, provider, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("NETRC", str(replace(tmp_path / "netrc", "machine 127.0.0.1 login ann password pw")))
+    answer = provider.answer
+    provider.answer = lambda call: call.reply(401) if call.token else answer(call)
+    server = serve()
+
+    transport_for(kubeconfig(server.url, provider.user)).request("GET", "/x")
+
+    form = parse_qs(provider.calls[-1].body.decode())
+    assert (form["client_id"], form["client_secret"]) == (["app"], ["pw"])
+    assert server.calls[0].token == provider.issued[0]
+
+
+def test_oidc_trusts_only_the_ca_that_is_named(serve, kubeconfig, provider, ca, tmp_path, monkeypatch):
+    bundle = str(replace(tmp_path / "bundle", ca.cert_pem.bytes()))
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", bundle)
+    monkeypatch.setenv("SSL_CERT_FILE", bundle)
+    monkeypatch.setattr("requests.adapters.DEFAULT_CA_BUNDLE_PATH", bundle)
+    provider.settings["idp-certificate-authority-data"] = inline(trustme.CA().cert_pem)
+
+    with pytest.raises(ConfigError, match="not trusted"):
+        transport_for(kubeconfig(serve().url, provider.user)).request("GET", "/x")
+    del provider.settings["idp-certificate-authority-data"]
+    assert transport_for(kubeconfig(serve().url, provider.user)).request("GET", "/x") == b"ok"
+
+
+@pytest.mark.parametrize("ended_by", [ConfigError, Cancelled])
+def test_a_request_gives_up_on_a_slow_oidc_provider_but_its_tokens_are_not_lost(
+    serve, kubeconfig, provider, ended_by
+):
+    answer, go_on, cancel = provider.answer, threading.Event(), Cancellation()
+    provider.answer = lambda call: (ended_by is Cancelled and cancel.cancel(), go_on.wait(20), answer(call))
+    provider.rotates = True
+    transport = transport_for(kubeconfig(serve().url, provider.user))
+
+    with pytest.raises(ended_by):
+        transport.request("GET", "/x", timeout=0.2 if ended_by is ConfigError else 20, cancel=cancel)
+    go_on.set()
+
+    assert (transport.request("GET", "/x"), len(provider.issued)) == (b"ok", 1)
+
+
+def test_saving_oidc_tokens_keeps_the_quotes_that_kubectl_needs(serve, kubeconfig, provider):
+    provider.rotates = True
+    provider.settings |= {"client-id": "1e3", "client-secret": "y"}
+    path = kubeconfig(serve().url, provider.user)
+
+    transport_for(path).request("GET", "/x")
+
+    assert "client-id: '1e3'" in path.read_text() and "client-secret: 'y'" in path.read_text()
 
 
 def test_the_gcp_provider_runs_its_command_once_and_again_after_a_401(serve, kubeconfig, plugin):

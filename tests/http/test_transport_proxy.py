@@ -1,13 +1,18 @@
 """Proxies, and other ways in which the address is not simply the server's."""
 
 import base64
+import contextlib
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import trustme
 
 from informer._auth.login import api_client_login, kubeconfig_login
 from informer._http.transport import Transport
 from informer._model.errors import ConfigError, Unreachable
-from tests.support.scripted import CHUNKED, TOKEN, Call, chunk, transport_for
+from informer._runtime.cancellation import Cancellation, Cancelled
+from tests.support.scripted import CHUNKED, TOKEN, Call, SocksProxy, chunk, transport_for
 
 
 @pytest.mark.parametrize(
@@ -110,3 +115,61 @@ def test_an_unusable_proxy_url_is_a_config_error(kubeconfig, url):
         kubeconfig_login(kubeconfig("https://127.0.0.1:1", cluster={"proxy-url": url}), None)
 
     assert "hunter2" not in str(caught.value) and caught.value.__context__ is None
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["http", "https"])
+def test_a_socks_proxy_resolves_the_name_for_us_and_for_the_official_api(serve, kubeconfig, ca, secure):
+    from kubernetes.client import CoreApi
+
+    server = serve(ca=ca if secure else None, name="localhost")
+    with contextlib.closing(SocksProxy()) as proxy:
+        cluster = {"proxy-url": f"socks5://ann:p%40ss@127.0.0.1:{proxy.port}"}
+        login = kubeconfig_login(
+            kubeconfig(server.url.replace("127.0.0.1", "localhost"), ca=ca, cluster=cluster), None
+        )
+
+        Transport(login).request("GET", "/x")
+        CoreApi(login.api_client).get_api_versions(_preload_content=False).read()
+
+    assert proxy.calls == [(b"ann", b"p@ss", b"localhost")] * 2
+    assert [call.target for call in server.calls] == ["/x", "/api/"]
+
+
+def test_a_cancel_ends_the_wait_for_a_silent_socks_proxy(kubeconfig):
+    cancel = Cancellation()
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        listener.settimeout(20)
+        cluster = {"proxy-url": f"socks5://127.0.0.1:{listener.getsockname()[1]}"}
+        transport = transport_for(kubeconfig("https://127.0.0.1:1", cluster=cluster))
+        pending = pool.submit(transport.request, "GET", "/x", cancel=cancel)
+        with listener.accept()[0] as peer:
+            peer.recv(1)
+
+            cancel.cancel()
+
+            assert type(pending.exception(5)) is Cancelled
+
+
+def test_an_untrusted_https_proxy_is_not_sent_its_password(serve, kubeconfig, ca):
+    proxy = serve(Call.tunnel, ca=trustme.CA())
+    path = kubeconfig(serve(ca=ca).url, ca=ca, cluster={"proxy-url": proxy.url.replace("//", "//a:b@")})
+
+    with pytest.raises(Unreachable, match="not trusted"):
+        transport_for(path).request("GET", "/x")
+
+    assert not proxy.calls
+
+
+@pytest.mark.parametrize("no_proxy", ["other.test", "127.0.0.1"])
+def test_a_configuration_keeps_its_own_proxy_headers_and_no_proxy(serve, no_proxy):
+    from kubernetes.client import ApiClient, Configuration
+
+    server, proxy = serve(), serve()
+    configuration = Configuration(server.url)
+    configuration.proxy, configuration.no_proxy = proxy.url, no_proxy
+    configuration.proxy_headers = {"X-Team": "shop"}
+
+    Transport(api_client_login(ApiClient(configuration))).request("GET", "/x")
+
+    seen = [[call.headers.get("x-team") for call in each.calls] for each in (proxy, server)]
+    assert seen == ([["shop"], []] if no_proxy == "other.test" else [[], [None]])

@@ -1,10 +1,12 @@
 """Fixtures for the tests of the transport and of logins."""
 
 import contextlib
+import subprocess
 
 import pytest
 import trustme
 
+from informer.testing._control_plane import programs
 from tests.support.scripted import FakePlugin, Server, document, replace, transport_for
 
 
@@ -41,3 +43,18 @@ def plugin(tmp_path):
     plugin = FakePlugin(tmp_path / "plugin")
     yield plugin
     plugin.hold.unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="session")
+def kubectl_reaches():
+    """Whether kubectl, with that kubeconfig, gets a good answer."""
+    try:
+        kubectl = programs.find("kubectl")
+    except programs.Unavailable as error:
+        pytest.skip(str(error))
+
+    def reaches(path):
+        command = [kubectl, "--kubeconfig", path, "get", "--raw", "/x"]
+        return not subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode
+
+    return reaches

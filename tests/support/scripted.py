@@ -55,13 +55,16 @@ class Call:
 
     def tunnel(self):
         """Act as a proxy that was sent CONNECT."""
-        port = int(self.target.rpartition(":")[2])
-        with socket.create_connection(("127.0.0.1", port)) as upstream:
-            self.send(b"HTTP/1.1 200 OK\r\n\r\n")
-            other = {self.sock: upstream, upstream: self.sock}
-            while data := (ready := select.select(other, [], [])[0][0]).recv(65536):
-                other[ready].sendall(data)
+        relay(self.sock, int(self.target.rpartition(":")[2]), b"HTTP/1.1 200 OK\r\n\r\n")
         self.hang_up()
+
+
+def relay(sock, port, greeting):
+    with socket.create_connection(("127.0.0.1", port)) as upstream:
+        sock.sendall(greeting)
+        other = {sock: upstream, upstream: sock}
+        while data := (ready := select.select(other, [], [])[0][0]).recv(65536):
+            other[ready].sendall(data)
 
 
 class Server:
@@ -69,7 +72,7 @@ class Server:
 
     def __init__(self, answer=Call.reply, *, ca=None, name="127.0.0.1", client_ca=None):
         self.answer, self.calls, self.open, self.accepted = answer, [], set(), 0
-        self._tls = None
+        self.tls = None
         if ca:
             self.certify(ca, name, client_ca)
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
@@ -85,7 +88,7 @@ class Server:
         if client_ca:
             client_ca.configure_trust(context)
             context.verify_mode = ssl.CERT_OPTIONAL
-        self._tls = context
+        self.tls = context
 
     def drop_connections(self):
         for twin in self.open.copy():
@@ -112,13 +115,43 @@ class Server:
             self._threads.append(threading.Thread(target=self._serve, args=(sock, twin), daemon=True))
             self._threads[-1].start()
 
+    def _handshake(self, sock, twin):
+        try:
+            return self.tls.wrap_socket(sock, server_side=True)
+        except ssl.SSLError:
+            # Closing with data unread would reset the connection, and the client could miss the alert.
+            twin.shutdown(socket.SHUT_WR)
+            while twin.recv(65536):
+                pass
+            raise
+
     def _serve(self, sock, twin):
         with contextlib.suppress(OSError, ValueError), twin, sock:
-            wrapped = self._tls.wrap_socket(sock, server_side=True) if self._tls else sock
+            wrapped = self._handshake(sock, twin) if self.tls else sock
             with wrapped, wrapped.makefile("rb") as reader:
                 while line := reader.readline():
                     self.calls.append(call := Call(wrapped, reader, line))
                     self.answer(call)
+        self.open.discard(twin)
+
+
+class SocksProxy(Server):
+    """SOCKS 5 with a password. `calls` holds the login and the host of each; all lead to loopback."""
+
+    def _serve(self, sock, twin):
+        with contextlib.suppress(OSError), twin, sock, sock.makefile("rb") as reader:
+
+            def field():
+                return reader.read(reader.read(1)[0])
+
+            reader.read(1), field()
+            sock.sendall(b"\5\2")
+            _, name, password = reader.read(1), field(), field()
+            sock.sendall(b"\1\0")
+            kind = reader.read(4)[3]
+            host = field() if kind == 3 else reader.read(4 if kind == 1 else 16)
+            self.calls.append((name, password, host))
+            relay(sock, int.from_bytes(reader.read(2)), b"\5\0\0\1" + bytes(6))
         self.open.discard(twin)
 
 
