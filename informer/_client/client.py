@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from informer._auth.login import api_client_login, default_login, kubeconfig_login
+from informer._client import bodies
 from informer._client.reader import ObjectReader
 from informer._client.rest_client import RestClient
+from informer._client.rest_mapper import OnlySubresource
 from informer._model import checks, rawjson
 from informer._model.body import Body, as_object, spelling_of, wire_dict
 from informer._model.errors import ApiError, Conflict, NotFound, Unreachable
@@ -17,7 +19,7 @@ from informer._model.names import path_segment
 from informer._model.object import Object, PartialMetadata, ends_deletion, to_wire_json
 from informer._model.ownership import check_owners_of_cluster_scoped
 from informer._model.rawjson import Members
-from informer._model.resource import Resource, ResourceLike, ResourceName, url_path
+from informer._model.resource import Resource, ResourceLike, ResourceName, Subresource, url_path
 from informer._model.selection import Selection
 from informer._model.selectors import Selector
 from informer._model.write import Write
@@ -25,9 +27,6 @@ from informer._runtime.retry import with_retries
 
 ApiClient: TypeAlias = Any  # the kubernetes package's, which is not imported until it is needed
 
-_MERGE_PATCH = "application/merge-patch+json"
-_JSON_PATCH = "application/json-patch+json"
-_APPLY_PATCH = "application/apply-patch+yaml"
 _PROPAGATIONS = ("Background", "Foreground", "Orphan")
 
 
@@ -77,8 +76,16 @@ class Client:
         return self._inner_.list(ObjectReader(self._inner_.resolve(ResourceName.of(resource))), selection)
 
     def create(self, body: Body) -> Object:
-        """Create an object. Raises `AlreadyExists` if its name is taken."""
-        resource, namespace, wire = self._prepare(body, named=False)
+        """Create an object. Raises `AlreadyExists` if its name is taken.
+
+        An Eviction or a TokenRequest goes to the Pod or ServiceAccount whose name it has.
+        """
+        try:
+            resource, namespace, wire = self._prepare(body, named=False)
+        except OnlySubresource as error:
+            if len(error.served_as) > 1 or "create" not in error.served_as[0].verbs:
+                raise
+            return _create_on(self._inner_, error.served_as[0], wire_dict(body))
         return self._inner_.write("POST", resource, url_path(resource, namespace), wire)
 
     def update(self, body: Body, *, subresource: str | None = None) -> Object:
@@ -90,7 +97,7 @@ class Client:
             )
         resource, namespace, wire = self._prepare(body)
         path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
-        return self._inner_.write("PUT", resource, path, wire)
+        return self._inner_.write("PUT", resource, path, wire, subresource=subresource)
 
     def apply(
         self, body: Body, *, field_manager: str, force: bool = False, subresource: str | None = None
@@ -100,9 +107,11 @@ class Client:
             raise ValueError("field_manager names your program, such as 'my-operator', and cannot be empty")
         resource, namespace, wire = self._prepare(body)
         wire["metadata"].pop("managedFields", None)
+        if str(resource) == "secrets":
+            bodies.fold_string_data(wire)
         path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
         query = {"fieldManager": field_manager, "force": "true" if force else "false"}
-        return self._inner_.write("PATCH", resource, path, wire, _APPLY_PATCH, query)
+        return self._inner_.write("PATCH", resource, path, wire, bodies.APPLY_PATCH, query, subresource)
 
     def patch(
         self,
@@ -128,10 +137,9 @@ class Client:
         version = target.resource_version if if_unchanged else None
 
         def send(version: str | None) -> Object:
-            content_type = _MERGE_PATCH if isinstance(change, dict) else _JSON_PATCH
-            return self._inner_.write(
-                "PATCH", resource, path, _guarded(change, target.uid, version), content_type
-            )
+            content_type = bodies.MERGE_PATCH if isinstance(change, dict) else bodies.JSON_PATCH
+            guarded = bodies.guarded(change, target.uid, version)
+            return self._inner_.write("PATCH", resource, path, guarded, content_type, subresource=subresource)
 
         try:
             if isinstance(change, dict) and subresource and target.uid and not if_unchanged:
@@ -191,7 +199,7 @@ class Client:
         if grace_period is not None:
             options["gracePeriodSeconds"] = checks.count("grace_period", grace_period, least=0)
         resource, target, path = self._locate(obj, if_unchanged)
-        if preconditions := _guards(target.uid, target.resource_version if if_unchanged else None):
+        if preconditions := bodies.guards(target.uid, target.resource_version if if_unchanged else None):
             options["preconditions"] = preconditions
         try:
             reply = self._inner_.send("DELETE", resource, path, options)
@@ -258,29 +266,31 @@ def client_over(rest: RestClient) -> Client:
     return client
 
 
+def _create_on(rest: RestClient, subresource: Subresource, wire: dict[str, Any]) -> Object:
+    """Nothing of this kind is stored, so there is no write for a cache to show."""
+    metadata, parent = wire["metadata"], subresource.parent
+    if not metadata.get("name"):
+        raise ValueError(f"the {subresource.kind} needs metadata.name, which names its {parent.kind}")
+    path = url_path(
+        parent, metadata.get("namespace") or rest.login.namespace, metadata["name"], subresource.name
+    )
+    wire.update(apiVersion=f"{subresource.group}/{subresource.version}".lstrip("/"), kind=subresource.kind)
+    return rest.read(parent, rest.send("POST", parent, path, wire))
+
+
 def _is_status(reply: Members) -> bool:
-    return "kind" in reply and bytes(reply["kind"]) == b'"Status"'
+    """Whether it is the protocol's Status, as against an object of a custom kind with that name."""
+    kind, api_version = (bytes(reply.get(name, b"")) for name in ("kind", "apiVersion"))
+    # A Status has no name, and some aggregated APIs send theirs under their own group.
+    return kind == b'"Status"' and (
+        api_version == b'"v1"' or "metadata" not in reply or "name" not in rawjson.members(reply["metadata"])
+    )
 
 
 def _with_metadata(obj: Object, **metadata: str | None) -> Object:
     body = obj.to_dict(partial=True)
     body["metadata"].update(metadata)
     return Object.from_dict(body)
-
-
-def _guards(uid: str, version: str | None) -> dict[str, str]:
-    return {name: value for name, value in (("uid", uid), ("resourceVersion", version)) if value}
-
-
-def _guarded(change: dict[str, Any] | list[Any], uid: str, version: str | None) -> object:
-    guards = _guards(uid, version)
-    if isinstance(change, dict):
-        return {**change, "metadata": {**change.get("metadata", {}), **guards}} if guards else change
-    # A failed test is a bare 422, whereas a stale resourceVersion that is put in is a 409.
-    operations = {"uid": "test", "resourceVersion": "replace"}
-    return [
-        {"op": operations[name], "path": f"/metadata/{name}", "value": guards[name]} for name in guards
-    ] + change
 
 
 def _replaced(obj: Object) -> Conflict:

@@ -1,23 +1,22 @@
-"""What the cluster serves: read from discovery, cached, and searched by the names that people use.
+"""Reading discovery into a RESTMapper, and caching that.
 
 _lock guards _cache, and is never held during a request.
 """
 
 from __future__ import annotations
 
-import difflib
 import threading
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from cachetools import TTLCache
 
+from informer._client.rest_mapper import OnlySubresource
+from informer._client.rest_mapper import RESTMapper as RESTMapper
 from informer._http.transport import Transport
 from informer._model import rawjson
 from informer._model.errors import InformerError, NotFound, UnknownResource, Unreachable
-from informer._model.resource import Resource, ResourceName
+from informer._model.resource import Resource, ResourceName, Subresource
 from informer._runtime import clock, fork
 from informer._runtime.cancellation import Cancellation
 from informer._runtime.retry import is_passing, with_retries
@@ -28,62 +27,6 @@ _AGGREGATED = (
 )
 _CACHE_SECONDS = 600
 _TIMEOUT = 10.0
-
-
-@dataclass
-class RESTMapper:
-    """One reading of discovery, in the server's order of preference."""
-
-    read_at: float  # when the reading began
-    resources: list[Resource] = field(default_factory=list)
-    # The groups and versions of which the server could not say what they serve.
-    unknown: dict[tuple[str, str], str] = field(default_factory=dict)
-    _found: dict[ResourceName, Resource] = field(default_factory=dict)
-
-    def find(self, spelling: ResourceName) -> Resource | None:
-        found = self._found.get(spelling)
-        if found is None:
-            ranked = [(rank, each) for each in self.resources if (rank := spelling.rank(each)) is not None]
-            if ranked:
-                found = self._found[spelling] = min(ranked, key=lambda pair: pair[0])[1]
-        return found
-
-    def versions_of(self, resource: Resource) -> list[Resource]:
-        return [
-            each for each in self.resources if (each.group, each.plural) == (resource.group, resource.plural)
-        ]
-
-    def preferred(self) -> dict[str, Resource]:
-        """Each kind at its preferred version, by its full name."""
-        kinds: dict[str, Resource] = {}
-        for resource in self.resources:
-            kinds.setdefault(str(resource), resource)
-        return kinds
-
-    def knows(self, group: str) -> bool:
-        """Whether a kind of this group that is not listed is really not served."""
-        return all(group != unknown for unknown, _ in self.unknown)
-
-    def not_found(self, spelling: ResourceName) -> UnknownResource:
-        names = {
-            name: str(each)
-            for each in reversed(self.resources)
-            for name in (str(each), each.plural, each.kind.lower())
-        }
-        near = list(dict.fromkeys(names[name] for name in difflib.get_close_matches(str(spelling), names)))
-        versions = [
-            each.api_version for each in self.resources if ResourceName(spelling.name).rank(each) == 0
-        ]
-        if versions:
-            hint = f"It has that kind only in {', '.join(versions)}"
-        elif near:
-            hint = f"Did you mean {' or '.join(near)}?"
-        else:
-            hint = "Check the spelling, or install its CRD"
-        if self.unknown:
-            silent = ", ".join(f"{group}/{version}" for group, version in self.unknown)
-            hint += f" (discovery has no answer from {silent})"
-        return UnknownResource(f"the cluster serves no resource {str(spelling)!r}. {hint}")
 
 
 class Discovery:
@@ -103,9 +46,15 @@ class Discovery:
         cached = self.cached()
         if cached is not None and (found := cached.find(spelling)) is not None:
             return found
+        if cached is not None and (error := cached.only_subresource(spelling)):
+            raise error
+
+        def may_appear(error: BaseException) -> bool:
+            return wait and isinstance(error, UnknownResource) and not isinstance(error, OnlySubresource)
+
         return with_retries(
             lambda: self._resolve_afresh(spelling, cancel),
-            when=lambda error: is_passing(error) or (wait and isinstance(error, UnknownResource)),
+            when=lambda error: is_passing(error) or may_appear(error),
             tries=4,
             cancel=cancel,
         )
@@ -118,9 +67,9 @@ class Discovery:
             for group, version in mapper.unknown:
                 if spelling.is_in(group, version):  # asking the group itself gives its real error
                     with suppress(NotFound):
-                        for resource in self._read_group(group, version, cancel):
-                            if spelling.rank(resource) is not None:
-                                return resource
+                        self._add_group(alone := RESTMapper(mapper.read_at), group, version, cancel)
+                        if (found := alone.find(spelling)) is not None:
+                            return found
         raise mapper.not_found(spelling)
 
     def cached(self) -> RESTMapper | None:
@@ -151,7 +100,7 @@ class Discovery:
     def _add_legacy(self, mapper: RESTMapper, document: Any, cancel: Cancellation | None) -> None:
         if document["kind"] == "APIVersions":
             for version in document["versions"]:
-                mapper.resources += self._read_group("", version, cancel)
+                self._add_group(mapper, "", version, cancel)
             return
         for group in document["groups"]:
             preferred = group.get("preferredVersion", {}).get("version")
@@ -159,27 +108,14 @@ class Discovery:
                 (each["version"] for each in group["versions"]), key=lambda v: v != preferred
             ):
                 try:
-                    mapper.resources += self._read_group(group["name"], version, cancel)
+                    self._add_group(mapper, group["name"], version, cancel)
                 except InformerError as error:  # a 404 too: while it is listed, it is not uninstalled
                     mapper.unknown[group["name"], version] = str(error)
 
-    def _read_group(self, group: str, version: str, cancel: Cancellation | None) -> list[Resource]:
+    def _add_group(self, mapper: RESTMapper, group: str, version: str, cancel: Cancellation | None) -> None:
         path = f"/apis/{group}/{version}" if group else f"/api/{version}"
         try:
-            return [
-                Resource(
-                    group,
-                    version,
-                    each["name"],
-                    each["kind"],
-                    each["namespaced"],
-                    singular=each.get("singularName") or "",
-                    short_names=tuple(each.get("shortNames") or ()),
-                    verbs=tuple(each.get("verbs") or ()),
-                )
-                for each in self._get(path, cancel)["resources"] or ()
-                if "/" not in each["name"]
-            ]
+            _add_listed(mapper, group, version, self._get(path, cancel)["resources"] or [])
         except (ValueError, LookupError, TypeError, AttributeError):
             raise self._not_discovery() from None
 
@@ -207,21 +143,62 @@ def _add_aggregated(mapper: RESTMapper, document: Any) -> None:
                 )
                 continue
             try:
-                mapper.resources += list(_aggregated_resources(group, version, served.get("resources") or []))
-            except (ValueError, LookupError, TypeError):  # one odd aggregated API must not hide all others
+                _add_aggregated_version(mapper, group, version, served.get("resources") or [])
+            except (ValueError, LookupError, TypeError, AttributeError):  # one odd API must not hide the rest
                 mapper.unknown[group, version] = f"discovery of {group}/{version} is malformed"
 
 
-def _aggregated_resources(group: str, version: str, listed: list[Any]) -> Iterator[Resource]:
+def _add_aggregated_version(mapper: RESTMapper, group: str, version: str, listed: list[Any]) -> None:
+    resources, subresources = [], []
     for each in listed:
         if kind := (each.get("responseKind") or {}).get("kind"):  # some have only subresources
-            yield Resource(
-                group,
-                version,
-                each["resource"],
-                kind,
-                each["scope"] == "Namespaced",
-                singular=each.get("singularResource") or "",
-                short_names=tuple(each.get("shortNames") or ()),
-                verbs=tuple(each.get("verbs") or ()),
+            namespaced, singular = each["scope"] == "Namespaced", each.get("singularResource")
+            resources.append(
+                parent := _resource(group, version, each["resource"], kind, namespaced, singular, each)
             )
+            for sub in each.get("subresources") or ():
+                subresources.append(
+                    _subresource(parent, sub["subresource"], sub.get("responseKind") or {}, sub)
+                )
+    mapper.resources += resources
+    mapper.subresources += subresources
+
+
+def _add_listed(mapper: RESTMapper, group: str, version: str, listed: list[Any]) -> None:
+    """In the older form of discovery, a subresource is an entry with a name like `pods/status`."""
+    parents = {
+        name: _resource(
+            group, version, name, each["kind"], each["namespaced"], each.get("singularName"), each
+        )
+        for each in listed
+        if "/" not in (name := each["name"])
+    }
+    for each in listed:
+        plural, _, name = each["name"].partition("/")
+        if name and plural in parents:
+            mapper.subresources.append(_subresource(parents[plural], name, each, each))
+    mapper.resources += parents.values()
+
+
+def _resource(
+    group: str, version: str, plural: str, kind: str, namespaced: bool, singular: str | None, entry: Any
+) -> Resource:
+    short_names, verbs = tuple(entry.get("shortNames") or ()), tuple(entry.get("verbs") or ())
+    return Resource(
+        group,
+        version,
+        plural,
+        kind,
+        namespaced,
+        singular=singular or "",
+        short_names=short_names,
+        verbs=verbs,
+    )
+
+
+def _subresource(parent: Resource, name: str, body: Any, entry: Any) -> Subresource:
+    """`body` has the kind of its body, and the group and version if they are not the parent's."""
+    group, version = (
+        (body.get("group", ""), body["version"]) if body.get("version") else (parent.group, parent.version)
+    )
+    return Subresource(parent, name, group, version, body.get("kind", ""), tuple(entry.get("verbs") or ()))

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from informer._auth.login import Login
+from informer._client import advice, bodies
 from informer._client.discovery import Discovery
 from informer._client.lister_watcher import ListerWatcher, Pager, Take
 from informer._client.reader import ObjectReader
 from informer._http.transport import Transport
 from informer._model import rawjson
 from informer._model.errors import ApiError, NotFound, Unreachable
-from informer._model.object import Object, to_wire_json
+from informer._model.object import Object
 from informer._model.rawjson import Members
 from informer._model.resource import Resource, ResourceName, url_path
 from informer._model.selection import Selection
 from informer._model.write import Write
+from informer._runtime import clock
 from informer._runtime.cancellation import Cancellation
 from informer._runtime.retry import retry_after, with_retries
 
 _PAGE_SIZE = 500
+_RECENT_DISCOVERY = 10.0  # seconds for which a reading is believed when a subresource gives 404
 
 # Told of each write in this context, through whichever client. A reconcile sets it.
 on_any_write: ContextVar[Callable[[Write], None] | None] = ContextVar("informer_on_write", default=None)
@@ -96,6 +100,7 @@ class RestClient:
         body: Any,
         content_type: str = "application/json",
         query: Mapping[str, str] | None = None,
+        subresource: str | None = None,
     ) -> Object:
         try:
             reply = self.send(method, resource, path, body, content_type=content_type, query=query)
@@ -105,9 +110,29 @@ class RestClient:
             if self.observer and method == "POST" and not refused and not body["metadata"].get("name"):
                 namespace = body["metadata"].get("namespace") or self.login.namespace
                 self.observer.may_have_created(resource, namespace if resource.namespaced else None)
+            if isinstance(error, ApiError):
+                self._explain(error, resource, subresource, body)
             raise
         self.wrote(Write(resource, written, sent=body))
         return written
+
+    def _explain(self, error: ApiError, resource: Resource, subresource: str | None, body: Any) -> None:
+        if str(resource) == "secrets" and error.status in (400, 422, 500):
+            advice.add(error, advice.on_secret(body))
+        if subresource is None or error.status not in (400, 404, 405):
+            return
+        # The server's 404 is the same for a missing subresource as for a missing object. Discovery can tell.
+        mapper = self.discovery.cached()
+        with suppress(ApiError, Unreachable):
+            if (
+                mapper is None
+                or clock.now() - mapper.read_at > _RECENT_DISCOVERY
+                or all(each.name != subresource for each in mapper.subresources_of(resource))
+            ):
+                mapper = self.discovery.refresh(self.cancel)
+            if resource in mapper.resources:
+                served = mapper.subresources_of(resource)
+                advice.add(error, advice.on_subresource(resource, subresource, served, error.status))
 
     def wrote(self, write: Write) -> None:
         if self.observer is not None:
@@ -118,7 +143,7 @@ class RestClient:
     def send(
         self, method: str, resource: Resource, path: str, body: object = None, **options: Any
     ) -> Members:
-        text = None if body is None else to_wire_json(body)
+        text = None if body is None else bodies.encode(body, options.get("content_type", ""))
 
         def attempt() -> bytes:
             if self.observer is not None and method != "GET":

@@ -9,8 +9,7 @@ from email.utils import mktime_tz, parsedate_tz
 from http.client import responses
 from typing import Any
 
-import msgspec
-
+from informer._model import rawjson
 from informer._model.errors import ApiError, api_error
 from informer._model.text import printable
 
@@ -29,6 +28,13 @@ _PHRASES_WITHOUT_VALUES = re.compile(
     r"|unable to create new content in namespace [\w-]+ because it is being terminated"
     r"|exceeded quota|field is immutable|illegal base64 data|field label not supported"
     r"|unable to parse requirement|the server rejected our request due to an error in our request"
+)
+# How the server names a field of the wrong type when it gives no causes. Values that it echoes stand in the
+# middle of a message, so these match only at its end or its start.
+_FIELD_OF_WRONG_TYPE = re.compile(
+    r"cannot unmarshal \w+(?: [-+.\deE]+)? into Go struct field \w*\.(?P<decoded>[\w.]+) of type [\w.\[\]]+\Z"
+    r"|\Afailed to create typed patch object \([^()]*\): (?:errors:\s+)?"
+    r"\.(?P<applied>[\w./-]+): (?:expected \w+|(?P<unknown>field not declared in schema))"
 )
 
 
@@ -64,8 +70,8 @@ def status_error(status: Mapping[str, Any], context: str, *, retry_after: float 
 def reply_error(code: int, headers: Mapping[bytes, bytes], body: bytes, context: str) -> ApiError:
     """The error for a reply that is not a success, whether the API server or a proxy wrote it."""
     try:
-        status = msgspec.json.decode(body)
-    except (ValueError, msgspec.DecodeError, RecursionError):
+        status = rawjson.decode(rawjson.mend(body))
+    except rawjson.Malformed:
         status = None
     if 300 <= code < 400:
         status = {"message": "redirects are not followed; point the configuration at the API server itself"}
@@ -95,6 +101,8 @@ def _without_values(code: int, message: str, details: dict[str, Any]) -> tuple[s
     if causes:
         kept["causes"] = causes
     parts = [": ".join(cause.values()) for cause in causes if cause]
+    if not admission and (field := _FIELD_OF_WRONG_TYPE.search(message)):
+        parts.append(f"{field['decoded'] or field['applied']}: {field['unknown'] or 'has the wrong type'}")
     if admission:
         parts.append(f"refused by {admission[0]}")
     elif phrase := _PHRASES_WITHOUT_VALUES.search(message):

@@ -37,6 +37,8 @@ def as_object(body: Body) -> Object:
 
 def spelling_of(body: Body, api_version: str | None, kind: str | None) -> ResourceName:
     if api_version and kind:
+        if not isinstance(api_version, str) or not isinstance(kind, str):
+            raise TypeError("the object's 'apiVersion' and 'kind' must be strings")
         return ResourceName.of_kind(api_version, kind)
     if official.is_model(type(body)):  # the official client leaves both unset on the items of a list
         return ResourceName.of(type(body))

@@ -6,6 +6,11 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+# What the server takes in a standard condition. For built-in kinds it counts bytes.
+_MAX_MESSAGE_BYTES = 32 * 1024
+_MAX_REASON_BYTES = 1024
+_CUT = " ...[cut]... "
+
 
 def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -23,6 +28,8 @@ def set_condition(
     """A new list in which the condition `type` is set. `lastTransitionTime` moves only if `status` changes.
 
     `status` is a bool, "True", "False" or "Unknown". If nothing changes, the result equals `conditions`.
+    A message or reason that the server would refuse as too long is cut. With no `observed_generation`, an
+    earlier one stays only while status, reason and message do.
     """
     text = str(status)
     if text not in ("True", "False", "Unknown"):
@@ -37,7 +44,25 @@ def set_condition(
         result.append(condition := {"type": type})
     if condition.get("status") != text or not condition.get("lastTransitionTime"):
         condition["lastTransitionTime"] = timestamp()
+    if isinstance(message, str):
+        message = _fit_message(message)
+    if isinstance(reason, str) and len(reason.encode()) > _MAX_REASON_BYTES:
+        reason = reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore").rstrip(",:")
+    before = condition.get("status"), condition.get("reason"), condition.get("message") or ""
+    if before != (text, reason, message or ""):
+        condition.pop("observedGeneration", None)
     condition.update(status=text, reason=reason, message=message)
     if observed_generation is not None:
         condition["observedGeneration"] = observed_generation
     return result
+
+
+def _fit_message(message: str) -> str:
+    """Cut out the middle, since a traceback has its cause at the end."""
+    data = message.encode(
+        errors="backslashreplace"
+    )  # a file's name in an error can hold half a surrogate pair
+    if len(data) <= _MAX_MESSAGE_BYTES:
+        return data.decode()
+    half = (_MAX_MESSAGE_BYTES - len(_CUT)) // 2
+    return data[:half].decode(errors="ignore") + _CUT + data[-half:].decode(errors="ignore")

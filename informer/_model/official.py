@@ -1,9 +1,16 @@
-"""To and from the models of the kubernetes package, which is imported only when one is asked for."""
+"""To and from the models of the kubernetes package, which is imported only when one is asked for.
+
+Its newer models are pydantic's. Its older ones, and those of kubernetes_asyncio, are plain classes. All list
+their fields in `openapi_types` and `attribute_map`, and no package's own converter copes with another's.
+"""
 
 from __future__ import annotations
 
 import functools
 import re
+import sys
+from contextlib import suppress
+from datetime import UTC, date, datetime
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,10 +19,21 @@ import msgspec
 from informer._model.names import split_api_version
 
 _MODEL_NAME = re.compile(r"(?P<prefix>[A-Z][a-z]+)?(?P<version>V\d+(?:(?:alpha|beta)\d+)?)(?P<kind>[A-Z]\w*)")
+# As in "list[V1Pod]", "dict(str, V1Pod)" and "Dict[str, V1Pod]".
+_CONTAINER = re.compile(r"(?:list\[|dict[(\[]str, ?)(.*).", re.IGNORECASE)
+# The server takes these only with six digits after the second. The models do not say which they are.
+_MICRO_TIMES = frozenset({"acquireTime", "eventTime", "lastObservedTime", "pingTime", "renewTime"})
 
 
-def is_built_in_group(group: str) -> bool:
-    return "." not in group or group.endswith(".k8s.io")
+@functools.lru_cache(maxsize=1024)
+def has_models(group: str) -> bool:
+    """Whether the group is built in. Its name does not tell: many CRDs' groups also end in k8s.io."""
+    from kubernetes import client
+
+    if "." in group and not group.endswith(".k8s.io"):
+        return False
+    words = (group or "core").removesuffix(".k8s.io").split(".")
+    return words == ["meta"] or hasattr(client, "".join(map(str.capitalize, words)) + "Api")
 
 
 def is_model(cls: type) -> bool:
@@ -37,7 +55,7 @@ def model_for(api_version: str, kind: str) -> type:
     name = f"{version.capitalize()}{kind}"
     prefix = (group or "core").partition(".")[0].capitalize()
     found: type | None = getattr(models, prefix + name, None) or getattr(models, name, None)
-    if found is None or not is_built_in_group(group):
+    if found is None or not has_models(group):
         raise TypeError(
             f"the kubernetes package has no model for {kind} of {api_version}: "
             "pass to_model() a dataclass, msgspec Struct or pydantic model, or use to_dict()"
@@ -45,22 +63,80 @@ def model_for(api_version: str, kind: str) -> type:
     return found
 
 
-@functools.cache
-def _converter() -> Any:
-    from kubernetes.client import ApiClient, Configuration
-
-    return ApiClient(Configuration())
-
-
 def build_model(cls: type, text: bytes) -> Any:
     if is_model(cls):
-        if hasattr(cls, "from_dict"):
-            return cls.from_dict(msgspec.json.decode(text))
-        return _converter().deserialize(SimpleNamespace(data=text), cls)
+        return _model_of(cls, msgspec.json.decode(text))
     if hasattr(cls, "model_validate_json"):
         return cls.model_validate_json(text)
     return msgspec.json.decode(text, type=cls)
 
 
-def model_to_wire(model: object) -> Any:
-    return _converter().sanitize_for_serialization(model)
+def _model_of(cls: Any, data: dict[str, Any]) -> Any:
+    """The server writes null for some fields that the models require. Those become None."""
+    if hasattr(cls, "from_dict"):
+        with suppress(ValueError):
+            return cls.from_dict(data)
+    keys = {name: key for name, key in cls.attribute_map.items() if key in data}
+    values = {name: _value_of(cls, cls.openapi_types[name], data[key]) for name, key in keys.items()}
+    if hasattr(cls, "model_validate"):
+        return _pydantic_model(cls, {keys[name]: value for name, value in values.items()})
+    try:
+        return cls(**values)
+    except ValueError as error:
+        if not any(value is None and f"`{name}`" in str(error) for name, value in values.items()):
+            raise
+    return cls(**values, local_vars_configuration=SimpleNamespace(client_side_validation=False))
+
+
+def _pydantic_model(cls: Any, values: dict[str, Any]) -> Any:
+    import pydantic
+
+    try:
+        return cls.model_validate(values)
+    except pydantic.ValidationError as error:
+        # Nulls aside, a field that holds any JSON, such as a ControllerRevision's data, is typed a dict.
+        if not all(each["input"] is None or each["type"] == "dict_type" for each in error.errors()):
+            raise
+    return cls.model_construct(**values)
+
+
+def _value_of(owner: type, declared: str | type, value: Any) -> Any:
+    if value is None:
+        return None
+    name = declared if isinstance(declared, str) else declared.__name__
+    if name in ("datetime", "date"):
+        return (datetime if name == "datetime" else date).fromisoformat(value)
+    if inside := _CONTAINER.fullmatch(name):
+        if isinstance(value, dict):
+            return {key: _value_of(owner, inside[1], each) for key, each in value.items()}
+        return [_value_of(owner, inside[1], each) for each in value] if isinstance(value, list) else value
+    cls = _class_named(owner, declared) if isinstance(declared, str) else declared
+    return _model_of(cls, value) if cls and is_model(cls) and isinstance(value, dict) else value
+
+
+@functools.lru_cache(maxsize=4096)
+def _class_named(owner: type, name: str) -> type | None:
+    """The model that a field of `owner` names: from the same package, or else the kubernetes package."""
+    from kubernetes.client import models
+
+    packages = [sys.modules.get(base.__module__.rpartition(".")[0]) for base in owner.__mro__]
+    found = (getattr(package, name, None) for package in (*packages, models))
+    return next((each for each in found if isinstance(each, type)), None)
+
+
+def model_to_wire(model: Any) -> dict[str, Any]:
+    """One level of a model, in wire spelling, without its Nones. The encoder comes back for inner ones."""
+    keys = model.attribute_map
+    if fields := getattr(type(model), "model_fields", None):  # these include what a subclass has added
+        keys = {name: field.serialization_alias or field.alias or name for name, field in fields.items()}
+    values = {key: getattr(model, name) for name, key in keys.items()}
+    return {
+        key: _time_text(key, value) if isinstance(value, datetime) and value.tzinfo else value
+        for key, value in values.items()
+        if value is not None
+    }
+
+
+def _time_text(key: str, moment: datetime) -> str:
+    digits = "microseconds" if key in _MICRO_TIMES else "auto"
+    return moment.astimezone(UTC).isoformat(timespec=digits).replace("+00:00", "Z")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from informer._model.names import check_namespace, is_subdomain, path_segment, split_api_version
-from informer._model.official import is_built_in_group, kind_of_model
+from informer._model.official import has_models, kind_of_model
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,17 @@ class Resource:
         return f"{self.plural}.{self.group}" if self.group else self.plural
 
 
+class Subresource(NamedTuple):
+    """Such as a Pod's `status`. Its body may be of another kind: that of `eviction` is an Eviction."""
+
+    parent: Resource
+    name: str
+    group: str
+    version: str
+    kind: str
+    verbs: tuple[str, ...]
+
+
 ResourceLike: TypeAlias = str | Resource | type
 
 
@@ -62,6 +73,25 @@ def url_path(
     return "/".join(parts)
 
 
+# The order in which kubectl tries the readings of a spelling. A full name is the plural or the singular, a
+# prefix is the start of a group's name, and a kind counts apart only where it is not also the singular.
+_READINGS = (
+    ("full", "version and group"),
+    ("full", "version alone"),
+    ("short", "version and group"),
+    ("short", "version alone"),
+    ("short", "version and prefix"),
+    ("full", "group"),
+    ("full", "dot alone"),
+    ("short", "group"),
+    ("short", "prefix"),
+    ("full", "prefix"),
+    ("kind", "version and group"),
+    ("kind", "group"),
+)
+_ORDER = {reading: rank for rank, reading in enumerate(_READINGS)}
+
+
 @dataclass(frozen=True)
 class ResourceName:
     """What a caller wrote to name a kind. It may name none, or several, of those that a cluster has."""
@@ -69,6 +99,8 @@ class ResourceName:
     name: str
     qualifier: str | None = None  # a group, or a version and a group
     model_prefix: str | None = None  # set for a model class, whose name has only a hint of its group
+    # What `name` is. With "any" it is as typed for kubectl, and so is the qualifier, which may be cut short.
+    means: Literal["plural", "kind", "any"] = "plural"
 
     @classmethod
     def of(cls, resource: ResourceLike) -> ResourceName:
@@ -76,7 +108,7 @@ class ResourceName:
             return cls(resource.plural, f"{resource.version}.{resource.group}")
         if isinstance(resource, type):
             prefix, version, kind = kind_of_model(resource)
-            return cls(kind.lower(), version, prefix.lower())
+            return cls(kind, version, prefix.lower(), "kind")
         if not isinstance(resource, str):
             raise TypeError(
                 f"a resource is a name like 'pods', a model class or a Resource, not {type(resource)}"
@@ -87,32 +119,69 @@ class ResourceName:
                 "like 'pods', 'deployments.apps' or 'widgets.v1.example.com'"
             )
         name, dot, qualifier = resource.lower().partition(".")
-        return cls(name, qualifier if dot else None)
+        return cls(name, qualifier if dot else None, means="any")
 
     @classmethod
     def of_kind(cls, api_version: str, kind: str) -> ResourceName:
         group, version = split_api_version(api_version)
-        return cls(kind.lower(), f"{version}.{group}")
+        return cls(kind, f"{version}.{group}", means="kind")
 
     def rank(self, resource: Resource) -> int | None:
         """None if this does not name `resource`. Otherwise, the lower the better it does."""
-        if not self.is_in(resource.group, resource.version):
+        if self.means == "kind":
+            return self.rank_kind(resource.group, resource.version, resource.kind)
+        if self.means == "plural":
+            return (
+                0 if self.name == resource.plural and self.is_in(resource.group, resource.version) else None
+            )
+        if self.name in (resource.plural, resource.singular or resource.kind.lower()):
+            name = "full"
+        elif self.name in resource.short_names:
+            name = "short"
+        elif self.name == resource.kind.lower():
+            name = "kind"
+        else:
             return None
-        if self.name in (resource.plural, resource.singular, resource.kind.lower()):
+        places = self._places(resource.group, resource.version)
+        return min((_ORDER[name, place] for place in places if (name, place) in _ORDER), default=None)
+
+    def rank_kind(self, group: str, version: str, kind: str) -> int | None:
+        """As `rank`, for a body or a model class."""
+        if self.means != "kind" or self.name.lower() != kind.lower() or not self.is_in(group, version):
+            return None
+        if self.name == kind:
             return 0
-        return 1 if self.name in resource.short_names else None
+        # Two CRDs may differ only in case. A group with no dot has no CRDs, and kubectl takes lower case.
+        return 1 if "." not in group or self.name.islower() else None
 
     def is_in(self, group: str, version: str) -> bool:
+        """Whether the qualifier allows this group and version."""
         if self.model_prefix is not None:
-            in_group = is_built_in_group(group) and (group or "core").startswith(self.model_prefix)
-            return in_group and version == self.qualifier
-        return self.qualifier in (None, group, f"{version}.{group}") or (self.qualifier, "") == (
-            version,
-            group,
+            fits = version == self.qualifier and (group or "core").startswith(self.model_prefix)
+            return fits and has_models(group)
+        places = self._places(group, version)
+        return (
+            "version and group" in places or "group" in places or (self.means == "any" and "prefix" in places)
         )
 
+    def _places(self, group: str, version: str) -> list[str]:
+        """The ways in which the qualifier can be read as this group and version."""
+        if self.qualifier is None:
+            return ["group"]
+        first, dot, rest = self.qualifier.partition(".")
+        readings = {
+            "version and group": (first, rest) == (version, group),
+            "version alone": (first, dot, rest) == (version, ".", ""),
+            "version and prefix": first == version and bool(rest) and group.startswith(rest),
+            "group": self.qualifier == group,
+            "dot alone": self.qualifier == "",
+            "prefix": group.startswith(self.qualifier),
+        }
+        return [reading for reading, fits in readings.items() if fits]
+
     def fixes_version(self, resource: Resource) -> bool:
-        return self.qualifier not in (None, resource.group)
+        return self.qualifier is not None and not resource.group.startswith(self.qualifier)
 
     def __str__(self) -> str:
-        return f"{self.name}.{self.qualifier}".rstrip(".") if self.qualifier else self.name
+        name = self.name.lower()
+        return f"{name}.{self.qualifier}".rstrip(".") if self.qualifier else name

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 
 from informer._model import selectors
 from informer._model.names import check_namespace
-from informer._model.object import Object
+from informer._model.object import Object, group_kind
 from informer._model.selectors import FieldSelector, LabelSelector, Selector
 
 # The selectable fields of built-in kinds that are not spelled as their paths, or are not "" when absent.
 _PATHS = {
-    ("Pod", "spec.host"): "spec.nodeName",
-    ("Job", "status.successful"): "status.succeeded",
-    ("Event", "source"): "source.component",
+    ("", "Pod", "spec.host"): "spec.nodeName",
+    ("batch", "Job", "status.successful"): "status.succeeded",
+    ("", "Event", "source"): "source.component",
 }
 _WHEN_ABSENT = {
-    ("Pod", "spec.hostNetwork"): "false",
-    ("Node", "spec.unschedulable"): "false",
-    ("Job", "status.successful"): "0",
-    ("ReplicaSet", "status.replicas"): "0",
-    ("ReplicationController", "status.replicas"): "0",
+    ("", "Pod", "spec.hostNetwork"): "false",
+    ("", "Node", "spec.unschedulable"): "false",
+    ("batch", "Job", "status.successful"): "0",
+    ("apps", "ReplicaSet", "status.replicas"): "0",
+    ("", "ReplicationController", "status.replicas"): "0",
 }
 
 
@@ -57,7 +57,7 @@ class Selection:
 
 
 def _field_value(obj: Object, field: str) -> str:
-    value = obj.at(_PATHS.get((obj.kind, field), field))
+    value = obj.at(_PATHS.get((*group_kind(obj), field), field))
     if value is None:
-        return _WHEN_ABSENT.get((obj.kind, field), "")
+        return _WHEN_ABSENT.get((*group_kind(obj), field), "")
     return str(value).lower() if isinstance(value, bool) else str(value)

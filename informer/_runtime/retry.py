@@ -8,11 +8,12 @@ from typing import TypeVar
 import tenacity
 
 from informer._model.errors import ApiError, Unreachable
+from informer._runtime import clock
 from informer._runtime.cancellation import Cancellation
 
 T = TypeVar("T")
 
-_MAX_RETRY_AFTER = 10.0  # a call that blocks its caller gives up rather than wait longer
+_MAX_RETRY_AFTER = 10.0  # a call with no deadline gives up rather than block its caller for longer
 
 
 def _jittered(first: float, longest: float) -> Callable[[tenacity.RetryCallState], float]:
@@ -48,6 +49,37 @@ def is_passing(error: BaseException) -> bool:
     return isinstance(error, Unreachable)
 
 
+class Retries:
+    """Decides whether one call is made again, and after how long. It does no waiting itself.
+
+    `until` is a deadline on the clock. With one, the server's `Retry-After` is obeyed however long it is and
+    however often it comes, as long as the wait ends in time.
+    """
+
+    def __init__(
+        self,
+        when: Callable[[BaseException], bool],
+        tries: int,
+        backoff: Backoff,
+        until: float | None = None,
+    ) -> None:
+        self._when = when
+        self._tries_left = tries
+        self._backoff = backoff
+        self._until = until
+
+    def delay_after(self, error: BaseException) -> float | None:
+        """The seconds to wait before the next try, or None to give up."""
+        if not self._when(error):
+            return None
+        asked = retry_after(error)
+        delay = max(self._backoff.next(), asked)
+        if self._until is None or not asked:
+            self._tries_left -= 1
+        in_time = asked <= _MAX_RETRY_AFTER if self._until is None else clock.after(delay) < self._until
+        return delay if in_time and self._tries_left > 0 else None
+
+
 def with_retries(
     call: Callable[[], T],
     *,
@@ -56,18 +88,14 @@ def with_retries(
     first: float = 0.1,
     longest: float = 1.0,
     cancel: Cancellation | None = None,
+    until: float | None = None,
 ) -> T:
-    backoff = _jittered(first, longest)
-
-    def wait(state: tenacity.RetryCallState) -> float:
-        return max(backoff(state), retry_after(state.outcome.exception() if state.outcome else None))
-
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(
-            lambda error: when(error) and retry_after(error) <= _MAX_RETRY_AFTER
-        ),
-        stop=tenacity.stop_after_attempt(tries),
-        wait=wait,
-        sleep=lambda seconds: (cancel or Cancellation()).sleep(seconds),
-        reraise=True,
-    )(call)
+    retries = None
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            retries = retries or Retries(when, tries, Backoff(first, longest), until)
+            if (delay := retries.delay_after(error)) is None:
+                raise
+        (cancel or Cancellation()).sleep(delay)
