@@ -5,7 +5,6 @@ _lock guards _cache, and is never held during a request.
 
 from __future__ import annotations
 
-import threading
 from contextlib import suppress
 from typing import Any
 
@@ -32,12 +31,8 @@ _TIMEOUT = 10.0
 class Discovery:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._lock = threading.Lock()
+        self._lock = fork.lock()
         self._cache: TTLCache[None, RESTMapper] = TTLCache(1, _CACHE_SECONDS, lambda: clock.now())
-        fork.tell(self)
-
-    def after_fork(self) -> None:
-        self._lock = threading.Lock()  # a thread of the parent may have held it
 
     def resolve(
         self, spelling: ResourceName, cancel: Cancellation | None = None, *, wait: bool = True

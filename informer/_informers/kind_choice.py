@@ -48,6 +48,7 @@ class KindChoice:
             if not self.listed:
                 raise ValueError("`resources` is empty: list at least one kind, or pass EVERYTHING")
         self._excluded = _spellings("exclude", exclude)
+        self._left_out: set[Resource] = set()  # what those spellings named when `wanted` last looked
 
     def wanted(
         self, mapper: RESTMapper, crds: list[Object], taken: Mapping[ResourceName, Resource]
@@ -56,6 +57,7 @@ class KindChoice:
 
         A spelling keeps the kind that it has `taken`, even if one of the same name in another group comes.
         """
+        self._left_out = {kind for each in self._excluded for kind in mapper.best_matches(each)}
         if self.listed:
             found = [(each, kind) for each in self.listed if (kind := _find(mapper, each, taken.get(each)))]
         else:
@@ -72,7 +74,7 @@ class KindChoice:
         return {str(kind): (spelling, kind) for spelling, kind in found if not self.excludes(kind)}
 
     def excludes(self, resource: Resource) -> bool:
-        return any(each.rank(resource) is not None for each in self._excluded)
+        return resource in self._left_out
 
     def selects(self, crd: Object) -> bool:
         return self.crd_selector is None or self.crd_selector.matches(crd.labels)

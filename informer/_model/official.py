@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -54,13 +54,14 @@ def model_for(api_version: str, kind: str) -> type:
     group, version = split_api_version(api_version)
     name = f"{version.capitalize()}{kind}"
     prefix = (group or "core").partition(".")[0].capitalize()
-    found: type | None = getattr(models, prefix + name, None) or getattr(models, name, None)
-    if found is None or not has_models(group):
+    found = getattr(models, prefix + name, None) or getattr(models, name, None)
+    # A class with no `kind` is a part of some other object that happens to have this name.
+    if "kind" not in getattr(found, "attribute_map", ()) or not has_models(group):
         raise TypeError(
             f"the kubernetes package has no model for {kind} of {api_version}: "
             "pass to_model() a dataclass, msgspec Struct or pydantic model, or use to_dict()"
         )
-    return found
+    return cast(type, found)
 
 
 def build_model(cls: type, text: bytes) -> Any:
@@ -89,13 +90,12 @@ def _model_of(cls: Any, data: dict[str, Any]) -> Any:
 
 
 def _pydantic_model(cls: Any, values: dict[str, Any]) -> Any:
-    import pydantic
-
     try:
         return cls.model_validate(values)
-    except pydantic.ValidationError as error:
+    except ValueError as error:
+        faults = cast(Any, error).errors()  # it is pydantic's ValidationError
         # Nulls aside, a field that holds any JSON, such as a ControllerRevision's data, is typed a dict.
-        if not all(each["input"] is None or each["type"] == "dict_type" for each in error.errors()):
+        if not all(each["input"] is None or each["type"] == "dict_type" for each in faults):
             raise
     return cls.model_construct(**values)
 

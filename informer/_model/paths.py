@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
-import threading
 from typing import Any, TypeAlias, TypedDict
 
 import msgspec
-from cachetools import LRUCache
 
 from informer._model import rawjson
 
@@ -78,25 +77,24 @@ def _open(text: msgspec.Raw) -> Any:
     return rawjson.members(text) if first == b"{" else rawjson.elements(text) if first == b"[" else None
 
 
-_compiled: LRUCache[FieldPath, CompiledPath] = LRUCache(512)
-_compiled_lock = threading.Lock()  # guards _compiled
-
-
 def compile_path(path: FieldPath) -> CompiledPath:
     try:
-        with _compiled_lock:
-            return _compiled[path]
-    except (KeyError, TypeError):
-        pass
+        return _compile_cached(path)
+    except TypeError:
+        return _compile(path)  # what cannot be hashed gets the same message as any other wrong type
+
+
+def _compile(path: FieldPath) -> CompiledPath:
     steps = _parse(path) if isinstance(path, str) else path
     if not isinstance(steps, tuple) or not all(type(step) is int or isinstance(step, str) for step in steps):
         raise TypeError("a path is a string like 'spec.nodeName', or a tuple of keys and list positions")
     if not steps or not isinstance(steps[0], str) or steps[0] == _EACH or len(steps) > _MAX_STEPS:
         raise ValueError(f"a path starts with a field, such as 'spec', and has at most {_MAX_STEPS} steps")
-    compiled = CompiledPath(steps)
-    with _compiled_lock:
-        _compiled[path] = compiled
-    return compiled
+    return CompiledPath(steps)
+
+
+# This cache has no lock that a fork could leave held.
+_compile_cached = functools.lru_cache(maxsize=512)(_compile)
 
 
 def _parse(path: str) -> tuple[str | int, ...]:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
-
-from cachetools import LRUCache, cached
 
 from informer._model.names import is_label_value, is_qualified_name
 
@@ -109,7 +107,7 @@ def _requirement(key: object, operator: str, values: list[str]) -> LabelRequirem
     return LabelRequirement(key, operator, tuple(sorted(set(values))))
 
 
-@cached(LRUCache(256), lock=threading.Lock())  # the lock guards the cache
+@functools.lru_cache(maxsize=256)
 def _parse_labels(text: str) -> LabelSelector:
     terms: list[list[str]] = [[]]
     in_list = False

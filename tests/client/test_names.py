@@ -5,6 +5,8 @@ import contextlib
 import pytest
 
 from informer import Client, InformerFactory, Object, Resource, UnknownResource
+from informer._client.rest_mapper import RESTMapper
+from informer._informers.kind_choice import EVERYTHING, KindChoice
 from informer._model.selection import Selection
 from tests.support import scripted
 from tests.support.objects import Widgets
@@ -97,3 +99,18 @@ def test_a_groups_prefix_names_the_same_informer_and_fixes_no_version(real_clust
     with InformerFactory(real_cluster.client) as factory:
         assert factory.informer("roles.rbac") is factory.informer("roles")
         assert factory.informer("sc.storage") is factory.informer("storageclasses.storage.k8s.io")
+
+
+@pytest.mark.parametrize(
+    ("excluded", "left"),
+    [("services.", ["a.io", "a.io.au"]), ("services.a.io", ["", "a.io.au"]), ("services.a", [""])],
+)
+def test_an_exclusion_reaches_other_groups_only_if_it_names_none_exactly(excluded, left):
+    kinds = [
+        Resource(group, "v1", "services", "Service", verbs=("list", "watch"))
+        for group in ("", "a.io", "a.io.au")
+    ]
+
+    wanted = KindChoice(EVERYTHING, None, [excluded]).wanted(RESTMapper(0, kinds), [], {})
+
+    assert [kind.group for _, kind in wanted.values()] == left

@@ -61,6 +61,12 @@ def minimal(resource, namespace):
     return {"apiVersion": resource.api_version, "kind": resource.kind, **body}
 
 
+def is_newer_than_the_package(resource):
+    """Such kinds have no model. Before version 34, the package's V1ResourceClaim is a part of a Pod."""
+    newer = resource.group == "resource.k8s.io" or resource.kind == "VolumeAttributesClass"
+    return newer and not hasattr(official, "ResourceV1Api")
+
+
 def models_of(obj):
     """From the kubernetes package, and from one whose models are of the older, plain style."""
     model = obj.to_model()
@@ -79,6 +85,10 @@ def test_the_sweep_has_every_kind_that_the_server_stores(built_in):
 def test_a_minimal_object_becomes_a_model_that_changes_nothing(client, ns, built_in, name):
     versions = [each for each in built_in if str(each) == name]
     created = client.create(minimal(versions[0], ns))
+    if is_newer_than_the_package(versions[0]):
+        with pytest.raises(TypeError, match="no model"):
+            created.to_model()
+        return
     models_of(created)
 
     def is_unchanged(resource):
@@ -104,7 +114,7 @@ def test_what_the_server_makes_for_itself_becomes_a_model(client, ns, built_in):
         body = minimal(resource, ns)
         client.create({**body, "metadata": {"generateName": "e-", "namespace": ns}})
     for resource in built_in:
-        if "watch" in resource.verbs:
+        if "watch" in resource.verbs and not is_newer_than_the_package(resource):
             for obj in client.list(resource, ns)[:20]:
                 assert all(model.metadata.uid == obj.uid for model in models_of(obj))
 
