@@ -105,12 +105,16 @@ def api_client_login(api_client: Any) -> Login:
         source = ServiceAccountSource(token_file, configuration)
         return Login(api_client, _namespace_beside(token_file), configuration, Keeper(source))
 
-    if not theirs.verify_ssl and theirs.ssl_ca_cert:
-        _warn_of_no_verification(theirs)
     context, fixed = context_behind(theirs)
     if hook is None and theirs.cert_file and not theirs.api_key:
         context, fixed = _context_with_certificate(theirs)
     if context is not None:
+        if (
+            context.cluster.value.get("insecure-skip-tls-verify")
+            and not theirs.verify_ssl
+            and theirs.ssl_ca_cert
+        ):
+            _warn_of_no_verification(theirs)
         if not configuration.proxy and (proxy_url := context.cluster.value.get("proxy-url")):
             set_proxy(configuration, proxy_url)
         try:
