@@ -17,7 +17,13 @@ from informer._auth.kubeconfig import Context, Entry, Kubeconfig, default_paths,
 from informer._auth.official_client import official_client, plain_client
 from informer._auth.package_loaders import TLS_FILES, context_behind, token_file_behind
 from informer._auth.proxy import set_proxy
-from informer._auth.sources import ConfigurationSource, KubeconfigSource, ServiceAccountSource, load_settings
+from informer._auth.sources import (
+    ConfigurationSource,
+    KubeconfigSource,
+    ServiceAccountSource,
+    has_login_before_plugin,
+    load_settings,
+)
 from informer._model.errors import ConfigError
 from informer._runtime.log import log
 
@@ -74,7 +80,11 @@ def kubeconfig_login(path: str | os.PathLike[str] | None, context: str | None) -
     set_proxy(configuration, cluster.get("proxy-url"))
     if not configuration.verify_ssl:
         _warn_of_no_verification(configuration)
-    login = _own_login(configuration, chosen.namespace, Keeper(KubeconfigSource(chosen)))
+    keeper = for_api_client = Keeper(KubeconfigSource(chosen))
+    if has_login_before_plugin(chosen.user, configuration):
+        # We never see the replies to the official API classes, so they could not fall back to the plugin.
+        for_api_client = Keeper(KubeconfigSource(chosen, plugin_first=True))
+    login = _own_login(configuration, chosen.namespace, keeper, for_api_client)
     login.compression = not cluster.get("disable-compression")
     login.impersonation = _impersonation(chosen.user)
     login.api_client.default_headers.update(login.impersonation)
@@ -182,11 +192,11 @@ def _in_cluster_login(namespace: str = "") -> Login:
     set_proxy(configuration, None)
     token_file = incluster_config.SERVICE_TOKEN_FILENAME
     keeper = Keeper(ServiceAccountSource(token_file, configuration))
-    return _own_login(configuration, namespace or _namespace_beside(token_file), keeper)
+    return _own_login(configuration, namespace or _namespace_beside(token_file), keeper, keeper)
 
 
-def _own_login(configuration: Any, namespace: str, keeper: Keeper) -> Login:
-    login = Login(official_client(configuration, keeper), namespace, configuration, keeper)
+def _own_login(configuration: Any, namespace: str, keeper: Keeper, for_api_client: Keeper) -> Login:
+    login = Login(official_client(configuration, for_api_client), namespace, configuration, keeper)
     # So that a Client made from this ApiClient, or from a copy of its Configuration, finds this Login.
     login.api_client.configuration.refresh_api_key_hook.login = login
     return login

@@ -68,9 +68,13 @@ class KubeconfigSource(CredentialSource):
     """One cluster and one user, followed by name in their files, whatever becomes of the contexts.
 
     `fixed` holds attributes of the Configuration that the user set by hand, and that must not follow.
+    With `plugin_first`, a plugin outranks a certificate or password, as in the kubernetes package.
     """
 
-    def __init__(self, context: Context, fixed: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, context: Context, fixed: dict[str, Any] | None = None, *, plugin_first: bool = False
+    ) -> None:
+        self._plugin_first = plugin_first
         self._cluster, self._user = context.cluster, context.user
         self._server = plain_url(self._cluster.settings()["server"])
         self._fixed = fixed or {}
@@ -88,7 +92,7 @@ class KubeconfigSource(CredentialSource):
         loaded = load_settings(self._cluster, self._user)
         for name, value in self._fixed.items():
             setattr(loaded, name, value)
-        has_fallback = self._has_login_before_plugin(loaded)
+        has_fallback = not self._plugin_first and has_login_before_plugin(self._user, loaded)
         if has_fallback and refused:
             if not self._first_choice_refused:
                 log.warning(
@@ -119,12 +123,6 @@ class KubeconfigSource(CredentialSource):
     def abandon(self) -> None:
         if self._plugin is not None:
             self._plugin.abandon()
-
-    def _has_login_before_plugin(self, loaded: Any) -> bool:
-        """client-go runs no plugin for a user who has a certificate or a password."""
-        user = self._user.settings()
-        uses_plugin = "exec" in user and not user.keys() & {"token", "tokenFile"} and not self._provider()
-        return uses_plugin and bool(loaded.cert_file or "username" in user)
 
     def _reread(self) -> None:
         cluster, user = self._cluster.reread(), self._user.reread()
@@ -207,6 +205,14 @@ class KubeconfigSource(CredentialSource):
             if isinstance(item, dict) and item.get("name") == "client.authentication.k8s.io/exec":
                 info["config"] = item.get("extension")
         return info
+
+
+def has_login_before_plugin(user: Entry, configuration: Any) -> bool:
+    """client-go runs no plugin for a user who has a certificate or a password."""
+    settings = user.settings()
+    if "exec" not in settings or settings.keys() & {"token", "tokenFile"} or settings.get("auth-provider"):
+        return False
+    return bool(configuration.cert_file or "username" in settings)
 
 
 def load_settings(cluster: Entry, user: Entry) -> Any:

@@ -12,9 +12,11 @@ from datetime import datetime
 import psutil
 import pytest
 import trustme
+from kubernetes.client import CoreApi
 
 from informer import Client
 from informer._auth import plugin as plugin_module
+from informer._auth.login import kubeconfig_login
 from informer._client import discovery
 from informer._model.errors import ConfigError, Forbidden
 from informer._runtime.cancellation import Cancellation, Cancelled
@@ -66,8 +68,8 @@ def test_a_slow_login_does_not_use_up_a_streams_time(serve, kubeconfig, plugin, 
     plugin.hold.touch()
 
     with ThreadPoolExecutor() as pool:
-        pool.submit(outlast, plugin, 0.6)
-        with transport.stream("/x", timeout=0.5) as pieces:
+        pool.submit(outlast, plugin, 1.1)
+        with transport.stream("/x", timeout=1) as pieces:
             assert list(pieces) == [b"ok"]
 
 
@@ -198,6 +200,17 @@ def test_a_403_brings_the_plugin_only_if_the_certificate_was_ignored(
         assert not plugin.runs
     else:
         assert transport.request("GET", "/x") == b"ok"
+
+
+def test_the_official_api_is_not_locked_out_by_a_stale_certificate_beside_a_plugin(
+    serve, kubeconfig, plugin, ca
+):
+    server = serve(accepting(TOKEN), ca=ca)
+    login = kubeconfig_login(
+        kubeconfig(server.url, plugin.user | inline_certificate(ca.issue_cert("ann")), ca=ca), None
+    )
+
+    assert CoreApi(login.api_client).get_api_versions(_preload_content=False).read() == b"ok"
 
 
 def test_null_in_a_plugins_variables_or_arguments_is_an_empty_string(serve, kubeconfig, plugin):

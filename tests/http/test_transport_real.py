@@ -1,6 +1,7 @@
 """The transport against a real API server."""
 
 import base64
+import contextlib
 import json
 from datetime import datetime
 
@@ -11,7 +12,7 @@ from informer._auth.login import default_login, kubeconfig_login
 from informer._http.transport import Transport
 from informer._model.errors import AlreadyExists, ApiError, Forbidden, NotFound
 from informer._runtime.cancellation import Cancellation, Cancelled
-from tests.support.scripted import document, replace, transport_for
+from tests.support.scripted import Call, Server, SocksProxy, document, replace, transport_for
 
 VALUE = base64.b64encode(b"hunter2-hunter2").decode()
 REVIEWS = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
@@ -127,3 +128,20 @@ def test_a_client_certificate_that_the_server_refuses_is_replaced(own_cluster, p
     official = client.AuthenticationV1Api(transport._login.api_client).create_self_subject_review({})
 
     assert (who["username"], official.status.user_info.username, len(plugin.runs)) == ("bob", "bob", 2)
+
+
+@pytest.mark.parametrize("scheme", ["http", "socks5"])
+def test_a_real_server_is_reached_through_a_proxy(real_cluster, kubeconfig, scheme):
+    with contextlib.closing(Server(Call.tunnel) if scheme == "http" else SocksProxy()) as proxy:
+        cluster = {
+            "certificate-authority": str(real_cluster._ca_file),
+            "proxy-url": f"{scheme}://ann:pw@127.0.0.1:{proxy.port}",
+        }
+        transport = transport_for(
+            kubeconfig(real_cluster.url, {"token": real_cluster._token}, cluster=cluster)
+        )
+
+        replies = [transport.request("GET", "/api/v1/namespaces/default") for _ in range(2)]
+
+    assert [json.loads(reply)["kind"] for reply in replies] == ["Namespace"] * 2
+    assert len(proxy.calls) == 1
