@@ -54,7 +54,7 @@ def on_both(scenario):
 
 
 def _differences(fake, real, place):
-    if isinstance(fake, dict) and isinstance(real, dict):
+    if isinstance(fake, dict) and isinstance(real, dict) and fake.get("code") == real.get("code"):
         for key in sorted({*fake, *real}):
             yield from _differences(fake.get(key, "absent"), real.get(key, "absent"), f"{place} .{key}")
     elif isinstance(fake, list) and isinstance(real, list) and len(fake) == len(real):

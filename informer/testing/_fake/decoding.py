@@ -1,4 +1,4 @@
-"""From a request's body to an object in stored form, as the real server's typed decoding does it."""
+"""From a request's body to an object in working form, as the real server's typed decoding does it."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from informer.testing._fake.conversion import to_stored
+from informer.testing._fake.conversion import from_sent
 from informer.testing._fake.documents import Document, without
 from informer.testing._fake.kinds import DEFINITIONS, NAMESPACES, Kind
 from informer.testing._fake.schema import conform
 from informer.testing._fake.status import Failure, bad_value, invalid
 
 _STRING_MAPS = ("labels", "annotations", "matchLabels", "nodeSelector", "data", "binaryData", "stringData")
-_MICRO_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}(Z|[+-]\d\d:\d\d)")
+_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?P<fraction>\.\d+)?(Z|[+-]\d\d:\d\d)")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]*={0,2}")
 
 
 class Undecodable(Failure):
@@ -114,7 +115,7 @@ class _DefinitionSpec(TypedDict, total=False):
 _KNOWN_METADATA = {*_Metadata.__annotations__, "managedFields", "selfLink"}
 
 
-def decode(kind: Kind, body: Document, unknown: list[str]) -> Document:
+def decode(kind: Kind, body: Document, unknown: list[str], *, applied: bool = False) -> Document:
     """Fields that are dropped because the kind does not have them join `unknown`."""
     _check_type(kind, body)
     metadata = _typed(kind, _as_go_reads(body.get("metadata") or {}), _Metadata)
@@ -122,9 +123,9 @@ def decode(kind: Kind, body: Document, unknown: list[str]) -> Document:
         del metadata["resourceVersion"]
     unknown += [f"metadata.{key}" for key in body.get("metadata") or () if key not in _KNOWN_METADATA]
     metadata = {key: value for key, value in metadata.items() if value not in ("", {}, [])}
-    content = without(to_stored(kind, body), "metadata")
+    content = without(from_sent(kind, body), "metadata")
     if kind.schema is not None:
-        return {"metadata": metadata, **conform(kind.schema, content, unknown)}
+        return {"metadata": metadata, **conform(kind.schema, content, unknown, keep_nulls=applied)}
 
     unknown += [key for key in content if key not in kind.fields]
     content = {key: content[key] for key in kind.fields if content.get(key) not in (None, {}, [])}
@@ -133,7 +134,10 @@ def decode(kind: Kind, body: Document, unknown: list[str]) -> Document:
     for key in ("spec", "status"):
         if key in kind.fields:
             content[key] = _typed(kind, content.get(key, {}), Document)
-    _typed(kind, content.get("status", {}), _Status)
+    if conditions := _typed(kind, content.get("status", {}), _Status).get("conditions"):
+        content["status"] = {**content["status"], "conditions": conditions}
+        for condition in conditions:
+            _times(kind, condition, *(key for key in condition if key.endswith("Time")))
     obj = {"metadata": metadata, **content}
     if finish := _FINISH.get(kind.table):
         finish(kind, obj)
@@ -182,37 +186,45 @@ def _typed(kind: Kind, value: Any, type_: Any) -> Document:
 
 def _data(kind: Kind, obj: Document) -> None:
     _typed(kind, obj, _Data)
-    for key, value in obj.get("data" if kind.kind == "Secret" else "binaryData", {}).items():
-        try:
-            base64.b64decode(value.replace("\n", "").replace("\r", ""), validate=True)
-        except ValueError:
-            raise Undecodable(kind, f'illegal base64 data under the key "{key}"') from None
+    encoded = obj.get("data" if kind.kind == "Secret" else "binaryData", {})
+    for key, value in encoded.items():
+        value = value.replace("\n", "").replace("\r", "")
+        if len(value) % 4 or not _BASE64.fullmatch(value):
+            raise Undecodable(kind, f'illegal base64 data under the key "{key}"')
+        encoded[key] = base64.b64encode(base64.b64decode(value)).decode()  # the server keeps only the bytes
     if kind.kind == "Secret":
         for key, text in obj.pop("stringData", {}).items():
             obj.setdefault("data", {})[key] = base64.b64encode(text.encode()).decode()
         obj["type"] = obj.get("type") or "Opaque"
 
 
-def _micro_times(kind: Kind, holder: Document, *keys: str) -> None:
+def _times(kind: Kind, holder: Document, *keys: str, micro: bool = False) -> None:
+    """Rewrite them in UTC. A Time drops its fraction; a MicroTime must come with exactly six digits."""
     for key in keys:
         if (text := holder.get(key)) is None:
             continue
         try:
-            if not isinstance(text, str) or not _MICRO_TIME.fullmatch(text):
+            found = _TIME.fullmatch(text)
+            if not found or (micro and len(found["fraction"] or "") != 7):
                 raise ValueError
-            holder[key] = datetime.fromisoformat(text).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        except (ValueError, OverflowError):
-            raise Undecodable(kind, f"{key} must be a time with six fraction digits and a zone") from None
+            moment = datetime.fromisoformat(text).astimezone(UTC).replace(tzinfo=None)
+        except (TypeError, ValueError, OverflowError):
+            digits = "six fraction digits and " if micro else ""
+            raise Undecodable(kind, f"{key} must be an RFC 3339 time with {digits}a zone") from None
+        holder[key] = moment.isoformat(timespec="microseconds" if micro else "seconds") + "Z"
 
 
 def _lease(kind: Kind, obj: Document) -> None:
     obj["spec"] = _typed(kind, obj["spec"], _LeaseSpec)
-    _micro_times(kind, obj["spec"], "acquireTime", "renewTime")
+    _times(kind, obj["spec"], "acquireTime", "renewTime", micro=True)
 
 
 def _event(kind: Kind, obj: Document) -> None:
-    _micro_times(kind, obj, "eventTime")
-    _micro_times(kind, _typed(kind, obj.get("series", {}), Document), "lastObservedTime")
+    _times(kind, obj, "firstTimestamp", "lastTimestamp")
+    _times(kind, obj, "eventTime", micro=True)
+    if "series" in obj:
+        obj["series"] = _typed(kind, obj["series"], Document)
+        _times(kind, obj["series"], "lastObservedTime", micro=True)
     for key in ("involvedObject", "source"):
         obj[key] = _typed(kind, obj.get(key, {}), Document)
     for key in ("firstTimestamp", "lastTimestamp", "eventTime"):

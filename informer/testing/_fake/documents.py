@@ -51,14 +51,6 @@ def carry(source: Document, target: Document, *keys: str) -> None:
             target.pop(key, None)
 
 
-def drop_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: drop_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [drop_nulls(item) for item in value]
-    return value
-
-
 def timestamp(seconds_later: float = 0, *, than: str | None = None) -> str:
     start = datetime.fromisoformat(than) if than else datetime.now(UTC)
     return (start + timedelta(seconds=seconds_later)).strftime("%Y-%m-%dT%H:%M:%SZ")

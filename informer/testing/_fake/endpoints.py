@@ -6,13 +6,13 @@ from informer.testing._fake import ownership, writes
 from informer.testing._fake.conversion import to_served
 from informer.testing._fake.decoding import Undecodable, decode
 from informer.testing._fake.deletion import DeleteOptions, delete, delete_options
-from informer.testing._fake.documents import Document, dig, drop_nulls, with_metadata, without
+from informer.testing._fake.documents import Document, dig, with_metadata, without
 from informer.testing._fake.kinds import DEFINITIONS, Kind
 from informer.testing._fake.listing import as_list, list_objects, require_reached
 from informer.testing._fake.messages import ApiReply, ApiRequest
 from informer.testing._fake.patching import APPLY, patch_types, patched
 from informer.testing._fake.query import flag, requested_version
-from informer.testing._fake.schema import UNCHECKED_RULES, has_unchecked_rules
+from informer.testing._fake.schema import UNCHECKED_RULES, has_unchecked_rules, misfits
 from informer.testing._fake.selection import SelectionPredicate
 from informer.testing._fake.status import (
     Failure,
@@ -26,6 +26,7 @@ from informer.testing._fake.status import (
     not_found,
     not_one_of,
     required,
+    too_long,
 )
 from informer.testing._fake.storage import Store
 from informer.testing._fake.watch import Watch
@@ -112,14 +113,9 @@ class ResourceHandler:
 
     def _apply(self) -> ApiReply:
         kind, subresource, old = self._kind, self._request.subresource, self._find()
-        wanted = self._request.decoded()
-        if not isinstance(wanted, dict) or not isinstance(wanted.get("metadata", {}), dict):
-            raise Failure(400, "an apply patch must be an object")
-        if (wanted.get("apiVersion"), wanted.get("kind")) != (kind.api_version, kind.kind):
-            raise Failure(400, f"an apply patch must have apiVersion {kind.api_version} and kind {kind.kind}")
         if old is None and subresource:
             raise not_found(kind, self._request.name)
-        wanted = {**wanted, "metadata": drop_nulls(wanted.get("metadata", {}))}
+        wanted = self._applied()
         if subresource:
             wanted = {
                 key: wanted[key] for key in ("apiVersion", "kind", "metadata", "status") if key in wanted
@@ -127,13 +123,10 @@ class ResourceHandler:
         elif kind.has_status:
             wanted = without(wanted, "status")
 
+        manager = f"{self._query['fieldManager']}/{subresource}"
+        before = self._managers.get(dig(old, "metadata", "uid"))
         body, managers = ownership.apply(
-            kind,
-            old and to_served(kind, old),
-            self._managers.get(dig(old, "metadata", "uid")),
-            wanted,
-            f"{self._query['fieldManager']}/{subresource}",
-            force=flag(self._query, "force"),
+            kind, old and to_served(kind, old), before, wanted, manager, force=flag(self._query, "force")
         )
         new = self._decode(body, applied=True)
         if old is None:
@@ -142,8 +135,30 @@ class ResourceHandler:
         else:
             obj = self._update(old, new)
         if not self._dry_run and self._find() is not None:
+            if obj is old and ownership.differ(before, managers, manager):
+                obj = self._store.put(kind, obj)  # on the real server, its managedFields have changed
             self._managers[obj["metadata"]["uid"]] = managers
         return self._reply(200 if old else 201, obj)
+
+    def _applied(self) -> Document:
+        """The body of an apply. The real server takes the blame for one that does not fit the kind."""
+        kind, wanted, unknown = self._kind, self._request.decoded(), list[str]()
+        if not isinstance(wanted, dict) or not isinstance(wanted.get("metadata") or {}, dict):
+            raise Failure(400, "an apply patch must be an object")
+        if (wanted.get("apiVersion"), wanted.get("kind")) != (kind.api_version, kind.kind):
+            raise Failure(400, f"an apply patch must have apiVersion {kind.api_version} and kind {kind.kind}")
+        wanted["metadata"] = wanted.get("metadata") or {}
+        if wanted["metadata"].get("managedFields") is not None:
+            raise Failure(400, "metadata.managedFields must be nil")
+        try:
+            decode(kind, wanted, unknown)
+        except Undecodable as error:
+            raise Failure(500, str(error), reason="") from None
+        if unknown:
+            raise Failure(500, f".{unknown[0]}: field not declared in schema", reason="")
+        if misfit := next(misfits(kind.schema or {}, wanted), None):
+            raise Failure(500, f".{misfit}: not of the type that the schema declares", reason="")
+        return wanted
 
     def _create(self, obj: Document) -> Document:
         created = writes.create(self._store, self._kind, obj, dry_run=self._dry_run)
@@ -179,11 +194,9 @@ class ResourceHandler:
     def _decode(self, body: Document, *, applied: bool = False) -> Document:
         request = self._request
         unknown: list[str] = []
-        obj = decode(self._kind, body, unknown)
+        obj = decode(self._kind, body, unknown, applied=applied)
         complaints = [f'unknown field "{field}"' for field in unknown]
         strictness = self._query.get("fieldValidation")
-        if unknown and applied:
-            raise Failure(500, f".{unknown[0]}: field not declared in schema", reason="")
         if unknown and strictness == "Strict":
             raise Undecodable(self._kind, f"strict decoding error: {', '.join(complaints)}")
         if strictness != "Ignore":
@@ -213,6 +226,10 @@ class ResourceHandler:
                 causes.append(required("fieldManager", "is required for apply patch"))
         elif options == "PatchOptions" and "force" in query:
             causes.append(not_allowed("force", "may not be specified for non-apply patch"))
+        if len(query.get("fieldManager", "").encode()) > 128:
+            causes.append(too_long("fieldManager", 128))
+        if not query.get("fieldManager", "").isprintable():
+            causes.append(bad_value("fieldManager", "must hold only printable characters"))
         if query.get("dryRun", "All") != "All":
             causes.append(not_one_of("dryRun", ["All"]))
         if query.get("fieldValidation", "") not in (choices := ("", "Ignore", "Strict", "Warn")):

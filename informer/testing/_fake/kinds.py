@@ -35,6 +35,8 @@ class Kind:
     custom: bool = False
     terminating: bool = False  # its CRD is being deleted
     schema: Document | None = None
+    storage_version: str = ""  # the apiVersion at which a custom object is stored
+    schemas: Mapping[str, Document] = field(default_factory=dict)  # those of all its versions, by apiVersion
     stored_as: str = ""  # another resource that holds the same objects
 
     @property
@@ -231,6 +233,8 @@ def is_lacking(api_version: str, plural: str) -> bool:
 def kinds_defined_by(crd: Document) -> list[Kind]:
     """One Kind for each version of a CRD, served or not."""
     spec, names = crd["spec"], crd["spec"]["names"]
+    versions = {f"{spec['group']}/{version['name']}": version for version in spec["versions"]}
+    schemas = {name: version["schema"]["openAPIV3Schema"] for name, version in versions.items()}
     return [
         Kind(
             spec["group"],
@@ -250,7 +254,9 @@ def kinds_defined_by(crd: Document) -> list[Kind]:
             put_needs_version=True,
             custom=True,
             terminating="deletionTimestamp" in crd["metadata"],
-            schema=version["schema"]["openAPIV3Schema"],
+            schema=schemas[api_version],
+            storage_version=next(name for name in versions if versions[name]["storage"]),
+            schemas=schemas,
         )
-        for version in spec["versions"]
+        for api_version, version in versions.items()
     ]

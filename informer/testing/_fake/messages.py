@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-import msgspec
-
-from informer.testing._fake.documents import Document, clone
+from informer.testing._fake.bodies import from_json, from_yaml
+from informer.testing._fake.documents import Document
 from informer.testing._fake.query import flag
 from informer.testing._fake.status import Failure, cannot_imitate
 from informer.testing._fake.watch import Watch
@@ -49,13 +48,7 @@ class ApiRequest:
         return _WRITE_VERBS.get(self.method, self.method.lower())
 
     def decoded(self) -> Any:
-        """The body as JSON, or as YAML where its type allows that."""
-        try:
-            return msgspec.json.decode(self.body)
-        except ValueError as error:
-            if not self.content_type.endswith("yaml"):
-                raise Failure(400, f"the body is not valid JSON: {error}") from None
-        return _from_yaml(self.body)
+        return from_yaml(self.body) if self.content_type.endswith("yaml") else from_json(self.body)
 
     def document(self) -> Document:
         """The body of a request that is no patch."""
@@ -90,13 +83,3 @@ class ApiReply:
     body: Document | bytes | Watch = field(repr=False)
     content_type: str = "application/json"
     headers: tuple[tuple[str, str], ...] = ()
-
-
-def _from_yaml(body: bytes) -> Any:
-    import yaml  # comes with the kubernetes package; few requests need it
-
-    try:
-        return clone(yaml.safe_load(body))
-    except (yaml.YAMLError, TypeError, ValueError):
-        # The parser's own message would quote the body, which may be a Secret.
-        raise Failure(400, "the body is not valid YAML") from None

@@ -1,9 +1,10 @@
-"""What a CRD's schema does to its objects: pruning, defaults and validation. CEL and formats are not run."""
+"""What a CRD's schema does to its objects: pruning, defaults and validation. CEL is not run."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from datetime import date
 from typing import Any
 
 from informer.testing._fake.documents import Document, clone
@@ -20,6 +21,10 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "integer": (int,),
     "number": (int, float),
 }
+_DATE_TIME = re.compile(
+    r"(\d{4}-\d\d-\d\d)T([01]\d|2[0-3])(:[0-5]\d){2}(.\d+)?(Z|[+-]\d\d:\d\d)", re.I | re.A
+)
+_FINAL_ANCHOR = re.compile(r"(?<!\\)\$(?=\)*(\||\Z))")
 _SIZES: dict[type, tuple[str, str, str]] = {
     str: ("minLength", "maxLength", "FieldValueTooLong"),
     list: ("minItems", "maxItems", "FieldValueTooMany"),
@@ -34,32 +39,58 @@ def child_schema(schema: Document, key: str) -> Document | None:
     return found if isinstance(found, dict) else None
 
 
-def conform(schema: Document, value: Any, unknown: list[str], path: str = "") -> Any:
-    """The value with its defaults, and without the fields that the schema lacks, which join `unknown`."""
-    if isinstance(value, list):
-        items = schema.get("items", _ANYTHING)
-        return [conform(items, item, unknown, f"{path}[{i}]") for i, item in enumerate(value)]
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**63:
-        return int(value)
-    if not isinstance(value, dict):
-        return value
-    is_resource = not path or schema.get("x-kubernetes-embedded-resource")
-    result = {}
-    for key, item in value.items():
-        child = child_schema(schema, key)
-        if is_resource and key in ("apiVersion", "kind", "metadata"):
-            result[key] = item
-        elif child is not None:
-            if item is not None or child.get("nullable"):
-                result[key] = conform(child, item, unknown, _join(path, key))
-        elif schema.get("x-kubernetes-preserve-unknown-fields"):
-            result[key] = conform(_ANYTHING, item, unknown, _join(path, key))
-        else:
-            unknown.append(_join(path, key))
-    for key, child in schema.get("properties", {}).items():
-        if key not in result and "default" in child:
-            result[key] = conform(child, clone(child["default"]), [], _join(path, key))
-    return result
+def conform(
+    schema: Document, value: Any, unknown: list[str], *, defaults: bool = True, keep_nulls: bool = False
+) -> Any:
+    """The value with its defaults, and without the fields that the schema lacks, which join `unknown`.
+
+    A null that the schema does not allow counts as absent. Only an apply keeps it, and is then refused.
+    """
+
+    def walk(schema: Document, value: Any, path: str) -> Any:
+        if value is None and defaults and not schema.get("nullable"):
+            value = clone(schema.get("default"))
+        if isinstance(value, list):
+            return [
+                walk(schema.get("items", _ANYTHING), item, f"{path}[{i}]") for i, item in enumerate(value)
+            ]
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**63:
+            return int(value)
+        if not isinstance(value, dict):
+            return value
+        is_resource = not path or schema.get("x-kubernetes-embedded-resource")
+        result = {}
+        for key, item in value.items():
+            child = child_schema(schema, key)
+            if is_resource and key in ("apiVersion", "kind", "metadata"):
+                result[key] = item
+            elif child is not None:
+                item = walk(child, item, _join(path, key))
+                if item is not None or child.get("nullable") or keep_nulls:
+                    result[key] = item
+            elif schema.get("x-kubernetes-preserve-unknown-fields"):
+                result[key] = walk(_ANYTHING, item, _join(path, key))
+            else:
+                unknown.append(_join(path, key))
+        for key, child in schema.get("properties", {}).items():
+            if defaults and key not in result and "default" in child:
+                result[key] = walk(child, clone(child["default"]), _join(path, key))
+        return result
+
+    return walk(schema, value, "")
+
+
+def misfits(schema: Document, value: Any, path: str = "") -> Iterator[str]:
+    """The places where a value is of the wrong sort altogether, so that an apply cannot even merge it."""
+    expected = "number" if schema.get("type") == "integer" else schema.get("type", "")
+    if value is not None and expected in _TYPES and type(value) not in _TYPES[expected]:
+        yield path
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from misfits(child_schema(schema, key) or {}, item, _join(path, key))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from misfits(schema.get("items", {}), item, f"{path}[{index}]")
 
 
 def violations(schema: Document, value: Any, old: Any = None, path: str = "") -> Iterator[StatusCause]:
@@ -73,6 +104,8 @@ def violations(schema: Document, value: Any, old: Any = None, path: str = "") ->
             "FieldValueTypeInvalid", path, f"Invalid value: {path} in body must be of type {expected}"
         )
         return
+    if schema.get("format") == "date-time" and isinstance(value, str) and not _is_date_time(value):
+        yield StatusCause("FieldValueTypeInvalid", path, f"Invalid value: {path} in body must be a date-time")
     if "enum" in schema and value not in schema["enum"]:
         yield not_one_of(path, schema["enum"])
     yield from _bounds(schema, value, path)
@@ -110,6 +143,13 @@ def has_unchecked_rules(part: Any) -> bool:
     return isinstance(part, list) and any(map(has_unchecked_rules, part))
 
 
+def _is_date_time(text: str) -> bool:
+    try:
+        return bool((found := _DATE_TIME.fullmatch(text)) and date.fromisoformat(found[1]))
+    except ValueError:
+        return False
+
+
 def _bounds(schema: Document, value: Any, path: str) -> Iterator[StatusCause]:
     if type(value) in _SIZES:
         least, most, reason = _SIZES[type(value)]
@@ -119,7 +159,9 @@ def _bounds(schema: Document, value: Any, path: str) -> Iterator[StatusCause]:
             yield StatusCause(reason, path, f"{path} in body is above its {most} of {schema[most]}")
     if isinstance(value, str) and "pattern" in schema:
         try:
-            matches = re.search(schema["pattern"], value) is not None
+            # In Go, $ does not match before a last line break, and \w and \d know only ASCII.
+            pattern = _FINAL_ANCHOR.sub(r"\\Z", schema["pattern"])
+            matches = re.search(pattern, value, re.ASCII) is not None
         except re.error:  # syntax that only Go has, such as \p{L}
             matches = True
         if not matches:

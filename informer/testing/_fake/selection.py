@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from informer._model.selectors import field_selector, label_selector
+from informer.testing._fake.conversion import from_stored
 from informer.testing._fake.documents import Document, dig
 from informer.testing._fake.kinds import Kind
 from informer.testing._fake.status import Failure
@@ -51,6 +52,8 @@ class SelectionPredicate:
         )
 
     def _value(self, obj: Document, field: str) -> str:
+        if not field.startswith("metadata."):
+            obj = from_stored(self._kind, obj)
         value = dig(obj, *self._paths[field].split("."))
         if value is None:
             if self._kind.custom:

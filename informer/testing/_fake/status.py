@@ -81,6 +81,10 @@ def not_allowed(field: str, why: str) -> StatusCause:
     return StatusCause("FieldValueForbidden", field, f"Forbidden: {why}")
 
 
+def too_long(field: str, limit: int) -> StatusCause:
+    return StatusCause("FieldValueTooLong", field, f"Too long: may not be more than {limit} bytes")
+
+
 def not_one_of(field: str, choices: Sequence[object]) -> StatusCause:
     listed = ", ".join(f'"{choice}"' for choice in choices)
     return StatusCause("FieldValueNotSupported", field, f"Unsupported value: supported values: {listed}")

@@ -7,9 +7,18 @@ from collections.abc import Iterator
 
 from informer._model.names import is_label_value, is_qualified_name
 from informer.testing._fake.documents import Document, dig, finalizers_of, is_deleting, owners_of, without
+from informer.testing._fake.fixed_fields import IMMUTABLE, forbidden_changes
 from informer.testing._fake.kinds import DEFINITIONS, EVENTS, NEW_EVENTS, PODS, Kind
 from informer.testing._fake.schema import untyped_parts, violations
-from informer.testing._fake.status import StatusCause, bad_value, invalid, not_allowed, not_one_of, required
+from informer.testing._fake.status import (
+    StatusCause,
+    bad_value,
+    invalid,
+    not_allowed,
+    not_one_of,
+    required,
+    too_long,
+)
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"{_LABEL}(\.{_LABEL})*"
@@ -31,13 +40,13 @@ _MUTABLE_IN_A_POD = (
     "tolerations",
     "terminationGracePeriodSeconds",
 )
-_IMMUTABLE = "field is immutable"
+_REASON = re.compile(r"[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?")
 
 
 def validate(kind: Kind, obj: Document, old: Document | None = None) -> None:
     causes = [*_name(kind, obj["metadata"]), *_metadata(kind, obj)]
     if old is not None:
-        causes += _metadata_change(obj, old)
+        causes += [*_metadata_change(obj, old), *forbidden_changes(kind, obj, old)]
     if kind.schema is not None:
         typed = {"apiVersion": kind.api_version, "kind": kind.kind}
         causes += violations(kind.schema, typed | obj, old and typed | old)
@@ -50,7 +59,8 @@ def validate(kind: Kind, obj: Document, old: Document | None = None) -> None:
 
 def _name(kind: Kind, metadata: Document) -> Iterator[StatusCause]:
     pattern, rule = _NAME_RULES[kind.name_rule]
-    if "generateName" in metadata and not pattern.fullmatch(re.sub("-$", "a", metadata["generateName"])):
+    # A prefix may end in a dash. The real server checks it with one letter in place of its last two.
+    if "generateName" in metadata and not pattern.fullmatch(re.sub(".-$", "a", metadata["generateName"])):
         yield bad_value("metadata.generateName", f"must begin {rule}")
     if "name" not in metadata:
         yield required("metadata.name", "name or generateName is required")
@@ -70,9 +80,7 @@ def _metadata(kind: Kind, obj: Document) -> Iterator[StatusCause]:
         if not is_qualified_name(key.lower()):
             yield bad_value("metadata.annotations", f'the key "{key}" {_KEY_RULE}')
     if sum(len(key) + len(value.encode()) for key, value in annotations.items()) > 256 * 1024:
-        yield StatusCause(
-            "FieldValueTooLong", "metadata.annotations", "Too long: may not be more than 262144 bytes"
-        )
+        yield too_long("metadata.annotations", 256 * 1024)
 
     for reference in owners_of(obj):
         for key in ("apiVersion", "kind", "name", "uid"):
@@ -102,7 +110,7 @@ def _metadata_change(obj: Document, old: Document) -> Iterator[StatusCause]:
         yield not_allowed("metadata.finalizers", why)
     for key in ("uid", "deletionTimestamp", "deletionGracePeriodSeconds"):
         if obj["metadata"].get(key) != old["metadata"].get(key):
-            yield bad_value(f"metadata.{key}", _IMMUTABLE)
+            yield bad_value(f"metadata.{key}", IMMUTABLE)
 
 
 def _data(obj: Document, old: Document | None) -> Iterator[StatusCause]:
@@ -110,6 +118,8 @@ def _data(obj: Document, old: Document | None) -> Iterator[StatusCause]:
         for key in obj.get(field, ()):
             if not _DATA_KEY.fullmatch(key):
                 yield bad_value(f"{field}[{key}]", "a key must consist of letters, digits, '-', '_' or '.'")
+    for key in obj.get("data", {}).keys() & obj.get("binaryData", {}).keys():
+        yield bad_value(f"data[{key}]", "duplicate of key present in binaryData")
     # Only a Secret has a type. Its data is in base64, as binary data is.
     encoded = "data" if "type" in obj else "binaryData"
     size = sum(
@@ -119,15 +129,15 @@ def _data(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     )
     if size > 1024 * 1024:
         place = "data" if "type" in obj else "[]"
-        yield StatusCause("FieldValueTooLong", place, "Too long: may not be more than 1048576 bytes")
+        yield too_long(place, 1024 * 1024)
     if old is None:
         return
     if obj.get("type") != old.get("type"):
-        yield bad_value("type", _IMMUTABLE)
+        yield bad_value("type", IMMUTABLE)
     if old.get("immutable"):
         for field in ("immutable", "data", "binaryData"):
             if obj.get(field) != old.get(field):
-                yield not_allowed(field, f"{_IMMUTABLE} when `immutable` is set")
+                yield not_allowed(field, f"{IMMUTABLE} when `immutable` is set")
 
 
 def _pod(obj: Document, old: Document | None) -> Iterator[StatusCause]:
@@ -139,15 +149,44 @@ def _pod(obj: Document, old: Document | None) -> Iterator[StatusCause]:
         yield not_allowed("spec", "pod updates may change little more than images and tolerations")
 
 
-def _fixed_selector(obj: Document, old: Document | None) -> Iterator[StatusCause]:
-    if old is not None and obj["spec"].get("selector") != old["spec"].get("selector"):
-        yield bad_value("spec.selector", _IMMUTABLE)
-
-
 def _job(obj: Document, old: Document | None) -> Iterator[StatusCause]:
-    before = dig(old, "spec", "template")
-    if before and not dig(old, "spec", "suspend") and obj["spec"].get("template") != before:
-        yield bad_value("spec.template", _IMMUTABLE)
+    if len(obj["metadata"].get("name", "")) > 63 and not obj["spec"].get("manualSelector"):
+        yield bad_value(
+            "spec.template.labels", "a Job's name becomes a label, so it has at most 63 characters"
+        )
+
+
+def _cron_job(obj: Document, old: Document | None) -> Iterator[StatusCause]:
+    if len(obj["metadata"].get("name", "")) > 52:
+        yield bad_value("metadata.name", "must be no more than 52 characters")
+
+
+def _conditions(obj: Document, old: Document | None) -> Iterator[StatusCause]:
+    """The rules of metav1.Condition. The other kinds that the fake serves take any condition."""
+    seen = set()
+    for index, condition in enumerate(obj["status"].get("conditions") or ()):
+        place, name, reason = (
+            f"status.conditions[{index}]",
+            condition.get("type", ""),
+            condition.get("reason"),
+        )
+        if name in seen:
+            yield StatusCause("FieldValueDuplicate", f"{place}.type", "Duplicate value")
+        seen.add(name)
+        if not is_qualified_name(name):
+            yield bad_value(f"{place}.type", _KEY_RULE)
+        if condition.get("status") not in (statuses := ("False", "True", "Unknown")):
+            yield not_one_of(f"{place}.status", statuses)
+        if condition.get("observedGeneration", 0) < 0:
+            yield bad_value(f"{place}.observedGeneration", "must be greater than or equal to zero")
+        yield from (
+            required(f"{place}.{key}") for key in ("lastTransitionTime", "reason") if not condition.get(key)
+        )
+        if reason and not _REASON.fullmatch(reason):
+            yield bad_value(f"{place}.reason", f"must match {_REASON.pattern}")
+        for key, limit in (("reason", 1024), ("message", 32768)):
+            if len(condition.get(key, "").encode()) > limit:
+                yield too_long(f"{place}.{key}", limit)
 
 
 def _lease(obj: Document, old: Document | None) -> Iterator[StatusCause]:
@@ -157,7 +196,9 @@ def _lease(obj: Document, old: Document | None) -> Iterator[StatusCause]:
         yield bad_value("spec.leaseTransitions", "must be greater than or equal to 0")
 
 
-def _event(obj: Document, old: Document | None) -> Iterator[StatusCause]:
+def _event(
+    obj: Document, old: Document | None, reporter: str = "reportingComponent"
+) -> Iterator[StatusCause]:
     about, home = obj["involvedObject"].get("namespace"), obj["metadata"]["namespace"]
     if obj["eventTime"] is None:
         misplaced = home != (about or "default")
@@ -168,17 +209,25 @@ def _event(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     if obj["eventTime"] is not None:
         for key in ("reportingComponent", "reportingInstance", "action", "reason"):
             if not obj.get(key):
-                yield required(key)
-        if len(str(obj.get("message", "")).encode()) > 1024:
-            yield bad_value("message", "can have at most 1024 characters")
+                yield required(reporter if key == "reportingComponent" else key)
+        if not is_qualified_name(obj["reportingComponent"]):
+            yield bad_value(reporter, _KEY_RULE)
+        for key, limit in (("reportingInstance", 128), ("action", 128), ("reason", 128), ("message", 1024)):
+            if len(str(obj.get(key, "")).encode()) > limit:
+                yield bad_value(key, f"can have at most {limit} bytes")
 
 
 def _new_event(obj: Document, old: Document | None) -> Iterator[StatusCause]:
-    yield from _event(obj, old)
+    yield from _event(obj, old, "reportingController")
+    if "series" in obj and obj["series"] != dig(old, "series"):
+        if obj["series"].get("count", 0) < 2:
+            yield bad_value("series.count", "should be at least 2")
+        if "lastObservedTime" not in obj["series"]:
+            yield required("series.lastObservedTime")
     if old is not None:
         for key in NEW_EVENTS.fields:
             if key != "series" and obj.get(key) != old.get(key):
-                yield bad_value(key, _IMMUTABLE)
+                yield bad_value(key, IMMUTABLE)
         return
     if obj["eventTime"] is None:
         yield required("eventTime")
@@ -204,10 +253,10 @@ def _definition(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     elif spec["scope"] not in ("Cluster", "Namespaced"):
         yield not_one_of("spec.scope", ("Cluster", "Namespaced"))
     elif old is not None and spec["scope"] != old["spec"]["scope"]:
-        yield bad_value("spec.scope", _IMMUTABLE)
+        yield bad_value("spec.scope", IMMUTABLE)
     yield from (required(f"spec.names.{key}") for key in ("plural", "kind") if key not in names)
     if old is not None and names.get("kind") != old["spec"]["names"]["kind"]:
-        yield bad_value("spec.names.kind", _IMMUTABLE)
+        yield bad_value("spec.names.kind", IMMUTABLE)
     for index, version in enumerate(versions):
         if not _NAME_RULES["service"][0].fullmatch(version.get("name", "")):
             yield bad_value(f"spec.versions[{index}].name", "must be a DNS-1035 label")
@@ -234,9 +283,8 @@ _BODY_CHECKS = {
     "configmaps": _data,
     "secrets": _data,
     "events": _event,
-    "daemonsets.apps": _fixed_selector,
-    "deployments.apps": _fixed_selector,
-    "replicasets.apps": _fixed_selector,
+    "cronjobs.batch": _cron_job,
+    "poddisruptionbudgets.policy": _conditions,
     "jobs.batch": _job,
     "leases.coordination.k8s.io": _lease,
     PODS.name: _pod,

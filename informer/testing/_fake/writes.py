@@ -5,6 +5,9 @@ from __future__ import annotations
 import secrets
 import uuid
 
+import msgspec
+
+from informer.testing._fake.conversion import from_stored, to_stored
 from informer.testing._fake.documents import (
     Document,
     carry,
@@ -33,6 +36,7 @@ from informer.testing._fake.status import (
 from informer.testing._fake.storage import Store
 from informer.testing._fake.validation import validate
 
+_ETCD_LIMIT = 1536 * 1024
 _SUFFIX_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
 FIRST_STATUS: dict[str, Document] = {
     "pods": {"phase": "Pending"},
@@ -79,22 +83,26 @@ def create(store: Store, kind: Kind, obj: Document, *, dry_run: bool = False) ->
     _refuse_odd_definition(store, kind, obj)
 
     name = obj["metadata"]["name"]
-    if "resourceVersion" in metadata:
+    if "resourceVersion" in metadata and not dry_run:  # it is the store that objects
         raise Failure(500, "resourceVersion should not be set on objects to be created", reason="")
     if existing := store.find(kind, metadata.get("namespace"), name):
         raise already_exists(kind, name, deleting=is_deleting(existing))
-    return obj if dry_run else store.put(kind, obj)
+    obj = to_stored(kind, obj)
+    return obj if dry_run else store.put(kind, _within_size(kind, obj))
 
 
 def update(
-    store: Store, kind: Kind, old: Document, new: Document, subresource: str = "", *, dry_run: bool = False
+    store: Store, kind: Kind, stored: Document, new: Document, subresource: str = "", *, dry_run: bool = False
 ) -> Document:
-    """Replace `old` with as much of `new` as this endpoint may change."""
+    """Replace `stored` with as much of `new` as this endpoint may change."""
+    old = from_stored(kind, stored)
     before, name = old["metadata"], old["metadata"]["name"]
     version = new["metadata"].get("resourceVersion")
     if version is None and kind.put_needs_version:
         cause = bad_value("metadata.resourceVersion", "must be specified for an update")
         raise invalid(kind.group, kind.plural, name, [cause])
+    if version is not None and not version.isdecimal():
+        raise Failure(500, "metadata.resourceVersion must be an unsigned integer", reason="")
     if version not in (None, before["resourceVersion"]):
         why = "the object has been modified; please apply your changes to the latest version and try again"
         raise conflict(kind, name, why)
@@ -116,7 +124,8 @@ def update(
     new = _completed(kind, new)
     validate(kind, new, old)
     _refuse_odd_definition(store, kind, new)
-    return new if dry_run else replace(store, kind, old, new)
+    new = to_stored(kind, new)
+    return new if dry_run else replace(store, kind, stored, _within_size(kind, new))
 
 
 def replace(store: Store, kind: Kind, old: Document, new: Document) -> Document:
@@ -129,6 +138,13 @@ def replace(store: Store, kind: Kind, old: Document, new: Document) -> Document:
 
 def is_held(kind: Kind, obj: Document) -> bool:
     return bool(finalizers_of(obj) or (kind is NAMESPACES and obj["spec"].get("finalizers")))
+
+
+def _within_size(kind: Kind, obj: Document) -> Document:
+    # Built-in kinds are stored as protobuf, whose size the fake cannot know.
+    if kind.custom and len(msgspec.json.encode(obj)) > _ETCD_LIMIT:
+        raise Failure(500, "etcdserver: request is too large", reason="")
+    return obj
 
 
 def _check_room(store: Store, kind: Kind, metadata: Document) -> None:
@@ -217,10 +233,15 @@ def _refuse_odd_definition(store: Store, kind: Kind, crd: Document) -> None:
     if dig(spec, "conversion", "strategy") == "Webhook":
         raise cannot_imitate("conversion webhooks", "Set spec.conversion.strategy to None")
     names = spec["names"]
-    mine = {names["kind"], names["plural"], names["singular"], *names.get("shortNames", ())}
+    kinds = {names["kind"], names["listKind"]}
+    resources = {names["plural"], names["singular"], *names.get("shortNames", ())}
     for table in store.tables.values():
         other = table.kind
         if other.group != spec["group"] or (other.name == name and other.custom):
             continue
-        if mine & {other.kind, other.plural, other.singular, *other.short_names}:
+        if kinds & {other.kind, other.list_kind} or resources & {
+            other.plural,
+            other.singular,
+            *other.short_names,
+        }:
             raise cannot_imitate(f"a CRD whose names clash with those of {other.name}", "Choose other names")
