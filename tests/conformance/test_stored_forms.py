@@ -1,6 +1,6 @@
 """What the server makes of a body before it stores it, and of a stored object before it serves it."""
 
-from tests.conformance.harness import CRDS, EITHER, named, names, on_both, version_of
+from tests.conformance.harness import CRDS, EITHER, MERGE, POD_SPEC, named, names, on_both, version_of
 from tests.support.waiting import eventually
 
 
@@ -62,7 +62,7 @@ def test_a_changed_schema_shows_in_objects_that_are_already_stored(api):
         "PATCH",
         f"{CRDS}/widgets.{api.group}",
         api.definition("widgets", changed),
-        content_type="application/merge-patch+json",
+        content_type=MERGE,
     )
     eventually(lambda: api.send("GET", f"{widgets}/a").body.get("spec") == {"added": "a"})
     assert version_of(api.get(f"{widgets}/a")) == version_of(created)
@@ -132,3 +132,14 @@ def test_kinds_with_unlucky_names_are_kinds_like_any_other(api):
             (api.delete, path, []),
         ):
             method(target, *content, expect=EITHER)
+
+
+def test_only_the_real_server_drops_zero_values_as_the_manual_says(fake_cluster, real_cluster, namespace):
+    template = {"spec": {**POD_SPEC, "hostNetwork": False, "volumes": []}}
+    body = {"apiVersion": "v1", "kind": "PodTemplate", "template": template}
+
+    fake = fake_cluster.client.create(body | named("a", namespace="default"))
+    real = real_cluster.client.create(body | named("a", namespace=namespace))
+
+    assert fake.to_dict()["template"] == template
+    assert not real.to_dict()["template"]["spec"].keys() & {"hostNetwork", "volumes"}
