@@ -3,7 +3,9 @@
 import itertools
 import shutil
 
-from tests.chaos.subject import KINDS, NAMESPACE
+from tests.chaos.failing_creates import fail_creates
+from tests.chaos.odd_objects import OddObjects
+from tests.chaos.subject import KINDS, NAMESPACE, ODD_KIND
 from tests.support.waiting import eventually
 
 _HTML = "<html><head><title>Oops</title></head><body><h1>The upstream is unwell</h1></body></html>"
@@ -22,6 +24,7 @@ WEIGHTS = {
     "compaction": 3,
     "partition": 2,
     "resignation": 2,
+    "odd_objects": 2,
     "kill_api_server": 1,
     "restore_etcd": 1,
 }
@@ -44,6 +47,7 @@ class Faults:
     def __init__(self, cluster, proxy, subject, writers, random):
         self._cluster, self._proxy, self._subject, self._writers = cluster, proxy, subject, writers
         self._random = random
+        self.odd = OddObjects(cluster)
         # After a long way back the server stays behind the informer's cursor. After a short one it passes it.
         self._versions_lost = itertools.cycle([300, 30, 0, 60])
 
@@ -102,6 +106,17 @@ class Faults:
 
     def resignation(self):
         self._subject.ask("resign")
+
+    def odd_objects(self):
+        self.odd.replace()
+
+    def list_odd_objects(self):
+        target = Target(ODD_KIND, "page")
+        self._subject.ask("relist", ODD_KIND)
+        eventually(lambda: any(map(target, list(self._proxy.requests))), PATIENCE)
+
+    def failing_creates(self):
+        fail_creates(self._cluster, self._proxy, self._subject, self._random, PATIENCE)
 
     def kill_api_server(self):
         self._cluster.restart(kill=True)

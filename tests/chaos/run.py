@@ -7,7 +7,7 @@ import time
 from collections import Counter, defaultdict
 
 from tests.chaos.faults import PATIENCE, Faults
-from tests.chaos.subject import INDEXES, KINDS, NAMESPACE, Subject, is_red, states
+from tests.chaos.subject import INDEXES, KINDS, NAMESPACE, ODD_KIND, Subject, is_red, states
 from tests.chaos.writers import Writers
 from tests.support.proxy import FaultProxy
 
@@ -65,11 +65,16 @@ class Run:
                 self._subject.finish()
 
     def strike(self, fault):
+        if fault == "failing_creates":
+            self.check()  # the recovery from another fault would spoil its timings and counts
         self._unchecked.append(fault)
         getattr(self._faults, fault)()
         self.struck[fault] += 1
         self.writers.wait_for(2)
         self._proxy.requests.clear()
+        if fault == "odd_objects":
+            self.check()  # they came by the watch, and now they come in a list
+            self._faults.list_odd_objects()
         if fault == "restore_etcd":
             self.check()  # before another fault's relist can hide that it went unnoticed
             self._subject.ask("restoring", False)
@@ -91,6 +96,7 @@ class Run:
 
     def _differences(self):
         right = {kind: right_views(self._cluster.client.list(kind, NAMESPACE)) for kind in KINDS}
+        right[ODD_KIND] = dict.fromkeys(("cache", "plain"), self._faults.odd.right_view())
         return differences(right, self._subject.ask("views"))
 
     def levels(self):

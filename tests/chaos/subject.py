@@ -15,10 +15,11 @@ from pathlib import Path
 
 import psutil
 
-from informer import Client, InformerFactory, LeaderElector
+from informer import Client, Controller, InformerFactory, LeaderElector, adopt
 from tests.support.objects import Recorder
 
 KINDS = ("configmaps", "secrets")
+PARENT_KIND, CHILD_KIND, ODD_KIND = "serviceaccounts", "configmaps", "controllerrevisions"
 NAMESPACE = "chaos"
 PAGE_SIZE = 10
 
@@ -41,7 +42,35 @@ def states(objects):
     return {obj.name: [obj.uid, obj.resource_version, serial(obj)] for obj in objects}
 
 
+def texts(odd_objects):
+    readable = (obj for obj in odd_objects if not obj.name.startswith("deep"))
+    return {obj.name: [obj.uid, obj.resource_version, obj.to_dict()["data"]["text"]] for obj in readable}
+
+
 INDEXES = {"colour": lambda obj: obj.labels["colour"], "serial": serial}
+
+
+def child_of(parent):
+    """A ConfigMap with a generated name, and with what the checks look for in each. None gives an orphan."""
+    metadata = {
+        "generateName": "child-",
+        "namespace": NAMESPACE,
+        "labels": {"colour": "green"} | ({"parent": parent.name} if parent else {}),
+        "annotations": {"serial": "0", "replaces": ""},
+    }
+    body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}
+    return adopt(body, parent) if parent else body
+
+
+class OneChildEach(Controller):
+    def __init__(self, factory):
+        self.children = factory.informer(CHILD_KIND, namespace=NAMESPACE)
+        super().__init__(factory.informer(PARENT_KIND, namespace=NAMESPACE), workers=4)
+        self.owns(self.children)
+
+    def reconcile(self, key, parent):
+        if parent is not None and not self.children.list(label_selector=f"parent={parent.name}"):
+            self.client.create(child_of(parent))
 
 
 class Checker(Recorder):
@@ -104,16 +133,27 @@ class Watched:
 
 
 class Commands:
-    def __init__(self, factory, elector):
-        self._elector = elector
+    def __init__(self, factory, elector, controller):
+        self._elector, self._controller = elector, controller
+        self._odd, self._odd_handler = factory.informer(ODD_KIND, namespace=NAMESPACE), Recorder()
+        self._odd_handler.deltas = deque(maxlen=0)
+        self._odd.add_handler(self._odd_handler)
         self._kinds = {kind: Watched(factory.informer(kind, namespace=NAMESPACE), elector) for kind in KINDS}
         factory.wait_for_sync()
 
     def views(self):
-        return {kind: watched.views() for kind, watched in self._kinds.items()}
+        odd = {"cache": texts(self._odd), "plain": texts(self._odd_handler.objects.copy().values())}
+        return {ODD_KIND: odd} | {kind: watched.views() for kind, watched in self._kinds.items()}
+
+    def has_handled(self, kind, key):
+        return key in self._kinds[kind].handlers["plain"].objects
+
+    def finish_reconciles(self, timeout):
+        self._controller.wait_idle(timeout)
 
     def status(self):
-        return {kind: repr(watched.informer.status) for kind, watched in self._kinds.items()}
+        informers = {kind: watched.informer for kind, watched in self._kinds.items()} | {ODD_KIND: self._odd}
+        return {kind: repr(informer.status) for kind, informer in informers.items()}
 
     def figures(self):
         gc.collect()
@@ -131,7 +171,7 @@ class Commands:
         }
 
     def relist(self, kind):
-        self._kinds[kind].informer.relist()
+        (self._odd if kind == ODD_KIND else self._kinds[kind].informer).relist()
 
     def resign(self):
         self._elector.stop()
@@ -150,8 +190,9 @@ def main(kubeconfig):
     with (
         InformerFactory(client, watch_timeout=2, page_size=PAGE_SIZE) as factory,
         LeaderElector("chaos", namespace=NAMESPACE, client=client, **timings) as elector,
+        OneChildEach(factory) as controller,
     ):
-        commands = Commands(factory, elector)
+        commands = Commands(factory, elector, controller)
         for line in sys.stdin:
             name, *args = json.loads(line)
             print(json.dumps(getattr(commands, name)(*args)), flush=True)
