@@ -1,6 +1,9 @@
 """What a controller relies on when it applies. test_patches.py has the merging of fields."""
 
 import json
+import random
+
+import pytest
 
 from tests.conformance.harness import EITHER, POD_SPEC, named, on_both, outline, version_of
 
@@ -207,3 +210,35 @@ def test_a_field_manager_is_at_most_128_printable_bytes(api):
     for manager in ("é" * 65, "a\nb", "a\xa0b"):
         api.apply(f"{api.config_maps}/a", core(), manager, expect=422)
         api.post(api.config_maps, named("b"), fieldManager=manager, expect=422)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_applies_and_patches_by_several_managers_leave_the_same_objects(seed, request, fake_cluster):
+    def scenario(api):
+        rng = random.Random(seed)
+
+        def some(**choices):
+            return {key: rng.choice(values) for key, values in choices.items() if rng.random() < 0.5}
+
+        def strings():
+            return [some(a="12", b="12"), some(a="12", b="12"), some(a="12", b="12"), None]
+
+        def spec():
+            return some(size=[1, 2], limits=strings(), maybe=strings(), set=[rng.sample("abc", 2), []])
+
+        typed = api.install(api.definition("widgets", TYPED))
+        free = api.install(api.definition("gadgets"))
+        for path, body, content in (
+            (f"{typed}/a", api.widget("a"), lambda: some(spec=[spec()])),
+            (f"{free}/a", {**api.widget("a"), "kind": "Gadget"}, lambda: some(spec=[spec()])),
+            (f"{api.config_maps}/a", core(), lambda: some(data=strings())),
+        ):
+            options = {"expect": EITHER, "view": lambda obj: (obj.get("spec"), obj.get("data"))}
+            api.apply(path, with_metadata(body, labels={"a": "b"}), "first", **options)
+            for _ in range(40):
+                if manager := rng.choice(["one", "one", "two", "two", None]):
+                    api.apply(path, body | content(), manager, force="true", **options)
+                else:
+                    api.patch(path, content(), **options)
+
+    on_both(scenario)(request, fake_cluster)
