@@ -29,6 +29,8 @@ def on_subresource(resource: Resource, name: str, served: Sequence[Subresource],
     if found is not None:
         is_wrong_call = status != 404 and found.kind != resource.kind and {"create", "patch"} & {*found.verbs}
         return f"The way to write {resource}/{name} is {call_for(found)}" if is_wrong_call else ""
+    if status != 404:
+        return ""
     cause = f"The object may well exist, but {resource} has no subresource {name!r} in {resource.version}"
     if name == "status":
         return f"{cause}. Leave out `subresource`, or give its CRD `subresources: {{status: {{}}}}`"

@@ -101,11 +101,12 @@ class ResourceName:
     model_prefix: str | None = None  # set for a model class, whose name has only a hint of its group
     # What `name` is. With "any" it is as typed for kubectl, and so is the qualifier, which may be cut short.
     means: Literal["plural", "kind", "any"] = "plural"
+    has_version: bool = False  # the qualifier is known to begin with one; a group's name may also begin "v1."
 
     @classmethod
     def of(cls, resource: ResourceLike) -> ResourceName:
         if isinstance(resource, Resource):
-            return cls(resource.plural, f"{resource.version}.{resource.group}")
+            return cls(resource.plural, f"{resource.version}.{resource.group}", has_version=True)
         if isinstance(resource, type):
             prefix, version, kind = kind_of_model(resource)
             return cls(kind, version, prefix.lower(), "kind")
@@ -124,7 +125,7 @@ class ResourceName:
     @classmethod
     def of_kind(cls, api_version: str, kind: str) -> ResourceName:
         group, version = split_api_version(api_version)
-        return cls(kind, f"{version}.{group}", means="kind")
+        return cls(kind, f"{version}.{group}", means="kind", has_version=True)
 
     def rank(self, resource: Resource) -> int | None:
         """None if this does not name `resource`. Otherwise, the lower the better it does."""
@@ -159,10 +160,9 @@ class ResourceName:
         if self.model_prefix is not None:
             fits = version == self.qualifier and (group or "core").startswith(self.model_prefix)
             return fits and has_models(group)
-        places = self._places(group, version)
-        return (
-            "version and group" in places or "group" in places or (self.means == "any" and "prefix" in places)
-        )
+        if self.means == "any":
+            return bool(self._places(group, version))
+        return self.qualifier in (None, f"{version}.{group}" if self.has_version else group)
 
     def _places(self, group: str, version: str) -> list[str]:
         """The ways in which the qualifier can be read as this group and version."""
@@ -180,7 +180,7 @@ class ResourceName:
         return [reading for reading, fits in readings.items() if fits]
 
     def fixes_version(self, resource: Resource) -> bool:
-        return self.qualifier is not None and not resource.group.startswith(self.qualifier)
+        return self.has_version or not resource.group.startswith(self.qualifier or "")
 
     def __str__(self) -> str:
         name = self.name.lower()

@@ -7,6 +7,7 @@ import pytest
 from informer import Client, InformerFactory, Object, Resource, UnknownResource
 from informer._client.rest_mapper import RESTMapper
 from informer._informers.kind_choice import EVERYTHING, KindChoice
+from informer._model.resource import ResourceName
 from informer._model.selection import Selection
 from tests.support import scripted
 from tests.support.objects import Widgets
@@ -114,3 +115,13 @@ def test_an_exclusion_reaches_other_groups_only_if_it_names_none_exactly(exclude
     wanted = KindChoice(EVERYTHING, None, [excluded]).wanted(RESTMapper(0, kinds), [], {})
 
     assert [kind.group for _, kind in wanted.values()] == left
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_group_whose_name_begins_like_a_version_is_not_taken_for_one(step):
+    kinds = [Resource(group, "v1", "things", "Thing") for group in ("v1.zoo.io", "zoo.io")]
+    mapper = RESTMapper(0, kinds[::step])
+
+    for kind in kinds:
+        assert mapper.find(ResourceName.of_kind(kind.api_version, "Thing")) == kind
+        assert mapper.find(ResourceName.of(kind)) == mapper.find(ResourceName("things", kind.group)) == kind
