@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from informer import finalizers as finalizers
+    from informer import monitoring as monitoring
     from informer import predicates as predicates
     from informer._client.client import Client
     from informer._controller.controller import Controller
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
         InformerError,
         NotFound,
         NotLeader,
+        StreamClosed,
         SyncError,
         UnknownResource,
         Unreachable,
@@ -64,14 +66,14 @@ else:
         "_model.conditions": "set_condition",
         "_model.delta": "Cause Delta DeltaType",
         "_model.errors": "AlreadyExists ApiError ConfigError Conflict Forbidden InformerError NotFound "
-        "NotLeader SyncError UnknownResource Unreachable",
+        "NotLeader StreamClosed SyncError UnknownResource Unreachable",
         "_model.object": "Object",
         "_model.ownership": "adopt",
         "_model.resource": "Resource",
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("finalizers", "predicates"):
+        if name in ("finalizers", "monitoring", "predicates"):
             return _import_module(f"informer.{name}")
         for home, names in _HOMES.items():
             if name in names.split():
@@ -80,7 +82,7 @@ else:
         raise AttributeError(f"module 'informer' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__", "finalizers", "predicates"]
+        return [*__all__, "__version__", "finalizers", "monitoring", "predicates"]
 
 
 __all__ = [
@@ -111,6 +113,7 @@ __all__ = [
     "Requeue",
     "Resource",
     "State",
+    "StreamClosed",
     "Subscription",
     "SyncError",
     "Term",

@@ -16,7 +16,7 @@ from informer._client.client import Client
 from informer._informers.factory import InformerFactory
 from informer._informers.informer import Informer
 from informer._model.delta import Delta
-from informer._model.errors import ApiError, Forbidden, NotFound, SyncError
+from informer._model.errors import ApiError, Forbidden, NotFound, StreamClosed, SyncError
 from informer._model.resource import Resource, ResourceName
 from informer._runtime.fronts import inner
 from informer._runtime.retry import is_passing
@@ -56,12 +56,12 @@ def _wait_for_sync(informer: Informer, faults: _Faults) -> None:
         while not informer.synced:
             faults.check()
             if time.monotonic() - began > _LONG_SYNC:
-                received = sum(each.received for each in informer._reflectors.values())
+                received = sum(each.received for each in inner(informer).statuses())
                 progress.show(f"Listing {informer.resource}: {received:,} so far")
             with suppress(SyncError):
                 informer.wait_for_sync(_TICK)
     if sys.stderr.isatty():
-        terminal.tell(f"Watching {informer._describe()}: {len(informer):,} now. Ctrl-C ends it.")
+        terminal.tell(f"Watching {inner(informer).scope.describe()}: {len(informer):,} now. Ctrl-C ends it.")
 
 
 def _print_deltas(informer: Informer, faults: _Faults, render: Callable[[Delta], str]) -> None:
@@ -69,6 +69,8 @@ def _print_deltas(informer: Informer, faults: _Faults, render: Callable[[Delta],
         while True:
             try:
                 delta = deltas.get(_TICK)
+            except StreamClosed:
+                raise
             except SyncError:
                 sys.stdout.flush()
                 terminal.check_reader()
@@ -97,19 +99,19 @@ class _Faults:
             lasting = now - self._failing_since > _LASTING_FAULT
             if not informer.synced:
                 if lasting or not (is_passing(error) or isinstance(error, NotFound)):
-                    raise SyncError(informer._why_behind())
+                    raise SyncError(inner(informer).why_behind())
             elif isinstance(error, Forbidden) and self._never_watched():
-                raise SyncError(informer._why_behind())
+                raise SyncError(inner(informer).why_behind())
             elif lasting:
-                self._report(State.RETRYING, f"{informer._why_behind()} (retrying)")
+                self._report(State.RETRYING, f"{inner(informer).why_behind()} (retrying)")
         elif status.state is State.WATCHING:
             self._failing_since = None
             if self._reported is not None:
                 self._reported = None
-                terminal.tell(f"Watching {informer._describe()} again.")
+                terminal.tell(f"Watching {inner(informer).scope.describe()} again.")
 
     def _never_watched(self) -> bool:
-        return all(each.lists == 1 and each.just_listed for each in self._informer._reflectors.values())
+        return all(each.lists == 1 and each.just_listed for each in inner(self._informer).statuses())
 
     def _report(self, state: State, message: str) -> None:
         if state is not self._reported:

@@ -1,4 +1,4 @@
-"""Controller: the class to subclass. All its machinery is in one attribute, to leave users' names free."""
+"""Controller: the class to subclass. Its machinery has mangled names, to leave users' names free."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Self
 from informer._client.client import Client
 from informer._client.finalizer_patch import check_finalizer
 from informer._controller.engine import Engine, Source
+from informer._controller.key_queue import Lane
 from informer._controller.reconciler import Requeue
 from informer._controller.work import current_work
 from informer._informers.informer import Informer
@@ -18,16 +19,11 @@ from informer._model.delta import Delta
 from informer._model.errors import SyncError
 from informer._model.names import object_key, split_api_version
 from informer._model.object import Object
-from informer._runtime.lifetime import STOP_TIMEOUT
+from informer._runtime.fronts import inner
+from informer._runtime.log import log
+from informer._runtime.stopping import STOP_TIMEOUT, stop, stop_async
 from informer._runtime.term import Leadership, check_leadership
-from informer._runtime.waiting import (
-    Default,
-    Demand,
-    Timeout,
-    one_after_another,
-    resolve_timeout,
-    running_loop,
-)
+from informer._runtime.waiting import Default, Demand, Timeout, resolve_timeout, running_loop
 
 
 class Controller:
@@ -73,7 +69,13 @@ class Controller:
             self, informer, name or own.__name__.lower(), workers, leader, finalizer, restore_finalizer
         )
         self.__engine = engine
+        self.__has_warned_of_a_key = False
         keeper = engine.finalizer
+        if finalizer is None and own.finalize is not Controller.finalize:
+            log.warning(
+                'finalize() is never called without a finalizer; pass finalizer="your.domain/name"',
+                controller=engine.name,
+            )
 
         def own_key(delta: Delta) -> Iterable[str]:
             if keeper is not None:
@@ -83,7 +85,8 @@ class Controller:
         def passes(delta: Delta) -> object:
             return predicate is None or (keeper is not None and keeper.concerns(delta)) or predicate(delta)
 
-        engine.add_source(Source(informer, own_key, None if predicate is None else passes, resync))
+        filters = None if predicate is None else passes
+        engine.add_source(Source(engine.cache, own_key, filters, resync, replay_leaves=keeper is not None))
 
     def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
         """Make the world match `obj`, which is None once it is not in the cache. May be `async def`.
@@ -117,7 +120,7 @@ class Controller:
         self, informer: Informer | InformerSet, *, predicate: Callable[[Delta], object] | None = None
     ) -> Self:
         """Reconcile an object when one that it controls (see `adopt`) changes in `informer`."""
-        kind = self.__engine.informer._kind
+        kind = self.__engine.cache.scope.kind
 
         def owner_keys(child: Object) -> Iterator[str]:
             resource = kind.resource
@@ -155,15 +158,15 @@ class Controller:
             for obj in (delta.object,) if delta.old is None else (delta.object, delta.old):
                 found = to_keys(obj)
                 several = [found] if isinstance(found, str | Object) else found or ()
-                keys.update(dict.fromkeys(map(_key_of, several)))
+                keys.update(dict.fromkeys(map(self.__key_of, several)))
             return keys
 
-        self.__engine.add_source(Source(informer, keys_of, predicate))
+        self.__engine.add_source(Source(inner(informer), keys_of, predicate))
         return self
 
     def enqueue(self, key: str | Object) -> None:
         """Ask for a reconcile of this key. On a standby it waits for the next term."""
-        self.__engine.queue.add(_key_of(key))
+        self.__engine.queue.add(self.__key_of(key), Lane.FRESH)
 
     def record(self, obj: Body, reason: str, message: str, *, type: str = "Normal") -> None:
         """Record an Event about `obj`, "Normal" or "Warning", in the background. Repeats are folded."""
@@ -182,7 +185,7 @@ class Controller:
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
         """Start no more reconciles, and wait up to `timeout` for those that are running."""
-        self.__engine._stop(timeout)
+        stop(self.__engine, timeout)
 
     def wait_idle(self, timeout: Timeout = Default.TIMEOUT) -> None:
         """Wait until all that was written before this call, and all that follows from it, is reconciled.
@@ -190,8 +193,8 @@ class Controller:
         A key that is being retried counts as work; one that waits out a `Requeue` does not. It reads the
         metadata of every informer's objects, so it is meant for tests. Raises `SyncError` on timeout.
         """
-        loop = self.__engine.reconciler.loop
-        if loop is not None and loop is running_loop():
+        runner = self.__engine.on_loop
+        if runner is not None and runner.loop is running_loop():
             raise SyncError("waiting here would block the reconciles: use `await wait_idle_async()`")
         for demand in self.__idleness(timeout):
             demand.block()
@@ -200,13 +203,32 @@ class Controller:
         for demand in self.__idleness(timeout):
             await demand.suspend()
 
-    def __idleness(self, timeout: Timeout) -> Iterator[Demand]:
+    def __idleness(self, timeout: Timeout) -> list[Demand]:
         engine = self.__engine
         if current_work.get() in engine.running_work():
             raise SyncError(
                 "a reconcile cannot wait for its own controller to be idle: return Requeue instead"
             )
-        return one_after_another(engine.idleness(resolve_timeout(timeout, engine.informer._sync_timeout)))
+        return engine.idleness(resolve_timeout(timeout, engine.cache.sync_timeout))
+
+    def __key_of(self, key: object) -> str:
+        if isinstance(key, Object):
+            key = key.key
+        if not isinstance(key, str) or not key:
+            raise TypeError(
+                f"a key is a string like 'namespace/name', or an Object, not {type(key).__name__}"
+            )
+        resource = self.__engine.cache.scope.kind.resource
+        if resource is not None and resource.namespaced != ("/" in key) and not self.__has_warned_of_a_key:
+            self.__has_warned_of_a_key = True
+            form = "namespace/name" if resource.namespaced else "name"
+            log.warning(
+                f"no object of this kind has such a key, so reconcile gets None for it; write '{form}'",
+                controller=self.__engine.name,
+                resource=str(resource),
+                key=key,
+            )
+        return key
 
     def __enter__(self) -> Self:
         self.start()
@@ -219,7 +241,7 @@ class Controller:
         return self.__enter__()
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self.__engine.__aexit__()
+        await stop_async(self.__engine)
 
 
 def engine_of(controller: Controller) -> Engine:
@@ -227,11 +249,3 @@ def engine_of(controller: Controller) -> Engine:
     if engine is None:
         raise TypeError(f"{type(controller).__name__}.__init__ must call super().__init__(informer, ...)")
     return engine
-
-
-def _key_of(key: object) -> str:
-    if isinstance(key, Object):
-        return key.key
-    if not isinstance(key, str) or not key:
-        raise TypeError(f"a key is a string like 'namespace/name', or an Object, not {type(key).__name__}")
-    return key

@@ -1,54 +1,71 @@
-"""What runs a Controller: its subscriptions, its workers, and the gate that holds them back.
+"""What runs a Controller: its listeners, its workers, and the gate that holds them back.
 
-_lock guards _sources, _subscriptions, _running, the counts, and the start and stop. No reconcile or
-handler runs under it.
+_lock guards _sources, _listeners, _running, the counts, and the start and stop. No reconcile or handler runs
+under it.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from informer._controller.events import EventRecorder
 from informer._controller.expectations import Expectations
 from informer._controller.finalizer_keeper import FinalizerKeeper
 from informer._controller.histogram import RECONCILE_BOUNDS, Histogram
-from informer._controller.reconciler import Interrupted, LoopClosed, Methods, Reconciler
-from informer._controller.work import Work, current_work, work_client
-from informer._controller.workqueue import WorkQueue
-from informer._delivery.subscription import Subscription
-from informer._delivery.view import CacheView
+from informer._controller.key_queue import KeyQueue
+from informer._controller.reconciler import NOT_RECONCILED_YET, Methods, Reconciler, Requeue
+from informer._controller.runners import Interrupted, LoopEnded, LoopRunner, TurnResult, run_here
+from informer._controller.triggers import Triggers
+from informer._controller.work import Work, work_client
+from informer._delivery.cache import AnyCache
+from informer._delivery.delivery import ThreadListener
+from informer._delivery.handlers import Callbacks
+from informer._delivery.listener import Listener, ListenerOptions
 from informer._informers.informer import Informer
-from informer._model.delta import Cause, Delta
-from informer._model.errors import NotLeader, SyncError
+from informer._model.delta import Delta
+from informer._model.errors import InformerError, NotLeader, SyncError
+from informer._runtime import clock, fork
 from informer._runtime.cancellation import Cancellation, Cancelled
+from informer._runtime.control_loop import ControlLoop
 from informer._runtime.fronts import inner
-from informer._runtime.lifetime import Stoppable, is_alive, spawn
 from informer._runtime.log import log
+from informer._runtime.stopping import LOOK_AGAIN, stop, stop_at_exit
 from informer._runtime.term import Leadership, Term
+from informer._runtime.threads import OnDemandThreads, OwnThread, endings
+from informer._runtime.timers import Timers
 from informer._runtime.waiting import Demand, Notifier, Wait, running_loop
+from informer._runtime.watchdog import Watchdog
+from informer._watch.awaited import CatchUpRequest, Purpose
 
 # At a stop, how long our own requests (finalizers, Events) may go on once no callback is running.
 _GRACE = 0.5
-_STOP_POLL = 0.002
 
-running_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-running_engines_lock = threading.Lock()  # guards running_engines
+_running_lock = fork.lock()  # guards _running_engines
+_running_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def running_engines() -> list[Engine]:
+    with _running_lock:
+        return [each for each in _running_engines if not each.stopped]
 
 
 @dataclass(frozen=True)
 class Source:
-    view: CacheView
+    cache: AnyCache
     keys_of: Callable[[Delta], Iterable[str]]
     predicate: Callable[[Delta], object] | None = None
     resync: float | None = None
+    replay_leaves: bool = False
 
 
-class Engine(Stoppable):
+class Engine:
     def __init__(
         self,
         methods: Methods,
@@ -60,40 +77,53 @@ class Engine(Stoppable):
         restore_finalizer: bool,
     ) -> None:
         self.name, self.informer, self.workers, self.leader = name, informer, workers, leader
-        self.queue: WorkQueue[str] = WorkQueue()
+        self.cache = inner(informer)
+        self.queue: KeyQueue[str] = KeyQueue()
         self.results: Counter[str] = Counter()
         self.durations = Histogram(RECONCILE_BOUNDS)
         self.started = self.stopped = False
+        self.error: Exception | None = None  # why it stopped, unless it was asked to
+        self.on_loop: LoopRunner | None = None
         self._lock = threading.RLock()
         self._changes = Notifier()
         self._abort = Cancellation()
         self._sources: list[Source] = []
-        self._subscriptions: tuple[Subscription, ...] = ()
-        self._running: list[Work] = []
-        self._threads: list[threading.Thread] = []
-        client = informer._settings.client
+        self._caches: list[AnyCache] = []
+        self._listeners: tuple[Listener, ...] = ()
+        self._running: dict[Work, None] = {}
+        self._threads: list[OwnThread] = []
+        self._timers: Timers | None = None
+        self._loop = ControlLoop("a controller", controller=name)
+        self._triggers = Triggers(self.queue)
+        self._expectations = Expectations(name, self.caches, self._release, self._loop.wake)
+        client = self.cache.scope.settings.client
         self.client = work_client(client, self.running_work)
         self.finalizer = None
         if finalizer is not None:
             own_client = work_client(client, self.running_work, self._abort)
-            self.finalizer = FinalizerKeeper(finalizer, restore_finalizer, informer, own_client)
-        self.reconciler = Reconciler(methods, informer, self.finalizer)
-        self.events = EventRecorder(work_client(client, list, self._abort), name, self._changes.notify)
-        self._write_wait = Expectations(name, self._release)
+            self.finalizer = FinalizerKeeper(finalizer, restore_finalizer, self.cache, own_client)
+        self.reconciler = Reconciler(methods, self.cache.store, self.finalizer)
+        self.events = EventRecorder(work_client(client, list, self._abort), name, self._note_progress)
+        fork.tell(self)
+
+    def __repr__(self) -> str:
+        return f"<Controller {self.name}>"
 
     def running_work(self) -> list[Work]:
         with self._lock:
             return list(self._running)
 
-    def views(self) -> list[CacheView]:
-        with self._lock:
-            return list(dict.fromkeys(source.view for source in self._sources))
+    def caches(self) -> list[AnyCache]:
+        return self._caches
 
     def add_source(self, source: Source) -> None:
         with self._lock:
-            self._sources.append(source)
             if self.started and not self.stopped:
                 self._subscribe(source)
+            self._sources.append(source)
+            self._caches = list(dict.fromkeys([*self._caches, source.cache]))
+
+    # Starting
 
     def start(self) -> None:
         with self._lock:
@@ -101,188 +131,267 @@ class Engine(Stoppable):
                 raise RuntimeError(f"the controller {self.name} has been stopped: make a new one")
             if self.started:
                 return
-            if self.reconciler.is_async:
-                self.reconciler.loop = running_loop()
-                if self.reconciler.loop is None:
-                    raise TypeError(
-                        f"{self.name} has async methods: use `async with`, or `await run_async(...)`"
-                    )
-            self.started = True
+            if self.reconciler.is_async and running_loop() is None:
+                raise TypeError(f"{self.name} has async methods: use `async with`, or `await run_async(...)`")
             try:
-                for source in self._sources:
-                    self._subscribe(source)
+                self._start()
             except BaseException:
-                self._begin_stop()
+                self._undo_start()
                 raise
-            workers = [spawn(f"worker {self.name}", self._work) for _ in range(self.workers)]
-            self._threads = [*workers, spawn(f"controller {self.name}", lambda: self._supervise(workers))]
-            with running_engines_lock:
-                running_engines.add(self)
+            self.started = True
+        with _running_lock:
+            _running_engines.add(self)
+        stop_at_exit(self)
+        self._changes.notify()
+
+    def _start(self) -> None:
+        self._timers = timers = Timers()
+        new_watchdog = functools.partial(Watchdog, timers, "a reconcile", controller=self.name)
+        if self.reconciler.is_async and (loop := running_loop()) is not None:
+            threads = OnDemandThreads(f"worker {self.name}", self.workers)
+            self.on_loop = LoopRunner(self.reconciler, loop, threads, self._finish, new_watchdog)
+        for source in self._sources:
+            self._subscribe(source)
+        for _ in range(1 if self.on_loop else self.workers):
+            work = functools.partial(self._work, timers, new_watchdog())
+            self._threads.append(OwnThread(f"worker {self.name}", work, self._fail))
+        workers = list(self._threads)
+        self._threads.append(
+            self._loop.start(
+                f"controller {self.name}",
+                self._supervise,
+                ExitStack(),
+                self._fail,
+                lambda: self._wind_up(workers),
+            )
+        )
+
+    def _undo_start(self) -> None:
+        """No reconcile has begun, so the controller can be started again."""
+        timers, self._timers = self._timers, None  # which tells this attempt's workers to leave
+        self._changes.notify()
+        self._unsubscribe()
+        for listener in self._listeners:
+            stop(listener)
+        for thread in self._threads:
+            thread.join()
+        self._listeners, self._threads, self.on_loop = (), [], None
+        if timers is not None:
+            timers.close()
 
     def _subscribe(self, source: Source) -> None:
         def enqueue(delta: Delta) -> None:
-            fresh = delta.cause is not Cause.REPLAY and delta.cause is not Cause.RESYNC
             for key in source.keys_of(delta):
-                self.queue.add(key, fresh=fresh)
+                self._triggers.on_delta(key, delta)
 
-        subscription = source.view.add_handler(
-            enqueue, leader=self.leader, predicate=source.predicate, resync=source.resync
+        options = ListenerOptions(
+            self.leader, predicate=source.predicate, resync=source.resync, replay_leaves=source.replay_leaves
         )
-        subscription._downstream_idle = self.is_idle
-        subscription._feed.progress.add(self._on_feed_progress)
-        source.view._changes.add(self._write_wait.on_change)
-        self._subscriptions += (subscription,)
-        self._changes.notify()
+        callbacks = Callbacks(enqueue, lambda: None, lambda: None, False, f"the controller {self.name}")
+        listener = source.cache.subscribe(ThreadListener(source.cache, options, callbacks))
+        listener.downstream_idle = self.is_idle
+        listener.progress.add(self._on_listener_progress)
+        source.cache.changes.add(self._expectations.on_change)
+        source.cache.state_changes.add(self._expectations.on_state_change)
+        self._listeners += (listener,)
+        self._on_listener_progress()
 
-    def _on_feed_progress(self) -> None:
+    def _on_listener_progress(self) -> None:
         self._changes.notify()
-        if any(each._feed.closed for each in self._subscriptions):
-            self._write_wait.bell.ring()
+        if any(each.closed for each in self._listeners):
+            self._loop.wake()
+
+    def _note_progress(self) -> None:
+        self._changes.notify()
+        for listener in self._listeners:
+            listener.settling.notify()
+
+    # Working
 
     def _is_replayed(self, term: Term | None) -> bool:
-        return all(each._feed.replayed(term) for each in self._subscriptions)
+        return all(each.replayed(term) for each in self._listeners)
 
     def _admit(self, key: str) -> Work | None:
         """Work that has entered the term, if all informers have replayed for it."""
         term = None if self.leader is None else self.leader.current()
         if (self.leader is not None and term is None) or not self._is_replayed(term):
             return None
-        return Work(key, term) if term is None or term.enter() else None
+        return Work(key, term, clock.now()) if term is None or term.enter() else None
 
-    def _gate_is_open(self) -> bool:
-        work = self._admit("")
+    def gate_is_open(self) -> bool:
+        work = self._admit("") if self.started and len(self._running) < self.workers else None
         if work is not None and work.term is not None:
             work.term.leave()
-        return work is not None or self.stopped
+        return work is not None
 
-    def _work(self) -> None:
-        while Wait(self._changes, self._gate_is_open, None).block():
-            while True:
-                if (key := self.queue.get()) is None:
-                    return
+    def _work(self, attempt: Timers, watchdog: Watchdog) -> None:
+        def is_over() -> bool:
+            return self.stopped or self._timers is not attempt
+
+        while Wait(self._changes, lambda: is_over() or self.gate_is_open()).block() and not is_over():
+            while len(self._running) < self.workers and (key := self.queue.get()) is not None:
+                if self._expectations.park_if_unsettled(key):
+                    continue
                 if (work := self._admit(key)) is None:
+                    self._put_back(key)
                     break
-                self._process(work)
-            self.queue.add(key, fresh=False)
-            self._release(key)
+                with self._lock:
+                    self._running[work] = None
+                self._triggers.begin(key)
+                if self.on_loop is None:
+                    run_here(self.reconciler, work, watchdog, self._finish)
+                else:
+                    self.on_loop.begin(work)
+                    if len(self._running) == 1:
+                        self._loop.wake()
 
-    def _process(self, work: Work) -> None:
-        with self._lock:
-            self._running.append(work)
-        began, token = time.monotonic(), current_work.set(work)
-        result = self._reconcile(work)
-        current_work.reset(token)
+    def _put_back(self, key: str) -> None:
+        self.queue.add(key, self.queue.lane_of(key))
+        self._release(key)
+
+    def _finish(self, work: Work, result: TurnResult) -> None:
         work.finished = True
+        outcome = self._plan_next_turn(work.key, result)
+        self._triggers.end(work, failed=outcome == "error")
+        work.any_writes.clear()
         with self._lock:
-            self._running.remove(work)
-            self.results[result] += 1
-            self.durations.observe(time.monotonic() - began)
+            del self._running[work]
+            self.results[outcome] += 1
+            self.durations.observe(clock.now() - work.began)
         if work.term is not None:
             work.term.leave()
-        self._write_wait.hold(work, self._informers)
+        self._expectations.hold(work)
+        self._changes.notify()
 
-    def _reconcile(self, work: Work) -> str:
+    def _plan_next_turn(self, key: str, result: TurnResult) -> str:
         """Returns controller-runtime's name for the outcome."""
-        try:
-            requeue = self.reconciler.run(work)
-        except LoopClosed:
-            self._begin_stop()
-        except Cancelled:
-            pass
-        except NotLeader:
-            log.info("leadership was lost during a reconcile", controller=self.name, key=work.key)
-            self.queue.retry(work.key)
-        except Interrupted:
-            delay = self.queue.retry(work.key)
-            log.warning("a reconcile was cancelled", controller=self.name, key=work.key, retry_in=delay)
-        except BaseException:
-            delay = self.queue.retry(work.key)
-            log.exception("reconcile failed", controller=self.name, key=work.key, retry_in=delay)
-        else:
-            self.queue.forget(work.key)
-            if requeue is None:
-                return "success"
-            self.queue.add_after(work.key, requeue.after)
-            return "requeue_after" if requeue.after else "requeue"
+        if result is None or isinstance(result, Requeue):
+            self.queue.forget(key)
+            if result is NOT_RECONCILED_YET:
+                self.queue.add(key, self.queue.lane_of(key))
+            elif result is not None:
+                self.queue.add_after(key, result.after)
+            return "success" if result is None else "requeue_after" if result.after else "requeue"
+        if isinstance(result, LoopEnded):
+            self._fail(InformerError("its event loop has ended"))
+        elif not isinstance(result, Cancelled):
+            fields = {"controller": self.name, "key": key, "retry_in": self.queue.retry(key)}
+            if isinstance(result, NotLeader):
+                log.info("leadership was lost during a reconcile", controller=self.name, key=key)
+            elif isinstance(result, Interrupted):
+                log.warning("a reconcile was cancelled", **fields)
+            else:
+                log.error("reconcile failed", exc_info=result, **fields)
         return "error"
-
-    def _informers(self) -> list[Informer]:
-        return list(dict.fromkeys(informer for view in self.views() for informer in view._informers()))
 
     def _release(self, key: str) -> None:
         self.queue.done(key)
-        self._changes.notify()
+        self._note_progress()
 
-    def _supervise(self, workers: list[threading.Thread]) -> None:
-        while not self.stopped:
-            if any(each._feed.closed for each in self._subscriptions):
-                log.debug("stopping, as one of its informers has", controller=self.name)
-                self._begin_stop()
-                break
-            began = time.monotonic()
-            soonest = self._write_wait.sweep()
-            time.sleep(min(time.monotonic() - began, 0.05))  # with many keys held, leave the workers some CPU
-            self._write_wait.bell.wait(soonest)
-        quiet_since = time.monotonic()
-        while any(map(is_alive, workers)) or self.events.is_running():
-            if any(work.in_callback for work in self.running_work()):
-                quiet_since = time.monotonic()
-            elif time.monotonic() - quiet_since > _GRACE:
-                self._abort.cancel()
-            time.sleep(_STOP_POLL)
-        inner(self.client).transport.close_idle()
+    def _supervise(self) -> float:
+        for listener in self._listeners:
+            if listener.closed and listener.error is None and listener.cache.factory_is_stopped:
+                self.begin_stop()
+            elif listener.closed:
+                self._fail(listener.error or InformerError(f"{listener.cache!r} was stopped"))
+        due = self._expectations.sweep(self._put_back)
+        if self.on_loop is not None and self._running:
+            self.on_loop.abandon_if_halted(stopping=False)
+            return min(due, clock.after(LOOK_AGAIN))
+        return due
+
+    # Being idle
 
     def is_idle(self) -> bool:
         """Whether every change in the caches has been reconciled with success. A standby is idle."""
         term = None if self.leader is None else self.leader.current()
         standby = self.leader is not None and term is None
-        adds = self.queue._idle_at(count_pending=not standby)
-        delivered = standby or (
-            self._is_replayed(term) and all(s._feed.is_idle() for s in self._subscriptions)
-        )
+        adds = self.queue.idle_at(count_pending=not standby)
+        delivered = standby or (self._is_replayed(term) and all(each.is_idle() for each in self._listeners))
         return (
             adds is not None
             and delivered
-            and adds == self.queue._idle_at(count_pending=not standby)
+            and adds == self.queue.idle_at(count_pending=not standby)
             and self.events.is_idle()
         )
 
     def idleness(self, timeout: float | None) -> list[Demand]:
-        if not self.started:
+        if not self.started and not self.stopped:
             raise RuntimeError(f"the controller {self.name} has not been started: use `with`, or start()")
 
         def idle() -> bool:
             if self.stopped:
-                raise SyncError(f"the controller {self.name} is stopped")
+                raise SyncError(
+                    f"the controller {self.name} is stopped" + (f": {self.error}" if self.error else "")
+                )
             return self.is_idle()
 
         def why() -> SyncError:
-            failing = self.queue._failing()
+            failing = self.queue.failing()
             cause = f"{', '.join(failing[:3])} keeps failing; see the log" if failing else "it still has work"
             return SyncError(f"the controller {self.name} was not idle within {timeout:g} s: {cause}")
 
+        request = CatchUpRequest(Purpose.WAIT)
+        caches = [] if self.stopped else self._caches
         caught_up = [
-            view._demand(view._catch_up(), timeout, "catch up", view._state_changes) for view in self.views()
+            each.demand(each.catch_up(request), timeout, "catch up", each.state_changes) for each in caches
         ]
         return [*caught_up, Demand(Wait(self._changes, idle, timeout), why)]
 
-    def _begin_stop(self) -> None:
+    # Stopping
+
+    def _fail(self, error: Exception) -> None:
         with self._lock:
-            self.reconciler.stopping = True
-            self.stopped = True
-            subscriptions = self._subscriptions
+            if self.stopped:
+                return
+            self.error = error
+            self.begin_stop()
+        log.warning("a controller has stopped unasked", controller=self.name, reason=str(error))
+
+    def begin_stop(self) -> None:
+        with self._lock:
+            self.reconciler.stopping = self.stopped = True
         self.queue.shutdown()
-        for subscription in subscriptions:
-            subscription._begin_stop()
-        for view in self.views():
-            view._changes.remove(self._write_wait.on_change)
-        with running_engines_lock:
-            running_engines.discard(self)
-        self._write_wait.bell.ring()
+        self._unsubscribe()
+        self._loop.end()
         self._changes.notify()
 
-    def _is_running(self) -> bool:
-        return any(map(is_alive, self._threads)) or any(each._is_running() for each in self._subscriptions)
+    def _unsubscribe(self) -> None:
+        for listener in self._listeners:
+            listener.begin_stop()
+            listener.cache.changes.remove(self._expectations.on_change)
+            listener.cache.state_changes.remove(self._expectations.on_state_change)
 
-    def __repr__(self) -> str:
-        return f"<Controller {self.name}>"
+    def _wind_up(self, workers: list[OwnThread]) -> None:
+        abort_at = clock.after(_GRACE)
+
+        def has_ended() -> bool:
+            nonlocal abort_at
+            if self.on_loop is not None:
+                self.on_loop.abandon_if_halted(stopping=True)
+            if any(work.in_callback for work in self.running_work()):
+                abort_at = math.inf
+            elif clock.now() >= (abort_at := min(abort_at, clock.after(_GRACE))):
+                self._abort.cancel()
+            parts: list[OwnThread | EventRecorder | LoopRunner] = [
+                *workers,
+                *filter(None, [self.on_loop]),
+                self.events,
+            ]
+            return not any(each.is_running() for each in parts)
+
+        self.begin_stop()
+        Wait([endings, self._changes], has_ended, due=lambda: clock.after(LOOK_AGAIN / 2)).block()
+        if self._timers is not None:
+            self._timers.close()
+        inner(self.client).transport.close()
+
+    def is_running(self) -> bool:
+        parts: list[OwnThread | Listener | Timers | None] = [*self._threads, *self._listeners, self._timers]
+        return any(each is not None and each.is_running() for each in parts)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        if self.started and not self.stopped:
+            self.error = InformerError("this process was forked, and the controller runs only in the parent")
+            self.reconciler.stopping = self.stopped = True

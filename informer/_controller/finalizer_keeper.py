@@ -5,19 +5,20 @@ _lock guards _departed.
 
 from __future__ import annotations
 
+import functools
 import hashlib
-import threading
 from collections.abc import Callable
 
 from informer._client.client import Client
 from informer._client.finalizer_patch import Edit, edit_finalizers, read_again, without
-from informer._informers.informer import Informer
-from informer._model.delta import DELETED, Delta
+from informer._delivery.cache import SharedCache
+from informer._informers.one_kind import OneKind
+from informer._model.delta import DELETED, Cause, Delta
 from informer._model.errors import InformerError
 from informer._model.object import Object
 from informer._model.write import Write
+from informer._runtime import fork
 from informer._runtime.fronts import inner
-from informer._watch.status import State
 
 
 def mark_for(finalizer: str) -> str:
@@ -29,14 +30,15 @@ def mark_for(finalizer: str) -> str:
 
 
 class FinalizerKeeper:
-    def __init__(self, name: str, restore: bool, informer: Informer, client: Client) -> None:
+    def __init__(self, name: str, restore: bool, cache: SharedCache[OneKind], client: Client) -> None:
         self._name = name
         self._mark = mark_for(name)
         self._restore = restore
-        self._informer = informer
+        self._cache = cache
+        self._scope = cache.scope
         self._client = client
-        self._has_selectors = bool(informer._request.selection.query())
-        self._lock = threading.Lock()
+        self._has_selectors = bool(cache.scope.spec.selection.query())
+        self._lock = fork.lock()
         self._departed: dict[str, Object] = {}
 
     def is_on(self, obj: Object) -> bool:
@@ -49,22 +51,18 @@ class FinalizerKeeper:
 
     def notice(self, delta: Delta) -> None:
         # Also one that shows no finalizer: we may be putting it on just now, going by a stale copy.
-        if delta.type is DELETED and self._has_selectors:
+        if delta.type is DELETED and (self._has_selectors or delta.cause is Cause.FILTER):
             with self._lock:
                 self._departed[delta.object.key] = delta.object
 
+    def is_settled(self, obj: Object, needed: bool) -> bool:
+        # A transform may have dropped the mark, which we write together with the finalizer.
+        transformed = self._scope.spec.transform is not None
+        return self._change(obj, needed) is None or (needed and transformed and self.is_on(obj))
+
     def settle(self, obj: Object, needed: bool) -> bool:
         """Put it on or take it off a live object. False if the cache has yet to show the outcome."""
-
-        def decide(current: Object) -> Edit | None:
-            if current.deleting:  # the copy was stale, and only finalize may take it off now
-                return None
-            return self._addition(current) if needed else self._removal(current)
-
-        # A transform may have dropped the mark, which we write together with the finalizer.
-        transformed = self._informer._request.transform is not None
-        if decide(obj) is None or (needed and transformed and self.is_on(obj)):
-            return True
+        decide = functools.partial(self._change, needed=needed)
         result = self._edit(obj, decide)
         if result is not None and decide(result) is not None:
             raise InformerError(
@@ -75,24 +73,29 @@ class FinalizerKeeper:
     def remove(self, obj: Object) -> None:
         self._edit(obj, self._removal)
 
-    def release_departed(self, key: str, finalize: Callable[[Object], bool]) -> None:
-        """Free an object that left the cache but not the cluster. `finalize` says whether it is done."""
+    def departed(self, key: str) -> Object | None:
+        """The last state of an object that left the cache, and may not have left the cluster."""
         with self._lock:
-            departed = self._departed.get(key)
-        if departed is None:
-            return
-        cached = self._informer._indexer.get(key)
+            return self._departed.get(key)
+
+    def stranded(self, departed: Object) -> Object | None:
+        """The live object, if it has the finalizer and no reconcile will come to take that off."""
+        cached = self._cache.store.get(departed.key)
         returned = cached is not None and cached.uid == departed.uid
-        if not returned and self._informer.status.state is not State.ABSENT:
-            live = read_again(self._client, departed)
-            if live is not None and self.is_on(live) and not self._informer._request.selection.includes(live):
-                # Its deletion began while it was ours, so its clean-up is still ours.
-                if departed.deleting and not finalize(live):
-                    return
-                self.remove(live)
+        if returned or self._scope.is_absent() or self._scope.has_lost(departed.namespace):
+            return None
+        live = read_again(self._client, departed)
+        return live if live is not None and self.is_on(live) and not self._scope.selects(live) else None
+
+    def forget(self, departed: Object) -> None:
         with self._lock:
-            if self._departed.get(key) is departed:
-                del self._departed[key]
+            if self._departed.get(departed.key) is departed:
+                del self._departed[departed.key]
+
+    def _change(self, obj: Object, needed: bool) -> Edit | None:
+        if obj.deleting:  # the copy was stale, and only finalize may take it off now
+            return None
+        return self._addition(obj) if needed else self._removal(obj)
 
     def _addition(self, obj: Object) -> Edit | None:
         marked = obj.annotations.get(self._mark) == obj.uid
@@ -111,5 +114,6 @@ class FinalizerKeeper:
     def _edit(self, obj: Object, decide: Callable[[Object], Edit | None]) -> Object | None:
         result = edit_finalizers(self._client, obj, decide)
         # Also where it was only read: the next reconcile must not start from the same stale copy.
-        inner(self._client).wrote(Write(self._informer.resource, result or obj, gone=result is None))
+        assert self._scope.kind.resource is not None
+        inner(self._client).wrote(Write(self._scope.kind.resource, result or obj, gone=result is None))
         return result

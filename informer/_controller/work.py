@@ -7,12 +7,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
 from informer._client.client import Client, client_over
+from informer._client.rest_client import RestClient
 from informer._model.errors import NotLeader
-from informer._model.object import Object
 from informer._model.resource import Resource
 from informer._model.write import Write
 from informer._runtime.cancellation import Cancellation
-from informer._runtime.fronts import inner
 from informer._runtime.term import Term
 
 
@@ -20,13 +19,20 @@ from informer._runtime.term import Term
 class Work:
     key: str
     term: Term | None
+    began: float
     in_callback: bool = False
     finished: bool = False  # a task that it started may live on, and is still held to its term
-    # Each write in order: the kind, the object, and whether it removed the object. The last alone would not
-    # do, as an object that was made and removed is absent from a cache that has seen neither.
-    writes: list[tuple[str, Object, bool]] = field(default_factory=list)
-    # The kinds of which an object may have been created, under a name that we were never told.
-    unanswered: set[str] = field(default_factory=set)
+    # Each write through the controller's client, in order. The last alone would not do, as an object that
+    # was made and removed is absent from a cache that has seen neither.
+    writes: list[Write] = field(default_factory=list)
+    # Where an object may have been created, under a name that we were never told.
+    unanswered: set[tuple[Resource, str | None]] = field(default_factory=set)
+    # Its writes through any Client at all, whose echoes are no news to it.
+    any_writes: list[Write] = field(default_factory=list)
+
+    def note_any_write(self, write: Write) -> None:
+        if not self.finished:
+            self.any_writes.append(write)
 
 
 current_work: ContextVar[Work | None] = ContextVar("informer_work", default=None)
@@ -50,15 +56,15 @@ class WorkObserver:
 
     def may_have_created(self, resource: Resource, namespace: str | None) -> None:
         for work in self._works():
-            work.unanswered.add(str(resource))
+            work.unanswered.add((resource, namespace))
 
     def wrote(self, write: Write) -> None:
         for work in self._works():
             if not work.finished:
-                work.writes.append((str(write.resource), write.object, write.gone))
+                work.writes.append(write)
 
 
 def work_client(
-    client: Client, running: Callable[[], list[Work]], cancel: Cancellation | None = None
+    client: RestClient, running: Callable[[], list[Work]], cancel: Cancellation | None = None
 ) -> Client:
-    return client_over(replace(inner(client), cancel=cancel, observer=WorkObserver(running)))
+    return client_over(replace(client, cancel=cancel, observer=WorkObserver(running)))

@@ -9,7 +9,6 @@ under the indexer's lock, never the other way round. No user code runs while it 
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from enum import Enum, auto
@@ -19,6 +18,7 @@ from typing import TypeAlias
 from informer._delivery.recent_deletes import RecentDeletes
 from informer._model.delta import ADDED, DELETED, Delta
 from informer._model.object import Object
+from informer._runtime import fork
 from informer._store.indexer import Identity
 
 
@@ -37,17 +37,19 @@ class DeltaQueue:
         identity: Identity,
         max_backlog: int | None,
         wake: Callable[[], None],
+        count_merged: Callable[[int], None],
         *,
         snapshot: bool,
         missed: RecentDeletes | None,
     ) -> None:
         self.wake = wake
+        self._count_merged = count_merged
         self.outgoing: deque[Item] = deque()
         self._identity = identity
         self._max_backlog = max_backlog
         self._snapshot = snapshot
         self._missed = missed
-        self._lock = threading.Lock()
+        self._lock = fork.lock()
         self._incoming: list[Delta] = []
         self._merged: dict[Hashable, list[Delta]] = {}
         self._snapshot_size = 0  # how much of the end of outgoing is not changes
@@ -70,22 +72,28 @@ class DeltaQueue:
                 return
             taken = len(self.outgoing) - self._snapshot_size
             if self._merged or len(self._incoming) + max(taken, 0) > self._max_backlog:
-                for delta in self._incoming:
-                    self._merge(delta)
+                dropped = sum(map(self._merge, self._incoming))
                 self._incoming.clear()
+                if dropped:
+                    self._count_merged(dropped)
 
-    def _merge(self, delta: Delta) -> None:
-        """What is pending for a key is one delta, or a delete and the successor's add."""
+    def _merge(self, delta: Delta) -> int:
+        """Returns how many deltas that drops. A key keeps one, or a delete and the successor's add."""
         key = self._identity(delta.object)
         pending = self._merged.setdefault(key, [])
         if not pending or delta.type is ADDED:
             pending.append(delta)
-        elif delta.type is not DELETED:
-            pending[-1] = Delta(pending[-1].type, delta.object, pending[-1].old, delta.cause)
-        elif pending.pop().type is not ADDED:
+            return 0
+        last = pending.pop()
+        if delta.type is not DELETED:
+            pending.append(Delta(last.type, delta.object, last.old, delta.cause))
+        elif last.type is not ADDED:
             pending.append(delta)
-        elif not pending:
-            del self._merged[key]
+        else:  # it came and went
+            if not pending:
+                del self._merged[key]
+            return 2
+        return 1
 
     def refill(self, resync: Mapping[Hashable, Object] | None = None) -> None:
         """Call when `outgoing` is empty. A resync follows all that is pending, so it is never older."""

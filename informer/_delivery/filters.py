@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 
 from informer._model.delta import ADDED, DELETED, MODIFIED, Cause, Delta
-from informer._model.errors import USER_ERRORS
 from informer._model.object import Object
-from informer._runtime.log import log
+from informer._runtime.log import log_user_error
 from informer._store.indexer import Identity
 
 
@@ -53,6 +52,6 @@ def _may_be_hidden(delta: Delta) -> bool:
 def _ask(test: Callable[..., object], argument: object, name: str, obj: Object, *, otherwise: bool) -> bool:
     try:
         return bool(test(argument))
-    except USER_ERRORS:
-        log.exception(f"{name} failed", kind=obj.kind, key=obj.key)
+    except BaseException:
+        log_user_error(f"{name} failed", kind=obj.kind, key=obj.key)
         return otherwise

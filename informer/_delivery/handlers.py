@@ -76,13 +76,14 @@ class Callbacks(NamedTuple):
     on_replay: Callable[[], Any]
     on_synced: Callable[[], Any]
     is_async: bool
+    name: str  # for the log
 
 
 def callbacks_of(handler: Handler) -> Callbacks:
     if isinstance(handler, EventHandler | AsyncEventHandler):
         is_async = isinstance(handler, AsyncEventHandler)
         _check_overrides(handler, AsyncEventHandler if is_async else EventHandler)
-        return Callbacks(handler.on_delta, handler.on_replay, handler.on_synced, is_async)
+        return Callbacks(handler.on_delta, handler.on_replay, handler.on_synced, is_async, _name(handler))
     if isinstance(handler, type):
         raise TypeError(f"pass an instance, not the class: {handler.__name__}()")
     if not callable(handler):
@@ -95,7 +96,12 @@ def callbacks_of(handler: Handler) -> Callbacks:
         raise TypeError("a handler function takes one argument, the Delta") from None
     except ValueError:
         pass  # some built-in functions have no signature
-    return Callbacks(handler, lambda: None, lambda: None, checks.is_async(handler))
+    return Callbacks(handler, lambda: None, lambda: None, checks.is_async(handler), _name(handler))
+
+
+def _name(handler: object) -> str:
+    """Never its repr, which may show what it holds."""
+    return str(getattr(handler, "__qualname__", type(handler).__qualname__))
 
 
 def _check_overrides(handler: object, base: type) -> None:

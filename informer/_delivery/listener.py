@@ -1,4 +1,4 @@
-"""What one subscription is to be told next: replay, changes and resyncs, term by term.
+"""Listener: what one handler or stream is to be told next: replay, changes and resyncs, term by term.
 
 A Listener never blocks and has no thread. Whoever delivers calls take(), finish(), and waits for `wake`.
 
@@ -8,22 +8,25 @@ indexer's lock. No user code runs while it is held.
 
 from __future__ import annotations
 
+import math
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Protocol
 
+from informer._delivery.cache import AnyCache
 from informer._delivery.delta_queue import DeltaQueue, Marker
 from informer._delivery.filters import Filter
 from informer._delivery.recent_deletes import RecentDeletes
 from informer._model import checks
 from informer._model.delta import ADDED, MODIFIED, Cause, Delta
 from informer._model.object import Object
-from informer._runtime.term import Leadership, Term, check_leadership
+from informer._runtime import clock
+from informer._runtime.log import log
+from informer._runtime.term import START_PATIENCE, Leadership, NeedsStarting, Term, check_leadership
 from informer._runtime.waiting import Notifier
-from informer._store.indexer import Indexer, Sink
+from informer._store.indexer import Sink
+from informer._watch.awaited import Ticket, at_once
 
 
 class Hidden(Enum):
@@ -42,6 +45,7 @@ class ListenerOptions:
     catch_up: bool = True
     replay_deletes_within: float | None = 60
     max_backlog: int | None = 10_000
+    replay_leaves: bool = False  # a controller must take its finalizer off what left while it stood by
 
     def __post_init__(self) -> None:
         check_leadership(self.leader)
@@ -53,18 +57,6 @@ class ListenerOptions:
             checks.count("max_backlog", self.max_backlog, least=0)
 
 
-class Source(Protocol):
-    """An informer or a set of them."""
-
-    _indexer: Indexer
-    _state_changes: Notifier
-    _sync_timeout: float | None
-
-    def _catch_up_once(self, term: Term) -> Callable[[], bool]: ...
-    def _why_behind(self) -> str: ...
-    def _forget(self, feed: Listener) -> None: ...
-
-
 @dataclass
 class _Run:
     """From one replay to the end of its term."""
@@ -74,28 +66,47 @@ class _Run:
     filter: Filter | None
     markers_left: int = 2
     replayed: bool = False
-    resync_at: float | None = None
+    resync_at: float = math.inf
 
 
 class Listener:
-    def __init__(self, source: Source, options: ListenerOptions, wake: Callable[[], None]) -> None:
-        self.source = source
+    """Subclasses deliver: they override `wake`, and `is_running` if they call user code."""
+
+    def __init__(self, cache: AnyCache, options: ListenerOptions, name: str) -> None:
+        self.cache = cache
+        self.name = name  # for the log
         self.closed = False
-        self.progress = Notifier()  # told when a replay ends, the queue runs dry, or the feed closes
+        self.error: Exception | None = None  # why it closed, unless it was asked to
+        self.merged = 0
+        self.filters = options.where is not None or options.predicate is not None  # so take() runs user code
+        self.progress = Notifier()  # told when a replay ends, the queue runs dry, or it closes
+        self.settling = Notifier()  # told whenever `is_settled` may have become true
+        self.progress.add(self.settling.notify)
+        # Set where deltas are only passed on: whether what they were passed to has dealt with them.
+        self.downstream_idle: Callable[[], bool] = at_once
         self._options = options
-        self._wake = wake
-        self._indexer = source._indexer
+        self._indexer = cache.store
         self._lock = threading.RLock()
         self._sink: Sink | None = None
         self._run: _Run | None = None
         self._term: Term | None = None
         self._heard_of_leadership = False
-        self._caught_up: Callable[[], bool] | None = None
+        self._caught_up: Ticket | None = None
         self._unsubscribe: Callable[[], None] | None = None
         self._delivering: _Run | None = None
+        self._spell_from = 0  # the count of merged deltas when it had last caught up
+        self._warned_of_spell = False
         self._missed: RecentDeletes | None = None
         if options.leader is not None and options.replay and options.replay_deletes_within:
-            self._missed = RecentDeletes(self._indexer.identity, options.replay_deletes_within)
+            self._missed = RecentDeletes(
+                self._indexer.identity, options.replay_deletes_within, leaves=options.replay_leaves
+            )
+
+    def wake(self) -> None:
+        """There may be something to take. Any thread calls this, and it must not block."""
+
+    def is_running(self) -> bool:
+        return False
 
     def open(self) -> None:
         leader = self._options.leader
@@ -105,31 +116,46 @@ class Listener:
         else:
             with self._lock:
                 self._use_sink(self._missed)
-            self.source._state_changes.add(self._begin_if_caught_up)
+            self.cache.state_changes.add(self._begin_if_caught_up)
+            self.cache.timers.set(self._check_elector, clock.after(START_PATIENCE))
             self._unsubscribe = leader.subscribe(lambda *_: self._follow(leader.current(), reported=True))
             self._follow(leader.current(), reported=False)
             if self.closed:  # meanwhile, and so too early to undo the above
                 self._stop_listening()
-        self._wake()
+        self.wake()
 
-    def close(self) -> None:
+    def begin_stop(self, error: Exception | None = None) -> None:
         with self._lock:
             if self.closed:
                 return
-            self.closed = True
+            self.error, self.closed = error, True
             self._run = self._caught_up = self._missed = None
             self._use_sink(None)
         self._stop_listening()
-        self.source._forget(self)
-        self._wake()
+        self.cache.unsubscribe(self)
+        self.wake()
         self.progress.notify()
 
+    def abandon(self, error: Exception) -> None:
+        """In a forked child, where its thread is gone and may have been holding the lock."""
+        self._lock, self._delivering = threading.RLock(), None
+        self._run = self._caught_up = None
+        self.error, self.closed = error, True
+
     def _stop_listening(self) -> None:
-        self.source._state_changes.remove(self._begin_if_caught_up)
+        self.cache.state_changes.remove(self._begin_if_caught_up)
+        self.cache.timers.clear(self._check_elector)
         with self._lock:
             unsubscribe, self._unsubscribe = self._unsubscribe, None
         if callable(unsubscribe):
             unsubscribe()
+
+    def _check_elector(self) -> None:
+        elector = getattr(self._options.leader, "_inner_", None)
+        if not self._indexer.synced:  # programs often wait for that before they start it
+            self.cache.timers.set(self._check_elector, clock.after(START_PATIENCE))
+        elif isinstance(elector, NeedsStarting):
+            elector.warn_if_not_started()
 
     def _follow(self, term: Term | None, *, reported: bool) -> None:
         with self._lock:
@@ -145,7 +171,7 @@ class Listener:
             if term is not None:
                 # Without a replay, whatever the catch-up found would be lost.
                 wait = self._options.catch_up and self._options.replay
-                self._caught_up = self.source._catch_up_once(term) if wait else lambda: True
+                self._caught_up = self.cache.catch_up_for(term) if wait else at_once
         self._begin_if_caught_up()
         self.progress.notify()
 
@@ -157,18 +183,43 @@ class Listener:
                 return
             self._caught_up = None
             self._begin_run()
-        self._wake()
+        self.wake()
 
     def _begin_run(self) -> None:
         options, identity = self._options, self._indexer.identity
         snapshot = options.replay or options.where is not None
-        queue = DeltaQueue(identity, options.max_backlog, self._wake, snapshot=snapshot, missed=self._missed)
-        filtered = options.where is not None or options.predicate is not None
+        queue = DeltaQueue(
+            identity,
+            options.max_backlog,
+            self._on_deltas,
+            self._count,
+            snapshot=snapshot,
+            missed=self._missed,
+        )
         if not self.closed:
             self._run = _Run(
-                self._term, queue, Filter(identity, options.where, options.predicate) if filtered else None
+                self._term,
+                queue,
+                Filter(identity, options.where, options.predicate) if self.filters else None,
             )
             self._use_sink(queue)
+
+    def _count(self, merged: int) -> None:
+        """Runs under the lock that readers take, which therefore guards both counts."""
+        self.merged += merged
+        self.cache.merged += merged
+
+    def _on_deltas(self) -> None:
+        self.wake()
+        if self.merged != self._spell_from and not self._warned_of_spell:
+            self._warned_of_spell = True
+            log.warning(
+                "a handler or stream has fallen behind, so its deltas are merged and it misses steps; "
+                "make it faster, or raise max_backlog",
+                handler=self.name,
+                resource=self.cache.scope.name,
+                max_backlog=self._options.max_backlog,
+            )
 
     def _end_run(self) -> None:
         run, self._run = self._run, None
@@ -188,6 +239,8 @@ class Listener:
         """The next thing to deliver, or None. A Delta or a Marker has entered the term: finish() it."""
         run = self._run
         if run is None or not (run.queue.outgoing or self._refill(run)):
+            if self._warned_of_spell:
+                self._spell_from, self._warned_of_spell = self.merged, False
             self.progress.notify()
             return None
         outgoing = run.queue.outgoing
@@ -238,15 +291,14 @@ class Listener:
 
     def _end_replay(self, run: _Run) -> None:
         run.replayed = True
-        if self._options.resync is not None:
-            run.resync_at = time.monotonic() + self._options.resync
+        run.resync_at = clock.after(self._options.resync)
         self.progress.notify()
 
     def _refill(self, run: _Run) -> bool:
         if not run.replayed:  # the first sync is still to come, or came just now
             return bool(run.queue.outgoing)
-        if run.resync_at is not None and self._options.resync and time.monotonic() >= run.resync_at:
-            run.resync_at = time.monotonic() + self._options.resync
+        if self._options.resync and clock.now() >= run.resync_at:
+            run.resync_at = clock.after(self._options.resync)
             self._indexer.between_changes(run.queue.refill)
         else:
             run.queue.refill()
@@ -256,9 +308,9 @@ class Listener:
     def delivering(self) -> bool:
         return self._delivering is not None
 
-    def resync_in(self) -> float | None:
+    def resync_at(self) -> float:
         run = self._run
-        return None if run is None or run.resync_at is None else max(run.resync_at - time.monotonic(), 0)
+        return math.inf if run is None else run.resync_at
 
     def replayed(self, term: Term | None = None) -> bool:
         """Whether the replay of the present term, which must be `term` if given, has been delivered."""
@@ -276,9 +328,16 @@ class Listener:
             done = self._caught_up is None if run is None else run.replayed and run.queue.is_empty()
         return done and self._delivering is None
 
+    def is_settled(self) -> bool:
+        """Whether it has dealt with all that it has been given."""
+        return self.closed or (self.is_idle() and self.downstream_idle())
+
+    def why_closed(self) -> str:
+        return "it was closed, or its informer stopped" if self.error is None else str(self.error)
+
     def why_not_replayed(self) -> str:
         if self._options.leader is not None and self._term is None:
             return "this process is not the leader, and a standby gets no replay"
         if self._caught_up is not None or not self._indexer.synced:
-            return self.source._why_behind()
+            return self.cache.why_behind()
         return f"its handler is busy, with {self.backlog()} deltas to go"

@@ -6,49 +6,58 @@ _lock guards _deleted. It may be taken under the indexer's lock, never the other
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Container, Hashable, Mapping
 
 from cachetools import TTLCache
 
 from informer._model.delta import DELETED, Cause, Delta
 from informer._model.object import Object
+from informer._runtime import clock
+from informer._runtime.log import log
 from informer._store.indexer import Identity
 
 _MOST = 150_000  # every Pod of the largest cluster
 
 
 class RecentDeletes:
-    def __init__(self, identity: Identity, within: float) -> None:
+    def __init__(self, identity: Identity, within: float, *, leaves: bool) -> None:
+        """With `leaves`, objects whose namespace or kind has left the cache count too."""
+        self._leaves = leaves
+        self._overflows = self._warned = False
         self._identity = identity
         self._lock = threading.Lock()
         self._won_at: float | None = None
-        self._deleted: TTLCache[Hashable, Object] = TTLCache(_MOST, within, timer=self._now)
+        self._deleted: TTLCache[Hashable, Delta] = TTLCache(_MOST, within, timer=self._now)
 
     def _now(self) -> float:
-        return self._won_at or time.monotonic()
+        return self._won_at or clock.now()
 
     def hold(self, held: bool) -> None:
         """While held, nothing expires: the window ends at the win, however long the catch-up takes."""
-        self._won_at = time.monotonic() if held else None
+        self._won_at = clock.now() if held else None
 
     def start(self, objects: Mapping[Hashable, Object]) -> None:
         pass
 
     def wake(self) -> None:
-        pass
+        if self._overflows and not self._warned:
+            log.warning(
+                "a standby has seen more deletes than it can remember; forgetting the oldest", most=_MOST
+            )
+        self._warned = self._overflows
 
     def put(self, deltas: list[Delta]) -> None:
         with self._lock:
             self._deleted.expire()
             for delta in deltas:
-                if delta.type is DELETED and delta.cause is not Cause.FILTER:
-                    self._deleted[self._identity(delta.object), delta.object.uid] = delta.object
+                if delta.type is DELETED and (self._leaves or delta.cause is not Cause.FILTER):
+                    self._overflows = len(self._deleted) >= _MOST
+                    cause = Cause.FILTER if delta.cause is Cause.FILTER else Cause.REPLAY
+                    key = self._identity(delta.object), delta.object.uid
+                    self._deleted[key] = Delta(DELETED, delta.object, None, cause)
 
     def take(self, in_use: Container[Hashable]) -> list[Delta]:
         with self._lock:
             deleted = list(self._deleted.values())
             self._deleted.clear()
-        return [
-            Delta(DELETED, obj, None, Cause.REPLAY) for obj in deleted if self._identity(obj) not in in_use
-        ]
+        return [delta for delta in deleted if self._identity(delta.object) not in in_use]

@@ -1,22 +1,135 @@
 """DeltaStream: a Listener that its reader pulls from.
 
-_lock guards taking from the feed, so that several readers each get whole deltas. `where` runs under it.
+_take_lock guards taking from the Listener, so that several readers each get whole deltas. `where` runs
+under it.
 """
 
 from __future__ import annotations
 
 import asyncio
+import math
 import threading
-import time
 from typing import Self
 
+from informer._delivery.cache import AnyCache
+from informer._delivery.delivery import LOOP_SLICE
 from informer._delivery.delta_queue import Marker
-from informer._delivery.listener import Listener, ListenerOptions, Source
-from informer._delivery.subscription import LOOP_SLICE
-from informer._model.delta import Delta
-from informer._model.errors import SyncError
-from informer._runtime.lifetime import Stoppable
-from informer._runtime.waiting import Default, Notifier, Timeout, Wait, resolve_timeout
+from informer._delivery.listener import Listener, ListenerOptions
+from informer._model.delta import ADDED, Cause, Delta
+from informer._model.errors import StreamClosed, SyncError
+from informer._model.object import Object
+from informer._runtime import clock
+from informer._runtime.fronts import overridable
+from informer._runtime.log import log
+from informer._runtime.stopping import Stoppable
+from informer._runtime.waiting import Default, Demand, Notifier, Timeout, Wait, resolve_timeout
+
+# A reader that is told so often that the stream is closed has taken that for a timeout.
+_ASKS_OF_A_SPINNING_READER = 3
+
+
+class StreamListener(Listener):
+    def __init__(self, cache: AnyCache, options: ListenerOptions) -> None:
+        super().__init__(cache, options, "a stream")
+        self._take_lock = threading.RLock()
+        self._arrivals = Notifier()
+        self._asks_when_closed = 0
+        self._has_replay_to_take = options.leader is None and options.replay
+        self._replay: list[Object] = []  # so far, should a snapshot be cut short
+
+    def __repr__(self) -> str:
+        return f"<DeltaStream of {self.cache!r}>"
+
+    def wake(self) -> None:
+        self._arrivals.notify()
+
+    def is_settled(self) -> bool:
+        return not self.backlog()
+
+    def snapshot(self, timeout: Timeout, within: float) -> tuple[Demand, list[Object]]:
+        """The list is whole once the demand is met."""
+        seconds = resolve_timeout(timeout, self.cache.sync_timeout)
+        if not self._has_replay_to_take:
+            raise ValueError(
+                "a snapshot is the replay of a stream that has not been read yet, and has neither leader= "
+                "nor replay=False: open another with deltas()"
+            )
+
+        def is_whole() -> bool:
+            give_way_at = clock.now() + within
+            with self._take_lock:
+                while not self.replayed() and clock.now() < give_way_at and (item := self.take()) is not None:
+                    if isinstance(item, Delta | Marker):
+                        self.finish()
+                    if isinstance(item, Delta):
+                        self._replay.append(item.object)
+                if self.replayed():
+                    self._has_replay_to_take, self._replay = False, []
+                    return True
+            if self.closed:
+                self.require(None, seconds)
+            return False
+
+        def due() -> float:
+            return 0 if self.cache.store.synced else math.inf
+
+        def error() -> SyncError:
+            return SyncError(f"{self!r} had no replay within {seconds:g} s: {self.cache.why_behind()}")
+
+        # Once the cache has synced, the replay is there, and only takes a moment to read.
+        patience = None if self.cache.store.synced else seconds
+        return Demand(Wait(self._arrivals, is_whole, patience, due), error), self._replay
+
+    def next(self, timeout: float | None) -> Delta | None:
+        found: list[Delta] = []
+        if not self._take(found, math.inf):
+            Wait(self._arrivals, lambda: self._take(found, math.inf), timeout, self.resync_at).block()
+        return found[0] if found else None
+
+    async def next_async(self, timeout: float | None) -> Delta | None:
+        await asyncio.sleep(0)  # before taking, so that a reader who is cancelled here loses nothing
+        found: list[Delta] = []
+        if not self._take(found, LOOP_SLICE):
+            await Wait(self._arrivals, lambda: self._take(found, LOOP_SLICE), timeout, self._due).suspend()
+        return found[0] if found else None
+
+    def require(self, delta: Delta | None, seconds: float | None) -> Delta:
+        if delta is not None:
+            return delta
+        if not self.closed:
+            cause = "" if self.replayed() else f": {self.why_not_replayed()}"
+            raise SyncError(f"{self!r} had no delta within {seconds:g} s{cause}")
+        self._asks_when_closed += 1
+        if self._asks_when_closed == _ASKS_OF_A_SPINNING_READER:
+            log.warning(
+                "a closed stream is asked again and again; leave the loop on StreamClosed",
+                resource=self.cache.scope.name,
+            )
+        raise StreamClosed(f"{self!r} is closed, and nothing more can come: {self.why_closed()}")
+
+    def _due(self) -> float:
+        return 0 if self.backlog() else self.resync_at()
+
+    def _take(self, found: list[Delta], within: float) -> bool:
+        """True once there is a delta in `found`, or there never will be."""
+        if self.closed:
+            return True
+        give_way_at = clock.now() + within
+        with self._take_lock:
+            self._has_replay_to_take = False
+            if self._replay:  # taken for a snapshot that was cancelled, and not to be lost
+                found.append(Delta(ADDED, self._replay.pop(), None, Cause.REPLAY))
+                return True
+            while (item := self.take()) is not None:
+                if isinstance(item, Delta | Marker):
+                    self.finish()
+                if isinstance(item, Delta):
+                    found.append(item)
+                    self.settling.notify()
+                    return True
+                if clock.now() > give_way_at and self.backlog():
+                    break
+        return self.closed
 
 
 class DeltaStream(Stoppable):
@@ -26,34 +139,53 @@ class DeltaStream(Stoppable):
     that you then do with it.
     """
 
-    def __init__(self, source: Source, options: ListenerOptions) -> None:
-        self._lock = threading.RLock()
-        self._arrivals = Notifier()
-        self._feed = Listener(source, options, self._arrivals.notify)
+    _inner_: StreamListener
+
+    def __init__(self, listener: StreamListener) -> None:
+        self._inner_ = listener
 
     @property
     def backlog(self) -> int:
         """How many deltas wait to be read."""
-        return self._feed.backlog()
+        return self._inner_.backlog()
+
+    @overridable
+    def merged(self) -> int:
+        """How many deltas the reader has missed, because it was more than `max_backlog` behind."""
+        return self._inner_.merged
 
     def get(self, timeout: Timeout = Default.TIMEOUT) -> Delta:
-        """The next delta. Raises `SyncError`, a TimeoutError, if none comes in time or the stream closes."""
-        seconds = resolve_timeout(timeout, self._feed.source._sync_timeout)
-        return self._require(self._next(seconds), seconds)
+        """The next delta. Raises `SyncError` if none comes in time, and `StreamClosed` if none ever will."""
+        seconds = resolve_timeout(timeout, self._inner_.cache.sync_timeout)
+        return self._inner_.require(self._inner_.next(seconds), seconds)
 
     async def get_async(self, timeout: Timeout = Default.TIMEOUT) -> Delta:
-        seconds = resolve_timeout(timeout, self._feed.source._sync_timeout)
-        return self._require(await self._next_async(seconds), seconds)
+        seconds = resolve_timeout(timeout, self._inner_.cache.sync_timeout)
+        return self._inner_.require(await self._inner_.next_async(seconds), seconds)
+
+    def snapshot(self, timeout: Timeout = Default.TIMEOUT) -> list[Object]:
+        """Take the replay as one list. The stream goes on with the changes after it.
+
+        A ValueError after any other read, with `leader=` or with `replay=False`.
+        """
+        demand, objects = self._inner_.snapshot(timeout, math.inf)
+        demand.block()
+        return objects
+
+    async def snapshot_async(self, timeout: Timeout = Default.TIMEOUT) -> list[Object]:
+        demand, objects = self._inner_.snapshot(timeout, LOOP_SLICE)
+        await demand.suspend()
+        return objects
 
     def close(self) -> None:
         """End the stream, and drop what it still holds."""
-        self._begin_stop()
+        self._inner_.begin_stop()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Delta:
-        if (delta := self._next(None)) is None:
+        if (delta := self._inner_.next(None)) is None:
             raise StopIteration
         return delta
 
@@ -61,53 +193,9 @@ class DeltaStream(Stoppable):
         return self
 
     async def __anext__(self) -> Delta:
-        if (delta := await self._next_async(None)) is None:
+        if (delta := await self._inner_.next_async(None)) is None:
             raise StopAsyncIteration
         return delta
 
     def __repr__(self) -> str:
-        return f"<DeltaStream of {self._feed.source!r}>"
-
-    def _next(self, timeout: float | None) -> Delta | None:
-        found: list[Delta] = []
-        if not self._take(found, None):
-            Wait(self._arrivals, lambda: self._take(found, None), timeout, self._feed.resync_in).block()
-        return found[0] if found else None
-
-    async def _next_async(self, timeout: float | None) -> Delta | None:
-        await asyncio.sleep(0)  # before taking, so that a reader who is cancelled here loses nothing
-        found: list[Delta] = []
-        if not self._take(found, LOOP_SLICE):
-            await Wait(self._arrivals, lambda: self._take(found, LOOP_SLICE), timeout, self._due_in).suspend()
-        return found[0] if found else None
-
-    def _due_in(self) -> float | None:
-        return 0 if self._feed.backlog() else self._feed.resync_in()
-
-    def _take(self, found: list[Delta], within: float | None) -> bool:
-        """True once there is a delta in `found`, or there never will be."""
-        feed, began = self._feed, time.monotonic()
-        with self._lock:
-            while (item := feed.take()) is not None:
-                if isinstance(item, Delta | Marker):
-                    feed.finish()
-                if isinstance(item, Delta):
-                    found.append(item)
-                    return True
-                if within is not None and time.monotonic() - began > within and feed.backlog():
-                    break
-        return feed.closed
-
-    def _require(self, delta: Delta | None, seconds: float | None) -> Delta:
-        if delta is not None:
-            return delta
-        if self._feed.closed:
-            raise SyncError(f"{self!r} is closed")
-        cause = "" if self._feed.replayed() else f": {self._feed.why_not_replayed()}"
-        raise SyncError(f"{self!r} had no delta within {seconds:g} s{cause}")
-
-    def _begin_stop(self) -> None:
-        self._feed.close()
-
-    def _is_running(self) -> bool:
-        return False
+        return repr(self._inner_)

@@ -1,44 +1,40 @@
 """One elector's standing for election, from start() to stop(), on one thread.
 
-Only that thread changes the term. Other threads call begin_stop(), and read `term` and `lease.holder`.
+Only that thread changes the term. Other threads call begin_stop(), and read `term`, `error` and the Lease.
 """
 
 from __future__ import annotations
 
-import math
 import random
-import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from informer._client.client import Client
+from informer._client.rest_client import RestClient
+from informer._election.callbacks import ElectionCallbacks
 from informer._election.lease import LEASES, Lease
-from informer._informers.informer import Informer
-from informer._model.errors import USER_ERRORS, InformerError, Unreachable
+from informer._informers.one_kind import private_cache
+from informer._model.errors import ApiError, Forbidden, InformerError, NotFound, Unreachable
 from informer._model.names import is_at_least
-from informer._model.resource import ResourceName
 from informer._model.selection import Selection
+from informer._runtime import clock
 from informer._runtime.cancellation import Cancellation, Cancelled
-from informer._runtime.fronts import inner
-from informer._runtime.lifetime import Stopping, is_alive, spawn
+from informer._runtime.faults import Faults, drop_locals
 from informer._runtime.log import log
 from informer._runtime.retry import Backoff, retry_after
+from informer._runtime.stopping import LOOK_AGAIN, Part, join, stopped_on_failure
 from informer._runtime.term import Term
+from informer._runtime.threads import OwnThread, endings
 from informer._runtime.waiting import Bell
-from informer._watch.options import Request, Settings
-from informer._watch.served_kind import ServedKind
-from informer._watch.status import Faults
+from informer._watch.options import Settings
 
 _RELEASE_TIMEOUT = 0.75  # stop() returns within a second even if the server hangs
-_DRAIN_POLL = 0.002
-# on_started_leading may last the whole term, and need on_stopped_leading to end it.
-_WAIT_FOR_STARTED = 0.25
+# A starting API server refuses everyone for a moment.
+_LASTING_REFUSAL = 5.0
 
 
 @dataclass(frozen=True)
 class ElectionConfig:
-    client: Client
+    client: RestClient
     namespace: str
     name: str
     identity: str
@@ -53,40 +49,54 @@ class ElectionConfig:
         return f"{self.namespace}/{self.name}"
 
 
+class _LeaseTerm(Term):
+    awaited = False  # by a stop, which holds the Lease until the term's work has left
+
+    def leave(self) -> None:
+        super().leave()
+        if self.awaited:
+            endings.notify()
+
+
 class Campaign:
     def __init__(
-        self, candidacy: ElectionConfig, announce: Callable[[Term | None], None], before: Campaign | None
+        self, config: ElectionConfig, announce: Callable[[Term | None], None], before: Campaign | None
     ) -> None:
-        self.term: Term | None = None
+        """Starts at once, but stands only when the campaign `before` it is over."""
+        self.term: _LeaseTerm | None = None
         self.stop_by: float | None = None
+        self.error: Exception | None = None  # of the last try
         self.lease: Lease = (
             before.lease
             if before is not None
             else Lease(
-                inner(candidacy.client).transport,
-                candidacy.namespace,
-                candidacy.name,
-                candidacy.identity,
-                candidacy.lease_duration,
+                config.client.transport, config.namespace, config.name, config.identity, config.lease_duration
             )
         )
-        self._candidacy = candidacy
+        self._config = config
         self._announce = announce
         self._before = before
         self._bell = Bell()
         self._attempt_cancel = Cancellation()
         self._faults = Faults("leader election", Backoff())
         self._held_until = 0.0
-        self._terms_at_work: list[Term] = []
-        self._callbacks: list[threading.Thread] = []
+        self._refused_since: float | None = None
+        self._has_died = False
+        self._terms_at_work: list[_LeaseTerm] = []
         self._watched_version: str | None = None
+        # The watch only says when to look. Without the right to it, or while it is silent, we poll.
+        selection = Selection.of(config.namespace, None, {"metadata.name": config.name})
+        self._watch = private_cache(Settings(config.client), LEASES, selection)
+        self._watch.changes.add(self._bell.ring)
+        self._callbacks = ElectionCallbacks(config.key, self._watch.timers)
+        with stopped_on_failure(self._watch):
+            self._thread = OwnThread(f"elector {config.name}", self._run, self._died)
 
-    def start(self) -> None:
-        self.thread = spawn(f"elector {self._candidacy.name}", self._run)
-
-    def begin_stop(self, timeout: float | None) -> None:
+    def begin_stop(self, timeout: float | None, also_stopping: Iterable[Part] = ()) -> None:
+        """The Lease is held until what is `also_stopping` has ended too."""
+        self._callbacks.wait_also_for(also_stopping)
         if self.stop_by is None:
-            self.stop_by = math.inf if timeout is None else time.monotonic() + timeout
+            self.stop_by = clock.after(timeout)
             if (term := self.term) is not None:
                 term.close()
             if term is None or term.wait_idle(0):
@@ -94,71 +104,99 @@ class Campaign:
             self._bell.ring()
 
     def is_running(self) -> bool:
-        return is_alive(self.thread)
+        return self._thread.is_running()
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def problem(self) -> str | None:
+        """Why no replica with this one's rights can ever lead. An outage is not that."""
+        error, since = self.error, self._refused_since
+        if self._has_died or (since is not None and clock.now() - since >= _LASTING_REFUSAL):
+            return f"cannot use the Lease {self._config.key}: {error}{self._remedy(error)}"
+        return None
+
+    def _remedy(self, error: Exception | None) -> str:
+        namespace = self._config.namespace
+        if isinstance(error, Forbidden):
+            return f'. Grant this account "get", "create" and "update" on {LEASES} in "{namespace}".'
+        return (
+            f'. Create the namespace "{namespace}", or name another.' if isinstance(error, NotFound) else ""
+        )
+
+    def _died(self, error: Exception) -> None:
+        self.error, self._has_died = error, True
+        self.begin_stop(0)
 
     def _run(self) -> None:
-        if self._before is not None:
-            self._before.thread.join()
-            self._before = None
-        watch = self._watch_lease()
         try:
-            self._stand(watch)
+            if self._before is not None:
+                self._before.join()
+                self._before = None
+            self._stand()
         finally:
             self._end_term()
-            watch._begin_stop()
+            self._watch.begin_stop()
         self._release()
-        Stopping(watch)._join()
-        inner(self._candidacy.client).transport.close_idle()
+        join(self._watch)
+        self._config.client.transport.close()
 
-    def _watch_lease(self) -> Informer:
-        """The watch only says when to look. Without the right to it, or while it is silent, we poll."""
-        candidacy = self._candidacy
-        request = Request(Selection.of(candidacy.namespace, None, {"metadata.name": candidacy.name}), True)
-        watch = Informer(Settings(candidacy.client), ServedKind(ResourceName.of(LEASES), LEASES), request)
-        watch._changes.add(self._bell.ring)
-        return watch
-
-    def _stand(self, watch: Informer) -> None:
+    def _stand(self) -> None:
         next_try = 0.0
-        while True:
-            self._attempt_cancel = Cancellation()
-            if self.term is not None and not self.term.active:
-                log.warning("lost leadership: the Lease was not renewed in time", lease=self._candidacy.key)
-                self._end_term()
-            if self.stop_by is not None and self._may_leave(self.stop_by):
-                return
-            if self._has_news(watch) or time.monotonic() >= next_try:
-                next_try = self._attempt()
-                continue
-            wake_at = next_try if self.term is None else min(next_try, self._held_until)
-            self._bell.wait(wake_at - time.monotonic() if self.stop_by is None else _DRAIN_POLL)
+        with endings.listening(self._ring_if_stopping):
+            while True:
+                self._attempt_cancel = Cancellation()
+                if self.term is not None and not self.term.active:
+                    log.warning("lost leadership: the Lease was not renewed in time", lease=self._config.key)
+                    self._end_term()
+                if self.stop_by is not None and self._may_leave(self.stop_by):
+                    return
+                if self._has_news() or clock.now() >= next_try:
+                    next_try = self._attempt()
+                    continue
+                wake_at = next_try if self.term is None else min(next_try, self._held_until)
+                if self.stop_by is not None:
+                    wake_at = min(wake_at, self.stop_by, clock.after(LOOK_AGAIN))
+                self._bell.wait_until(wake_at)
 
-    def _has_news(self, watch: Informer) -> bool:
-        watched = watch._indexer.get(self._candidacy.key)
+    def _ring_if_stopping(self) -> None:
+        if self.stop_by is not None:
+            self._bell.ring()
+
+    def _has_news(self) -> bool:
+        watched = self._watch.store.get(self._config.key)
         version = None if watched is None else watched.resource_version
         changed, self._watched_version = version != self._watched_version, version
         return changed and (version is None or not is_at_least(self.lease.version, version))
 
     def _attempt(self) -> float:
         """Renew, or acquire if it is free. Returns when to try next."""
-        candidacy, began = self._candidacy, time.monotonic()
+        config, began = self._config, clock.now()
         left = self._held_until - began
         # Half of what is left, so that one dead connection does not cost the term.
-        renew_by = min(self._held_until, began + max(left / 2, candidacy.retry_period))
+        renew_by = min(self._held_until, began + max(left / 2, config.retry_period))
         try:
-            self._renew_or_acquire(renew_by if left > 0 else began + candidacy.renew_deadline)
+            self._renew_or_acquire(renew_by if left > 0 else began + config.renew_deadline)
         except Cancelled:
             return 0.0
         except Exception as error:
-            if isinstance(error, Unreachable):
-                inner(candidacy.client).transport.close_idle()
-            self._faults.failed(error, lease=candidacy.key)
-            return max(began + candidacy.retry_period, time.monotonic() + retry_after(error))
-        self._faults.recovered(lease=candidacy.key)
+            self._note_failure(error)
+            return max(began + config.retry_period, clock.now() + retry_after(error))
+        self.error = self._refused_since = None
+        self._faults.recovered(lease=config.key)
         if self.lease.ours:
-            return began + candidacy.retry_period
-        pause = candidacy.retry_period * random.uniform(1, 1.2)
-        return time.monotonic() + (pause if self.lease.is_free else min(pause, self.lease.expires_in()))
+            return began + config.retry_period
+        pause = config.retry_period * random.uniform(1, 1.2)
+        return clock.now() + (pause if self.lease.is_free else min(pause, self.lease.expires_in()))
+
+    def _note_failure(self, error: Exception) -> None:
+        if isinstance(error, Unreachable):
+            self._config.client.transport.close_idle()
+        refused = isinstance(error, ApiError) and 400 <= error.status < 500 and error.status not in (408, 429)
+        self.error, self._refused_since = error, (self._refused_since or clock.now()) if refused else None
+        remedy = {"remedy": text.removeprefix(". ")} if (text := self._remedy(error)) else {}
+        self._faults.failed(error, lease=self._config.key, **remedy)
+        drop_locals(error)
 
     def _renew_or_acquire(self, deadline: float) -> None:
         lease, cancel = self.lease, self._attempt_cancel
@@ -169,15 +207,15 @@ class Campaign:
             if not lease.ours:
                 if self.term is not None:
                     log.warning(
-                        "lost leadership: the Lease was taken", lease=self._candidacy.key, by=lease.holder
+                        "lost leadership: the Lease was taken", lease=self._config.key, by=lease.holder
                     )
                 self._end_term()
                 self._held_until = 0.0
                 if not lease.is_free or self.stop_by is not None:
                     return
-            sent_at = time.monotonic()  # others may count the lease's duration from this early
+            sent_at = clock.now()  # others may count the lease's duration from this early
             if lease.claim(deadline, cancel):
-                self._hold_until(sent_at + self._candidacy.renew_deadline)
+                self._hold_until(sent_at + self._config.renew_deadline)
                 return
             must_read = True
 
@@ -187,58 +225,41 @@ class Campaign:
             return
         self._end_term()
         if self.stop_by is None:
-            self.term = term = Term(deadline)
+            self.term = term = _LeaseTerm(deadline)
             if self.stop_by is not None:  # begin_stop came too early to see this term
                 term.close()
             self._terms_at_work = [each for each in self._terms_at_work if not each.wait_idle(0)] + [term]
-            log.info("became the leader", lease=self._candidacy.key, identity=self._candidacy.identity)
+            log.info("became the leader", lease=self._config.key, identity=self._config.identity)
             self._announce(term)
-            self._call_back(self._candidacy.on_started_leading, None, term)
+            self._callbacks.started(self._config.on_started_leading, term)
 
     def _end_term(self) -> None:
         term, self.term = self.term, None
         if term is not None:
             term.end()
             self._announce(None)
-            self._call_back(self._candidacy.on_stopped_leading, _WAIT_FOR_STARTED, None)
-
-    def _call_back(
-        self, callback: Callable[[], object] | None, patience: float | None, term: Term | None
-    ) -> None:
-        """On a thread of its own, so that it cannot hold up a renewal; after the callback before it."""
-        if callback is None:
-            return
-        earlier = self._callbacks = [each for each in self._callbacks if each.is_alive()]
-
-        def call() -> None:
-            if earlier:
-                earlier[-1].join(patience)
-            try:
-                if term is None or term.active:
-                    callback()
-            except USER_ERRORS:
-                log.exception("a leader election callback failed", lease=self._candidacy.key)
-
-        self._callbacks = [*earlier, spawn("elector callback", call)]
+            self._callbacks.stopped(self._config.on_stopped_leading)
 
     def _may_leave(self, stop_by: float) -> bool:
         if self.term is not None:
             self.term.close()  # begin_stop may not have come that far
+        for term in self._terms_at_work:
+            term.awaited = True
         if all(term.wait_idle(0) for term in self._terms_at_work):
             self._end_term()
-        return (self.term is None and self._is_quiet()) or time.monotonic() >= stop_by
+        return (self.term is None and self._is_quiet()) or clock.now() >= stop_by
 
     def _is_quiet(self) -> bool:
         working = not all(term.wait_idle(0) for term in self._terms_at_work)
-        return not working and not any(each.is_alive() for each in self._callbacks)
+        return not working and not self._callbacks.is_running()
 
     def _release(self) -> None:
         if not self.lease.maybe_ours:
             return
         if not self._is_quiet():
-            log.warning("work outlasted the stop, so the Lease is left to expire", lease=self._candidacy.key)
+            log.warning("work outlasted the stop, so the Lease is left to expire", lease=self._config.key)
             return
         try:
-            self.lease.release(time.monotonic() + _RELEASE_TIMEOUT)
+            self.lease.release(clock.now() + _RELEASE_TIMEOUT)
         except InformerError as error:
-            log.warning("the Lease is left to expire", lease=self._candidacy.key, error=str(error))
+            log.warning("the Lease is left to expire", lease=self._config.key, error=str(error))

@@ -1,25 +1,18 @@
-"""LeaderElector: leadership from a Lease.
-
-_lock guards _campaign and _subscribers. No callback runs while it is held.
-"""
+"""LeaderElector: leadership from a Lease."""
 
 from __future__ import annotations
 
-import socket
-import threading
-import uuid
 from collections.abc import Callable
 from typing import Self
 
 from informer._client.client import ApiClient, Client, as_client
-from informer._election.campaign import Campaign, ElectionConfig
+from informer._election.campaign import ElectionConfig
+from informer._election.candidate import Candidate
 from informer._model import checks
-from informer._model.errors import USER_ERRORS
 from informer._model.names import check_namespace, is_subdomain
-from informer._runtime.lifetime import STOP_TIMEOUT, Stoppable
-from informer._runtime.log import log
+from informer._runtime.fronts import inner, overridable
+from informer._runtime.stopping import STOP_TIMEOUT, Stoppable, join, may_block
 from informer._runtime.term import Term
-from informer._runtime.waiting import Notifier, Wait
 
 _TIME_TO_RELEASE = 2.0
 
@@ -31,6 +24,8 @@ class LeaderElector(Stoppable):
     Others take over once the Lease has not changed for `lease_duration`. After a loss it stands again.
     The two callbacks take no arguments and run on threads of their own.
     """
+
+    _inner_: Candidate
 
     def __init__(
         self,
@@ -61,26 +56,23 @@ class LeaderElector(Stoppable):
         checks.plain_function("on_started_leading", on_started_leading)
         checks.plain_function("on_stopped_leading", on_stopped_leading)
         api = as_client(client)
-        self._candidacy = ElectionConfig(
-            api,
+        config = ElectionConfig(
+            inner(api),
             check_namespace(api.namespace if namespace is None else namespace),
             name,
-            identity or f"{socket.gethostname()}_{uuid.uuid4().hex[:12]}",
+            identity or "",
             lease_duration,
             renew_deadline,
             retry_period,
             on_started_leading,
             on_stopped_leading,
         )
-        self._lock = threading.Lock()
-        self._campaign: Campaign | None = None
-        self._subscribers: dict[object, Callable[[Term | None], None]] = {}
-        self._changes = Notifier()
+        self._inner_ = Candidate(config)
 
     @property
     def identity(self) -> str:
         """What this candidate writes as the holder."""
-        return self._candidacy.identity
+        return self._inner_.config.identity
 
     @property
     def is_leader(self) -> bool:
@@ -90,16 +82,19 @@ class LeaderElector(Stoppable):
     @property
     def leader(self) -> str | None:
         """The identity of the leader as last seen, or None if there is none or it is not known."""
-        campaign = self._campaign
+        campaign = self._inner_.campaign
         if self.is_leader:
             return self.identity
         return None if campaign is None or campaign.lease.ours else campaign.lease.holder
 
+    @overridable
+    def last_error(self) -> Exception | None:
+        """Why its last try to read, take or renew the Lease failed. None if that worked."""
+        return self._inner_.last_error()
+
     def current(self) -> Term | None:
         """The Term that this process leads in, or None."""
-        campaign = self._campaign
-        term = None if campaign is None else campaign.term
-        return term if term is not None and term.active else None
+        return self._inner_.current()
 
     def subscribe(self, callback: Callable[[Term | None], None], /) -> Callable[[], None]:
         """Call `callback(term or None)` after each change, and return what unsubscribes.
@@ -107,23 +102,11 @@ class LeaderElector(Stoppable):
         It runs on the thread that renews the Lease, so it must not block.
         """
         checks.plain_function("callback", callback)
-        token = object()
-        with self._lock:
-            self._subscribers[token] = callback
-
-        def unsubscribe() -> None:
-            with self._lock:
-                self._subscribers.pop(token, None)
-
-        return unsubscribe
+        return self._inner_.subscribe(callback)
 
     def start(self) -> None:
         """Stand for election, in the background. After `stop()` it can be started again."""
-        with self._lock:
-            if self._campaign is None or self._campaign.stop_by is not None:
-                before = self._campaign
-                self._campaign = Campaign(self._candidacy, self._announce, before)
-                self._campaign.start()
+        self._inner_.start()
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
         """Start no more leader-only work, renew while what runs finishes, and then release the Lease.
@@ -131,16 +114,17 @@ class LeaderElector(Stoppable):
         If the work outlasts `timeout`, the Lease is left to expire.
         """
         checks.optional_seconds("timeout", timeout, zero=True)
-        self._begin_stop(timeout)
-        self._stop(None if timeout is None else timeout + _TIME_TO_RELEASE)
+        self._inner_.begin_stop(timeout)
+        if may_block():
+            join(self._inner_, None if timeout is None else timeout + _TIME_TO_RELEASE)
 
     def wait_until_leader(self, timeout: float | None = None) -> bool:
         """True once leading; False if the time runs out or the elector stops."""
-        self._win(timeout).block()
+        self._inner_.win(timeout).block()
         return self.is_leader
 
     async def wait_until_leader_async(self, timeout: float | None = None) -> bool:
-        await self._win(timeout).suspend()
+        await self._inner_.win(timeout).suspend()
         return self.is_leader
 
     def __enter__(self) -> Self:
@@ -151,31 +135,4 @@ class LeaderElector(Stoppable):
         self.stop()
 
     def __repr__(self) -> str:
-        return f"<LeaderElector {self._candidacy.key} as {self.identity}>"
-
-    def _win(self, timeout: float | None) -> Wait:
-        def settled() -> bool:
-            return self.is_leader or (self._campaign is not None and self._campaign.stop_by is not None)
-
-        return Wait(self._changes, settled, checks.optional_seconds("timeout", timeout, zero=True))
-
-    def _announce(self, term: Term | None) -> None:
-        with self._lock:
-            subscribers = list(self._subscribers.values())
-        for subscriber in subscribers:
-            try:
-                subscriber(term)
-            except USER_ERRORS:
-                log.exception("a subscriber to leadership failed", lease=self._candidacy.key)
-        self._changes.notify()
-
-    def _begin_stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
-        with self._lock:
-            campaign = self._campaign
-        if campaign is not None:
-            campaign.begin_stop(timeout)
-        self._changes.notify()
-
-    def _is_running(self) -> bool:
-        with self._lock:
-            return self._campaign is not None and self._campaign.is_running()
+        return repr(self._inner_)

@@ -7,7 +7,6 @@ after we last saw the record change, on our own monotonic clock.
 from __future__ import annotations
 
 import math
-import time
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,6 +15,7 @@ import msgspec
 from informer._http.transport import Transport
 from informer._model.errors import AlreadyExists, Conflict, NotFound, Unreachable
 from informer._model.resource import Resource, url_path
+from informer._runtime import clock
 from informer._runtime.cancellation import Cancellation
 
 LEASES = Resource("coordination.k8s.io", "v1", "leases", "Lease")
@@ -60,7 +60,7 @@ class Lease:
 
     def expires_in(self) -> float:
         duration: float = self._record.get("leaseDurationSeconds") or self._duration
-        return self._changed_at + duration - time.monotonic()
+        return self._changed_at + duration - clock.now()
 
     @property
     def is_free(self) -> bool:
@@ -78,7 +78,7 @@ class Lease:
                 duration = max(self._record.get("leaseDurationSeconds") or 0, self._duration)
                 holder = "" if self.ours else self._record.get("holderIdentity")
                 self._record = {**self._record, "holderIdentity": holder, "leaseDurationSeconds": duration}
-                self._changed_at, self._acquire_times = time.monotonic(), []
+                self._changed_at, self._acquire_times = clock.now(), []
             self._stored = None
         self.maybe_ours = self.ours
 
@@ -124,7 +124,7 @@ class Lease:
     def _observe(self, stored: dict[str, Any]) -> None:
         record = stored.get("spec") or {}
         if record != self._record:
-            self._changed_at, self._record = time.monotonic(), record
+            self._changed_at, self._record = clock.now(), record
             if not self.ours:  # should a restored backup show an old claim of ours, it is void
                 self._acquire_times = []
         self._stored = stored
@@ -133,7 +133,7 @@ class Lease:
         self, method: str, body: object, deadline: float, cancel: Cancellation | None
     ) -> dict[str, Any]:
         path = url_path(LEASES, self._namespace, None if method == "POST" else self._name)
-        timeout = deadline - time.monotonic()
+        timeout = deadline - clock.now()
         if timeout <= 0:
             raise Unreachable(f"{method} {path}: the server did not answer in time")
         text = None if body is None else msgspec.json.encode(body)

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import TypeAlias
 
-from informer._delivery.stream import DeltaStream
-from informer._delivery.subscription import Subscription
+from informer._delivery.cache import Subscriber
 from informer._informers.informer import Informer
 from informer._informers.pool import InformerPool
-from informer._model.errors import USER_ERRORS
 from informer._runtime.cancellation import Cancellation, Cancelled
-from informer._runtime.lifetime import STOP_TIMEOUT, is_alive, role, spawn
+from informer._runtime.fronts import inner
 from informer._runtime.log import log
 from informer._runtime.retry import Backoff
+from informer._runtime.stopping import STOP_TIMEOUT
+from informer._runtime.threads import OwnThread, role
+from informer._runtime.waiting import Notifier, Wait
+from informer._runtime.watchdog import Watchdog
 
 Setup: TypeAlias = Callable[[Informer], AbstractContextManager[object] | None]
 
-_POLL = 0.01
 _this_thread = threading.local()
 
 
@@ -46,15 +46,22 @@ class Child:
         self._set_stop = set_stop
         self._ended = Cancellation()
         self._gone = False
+        self._cache = inner(informer)
+        self._name = self._cache.scope.name
+        self._watchdog = Watchdog(self._cache.timers, "a setup or an exit of for_each", resource=self._name)
         pool.hold_again(informer)
-        self._thread = spawn(f"for_each {informer._kind}", self._run)
+        try:
+            self._thread = OwnThread(f"for_each {self._name}", self._run)
+        except BaseException:
+            pool.release(informer)
+            raise
 
     def end(self, *, gone: bool) -> None:
         self._gone = gone
         self._ended.cancel()
 
     def is_running(self) -> bool:
-        return is_alive(self._thread)
+        return self._thread.is_running()
 
     def join(self) -> None:
         self._thread.join()
@@ -65,48 +72,51 @@ class Child:
             self._before.join()
             self._before = None
         try:
-            with ExitStack() as entered, suppress(Cancelled):
-                others = self._informer._all_consumers()
-                self._enter(entered)
-                role.calls_back = False  # so that the exit waits for a controller's work to end
-                self._ended.wait()
-                if self._gone:
-                    self._wait_for_last_deletes(others)
-        except USER_ERRORS:
-            log.exception("exiting the context of for_each failed", resource=str(self._informer._kind))
+            with ExitStack() as entered:
+                with suppress(Cancelled):
+                    others = self._cache.subscribers()
+                    self._enter(entered)
+                    role.calls_back = False  # so that the exit waits for a controller's work to end
+                    self._ended.wait()
+                    if self._gone:
+                        self._wait_for_last_deletes(others)
+                self._watchdog.start()
+        except BaseException:
+            log.exception("exiting the context of for_each failed", resource=self._name)
         finally:
+            self._watchdog.stop()
+            self._watchdog.close()
             self._pool.release(self._informer)
 
     def _enter(self, entered: ExitStack) -> None:
         backoff, last_failure = Backoff(), None
         while True:
             self._ended.check()
+            self._watchdog.start()
             try:
                 context = self._setup(self._informer)
                 if context is not None:
                     entered.enter_context(context)
                 return
-            except USER_ERRORS as error:
+            except BaseException as error:
                 if repr(error) != last_failure and not self._ended.cancelled:
-                    log.exception("setup of for_each failed; retrying", resource=str(self._informer._kind))
+                    log.exception("setup of for_each failed; retrying", resource=self._name)
                 last_failure = repr(error)
+            finally:
+                self._watchdog.stop()
             self._ended.sleep(backoff.next())
 
-    def _wait_for_last_deletes(self, others: list[Subscription | DeltaStream]) -> None:
+    def _wait_for_last_deletes(self, others: list[Subscriber]) -> None:
         """`others` were there before `setup`, so they are not this child's, and need not keep up."""
-        deadline = time.monotonic() + STOP_TIMEOUT
-        while not all(each in others or _is_settled(each) for each in self._informer._all_consumers()):
-            if time.monotonic() > deadline:
+        own, set_stops = [each for each in self._cache.subscribers() if each not in others], Notifier()
+
+        def dealt_with() -> bool:
+            return self._set_stop.cancelled or all(each.is_settled() for each in own)
+
+        with self._set_stop.on_cancel(set_stops.notify):
+            if not Wait([set_stops, *(each.settling for each in own)], dealt_with, STOP_TIMEOUT).block():
                 log.warning(
                     "the last deletes have not been dealt with; exiting the context of for_each anyway",
-                    resource=str(self._informer._kind),
+                    resource=self._name,
                     seconds=STOP_TIMEOUT,
                 )
-                return
-            self._set_stop.sleep(_POLL)
-
-
-def _is_settled(consumer: Subscription | DeltaStream) -> bool:
-    if consumer._feed.closed:
-        return True
-    return consumer._is_settled() if isinstance(consumer, Subscription) else not consumer.backlog

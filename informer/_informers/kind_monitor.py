@@ -2,32 +2,32 @@
 
 It watches CRDs and reads discovery after each change. It also polls discovery, for aggregated APIs and for
 accounts that may not watch CRDs.
-
-KindMonitors._lock guards _running and _holders.
 """
 
 from __future__ import annotations
 
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import math
+from collections.abc import Callable
+from contextlib import suppress
 
 from informer._client.discovery import RESTMapper
-from informer._informers.informer import Informer
+from informer._informers.one_kind import private_cache
 from informer._model.delta import Cause
 from informer._model.errors import Forbidden
-from informer._model.resource import Resource, ResourceName
+from informer._model.resource import Resource
 from informer._model.selection import Selection
+from informer._runtime import clock
 from informer._runtime.cancellation import Cancellation, Cancelled
-from informer._runtime.fronts import inner
-from informer._runtime.lifetime import Stoppable, is_alive, spawn
+from informer._runtime.faults import Faults
 from informer._runtime.retry import Backoff, retry_after
+from informer._runtime.shared import WhileHeld
+from informer._runtime.stopping import stopped_on_failure
+from informer._runtime.threads import OwnThread
 from informer._runtime.waiting import Bell, Notifier, Wait
 from informer._store.indexer import Change
-from informer._watch.options import Request, Settings
+from informer._watch.options import Settings
 from informer._watch.served_kind import ServedKind
-from informer._watch.status import Faults, State
+from informer._watch.status import State
 
 _CRDS = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions", "CustomResourceDefinition", False)
 POLL_SECONDS = 30.0
@@ -37,14 +37,7 @@ _FIRST_LOOK = 0.05
 _LAST_LOOK = 4.0
 
 
-def _labels_only(crd: dict[str, object]) -> dict[str, object]:
-    """`kubectl apply` leaves a copy of the whole schema in an annotation."""
-    metadata = crd["metadata"]
-    assert isinstance(metadata, dict)
-    return {"metadata": {"labels": metadata.get("labels")}}
-
-
-class KindMonitor(Stoppable):
+class KindMonitor:
     def __init__(self, settings: Settings) -> None:
         self.mapper: RESTMapper | None = None
         self.error: Exception | None = None
@@ -52,34 +45,48 @@ class KindMonitor(Stoppable):
         self._client = settings.client
         self._cancel = Cancellation()
         self._bell = Bell()
-        self._changed_at = time.monotonic() - _LAST_LOOK
+        self._changed_at = clock.now() - _LAST_LOOK
+        self._began_at = 0.0  # of the latest reading
         self._asked = False
-        self.crds = Informer(
-            settings, ServedKind(ResourceName.of(_CRDS), _CRDS), Request(Selection(), True, _labels_only)
-        )
-        self.crds._indexer.follow(self._on_crds)
-        self.crds._changes.add(self.changes.notify)
-        self._thread = spawn("discovery", self._run)
+        self.crds = private_cache(settings, _CRDS, Selection())
+        self.crds.store.follow(self._on_crds)
+        self.crds.changes.add(self.changes.notify)
+        with stopped_on_failure(self.crds):
+            self._thread = OwnThread("discovery", self._run, self._died)
+
+    def look(self, unless_since: float = math.inf) -> None:
+        """Read discovery soon, unless a reading has begun since that moment."""
+        if self._began_at <= unless_since:
+            self._asked = True
+            self._bell.ring()
+
+    def begin_stop(self) -> None:
+        self._cancel.cancel()
+        self._bell.ring()
+        self.crds.begin_stop()
+
+    def is_running(self) -> bool:
+        return self._thread.is_running() or self.crds.is_running()
 
     def _on_crds(self, changes: list[Change], cause: Cause) -> None:
         if changes:
-            self._changed_at = time.monotonic()
+            self._changed_at = clock.now()
             self.look()
 
-    def look(self) -> None:
-        self._asked = True
-        self._bell.ring()
+    def _died(self, error: Exception) -> None:
+        self.error = error
+        self.changes.notify()
 
     def _run(self) -> None:
         faults = Faults("discovery", Backoff(longest=POLL_SECONDS_WITHOUT_CRDS))
         with suppress(Cancelled):
             while True:
-                self._asked, began, rest = False, time.monotonic(), _FIRST_LOOK
+                self._asked, self._began_at, rest = False, clock.now(), _FIRST_LOOK
                 try:
-                    self.mapper, self.error = inner(self._client).discovery.refresh(self._cancel), None
+                    self.mapper, self.error = self._client.discovery.refresh(self._cancel), None
                     faults.recovered()
                     # While CRDs change without pause, a large discovery must not be read without pause.
-                    pause, rest = self._pause(), max(rest, min(time.monotonic() - began, _LAST_LOOK))
+                    pause, rest = self._pause(), max(rest, min(clock.now() - self._began_at, _LAST_LOOK))
                 except Cancelled:
                     raise
                 except Exception as error:
@@ -88,74 +95,43 @@ class KindMonitor(Stoppable):
                 self.changes.notify()
                 self._cancel.sleep(rest)
                 if not self._asked:
-                    self._bell.wait(pause)
+                    self._bell.wait_until(clock.after(pause))
                 self._cancel.check()
                 self._poll_crds()
-        inner(self._client).transport.close_idle()
+        self._client.transport.close()
 
     def _poll_crds(self) -> None:
         """For an account that may list CRDs but not watch them."""
-        for reflector in self.crds._reflectors.values():
-            if reflector.listed and isinstance(reflector.last_error, Forbidden):
-                reflector.relist()
+        if self.crds.store.synced and isinstance(self.crds.status().last_error, Forbidden):
+            self.crds.scope.relist()
 
     def _pause(self) -> float:
-        since_change = time.monotonic() - self._changed_at
+        since_change = clock.now() - self._changed_at
         if since_change < _LAST_LOOK:
             return since_change
-        return POLL_SECONDS if self.crds.status.state is State.WATCHING else POLL_SECONDS_WITHOUT_CRDS
-
-    def _begin_stop(self) -> None:
-        self._cancel.cancel()
-        self._bell.ring()
-        self.crds._begin_stop()
-
-    def _is_running(self) -> bool:
-        return is_alive(self._thread) or self.crds._is_running()
+        return POLL_SECONDS if self.crds.status().state is State.WATCHING else POLL_SECONDS_WITHOUT_CRDS
 
 
-class KindMonitors:
-    """One monitor for a factory, which runs while it is held."""
+class SharedKindMonitor(WhileHeld[KindMonitor]):
+    """One monitor for a factory."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._lock = threading.Lock()
-        self._running: KindMonitor | None = None
-        self._holders = 0
+    def look(self, unless_since: float = math.inf) -> None:
+        if (monitor := self.running) is not None:
+            monitor.look(unless_since)
 
-    @contextmanager
-    def hold(self) -> Iterator[KindMonitor]:
-        with self._lock:
-            if self._running is None:
-                self._running = KindMonitor(self._settings)
-            else:
-                self._running.look()
-            monitor = self._running
-            self._holders += 1
-        try:
-            yield monitor
-        finally:
-            with self._lock:
-                self._holders -= 1
-                last = not self._holders
-                if last:
-                    self._running = None
-            if last:
-                monitor._begin_stop()
-                monitor._join()
-
-    def look(self) -> None:
-        with self._lock:
-            if self._running is not None:
-                self._running.look()
-
-    def wait_for(self, kind: ServedKind, since: float, stop: Cancellation) -> None:
+    def wait_for(
+        self, kind: ServedKind, since: float, stop: Cancellation, on_look: Callable[[], None]
+    ) -> None:
         """Return once discovery that was read after `since` shows the kind."""
         with self.hold() as monitor, stop.on_cancel(monitor.changes.notify):
+            monitor.look(since)
 
             def served() -> bool:
                 stop.check()
                 mapper = monitor.mapper
-                return mapper is not None and mapper.read_at > since and kind.find(mapper)
+                found = mapper is not None and mapper.read_at > since and kind.find(mapper)
+                if not found:
+                    on_look()
+                return found
 
-            Wait(monitor.changes, served, None).block()
+            Wait(monitor.changes, served).block()

@@ -1,6 +1,7 @@
-"""The informers of one factory, and who holds each.
+"""The informers of one factory, and how many hold each.
 
-_lock guards _holds, _stopping and `closed`. The locks of a ServedKind and of the monitors are taken under it.
+_lock guards _holds, _stopping and `closed`. The lock of a ServedKind and those of the shared monitors are
+taken under it.
 """
 
 from __future__ import annotations
@@ -8,11 +9,18 @@ from __future__ import annotations
 import threading
 import weakref
 
+from informer._delivery.cache import AnyCache
 from informer._informers.informer import Informer
-from informer._informers.kind_monitor import KindMonitors
+from informer._informers.kind_monitor import KindMonitor, SharedKindMonitor
+from informer._informers.one_kind import OneKind, private_cache
+from informer._informers.selected_namespaces import NAMESPACES, SelectedNamespaces
 from informer._model.errors import SyncError
 from informer._model.resource import Resource, ResourceName
-from informer._watch.options import Request, Settings
+from informer._model.selection import Selection
+from informer._runtime import fork
+from informer._runtime.fronts import inner
+from informer._runtime.shared import WhileHeld
+from informer._watch.options import CacheSpec, Settings
 from informer._watch.served_kind import ServedKind
 from informer._watch.status import State
 
@@ -20,28 +28,42 @@ from informer._watch.status import State
 class InformerPool:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.monitors = KindMonitors(settings)
+        self.kinds = SharedKindMonitor(lambda: KindMonitor(settings))
+        self.namespaces = WhileHeld(lambda: private_cache(settings, NAMESPACES, Selection()))
         self.closed = False
+        self.after_fork()
+        fork.tell(self)
+
+    def after_fork(self) -> None:
         self._lock = threading.Lock()
         self._holds: dict[Informer, int] = {}
-        self._stopping: weakref.WeakSet[Informer] = weakref.WeakSet()  # their threads keep them here
+        self._stopping: weakref.WeakSet[AnyCache] = weakref.WeakSet()  # their threads keep them here
 
     def check_open(self) -> None:
         if self.closed:
             raise SyncError("this InformerFactory is stopped: make a new one")
 
-    def acquire(self, spelling: ResourceName, resource: Resource | None, request: Request) -> Informer:
+    def acquire(self, spelling: ResourceName, resource: Resource | None, spec: CacheSpec) -> Informer:
         with self._lock:
             self.check_open()
             for informer in self._holds:
-                if informer._request == request and informer._kind.share(spelling, resource):
+                cache = inner(informer)
+                if (
+                    cache.scope.spec == spec
+                    and not cache.stopped
+                    and cache.scope.kind.share(spelling, resource)
+                ):
                     self._holds[informer] += 1
-                    if resource is not None and informer.status.state is State.ABSENT:
-                        self.monitors.look()  # this caller has seen the kind: do not wait for the next poll
+                    if resource is not None and cache.status().state is State.ABSENT:
+                        self.kinds.look()  # this caller has seen the kind: do not wait for the next poll
                     return informer
             kind = ServedKind(spelling, resource)
             kind.share(spelling, resource)
-            informer = Informer(self.settings, kind, request, self.monitors.wait_for)
+            if spec.namespace_labels is None:
+                scope = OneKind(self.settings, kind, spec, self.kinds)
+            else:
+                scope = SelectedNamespaces(self.settings, kind, spec, self.kinds, self.namespaces)
+            informer = Informer(scope.cache)
             self._holds[informer] = 1
             return informer
 
@@ -59,8 +81,8 @@ class InformerPool:
             if self._holds[informer]:
                 return False
             del self._holds[informer]
-            self._stopping.add(informer)
-        informer._begin_stop()
+            self._stopping.add(inner(informer))
+        inner(informer).begin_stop()
         return True
 
     def informers(self) -> list[Informer]:
@@ -70,13 +92,13 @@ class InformerPool:
     def close(self) -> None:
         with self._lock:
             self.closed = True
-            self._stopping.update(self._holds)
+            self._stopping.update(map(inner, self._holds))
             self._holds.clear()
             stopping = list(self._stopping)
-        for informer in stopping:
-            informer._begin_stop()
+        for cache in stopping:
+            cache.begin_stop()
 
     def is_running(self) -> bool:
         with self._lock:
             stopping = list(self._stopping)
-        return any(informer._is_running() for informer in stopping)
+        return any(cache.is_running() for cache in stopping)

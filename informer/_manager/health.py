@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import errno
+import selectors
 import socket
 import socketserver
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 from typing import Any, TypeAlias
 
 from informer._model.errors import ConfigError
-from informer._runtime.lifetime import spawn
+from informer._runtime import fork
 from informer._runtime.log import log
+from informer._runtime.threads import OwnThread
 
 Reply: TypeAlias = tuple[int, str, bytes]  # status, content type, body
 Routes: TypeAlias = dict[str, Callable[[], Reply]]
@@ -55,12 +58,28 @@ class _Handler(BaseHTTPRequestHandler):
 class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
+    timeout = 0  # of handle_request, should the caller have hung up already
 
     def __init__(self, host: str, port: int, routes: Routes) -> None:
         self.routes = routes
         if ":" in host or (not host and socket.has_dualstack_ipv6()):
             self.address_family = socket.AF_INET6
+        self.forked = False
         super().__init__((host, port), _Handler)
+        fork.tell(self)
+
+    def after_fork(self) -> None:
+        """A child that outlives its parent would keep the port."""
+        self.forked = True
+        self.socket.close()
+
+    def serve_until_readable(self, stop: socket.socket) -> None:
+        """Unlike serve_forever, this does not poll."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self, selectors.EVENT_READ)
+            selector.register(stop, selectors.EVENT_READ)
+            while all(key.fileobj is self for key, _ in selector.select()):
+                self.handle_request()
 
     def server_bind(self) -> None:
         if self.address_family == socket.AF_INET6:  # the kubelet probes whichever family the Pod has
@@ -68,7 +87,10 @@ class _Server(socketserver.ThreadingTCPServer):
         super().server_bind()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        log.debug("a probe or scrape hung up", exc_info=True)
+        if isinstance(sys.exception(), OSError):
+            log.debug("a probe or scrape hung up", exc_info=True)
+        else:
+            log.exception("a probe or scrape could not be answered")
 
 
 @contextmanager
@@ -81,12 +103,12 @@ def serve(host: str, port: int, routes: Routes) -> Iterator[None]:
             f"cannot serve probes and metrics on port {port}{host and f' of {host}'}: {error.strerror}. "
             + ("Stop what uses it, or pass another port=" if in_use else "Pass another port= or host=")
         ) from None
-    with server:
-        thread = spawn("probes", lambda: server.serve_forever(0.1))
+    stop_reader, stop_writer = socket.socketpair()
+    with server, stop_reader, stop_writer:
+        thread = OwnThread("probes", lambda: server.serve_until_readable(stop_reader))
         try:
             yield
         finally:
-            with suppress(OSError):  # where this wakes the poll, the stop takes no time
-                server.socket.shutdown(socket.SHUT_RDWR)
-            server.shutdown()
+            if not server.forked:
+                stop_writer.send(b".")
             thread.join()

@@ -10,42 +10,43 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from informer._controller.engine import Engine, running_engines, running_engines_lock
+from informer._controller.engine import Engine, running_engines
 from informer._controller.histogram import Histogram
-from informer._election.elector import LeaderElector
-from informer._informers.informer import Informer
+from informer._delivery.cache import AnyCache
 from informer._manager.health import Reply
+from informer._manager.parts import Parts
+from informer._runtime.fronts import inner
 
 T = TypeVar("T")
 
 _RESULTS = ("success", "error", "requeue", "requeue_after")
 
 
-def scrape(informers: list[Informer], electors: list[LeaderElector]) -> Reply:
+def scrape(parts: Parts) -> Reply:
     """Ours, and whatever the program has in prometheus-client's default registry."""
     registry = prometheus_client.CollectorRegistry()
-    registry.register(_Parts(informers, electors))
+    registry.register(PartsCollector(parts))
     body = prometheus_client.generate_latest(registry) + prometheus_client.generate_latest()
     return 200, "text/plain; version=0.0.4; charset=utf-8", body
 
 
-class _Parts(Collector):
-    def __init__(self, informers: list[Informer], electors: list[LeaderElector]) -> None:
-        self._informers = informers
-        self._electors = electors
+class PartsCollector(Collector):
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
 
     def collect(self) -> Iterator[Metric]:
-        with running_engines_lock:
-            engines = sorted(
-                running_engines, key=lambda each: (each.name, str(each.informer._kind), id(each))
-            )
+        engines = sorted(running_engines(), key=lambda each: (each.name, each.cache.scope.name, id(each)))
         # for_each makes many controllers of one class.
         names = Counter(each.name for each in engines)
-        labelled = [(e.name if names[e.name] == 1 else f"{e.name}:{e.informer._kind}", e) for e in engines]
+        labelled = [(e.name if names[e.name] == 1 else f"{e.name}:{e.cache.scope.name}", e) for e in engines]
         yield from _queue_metrics(_distinct(labelled))
         yield from _reconcile_metrics(_distinct(labelled))
-        yield from _informer_metrics(_distinct((str(each._kind), each) for each in self._informers))
-        electors = _distinct((each._candidacy.name, each) for each in self._electors)
+        caches = self._parts.caches()
+        origins = dict.fromkeys(origin for cache in caches for origin in cache.scope.origins())
+        named = _distinct((each.scope.name, each) for each in dict.fromkeys([*origins, *caches]))
+        yield from _cache_metrics([(label, cache) for label, cache in named if cache in origins])
+        yield from _handler_metrics(named)
+        electors = _distinct((inner(each).config.name, each) for each in self._parts.electors)
         family = _Families(["name"], electors)
         yield family.gauge("leader_election_master_status", "1 on the leader, else 0.", lambda e: e.is_leader)
 
@@ -88,23 +89,21 @@ class _Families(Generic[T]):
 def _queue_metrics(engines: list[tuple[str, Engine]]) -> Iterator[Metric]:
     each = _Families(["name", "controller"], [(label, engine.queue) for label, engine in engines])
     yield each.gauge("workqueue_depth", "Keys that are ready.", len)
-    yield each.counter("workqueue_adds_total", "Keys added.", lambda queue: queue._adds)
-    yield each.counter("workqueue_retries_total", "Keys retried.", lambda queue: queue._retries)
+    yield each.counter("workqueue_adds_total", "Keys added.", lambda queue: queue.adds)
+    yield each.counter("workqueue_retries_total", "Keys retried.", lambda queue: queue.retries)
+    yield each.histogram("workqueue_queue_duration_seconds", "Wait for a worker.", lambda queue: queue.waited)
     yield each.histogram(
-        "workqueue_queue_duration_seconds", "Wait for a worker.", lambda queue: queue._waited
-    )
-    yield each.histogram(
-        "workqueue_work_duration_seconds", "Time out of the queue.", lambda queue: queue._worked
+        "workqueue_work_duration_seconds", "Time out of the queue.", lambda queue: queue.worked
     )
     yield each.gauge(
         "workqueue_unfinished_work_seconds",
         "Age of all running work.",
-        lambda queue: sum(queue._working_for()),
+        lambda queue: sum(queue.working_for()),
     )
     yield each.gauge(
         "workqueue_longest_running_processor_seconds",
         "Age of the oldest running work.",
-        lambda queue: max(queue._working_for(), default=0),
+        lambda queue: max(queue.working_for(), default=0),
     )
 
 
@@ -125,23 +124,26 @@ def _reconcile_metrics(engines: list[tuple[str, Engine]]) -> Iterator[Metric]:
     yield each.gauge("controller_runtime_active_workers", "Busy workers.", lambda e: len(e.running_work()))
 
 
-def _informer_metrics(informers: list[tuple[str, Informer]]) -> Iterator[Metric]:
-    each = _Families(["resource"], informers)
-    yield each.gauge(
-        "informer_cache_objects", "Objects in the cache.", lambda informer: informer._indexer.count()
-    )
-    yield each.gauge(
-        "informer_handler_backlog",
-        "Deltas that wait for the handler that is furthest behind.",
-        lambda informer: max((consumer.backlog for consumer in informer._all_consumers()), default=0),
-    )
-    yield each.counter(
-        "informer_relists_total",
-        "Lists after the first.",
-        lambda informer: sum(max(reflector.lists - 1, 0) for reflector in informer._reflectors.values()),
-    )
+def _cache_metrics(caches: list[tuple[str, AnyCache]]) -> Iterator[Metric]:
+    each = _Families(["resource"], caches)
+    yield each.gauge("informer_cache_objects", "Objects in the cache.", lambda cache: cache.store.count())
+    yield each.counter("informer_relists_total", "Lists after the first.", lambda cache: cache.relists())
     yield each.gauge(
         "informer_seconds_since_contact",
         "Time since the API server was last heard from.",
-        lambda informer: informer.status.seconds_since_contact,
+        lambda cache: cache.status().seconds_since_contact,
+    )
+
+
+def _handler_metrics(caches: list[tuple[str, AnyCache]]) -> Iterator[Metric]:
+    each = _Families(["resource"], caches)
+    yield each.gauge(
+        "informer_handler_backlog",
+        "Deltas that wait for the handler that is furthest behind.",
+        lambda cache: max((listener.backlog() for listener in cache.subscribers()), default=0),
+    )
+    yield each.counter(
+        "informer_handler_merged_total",
+        "Deltas that handlers have missed for being too far behind.",
+        lambda cache: cache.merged,
     )

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
+import math
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import (
     AbstractAsyncContextManager,
@@ -14,23 +13,24 @@ from contextlib import (
     ExitStack,
     contextmanager,
 )
-from typing import Any, TypeAlias
+from typing import Any
 
 from informer._controller.controller import Controller, engine_of
-from informer._delivery.subscription import LoopSubscription
+from informer._delivery.delivery import LoopListener
+from informer._delivery.subscription import Subscription
 from informer._delivery.view import CacheView
 from informer._election.elector import LeaderElector
 from informer._informers.factory import InformerFactory
 from informer._informers.informer import Informer
 from informer._informers.informer_set import InformerSet
 from informer._manager import health
+from informer._manager.parts import Part, Parts
+from informer._manager.signals import Signals
 from informer._model import checks
-from informer._runtime.lifetime import role
-from informer._runtime.waiting import Default, on_event_loop
-
-Part: TypeAlias = AbstractContextManager[Any] | AbstractAsyncContextManager[Any] | Informer
-
-_POLL = 0.02
+from informer._runtime import clock
+from informer._runtime.fronts import inner
+from informer._runtime.threads import endings, role
+from informer._runtime.waiting import Notifier, Wait, on_event_loop
 
 
 def run(*parts: Part, port: int | None = None, host: str = "") -> None:
@@ -53,13 +53,11 @@ def run(*parts: Part, port: int | None = None, host: str = "") -> None:
         for owner in process.owners:
             stack.enter_context(owner)
         stack.callback(process.begin_stop)
-        while process.is_syncing():
-            time.sleep(_POLL)
+        process.syncing().block()
         for part in () if process.signalled else process.starters:
             stack.enter_context(part)
         stack.callback(process.begin_stop)
-        while process.is_serving():
-            time.sleep(_POLL)
+        process.working().block()
 
 
 async def run_async(*parts: Part, port: int | None = None, host: str = "") -> None:
@@ -70,47 +68,39 @@ async def run_async(*parts: Part, port: int | None = None, host: str = "") -> No
             for owner in process.owners:
                 await stack.enter_async_context(owner)
             stack.callback(process.begin_stop)
-            while process.is_syncing():
-                await asyncio.sleep(_POLL)
+            await process.syncing().suspend()
             for part in () if process.signalled else process.starters:
                 if isinstance(part, AbstractAsyncContextManager):
                     await stack.enter_async_context(part)
                 else:
                     stack.enter_context(part)
             stack.callback(process.begin_stop)
-            while process.is_serving():
-                await asyncio.sleep(_POLL)
+            await process.working().suspend()
 
 
 def _is_async(part: Part) -> bool:
     if isinstance(part, Controller):
         return engine_of(part).reconciler.is_async
-    return isinstance(part, LoopSubscription) or not isinstance(part, AbstractContextManager | Informer)
+    if isinstance(part, Subscription):
+        return isinstance(inner(part), LoopListener)
+    return not isinstance(part, AbstractContextManager | Informer)
 
 
 class _Process:
     def __init__(self, parts: tuple[Part, ...]) -> None:
-        if not parts:
-            raise ValueError("name the parts to run, such as run(factory, controller, elector)")
-        for part in parts:
-            if not isinstance(part, AbstractContextManager | AbstractAsyncContextManager | Informer):
-                raise TypeError(
-                    f"run takes factories, controllers, electors and context managers, not {part!r}"
-                )
+        self.parts = Parts("run", parts)
         self.signalled = False
-        self._began = time.monotonic()
+        self._began = clock.now()
         self._ready = False
-        self._engines = [engine_of(part) for part in parts if isinstance(part, Controller)]
-        self._factories = [part for part in parts if isinstance(part, InformerFactory)]
-        self._named_views = [part for part in parts if isinstance(part, CacheView)]
-        leaders = (*parts, *(engine.leader for engine in self._engines))
-        self._electors = list(dict.fromkeys(each for each in leaders if isinstance(each, LeaderElector)))
+        self._news = Notifier()
         self.owners: list[Any] = [
-            *self._factories,
+            *(part for part in parts if isinstance(part, InformerFactory)),
             *(part for part in parts if isinstance(part, InformerSet)),
         ]
         others = [part for part in parts if not isinstance(part, InformerFactory | CacheView | LeaderElector)]
-        self.starters: list[Any] = [*others, *self._electors]
+        self.starters: list[Any] = [*others, *self.parts.electors]
+        for elector in self.parts.electors:
+            inner(elector).expects_start = True
 
     @contextmanager
     def serving(self, host: str, port: int | None) -> Iterator[None]:
@@ -122,10 +112,7 @@ class _Process:
                 stack.enter_context(health.serve(host, port, routes))
             if threading.current_thread() is threading.main_thread():
                 stack.callback(setattr, role, "calls_back", role.calls_back)
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    stack.callback(
-                        signal.signal, number, signal.signal(number, self._on_signal) or signal.SIG_DFL
-                    )
+                stack.enter_context(Signals(self._on_signal, self._news.notify))
             yield
 
     def _on_signal(self, number: int, frame: object) -> None:
@@ -133,48 +120,61 @@ class _Process:
             role.calls_back = True  # so that every stop on the way out only begins
             raise KeyboardInterrupt
         self.signalled = True
-
-    def _views(self) -> list[CacheView]:
-        views = [*self._named_views, *(view for each in self._factories for view in each._views())]
-        views += [view for engine in self._engines for view in engine.views()]
-        return [view for view in dict.fromkeys(views) if not view._stopped]
+        self._news.notify()
 
     def _is_over(self) -> bool:
-        return self.signalled or any(factory._pool.closed for factory in self._factories)
+        self.signalled |= any(factory.pool.closed for factory in self.parts.factories)
+        return self.signalled
 
-    def is_syncing(self) -> bool:
-        if self._is_over():
-            self.signalled = True
-            return False
-        unsynced = [view for view in self._views() if not view.synced]
-        for view in unsynced:
-            if view._sync_timeout is not None and time.monotonic() - self._began > view._sync_timeout:
-                raise view._first_sync(Default.TIMEOUT).error()
-        return bool(unsynced)
+    def syncing(self) -> Wait:
+        due = math.inf
 
-    def is_serving(self) -> bool:
+        def has_synced() -> bool:
+            nonlocal due
+            if self._is_over():
+                return True
+            unsynced = [cache for cache in self.parts.caches() if not cache.store.synced]
+            due = math.inf
+            for cache in unsynced:
+                cache.state_changes.add(self._news.notify)
+                cache.check_running()
+                deadline = math.inf if cache.sync_timeout is None else self._began + cache.sync_timeout
+                if clock.now() >= deadline:
+                    raise cache.first_sync().error()
+                due = min(due, deadline)
+            return all(cache.store.synced for cache in unsynced)
+
+        return Wait([self._news, endings], has_synced, due=lambda: due)
+
+    def working(self) -> Wait:
         self._ready = not self._is_over()
-        return self._ready
+        return Wait([self._news, endings], self._is_over)
 
     def begin_stop(self) -> None:
         """All at once, so that none starts new work while another is being waited for."""
         self._ready = False
-        for part in (*self._electors, *self._engines):
-            part._begin_stop()
+        for elector in self.parts.electors:
+            inner(elector).begin_stop()
+        for engine in self.parts.engines:
+            engine.begin_stop()
+        for cache in self.parts.caches():
+            cache.state_changes.remove(self._news.notify)
 
     def _live(self) -> health.Reply:
         # A restart would not bring the API server back, and would cost the warm cache.
         return health.text(200, "ok")
 
     def _readiness(self) -> health.Reply:
-        if unsynced := [view._describe() for view in self._views() if not view.synced]:
-            return health.text(503, f"not synced: {'; '.join(unsynced)}")
-        return health.text(200, "ok") if self._ready else health.text(503, "starting or stopping")
+        problems = self.parts.problems()
+        if not self._ready:  # what is not running yet is about to be started
+            problems = [each for each in problems if each.startswith("not synced")] or [
+                "starting or stopping"
+            ]
+        return health.text(503, "; ".join(problems)) if problems else health.text(200, "ok")
 
     def _metrics(self) -> health.Reply:
         try:
             from informer._manager.metrics import scrape
         except ImportError:
             return health.text(501, "metrics need prometheus-client: install kube-informer[metrics]")
-        informers = [informer for view in self._views() for informer in view._informers()]
-        return scrape(list(dict.fromkeys(informers)), self._electors)
+        return scrape(self.parts)

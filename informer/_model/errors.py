@@ -25,6 +25,10 @@ class SyncError(InformerError, TimeoutError):
     """A cache did not reach the awaited state in time, or cannot: it is stopped, or waiting would block."""
 
 
+class StreamClosed(SyncError):
+    """A stream has nothing more to give, ever: it was closed, or its informer stopped."""
+
+
 class Unreachable(InformerError):
     """The API server gave no usable answer: the connection failed, was cut, or carried something else."""
 

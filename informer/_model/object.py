@@ -272,6 +272,9 @@ class Object(Mapping[str, Any]):
     def __hash__(self) -> int:
         return hash((self._key, self._uid, self._version))
 
+    def __sizeof__(self) -> int:
+        return super().__sizeof__() + len(self._body)
+
     def __repr__(self) -> str:
         return f"<{self.kind or 'Object'} {self._key} rv={self._version}>"
 

@@ -40,3 +40,8 @@ def log_user_error(message: str, **fields: object) -> None:
     if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
         raise error
     log.exception(message, **fields)
+
+
+def fall_silent() -> None:
+    """For when Python exits: it aborts if a daemon thread is then in the middle of writing to stderr."""
+    logging.getLogger("informer").addFilter(lambda record: not threading.current_thread().daemon)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import asyncio
 import math
 import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
@@ -73,8 +72,9 @@ class Bell:
             except RuntimeError:
                 pass
 
-    def wait(self, timeout: float | None = None) -> None:
-        self._silent.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
+    def wait(self, seconds: float) -> None:
+        """Goes by real time, for a wait that stands beside a socket's or a process's."""
+        self._silent.acquire(timeout=seconds)
 
     def wait_until(self, moment: float = math.inf) -> None:
         """Return at a ring or at that moment on the clock, or early: the caller looks again in any case."""
@@ -96,50 +96,75 @@ def on_event_loop() -> bool:
     return running_loop() is not None
 
 
-@dataclass(frozen=True)
-class Wait:
-    """One wait, which can be made either way. `done` runs on the waiter's side and may raise."""
+class _LoopBell:
+    """A Bell for a coroutine. Any thread may ring it."""
 
-    notifier: Notifier
-    done: Callable[[], bool]
-    timeout: float | None
-    # For a condition that time alone makes true: the seconds until it may be, or None.
-    due_in: Callable[[], float | None] = lambda: None
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._heard = asyncio.Event()
+        self._rung = False
+
+    def ring(self) -> None:
+        if not self._rung:
+            self._rung = True
+            with suppress(RuntimeError):  # the loop was closed under the waiter
+                self._loop.call_soon_threadsafe(self._heard.set)
+
+    async def wait_until(self, moment: float) -> None:
+        if moment == math.inf:
+            await self._heard.wait()
+        else:
+            with clock.alarm(moment, self.ring) as seconds, suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._heard.wait()
+        self._heard.clear()
+        self._rung = False
+
+
+class Wait:
+    """One wait, on a thread or in a coroutine, whose `timeout` counts from now.
+
+    `done` runs on the waiter's side and may raise. It is asked after each notice from `news`, and at the
+    moment that `due` gives, for a condition that time alone makes true.
+    """
+
+    def __init__(
+        self,
+        news: Notifier | Sequence[Notifier],
+        done: Callable[[], bool],
+        timeout: float | None = None,
+        due: Callable[[], float] = lambda: math.inf,
+    ) -> None:
+        self.done = done
+        self._news = [news] if isinstance(news, Notifier) else news
+        self._deadline = clock.after(timeout)
+        self._due = due
 
     def block(self) -> bool:
+        """False if the time ran out."""
         bell = Bell()
-        with self.notifier.listening(bell.ring):
-            for pause in self._pauses():
-                if pause is False:
+        with self._ringing(bell.ring):
+            while not self.done():
+                if clock.now() >= self._deadline:
                     return False
-                bell.wait(pause)
+                bell.wait_until(min(self._deadline, self._due()))
         return True
 
     async def suspend(self) -> bool:
-        loop, changed = asyncio.get_running_loop(), asyncio.Event()
-
-        def ring() -> None:
-            with suppress(RuntimeError):  # the loop was closed under the waiter
-                loop.call_soon_threadsafe(changed.set)
-
-        with self.notifier.listening(ring):
-            for pause in self._pauses():
-                if pause is False:
+        bell = _LoopBell()
+        with self._ringing(bell.ring):
+            while not self.done():
+                if clock.now() >= self._deadline:
                     return False
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(pause):
-                        await changed.wait()
-                changed.clear()
+                await bell.wait_until(min(self._deadline, self._due()))
         return True
 
-    def _pauses(self) -> Iterator[float | None]:
-        """How long to wait before each new look; False once the time is up."""
-        deadline = None if self.timeout is None else time.monotonic() + self.timeout
-        while not self.done():
-            left = None if deadline is None else deadline - time.monotonic()
-            if left is not None and left <= 0:
-                yield False
-            yield min((each for each in (left, self.due_in()) if each is not None), default=None)
+    def _ringing(self, ring: Callable[[], None]) -> ExitStack:
+        stack = ExitStack()
+        for notifier in self._news:
+            notifier.add(ring)
+            stack.callback(notifier.remove, ring)
+        return stack
 
 
 @dataclass(frozen=True)
@@ -156,12 +181,3 @@ class Demand:
     async def suspend(self) -> None:
         if not await self.wait.suspend():
             raise self.error()
-
-
-def one_after_another(demands: list[Demand]) -> Iterator[Demand]:
-    """The same demands, each with only the time that those before it have left."""
-    began = time.monotonic()
-    for demand in demands:
-        timeout = demand.wait.timeout
-        left = None if timeout is None else timeout - (time.monotonic() - began)
-        yield Demand(replace(demand.wait, timeout=left), demand.error)

@@ -10,10 +10,9 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, MappingView, 
 from typing import Any, TypeAlias
 
 from informer._model import checks
-from informer._model.errors import USER_ERRORS
 from informer._model.object import Object
 from informer._model.paths import FieldPath, compile_path
-from informer._runtime.log import log
+from informer._runtime.log import log_user_error
 
 IndexBy: TypeAlias = FieldPath | Callable[[Object], Any]
 
@@ -55,8 +54,8 @@ class Index:
                 return (self._bucket(found),)
             values: Any = found if isinstance(found, _SEVERAL) else (found,)
             return tuple(self._bucket(value) for value in dict.fromkeys(values) if value is not None)
-        except USER_ERRORS:
-            log.exception("index function failed", index=self.name, kind=obj.kind, key=obj.key)
+        except BaseException:
+            log_user_error("index function failed", index=self.name, kind=obj.kind, key=obj.key)
             return ()
 
     def _bucket(self, value: Hashable) -> Bucket:

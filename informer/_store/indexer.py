@@ -1,20 +1,22 @@
-"""The cache: objects, their indexes, and the queues that hear of each change.
+"""The store: objects, their indexes, and the queues that hear of each change.
 
 _lock guards _objects, the contents of buckets, _sinks and _synced. Readers take it, and so does a new
 subscription for its snapshot, which is why a replay has no gap and no duplicate. No user code runs under it.
 
-_write_lock orders writers and add_index, and guards _indexes and _followers. Index functions run under it.
+write_lock orders writers and add_index, and guards _indexes and _followers. Index functions run under it.
 It is taken before _lock, and an informer's is taken before that of a set which follows it.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Protocol, TypeAlias
 
 from informer._model.delta import ADDED, DELETED, MODIFIED, Cause, Delta
 from informer._model.object import Object
+from informer._runtime import fork
 from informer._store.index import Index
 
 Identity: TypeAlias = Callable[[Object], Hashable]
@@ -33,8 +35,8 @@ class Sink(Protocol):
 class Indexer:
     def __init__(self, identity: Identity) -> None:
         self.identity = identity
-        self._lock = threading.Lock()
-        self._write_lock = threading.RLock()
+        self._lock = fork.held_across()
+        self.write_lock = threading.RLock()
         self._objects: dict[Hashable, Object] = {}
         self._indexes: dict[str, Index] = {}
         self._sinks: tuple[Sink, ...] = ()
@@ -77,7 +79,7 @@ class Indexer:
         return indexes[name]
 
     def add_index(self, index: Index) -> None:
-        with self._write_lock:
+        with self.write_lock:
             if self._indexing:
                 raise RuntimeError("an index function cannot add an index")
             if (existing := self._indexes.get(index.name)) is not None:
@@ -96,46 +98,45 @@ class Indexer:
             index.prune()
             self._indexes = {**self._indexes, index.name: index}
 
-    def replace(self, objects: Mapping[str, Object], namespace: str | None) -> None:
-        """Make `objects` all that is cached in `namespace` (None: in all), in one step."""
-        with self._write_lock:
-            changes = [
-                (old, True)
-                for key, old in self._objects.items()
-                if key not in objects and namespace in (None, old.namespace)
-            ]
-            changes += ((obj, False) for obj in objects.values())
-            self.apply(changes, Cause.RELIST)
+    @contextmanager
+    def held_still(self) -> Iterator[Mapping[Hashable, Object]]:
+        """All objects, which no writer changes within the block. Readers go on."""
+        with self.write_lock:
+            yield self._objects
 
     def apply(self, changes: list[Change], cause: Cause) -> None:
         """Make these changes in one step, and tell of those that are real."""
-        with self._write_lock:
-            deltas, final = self._compare(changes, cause)
-            if not deltas:
-                return
-            indexes = self._indexes.values()
-            self._indexing = True
-            places = [[index.place(obj) for obj in final.values()] for index in indexes]
-            self._indexing = False
-            objects = self._objects
-            with self._lock:
-                for key, obj in final.items():
-                    if obj is None:
-                        objects.pop(key, None)
-                    else:
-                        objects[key] = obj
-                for index, placed in zip(indexes, places, strict=True):
-                    for (key, obj), buckets in zip(final.items(), placed, strict=True):
-                        index.move(key, obj, buckets)
-                sinks = self._sinks if self._synced else ()
-                for sink in sinks:
-                    sink.put(deltas)
-            for index in indexes:
-                index.prune()
-            for follower in self._followers:
-                follower(changes, cause)
+        with self.write_lock:
+            sinks = self.write(changes, cause)
         for sink in sinks:
             sink.wake()
+
+    def write(
+        self, changes: list[Change], cause: Cause, copy: dict[Hashable, Object] | None = None
+    ) -> tuple[Sink, ...]:
+        """`apply` for a caller who holds the write lock, and then wakes the sinks. `copy` is changed too."""
+        deltas, final = self._compare(changes, cause)
+        if not deltas:
+            return ()
+        indexes = self._indexes.values()
+        self._indexing = True
+        places = [[index.place(obj) for obj in final.values()] for index in indexes]
+        self._indexing = False
+        with self._lock:
+            _update(self._objects, final)
+            for index, placed in zip(indexes, places, strict=True):
+                for (key, obj), buckets in zip(final.items(), placed, strict=True):
+                    index.move(key, obj, buckets)
+            sinks = self._sinks if self._synced else ()
+            for sink in sinks:
+                sink.put(deltas)
+        if copy is not None:
+            _update(copy, final)
+        for index in indexes:
+            index.prune()
+        for follower in self._followers:
+            follower(changes, cause)
+        return sinks
 
     def _compare(
         self, changes: Iterable[Change], cause: Cause
@@ -146,7 +147,7 @@ class Indexer:
         for obj, gone in changes:
             key = identity(obj)
             old = final[key] if key in final else objects.get(key)
-            if old is not None and old._uid != obj._uid:
+            if old is not None and old.uid != obj.uid:
                 deltas.append(Delta(DELETED, old, None, cause))
                 old = final[key] = None
             if gone:
@@ -156,7 +157,7 @@ class Indexer:
             elif old is None:
                 deltas.append(Delta(ADDED, obj, None, cause))
                 final[key] = obj
-            elif old is not obj and (old._version != obj._version or old != obj):
+            elif old is not obj and (old.resource_version != obj.resource_version or old != obj):
                 deltas.append(Delta(MODIFIED, obj, old, cause))
                 final[key] = obj
         return deltas, final
@@ -183,12 +184,20 @@ class Indexer:
 
     def follow(self, follower: Follower) -> None:
         """Give `follower` the cache and then each change, on the writer's side."""
-        with self._write_lock:
+        with self.write_lock:
             follower([(obj, False) for obj in self._objects.values()], Cause.REPLAY)
             self._followers += (follower,)
 
     def unfollow(self, follower: Follower) -> None:
         """Stop that, and tell `follower` that whatever is cached has left its view."""
-        with self._write_lock:
+        with self.write_lock:
             self._followers = tuple(each for each in self._followers if each != follower)
             follower([(obj, True) for obj in self._objects.values()], Cause.FILTER)
+
+
+def _update(objects: dict[Hashable, Object], final: dict[Hashable, Object | None]) -> None:
+    for key, obj in final.items():
+        if obj is None:
+            objects.pop(key, None)
+        else:
+            objects[key] = obj

@@ -4,26 +4,33 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from informer._client.client import Client
 from informer._client.reader import Transform
+from informer._client.rest_client import RestClient
 from informer._model.selection import Selection
+from informer._model.selectors import LabelSelector
 
 
 @dataclass(frozen=True)
 class Settings:
     """The same for all of a factory's informers."""
 
-    client: Client
+    client: RestClient
     watch_timeout: float = 60
     page_size: int = 500
     sync_timeout: float | None = 60
 
 
 @dataclass(frozen=True)
-class Request:
-    """What an informer holds of its kind. Callers whose requests are equal share one."""
+class CacheSpec:
+    """What an informer holds of its kind. Callers whose specs are equal share one."""
 
     selection: Selection
     metadata_only: bool = False
     transform: Transform | None = None
     keep_managed_fields: bool = False
+    namespace_labels: LabelSelector | None = None
+
+    @property
+    def names_namespaces(self) -> bool:
+        """Whether it is for some namespaces, by name or by label, rather than for the whole cluster."""
+        return self.selection.namespaces is not None or self.namespace_labels is not None

@@ -1,40 +1,42 @@
-"""The reflector: lists, then watches, and is the only writer of its namespace in the cache.
+"""The reflector: lists, then watches, and is the only writer of its Partition. It never gives up.
 
-It runs on one thread and never gives up. Other threads read its fields, and ask for a relist or a catch-up
-by counting up and then cancelling _interrupt. _asked_lock guards those two counters.
+Its thread does what the state machine says, and reports back what happened. It needs no lock: other threads
+only read its fields, or set a flag and then cancel _interrupt.
 """
 
 from __future__ import annotations
 
 import random
-import threading
-import time
 from collections.abc import Callable
-from enum import IntEnum
-from typing import Protocol
+from contextlib import suppress
 
-from informer._client.lister_watcher import Event, ListerWatcher, NotKubernetes, Pager, PageTooLarge
+from informer._client.lister_watcher import Event, ListerWatcher, Pager
 from informer._client.reader import ObjectReader
 from informer._http.status import status_error
 from informer._model import rawjson
 from informer._model.delta import Cause
-from informer._model.errors import ApiError, ConfigError, Forbidden, NotFound, Unreachable
+from informer._model.errors import ApiError, ConfigError, Forbidden, InformerError, NotFound, Unreachable
+from informer._model.names import version_order
 from informer._model.object import Object, read_head
 from informer._model.rawjson import Malformed, Members
-from informer._model.resource import Resource, url_path
+from informer._model.resource import url_path
+from informer._runtime import clock
 from informer._runtime.cancellation import Cancellation, Cancelled
-from informer._runtime.fronts import inner
-from informer._runtime.lifetime import spawn
+from informer._runtime.faults import Faults, drop_locals
 from informer._runtime.log import log
 from informer._runtime.retry import Backoff, retry_after
+from informer._runtime.threads import OwnThread
+from informer._runtime.watchdog import Watchdog
 from informer._store.indexer import Change, Indexer
-from informer._watch.consistency import Gap, is_from_the_future, went_back
-from informer._watch.options import Request, Settings
-from informer._watch.served_kind import ServedKind, Verdict
-from informer._watch.status import Faults, State, drop_locals
+from informer._store.partition import Partition
+from informer._watch.assignment import Assignment
+from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Purpose, Ticket
+from informer._watch.catch_up import CatchUp
+from informer._watch.machine import Doubt, Failed, Happened, Outcome, Phase, ReflectorState, WatchEnded, step
+from informer._watch.restore import went_back
+from informer._watch.served_kind import Verdict
+from informer._watch.status import ReflectorStatus, State
 
-# A watch that ends sooner than this, with no news, has failed.
-_HEALTHY_AFTER = 0.9
 # No server is restored from a backup this quickly.
 _BRIEF_BREAK = 3.0
 _DOUBTFUL_WATCH = 5
@@ -43,339 +45,322 @@ _LASTING_REFUSAL = 5.0
 _IS_GONE = {"ADDED": False, "MODIFIED": False, "DELETED": True}
 
 
-class Owner(Protocol):
-    _settings: Settings
-    _request: Request
-    _kind: ServedKind
-    _indexer: Indexer
-    _quiet: bool
-
-    def _on_progress(self) -> None: ...
-    def _on_state_change(self) -> None: ...
-    def _wait_for_kind(self, since: float, stop: Cancellation) -> None: ...
-
-
-class _Doubt(IntEnum):
-    """How likely it is that the server was restored from a backup while we were not watching."""
-
-    NONE = 0
-    SLIGHT = 1  # check if the next watch brings no news
-    GRAVE = 2  # check before believing the next watch
-
-
 class Reflector:
-    def __init__(self, owner: Owner, namespace: str | None) -> None:
-        self.namespace = namespace
-        self.state = State.STARTING
-        self.last_error: Exception | None = None
-        self.cursor: str | None = None  # the cache shows every write up to this resourceVersion
-        self.listed = False
-        self.lists = 0
-        self.just_listed = False  # until a watch after the list has been healthy
-        self.received = 0  # of the latest list, so far
-        self.contact_at = time.monotonic()
-        self.faults = Faults("the informer's list or watch", Backoff(), quiet=owner._quiet)
-        self.thread: threading.Thread | None = None
-        self._owner = owner
-        self._client = owner._settings.client
-        self._stop = Cancellation()
-        self._interrupt = Cancellation()
-        self._asked_lock = threading.Lock()
-        self._relists_asked = self._relists_done = 0
-        self._catch_ups_asked = self._catch_ups_done = 0
+    def __init__(
+        self,
+        assignment: Assignment,
+        namespace: str | None,
+        partition: Partition,
+        first_cause: Cause = Cause.RELIST,
+    ) -> None:
+        """Starts at once. Raises RuntimeError if it can have no thread."""
+        self._assignment = assignment
+        self._client = assignment.settings.client
+        self._kind = assignment.kind
+        self._namespace = namespace
+        self._partition = partition
+        self._list_cause = first_cause
+        self._state = ReflectorState()
+        self._shown: tuple[State, Exception | None] = State.STARTING, None
+        self._faults = Faults("the informer's list or watch", Backoff(), quiet=assignment.quiet)
+        self._watchdog = Watchdog(assignment.timers, "a transform or index function", **self.log_fields())
+        self._catch_up = CatchUp(self, partition, assignment)
+        self._pager = Pager(assignment.settings.page_size)
         self._reader: ObjectReader | None = None
-        self._absent_since = None if owner._kind.resource else time.monotonic()
-        self._must_list = True
-        self._trust_versions = True
-        self._pager = Pager(owner._settings.page_size)
-        self._doubt = _Doubt.NONE
-        self._live_at = 0.0  # when a list or watch last worked; a refusal is contact, but not this
-        self._gap: tuple[Gap, int] | None = None
-        self._broke_at: tuple[str | None, int] = None, 0
+        self._stop, self._interrupt = Cancellation(), Cancellation()
+        self._asked: set[Happened] = set()
+        self._listed = False
+        self._lists = self._received = self._news = 0
+        self._contact_at = clock.now()
+        self._live_at = 0.0  # when a list or watch last worked; an error from the server does not count
         self._refused_since: float | None = None
+        self._delay = 0.0  # of the next backoff
+        self._thread = OwnThread(f"reflector {self._kind}", self._run, self._died, fills_cache=True)
 
-    def start(self) -> None:
-        self.thread = spawn(f"reflector {self._owner._kind}", self._run, fills_cache=True)
+    def is_listed(self) -> bool:
+        return self._listed
 
-    def stop(self) -> None:
-        self._stop.cancel()
-        self.reconnect()
+    def is_absent(self) -> bool:
+        return self._shown[0] is State.ABSENT
+
+    def catch_up(self, request: CatchUpRequest) -> Ticket:
+        matched = self._catch_up.ask(request)
+        return lambda: matched() or self.is_absent()
+
+    def has_seen(self, write: AwaitedWrite, store: Indexer) -> bool:
+        absent, version = self.is_absent(), self._partition.version
+        cached = store.get(write.key or store.identity(write.object))
+        return absent or write.is_shown(version, cached, self._assignment.spec.selection)
+
+    def statuses(self) -> list[ReflectorStatus]:
+        state, error = self._shown
+        if (hang := self._watchdog.overdue) is not None:
+            state, error = State.RETRYING, InformerError(hang)
+        return [
+            ReflectorStatus(
+                str(self._kind),
+                self._namespace,
+                state,
+                error or self._catch_up.error,
+                self._partition.version,
+                self._contact_at,
+                self._lists,
+                self._received,
+                self._state.just_listed,
+                self._faults.count + self._catch_up.faults.count,
+                (self._faults if self._faults.count else self._catch_up.faults).since,
+            )
+        ]
 
     def reconnect(self) -> None:
         self._interrupt.cancel()
 
-    def relist(self) -> None:
-        with self._asked_lock:
-            self._relists_asked += 1
+    def end_backoff(self) -> None:
+        interrupt = self._interrupt
+        if self._state.phase is Phase.BACKING_OFF:
+            interrupt.cancel()
+
+    def relist(self, *, restored: bool = False) -> None:
+        self._asked.add(Happened.SERVER_WENT_BACK if restored else Happened.RELIST_ASKED)
         self.reconnect()
 
-    def catch_up(self) -> Callable[[], bool]:
-        with self._asked_lock:
-            ticket = self._catch_ups_asked = self._catch_ups_asked + 1
+    def retire(self, cause: Cause) -> None:
+        """Stop, and take its objects out of the store."""
+        self.begin_stop()
+        self._partition.retire(cause)
+        self._watchdog.close()
+
+    def begin_stop(self) -> None:
+        self._stop.cancel()
         self.reconnect()
-        return lambda: self._catch_ups_done >= ticket or self.state is State.ABSENT
+
+    def is_running(self) -> bool:
+        return self._thread.is_running()
+
+    def lister(self) -> ListerWatcher:
+        settings, spec, reader = self._assignment.settings, self._assignment.spec, self._reader
+        resource = self._kind.resource if reader is None else reader.resource
+        assert resource is not None
+        # A server that is slow rather than silent gets longer with each try.
+        patience = (settings.watch_timeout + 3) * min(1 + self._faults.count, 10)
+        path, query = url_path(resource, self._namespace), spec.selection.query()
+        return ListerWatcher(self._client.transport, path, query, spec.metadata_only, self._stop, patience)
+
+    def log_fields(self) -> dict[str, str]:
+        return {"resource": str(self._kind)} | ({"namespace": self._namespace} if self._namespace else {})
 
     def _run(self) -> None:
-        try:
-            while True:
+        while True:
+            # An interrupt that came during the failed request also ends the backoff after it.
+            if self._state.phase is not Phase.BACKING_OFF:
                 self._interrupt = Cancellation()
-                self._stop.check()
-                try:
-                    self._step()
-                except Cancelled:
-                    continue
-                except Exception as error:
-                    self._back_off(error)
-        except Cancelled:
-            inner(self._client).transport.close_idle()
+            if self._stop.cancelled:
+                break
+            while self._asked:
+                self._state = step(self._state, self._asked.pop())
+            with suppress(Cancelled):
+                self._advance(self._act())
+        self._client.transport.close()
 
-    def _step(self) -> None:
-        if self._absent_since is not None:
-            self._stay_absent(self._absent_since)
-        reader = self._current_reader()
+    def _died(self, error: Exception) -> None:
+        self._show(State.STOPPED, error)
+
+    def _act(self) -> Outcome:
         try:
-            self._gap = None
-            relist = self._must_list or self._relists_asked > self._relists_done
-            if relist or (self._catch_ups_asked > self._catch_ups_done and not self._begin_catch_up(reader)):
-                self._list(reader)
-            self._watch(reader)
-        except (NotFound, Forbidden) as error:
-            if not self._follow_kind(reader.resource, error):
-                raise
+            if self._state.phase is Phase.BACKING_OFF:
+                return self._rest()
+            if self._state.phase is Phase.ABSENT or self._kind.resource is None:
+                return self._stay_absent()
+            if self._reader is None or self._reader.resource != self._kind.resource:
+                self._reader = self._new_reader()
+                return Happened.KIND_FOUND
+            outcome = (self._list if self._state.phase is Phase.LISTING else self._watch)(self._reader)
+            return self._follow_kind(self._reader, outcome)
+        except Cancelled:
+            raise
+        except Exception as error:
+            self._watchdog.stop()
+            return Failed(error)
 
-    def _back_off(self, error: Exception) -> None:
+    def _advance(self, outcome: Outcome) -> None:
+        self._state = step(self._state, outcome)
+        if isinstance(outcome, WatchEnded) and outcome.healthy:
+            self._recover()
+        if isinstance(outcome, Happened) or (error := outcome.error) is None:
+            return
         if isinstance(error, ApiError):
-            self.contact_at = time.monotonic()
+            self._contact_at = clock.now()
         else:
-            inner(self._client).transport.close_idle()  # what broke one connection has often broken them all
-        if not isinstance(error, Forbidden):
-            self._refused_since = None
-        delay, asked = self.faults.failed(error, **self._log_fields()), retry_after(error)
-        drop_locals(error)
-        self._set_state(State.RETRYING, error)
-        try:
-            self._stop.sleep(asked)
-            self._interrupt.sleep(max(delay - asked, asked * random.random() / 10))
-        except Cancelled:
-            pass
-
-    def _current_reader(self) -> ObjectReader:
-        resource, request = self._owner._kind.resource, self._owner._request
-        assert resource is not None
-        if self.namespace is not None and not resource.namespaced:
-            raise ConfigError(f"{resource} are cluster-scoped: ask for them with no namespace")
-        if self._reader is None or self._reader.resource != resource:
-            self._must_list = True
-            self._reader = ObjectReader(
-                resource,
-                metadata_only=request.metadata_only,
-                keep_managed_fields=request.keep_managed_fields,
-                transform=request.transform,
-                compress=True,
+            self._client.transport.close_idle()  # what broke one connection has often broken them all
+        if self._state.phase is Phase.BACKING_OFF:
+            self._delay = self._faults.failed(error, **self.log_fields())
+            drop_locals(error)
+            self._show(State.RETRYING, error)
+        elif isinstance(error, ApiError):
+            log.info(
+                "the server no longer has the events to resume from; listing afresh", **self.log_fields()
             )
-        return self._reader
 
-    def _collection(self, reader: ObjectReader) -> ListerWatcher:
-        # A server that is slow rather than silent gets longer with each try.
-        patience = (self._owner._settings.watch_timeout + 3) * min(1 + self.faults.count, 10)
-        path, query = url_path(reader.resource, self.namespace), self._owner._request.selection.query()
-        return ListerWatcher(
-            inner(self._client).transport, path, query, reader.metadata_only, self._stop, patience
+    def _rest(self) -> Happened:
+        asked = retry_after(self._shown[1])
+        self._stop.sleep(asked)
+        self._interrupt.wait(clock.after(max(self._delay - asked, asked * random.random() / 10)))
+        return Happened.RESTED
+
+    def _new_reader(self) -> ObjectReader:
+        resource, spec = self._kind.resource, self._assignment.spec
+        assert resource is not None
+        if self._namespace is not None and not resource.namespaced:
+            raise ConfigError(f"{resource} are cluster-scoped: ask for them with no namespace")
+        return ObjectReader(
+            resource,
+            metadata_only=spec.metadata_only,
+            keep_managed_fields=spec.keep_managed_fields,
+            transform=spec.transform,
+            compress=True,
         )
 
-    def _cached(self) -> list[Object]:
-        objects = self._owner._indexer.snapshot()
-        return (
-            objects if self.namespace is None else [obj for obj in objects if obj.namespace == self.namespace]
-        )
-
-    def _list(self, reader: ObjectReader) -> None:
-        self._must_list = True
-        asked = self._relists_asked, self._catch_ups_asked
-        known = self._owner._indexer.get if self.listed and self._trust_versions else None
+    def _list(self, reader: ObjectReader) -> Outcome:
+        number = self._catch_up.list_begins()
+        known = self._partition.get if self._lists and self._state.trust_versions else None
         objects: dict[str, Object] = {}
 
         def take(item: Members) -> None:
-            obj = reader.read(item, known)
-            if not obj._key:
+            self._watchdog.start()
+            try:
+                obj = reader.read(item, known)
+            finally:
+                self._watchdog.stop()
+            if not (key := obj.key):
                 raise Malformed("an item has no name")
-            objects[obj._key] = obj
-            self.received = len(objects)
+            objects[key] = obj
+            self._received = len(objects)
 
         def start() -> Callable[[Members], None]:
             objects.clear()
             return take
 
-        version = self._pager.read_all(self._collection(reader), start)
-        if not version:
-            raise NotKubernetes(f"the list of {reader.resource} has no resourceVersion to watch from")
-        self._owner._indexer.replace(objects, self.namespace)
-        self.cursor, self.listed = version, True
+        try:
+            version = self._pager.read_all(self.lister(), start)
+        except InformerError as error:
+            return Failed(error)
+        self._watchdog.start()
+        self._partition.replace(objects, self._list_cause, version)
+        self._watchdog.stop()
+        self._listed, self._lists, self._list_cause = True, self._lists + 1, Cause.RELIST
         self._note_live()
-        self.lists += 1
-        self.just_listed = True
-        self._relists_done, self._catch_ups_done = asked
-        self._must_list, self._trust_versions, self._doubt = False, True, _Doubt.NONE
-        self._owner._kind.listed()
+        self._kind.listed()
+        self._catch_up.listed(number)
         # A watch is opened next. Until one holds, a fault that went before is not over.
-        self._set_state(State.RETRYING if self.faults.count else State.WATCHING, self.last_error)
+        self._show(State.RETRYING if self._faults.count else State.WATCHING, self._shown[1])
+        return Happened.LISTED if version else Happened.LISTED_WITHOUT_VERSION
 
-    def _begin_catch_up(self, reader: ObjectReader) -> bool:
-        """False if it will take a full list."""
-        assert self.cursor is not None
-        ticket = self._catch_ups_asked
+    def _watch(self, reader: ObjectReader) -> Outcome:
+        start, news_before, lister = self._partition.version or "", self._news, self.lister()
+        # Spread out, so that informers which started together do not reconnect together.
+        seconds = max(1, round(self._assignment.settings.watch_timeout * random.uniform(0.8, 1)))
+        if self._state.doubt is Doubt.SLIGHT:
+            seconds = min(seconds, _DOUBTFUL_WATCH)
+        asked_at, opened_at, must_check = clock.now(), None, False
+
+        def ended(error: Exception | None = None, *, interrupted: bool = False) -> WatchEnded:
+            open_for = None if opened_at is None else clock.now() - opened_at
+            checked = must_check and opened_at is not None
+            return WatchEnded(error, open_for, self._news > news_before, checked, interrupted)
+
         try:
-            gap = Gap(self._collection(reader), self._owner._settings.page_size, self._cached())
-        except PageTooLarge:
-            return False
-        self._note_live()
-        if gap.contradicts(self.cursor):
-            self._trust_versions = False
-            return False
-        self._gap = gap, ticket
-        self._narrow_gap([])
-        return True
-
-    def _narrow_gap(self, changes: list[Change]) -> None:
-        assert self._gap is not None and self.cursor is not None
-        gap, ticket = self._gap
-        gap.narrow(changes, self.cursor)
-        if gap.closed:
-            self._gap, self._catch_ups_done = None, ticket
-            self._owner._on_state_change()
-
-    def _watch(self, reader: ObjectReader) -> None:
-        """Returns after a healthy watch, however it ended, or when a list is due."""
-        start, seconds, collection = self.cursor, self._watch_seconds(), self._collection(reader)
-        assert start is not None
-        asked_at, opened_at = time.monotonic(), None
-        try:
-            with collection.watch(start, seconds, self._interrupt) as batches:
-                if self._was_restored(collection, reader.resource, start):
-                    return
-                opened_at = self._note_live()
-                self._refused_since = None
-                self._set_state(State.WATCHING, None)
+            with lister.watch(start, seconds, self._interrupt) as batches:
+                must_check = self._state.doubt is Doubt.GRAVE or clock.now() - self._live_at > _BRIEF_BREAK
+                if not start:  # such a watch begins now, and may have missed a change since the list
+                    self._catch_up.ask(CatchUpRequest(Purpose.WAIT))
+                elif must_check and went_back(lister, reader.resource, start, self._newest()):
+                    log.warning("the server has gone back in time; listing afresh", **self.log_fields())
+                    return Happened.SERVER_WENT_BACK
+                opened_at, self._refused_since = self._note_live(), None
+                if self._shown != (State.WATCHING, None):
+                    self._show(State.WATCHING, None)
                 for events in batches:
                     self._apply(reader, events)
-            if self._note_live() - asked_at < seconds * 0.9:
-                raise Unreachable(f"the watch of {collection.path} ends as soon as it begins")
-            if self._doubt:
-                self._doubt = _Doubt.GRAVE
+        except Cancelled:
+            return ended(interrupted=True)
         except (ApiError, Unreachable) as error:
-            if not self._can_go_on(error, start, opened_at):
-                raise
-        else:
-            self._recover()
-        self._must_list |= self._gap is not None
+            return ended(error)
+        if self._note_live() - asked_at < seconds * 0.9:
+            return ended(Unreachable(f"the watch of {lister.path} ends as soon as it begins"))
+        return ended()
 
-    def _watch_seconds(self) -> int:
-        # Spread out, so that informers which started together do not reconnect together.
-        seconds = max(1, round(self._owner._settings.watch_timeout * random.uniform(0.8, 1)))
-        return 1 if self._gap else min(seconds, _DOUBTFUL_WATCH) if self._doubt is _Doubt.SLIGHT else seconds
-
-    def _was_restored(self, collection: ListerWatcher, resource: Resource, cursor: str) -> bool:
-        if self._doubt is _Doubt.GRAVE or time.monotonic() - self._live_at > _BRIEF_BREAK:
-            self._doubt = _Doubt.GRAVE
-            if went_back(collection, resource, cursor, self._cached):
-                log.warning("the server has gone back in time; listing afresh", **self._log_fields())
-                self._must_list, self._trust_versions = True, False
-                return True
-            self._doubt = _Doubt.NONE
-        return False
-
-    def _can_go_on(self, error: Exception, start: str, opened_at: float | None) -> bool:
-        """Decide what follows a watch that broke. False if that includes backing off."""
-        status = error.status if isinstance(error, ApiError) else None
-        lasted = opened_at is not None and time.monotonic() - opened_at >= _HEALTHY_AFTER
-        healthy = lasted or self.cursor != start
-        if healthy:
-            self._recover()
-        outage = opened_at is None and (status is None or status >= 500)
-        self._doubt = max(self._doubt, _Doubt.GRAVE if outage else _Doubt.SLIGHT)
-        self._must_list |= self._gap is not None
-        if is_from_the_future(error):
-            status, self._trust_versions = 410, False
-        unreadable = isinstance(error, NotKubernetes) or (opened_at is not None and status not in (None, 429))
-        if status == 410 or unreadable:
-            cursor, times = self._broke_at
-            times = times + 1 if cursor == self.cursor else 1
-            self._broke_at = self.cursor, times
-            # The same event would break the next watch too; a list steps over it.
-            self._must_list |= status == 410 or times >= 3
-        if status == 410:
-            return not self.just_listed  # if even a fresh list has expired, do not list in a loop
-        if status is None and not unreadable and healthy:
-            inner(self._client).transport.close_idle()
-            return True
-        return False
+    def _newest(self) -> Object | None:
+        with self._partition.held_still() as objects:
+            return max(objects.values(), key=lambda obj: version_order(obj.resource_version), default=None)
 
     def _apply(self, reader: ObjectReader, events: list[Event]) -> None:
         changes: list[Change] = []
-        cursor = self.cursor
+        version = before = self._partition.version or ""
+        self._watchdog.start()
         try:
             for event in events:
                 gone = _IS_GONE.get(event.type)
                 if gone is not None:
                     obj = reader.read(event.object)
-                    if not obj._key or not obj._version:
+                    if not obj.key or (before and not obj.resource_version):
                         raise Malformed("its object has no name or no resourceVersion")
                     changes.append((obj, gone))
-                    cursor = obj._version
+                    version = obj.resource_version
                 elif event.type == "BOOKMARK":
-                    cursor = read_head(event.object).resource_version or cursor
+                    version = read_head(event.object).resource_version or version
                 elif event.type == "ERROR":
                     status = {name: rawjson.decode(value) for name, value in event.object.items()}
-                    raise status_error(status, f"WATCH {url_path(reader.resource, self.namespace)}")
+                    raise status_error(status, f"WATCH {url_path(reader.resource, self._namespace)}")
                 else:
                     raise Malformed("it has an unknown type")
         finally:
+            # With no version to begin at, a watch first repeats the objects, so its events prove nothing.
+            version = before and version
+            self._partition.apply(changes, Cause.WATCH, version)
+            self._watchdog.stop()
             self._note_live()
-            if changes:
-                self._owner._indexer.apply(changes, Cause.WATCH)
-            if cursor != self.cursor:
-                self.cursor, self._doubt = cursor, _Doubt.NONE
-                if self._gap is not None:
-                    self._narrow_gap(changes)
+            if version != before:
+                self._news += 1
                 self._recover()
-                self._owner._on_progress()
+            if self._catch_up.watched(changes, version):
+                self._assignment.on_state_change(False)
+            else:
+                self._assignment.on_progress()
 
     def _note_live(self) -> float:
-        self.contact_at = self._live_at = time.monotonic()
+        self._contact_at = self._live_at = clock.now()
         return self._live_at
 
     def _recover(self) -> None:
-        self.just_listed = False
-        if self.faults.count:
-            self.faults.recovered(**self._log_fields())
+        if self._faults.count:
+            self._faults.recovered(**self.log_fields())
 
-    def _follow_kind(self, tried: Resource, error: ApiError) -> bool:
-        """Whether a refusal is explained: the kind has gone, or moved to another version."""
-        now = time.monotonic()
+    def _follow_kind(self, reader: ObjectReader, outcome: Outcome) -> Outcome:
+        """A refusal may have an explanation: the kind has gone, or moved to another version."""
+        error = None if isinstance(outcome, Happened) else outcome.error
         if isinstance(error, Forbidden):
             # An uninstall often takes our rights along, and then there is never a 404.
-            self._refused_since = self._refused_since or now
-            if not self.listed or now - self._refused_since < _LASTING_REFUSAL:
-                return False
-        verdict = self._owner._kind.judge(inner(self._client).discovery.refresh(self._stop), tried)
-        if verdict is Verdict.GONE:
-            self._absent_since = now
-        return verdict is not Verdict.UNCHANGED
+            self._refused_since = self._refused_since or clock.now()
+            if not self._listed or clock.now() - self._refused_since < _LASTING_REFUSAL:
+                return outcome
+        elif not isinstance(error, NotFound):
+            if error is not None:
+                self._refused_since = None
+            return outcome
+        verdict = self._kind.judge(self._client.discovery.refresh(self._stop), reader.resource)
+        return {Verdict.GONE: Happened.KIND_GONE, Verdict.MOVED: Happened.KIND_FOUND}.get(verdict, outcome)
 
-    def _stay_absent(self, since: float) -> None:
-        self._owner._indexer.replace({}, self.namespace)
-        self.listed, self.cursor, self._reader = True, None, None
-        self.faults.reset()
-        self._set_state(State.ABSENT, None)
-        self._owner._wait_for_kind(since, self._stop)
-        self._absent_since, self._catch_ups_done = None, self._catch_ups_asked
-        self._set_state(State.STARTING, None)
+    def _stay_absent(self) -> Happened:
+        since = clock.now()
+        self._catch_up.list_begins()
+        self._partition.replace({}, Cause.RELIST, None)
+        self._listed, self._reader = True, None
+        self._faults.reset()
+        self._show(State.ABSENT, None)
+        self._assignment.wait_for_kind(since, self._stop)
+        self._show(State.STARTING, None)
+        return Happened.KIND_FOUND
 
-    def _set_state(self, state: State, error: Exception | None) -> None:
-        self.last_error, self.state = error, state
-        self._owner._on_state_change()
-
-    def _log_fields(self) -> dict[str, str]:
-        return {"resource": str(self._owner._kind)} | (
-            {"namespace": self.namespace} if self.namespace else {}
-        )
+    def _show(self, state: State, error: Exception | None) -> None:
+        before, self._shown = self._shown, (state, error)
+        self._assignment.on_state_change(error is not None or before[1] is not None)

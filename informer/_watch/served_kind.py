@@ -6,11 +6,11 @@ No other lock is taken under it.
 
 from __future__ import annotations
 
-import threading
 from enum import Enum, auto
 
 from informer._client.discovery import RESTMapper
 from informer._model.resource import Resource, ResourceName
+from informer._runtime import fork
 from informer._runtime.log import log
 
 
@@ -24,7 +24,8 @@ class ServedKind:
     def __init__(self, spelling: ResourceName, resource: Resource | None) -> None:
         self.spelling = spelling
         self.resource = resource  # the last known, if the kind is gone
-        self._lock = threading.Lock()
+        self.missing_at = 0.0  # of the latest discovery that lacked it
+        self._lock = fork.lock()
         self._pinned = False  # a caller named the version
         self._follows = False  # a caller named none
         self._reported_gone = False
@@ -76,6 +77,8 @@ class ServedKind:
             if found is not None:
                 self.resource, self._read_at = found, mapper.read_at
                 self._note(self.spelling, found)
+            else:
+                self.missing_at = max(self.missing_at, mapper.read_at)
             return found is not None
 
     def _choose(self, versions: list[Resource], last: Resource) -> Resource | None:

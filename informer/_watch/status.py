@@ -1,17 +1,12 @@
-"""How an informer is doing, and reporting a fault once however often it is met."""
+"""How an informer is doing, and each of its reflectors."""
 
 from __future__ import annotations
 
-import time
-import traceback
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
-from informer._model.errors import InformerError, NotFound
-from informer._runtime.log import log
-from informer._runtime.retry import Backoff, is_passing
-
-_LASTING_AFTER = 3
+from informer._model.errors import Forbidden
 
 
 class State(StrEnum):
@@ -28,8 +23,8 @@ class State(StrEnum):
 class InformerStatus:
     """An informer at one moment. With several namespaces, each field is that of the one doing worst.
 
-    `last_error` is None again once a watch is open. `seconds_since_contact` reaches `watch_timeout` on a
-    healthy informer whose objects do not change.
+    `last_error` is None again once a watch is open and no catch-up is failing. `seconds_since_contact`
+    reaches `watch_timeout` on a healthy informer whose objects do not change.
     """
 
     state: State
@@ -38,48 +33,22 @@ class InformerStatus:
     seconds_since_contact: float
 
 
-def drop_locals(error: BaseException | None) -> None:
-    """An error that is kept would keep its frames' variables too: a page, or half a list."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__
+class ReflectorStatus(NamedTuple):
+    kind: str
+    namespace: str | None
+    state: State
+    error: Exception | None
+    resource_version: str | None  # None until its objects are in the store
+    contact_at: float
+    lists: int
+    received: int  # of the latest list, so far
+    just_listed: bool  # no watch has been healthy since the latest list
+    failures: int  # in a row
+    failing_since: float
 
-
-class Faults:
-    """The failures in a row of one loop. Only that loop's thread changes it."""
-
-    def __init__(
-        self, activity: str, backoff: Backoff, *, quiet: bool = False, outcome: str = "retrying"
-    ) -> None:
-        self.count = 0
-        self.since = 0.0
-        self._activity = activity
-        self._backoff = backoff
-        self._quiet = quiet
-        self._outcome = outcome
-        self._logged: set[object] = set()
-
-    def failed(self, error: Exception, **fields: object) -> float:
-        """Note a failure, and return how long to wait."""
-        if not self.count:
-            self.since = time.monotonic()
-        self.count += 1
-        may_pass = is_passing(error) or isinstance(error, NotFound)
-        fault = "outage" if may_pass else (type(error), getattr(error, "status", None))
-        if fault not in self._logged and (not may_pass or self.count >= _LASTING_AFTER):
-            self._logged.add(fault)
-            if not isinstance(error, InformerError):
-                log.error(f"unexpected error in {self._activity}; {self._outcome}", exc_info=error, **fields)
-            elif not self._quiet:
-                log.warning(f"{self._activity} fails; {self._outcome}", error=str(error), **fields)
-        return self._backoff.next()
-
-    def recovered(self, **fields: object) -> None:
-        if self._logged and not self._quiet:
-            log.info(f"{self._activity} works again", **fields)
-        self.reset()
-
-    def reset(self) -> None:
-        self.count = 0
-        self._logged.clear()
-        self._backoff.reset()
+    def explain(self) -> str:
+        """Its error, with the remedy where there is one."""
+        if isinstance(self.error, Forbidden):
+            where = f'in "{self.namespace}"' if self.namespace else "across the cluster"
+            return f'{self.error}. Grant this account "list" and "watch" on {self.kind} {where}.'
+        return str(self.error)

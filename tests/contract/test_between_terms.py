@@ -1,18 +1,14 @@
 """What must not slip through as leadership changes hands."""
 
 import time
-from types import SimpleNamespace
 
 from informer import InformerFactory, LeaderElector
-from informer._delivery import recent_deletes
 from tests.support.objects import Gate, ManualLeadership, Recorder, config_map
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
 
 
-def test_a_delete_left_undelivered_by_a_long_term_comes_in_the_next(fake_cluster, monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 1000.0)
-    monkeypatch.setattr(recent_deletes, "time", clock)
+def test_a_delete_left_undelivered_by_a_long_term_comes_in_the_next(clock, fake_cluster):
     client, leadership, recorder = fake_cluster.client, ManualLeadership(), Recorder()
     recorder.on_synced = gate = Gate()
     doomed = client.create(config_map("doomed"))
@@ -21,7 +17,7 @@ def test_a_delete_left_undelivered_by_a_long_term_comes_in_the_next(fake_cluster
         subscription = informer.add_handler(recorder, leader=leadership)
         leadership.win()
         gate.wait_until_reached()
-        clock.monotonic = lambda: 5000.0
+        clock.advance(4000)
         client.delete(doomed)
         informer.wait_for_delete(doomed)
 

@@ -9,6 +9,7 @@ import pytest
 from informer._client import lister_watcher
 from informer._client.list_parser import ListParser
 from informer._model.rawjson import MAX_NESTING
+from informer._runtime.fronts import inner
 from tests.contract.player import Player, body, event, page
 from tests.support.waiting import eventually
 
@@ -43,7 +44,7 @@ def first_error(informer, provoke):
 
     tracemalloc.start()
     try:
-        with informer._state_changes.listening(look):
+        with inner(informer).state_changes.listening(look):
             provoke()
             assert shown.wait(60)
         return str(errors[0]), tracemalloc.get_traced_memory()[1]

@@ -86,7 +86,7 @@ def test_a_requeue_resets_the_backoff(client, maps, caplog):
 
     client.create(config_map("a"))
     controller = Scripted(maps, reconcile)
-    engine_of(controller).queue._max_delay = 0.02
+    engine_of(controller).queue.max_delay = 0.02
     with controller:
         controller.wait_for(13)
 
@@ -266,7 +266,7 @@ def test_stop_lets_the_running_reconcile_write_and_starts_no_other(client, maps)
 def test_a_reconcile_can_stop_its_own_controller(client, maps, caplog):
     client.create(config_map("a"))
     with Scripted(maps, lambda self, *_: self.stop()) as controller:
-        assert eventually(lambda: controller.calls and not engine_of(controller)._is_running())
+        assert eventually(lambda: controller.calls and not engine_of(controller).is_running())
 
     assert problems(caplog) == []
 
@@ -276,7 +276,7 @@ def test_a_controller_ends_with_its_informer(factory, maps):
     controller.start()
     factory.stop()
 
-    assert eventually(lambda: not engine_of(controller)._is_running())
+    assert eventually(lambda: not engine_of(controller).is_running())
 
 
 @pytest.mark.parametrize("request_of", ["finalizer", "event"])
@@ -292,7 +292,7 @@ def test_stop_does_not_wait_for_a_request_of_ours_that_hangs(fake_cluster, clien
             eventually(lambda: any(request.method != "GET" for request in proxy.requests))
             controller.stop(timeout=10)
 
-            assert not engine_of(controller)._is_running()
+            assert not engine_of(controller).is_running()
     assert problems(caplog) == []
 
 
@@ -310,7 +310,7 @@ def test_nothing_is_kept_of_keys_that_are_gone(client, factory):
         controller.wait_idle()
 
         engine = engine_of(controller)
-        parts = (engine.queue, engine.finalizer, engine._write_wait)
+        parts = (engine.queue, engine.finalizer, engine._expectations)
         assert [
             each for part in parts for each in vars(part).values() if isinstance(each, dict) and each
         ] == []

@@ -6,15 +6,15 @@ from itertools import groupby
 
 import pytest
 
-from informer import Controller, InformerFactory, NotLeader, Requeue, SyncError
+from informer import InformerFactory, NotLeader, Requeue, SyncError
 from informer._controller.controller import engine_of
-from tests.support.controllers import FINALIZER, problems
+from tests.support.controllers import FINALIZER, FinalizesIfAsked, problems
 from tests.support.objects import ManualLeadership, config_map
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
 
 
-class Async(Controller):
+class Async(FinalizesIfAsked):
     def __init__(self, informer, reconcile, finalize=None, **options):
         self._reconcile, self._finalize = reconcile, finalize
         super().__init__(informer, **options)
@@ -193,7 +193,7 @@ def test_a_controller_whose_loop_has_closed_ends_without_an_error(client, maps, 
     asyncio.run(main())
     client.create(config_map("b"))
 
-    eventually(lambda: not engine_of(controller)._is_running())
+    eventually(lambda: not engine_of(controller).is_running())
     assert [each for each in caplog.records if each.name == "informer" and each.exc_info] == []
 
 
@@ -215,10 +215,10 @@ def test_a_reconcile_that_a_halted_loop_never_began_is_dropped(maps, end):
         warnings.simplefilter("always")
         if end == "stop the controller":
             controller.stop(timeout=10)
-            assert not engine_of(controller)._is_running()
+            assert not engine_of(controller).is_running()
             loop.run_until_complete(asyncio.sleep(0.001))
         loop.close()
-        eventually(lambda: not engine_of(controller)._is_running())
+        eventually(lambda: not engine_of(controller).is_running())
         gc.collect()
 
     assert calls == []

@@ -166,7 +166,7 @@ def test_a_stopping_elector_keeps_the_lease_until_the_running_reconcile_has_writ
         gate.wait_until_reached()
         stopping = threading.Thread(target=elector.stop)
         stopping.start()
-        eventually(lambda: not engine_of(controller)._gate_is_open())
+        eventually(lambda: not engine_of(controller).gate_is_open())
         gate.open()
         stopping.join()
 

@@ -6,26 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from informer import WorkQueue
+from informer._runtime.fronts import inner
 from tests.support.waiting import eventually
 
 
-class Clock:
-    now = 0.0
-
-    def __call__(self):
-        return self.now
-
-
 @pytest.fixture
-def clock():
-    return Clock()
+def clock(frozen_clock):
+    return frozen_clock
 
 
 @pytest.fixture
 def queue(clock):
-    queue = WorkQueue()
-    queue._clock = clock
-    return queue
+    return WorkQueue()
 
 
 def drain(queue):
@@ -37,7 +29,11 @@ def drain(queue):
 
 
 def room(queue):
-    return sum(sys.getsizeof(each) for each in vars(queue).values() if isinstance(each, dict | list))
+    return sum(
+        sys.getsizeof(each)
+        for each in [*vars(inner(queue)).values(), *inner(queue)._lanes]
+        if isinstance(each, dict | list)
+    )
 
 
 def test_a_key_has_one_entry_and_keeps_its_place(queue):
@@ -63,7 +59,7 @@ def test_a_delay_that_ends_while_the_key_is_in_a_worker_waits_for_done(queue, cl
     queue.add("a")
     queue.get()
     queue.add_after("a", 1)
-    clock.now = 1
+    clock.advance(1)
 
     assert queue.get(0) is None
     queue.done("a")
@@ -75,11 +71,11 @@ def test_the_sooner_of_two_delays_wins_and_the_other_is_dropped(queue, clock, de
     for delay in delays:
         queue.add_after("a", delay)
 
-    clock.now = 4.9
+    clock.advance(4.5)
     assert drain(queue) == []
-    clock.now = 5
+    clock.advance(0.5)
     assert drain(queue) == ["a"]
-    clock.now = 100
+    clock.advance(100)
     assert drain(queue) == []
 
 
@@ -88,7 +84,7 @@ def test_an_add_overtakes_a_delay(queue, clock):
     queue.add("a")
 
     assert drain(queue) == ["a"]
-    clock.now = 100
+    clock.advance(100)
     assert drain(queue) == []
 
 
@@ -138,7 +134,7 @@ def test_shutdown_frees_every_waiting_worker_and_lets_a_busy_one_finish():
     queue.get()
     with ThreadPoolExecutor() as pool:
         gets = [pool.submit(queue.get) for _ in range(3)]
-        eventually(lambda: len(queue._changed._waiters) == 3)
+        eventually(lambda: len(inner(queue).idle_workers) == 3)
         queue.shutdown()
         queue.shutdown()
 
@@ -152,7 +148,7 @@ def test_delays_wake_workers_that_were_already_waiting():
     queue = WorkQueue()
     with ThreadPoolExecutor() as pool:
         gets = [pool.submit(queue.get) for _ in range(3)]
-        eventually(lambda: len(queue._changed._waiters) == 3)
+        eventually(lambda: len(inner(queue).idle_workers) == 3)
         for key, delay in (("never", 1e6), ("c", 0.03), ("b", 0.02), ("a", 0.01)):
             queue.add_after(key, delay)
         try:
@@ -195,7 +191,7 @@ def test_memory_returns_once_nothing_is_pending(queue, clock):
         queue.add(("fresh", number))
         queue.add(("replay", number), fresh=False)
         queue.retry(("failed", number))
-    clock.now = 1
+    clock.advance(1)
     for key in drain(queue):
         queue.forget(key)
 

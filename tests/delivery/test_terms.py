@@ -3,7 +3,6 @@
 import pytest
 
 from informer import InformerFactory, SyncError
-from informer._delivery import recent_deletes
 from tests.support.objects import Gate, ManualLeadership, Recorder, config_map
 from tests.support.waiting import eventually
 
@@ -67,19 +66,12 @@ def test_deletes_seen_as_a_standby_come_first_unless_the_name_is_in_use_again(cl
     assert recorder.story == [("DELETED", "gone", "replay"), *[("ADDED", "reused", "replay")] * 2]
 
 
-def test_only_recent_deletes_are_replayed(client, config_maps, leader, monkeypatch):
-    class Clock:
-        now = 1.0
-
-        def monotonic(self):
-            return self.now
-
-    monkeypatch.setattr(recent_deletes, "time", clock := Clock())
+def test_only_recent_deletes_are_replayed(clock, client, config_maps, leader):
     subscription = config_maps.add_handler(recorder := Recorder(), leader=leader, replay_deletes_within=60)
     for name in ("old", "recent"):
         client.delete(obj := client.create(config_map(name)))
         config_maps.wait_for_delete(obj)
-        clock.now += 40
+        clock.advance(40)
 
     leader.win()
     subscription.wait_for_sync()

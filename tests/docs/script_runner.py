@@ -4,25 +4,35 @@ import os
 import runpy
 import signal
 import sys
+import threading
+import time
 
-from informer import Subscription
+from informer._delivery.delivery import HandlerListener
 from informer._manager import health
 from informer._manager.run import _Process
 
-is_serving, serve = _Process.is_serving, health.serve
+working, serve = _Process.working, health.serve
+
+
+def has_replayed(parts):
+    listeners = [each for cache in parts.caches() for each in cache.subscribers()]
+    replayed = all(each.closed or each.replayed() for each in listeners if isinstance(each, HandlerListener))
+    return all(elector.is_leader for elector in parts.electors) and replayed
 
 
 def end_once_replayed(process):
-    consumers = [each for view in process._views() for each in view._all_consumers()]
-    feeds = [each._feed for each in consumers if isinstance(each, Subscription)]
-    leads = all(elector.is_leader for elector in process._electors)
-    if leads and all(feed.closed or feed.replayed() for feed in feeds) and not process.signalled:
-        os.kill(os.getpid(), signal.SIGTERM)
-    return is_serving(process)
+    def end():
+        while not process.signalled and not has_replayed(process.parts):
+            time.sleep(0.01)
+        if not process.signalled:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=end, daemon=True).start()
+    return working(process)
 
 
 if __name__ == "__main__":
-    _Process.is_serving = end_once_replayed
+    _Process.working = end_once_replayed
     health.serve = lambda host, port, routes: serve("127.0.0.1", 0, routes)  # the page's port may be taken
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")

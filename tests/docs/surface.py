@@ -9,7 +9,15 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-MODULES = ("informer", "informer.predicates", "informer.finalizers", "informer.testing")
+from informer._runtime.fronts import overridable
+
+MODULES = (
+    "informer",
+    "informer.predicates",
+    "informer.finalizers",
+    "informer.monitoring",
+    "informer.testing",
+)
 
 # The library makes these, so their constructors are not public.
 _HANDED_OUT = {"DeltaStream", "Informer", "InformerSet", "InformerStatus", "Object", "Subscription"}
@@ -108,7 +116,7 @@ def _members_of(cls):
             yield Member(name, "operator")
         elif name.startswith("_"):
             continue
-        elif isinstance(value, property):
+        elif isinstance(value, property | overridable):
             # One with no type is there only to raise an error that shows the right spelling.
             if returns := value.fget.__annotations__.get("return"):
                 yield Member(name, "attribute", detail=str(returns), doc=doc_of(value))

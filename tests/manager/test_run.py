@@ -22,7 +22,7 @@ from informer import (
     run_async,
 )
 from informer._controller.controller import engine_of
-from informer._runtime.lifetime import role
+from informer._runtime.threads import role
 from tests.support.controllers import Scripted
 from tests.support.objects import Gate, config_map
 from tests.support.probes import fetch, listening_ports
@@ -120,7 +120,7 @@ def test_a_signal_finishes_the_work_then_releases_the_lease_and_stops_everything
     assert (holders, bool(holder())) == ([elector.identity], False)
     assert client.get("cm", "a")["data"] == {"n": "done"}
     assert maps.status.state == "stopped"
-    assert not engine_of(controller)._is_running()
+    assert not engine_of(controller).is_running()
 
 
 def test_a_second_ctrl_c_does_not_wait_for_running_work(client, factory, maps, caplog):

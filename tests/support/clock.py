@@ -9,7 +9,7 @@ class ManualClock:
     """Jumps when told to. In between it runs as real time does, unless it is frozen."""
 
     def __init__(self, *, frozen=False):
-        self._frozen_at = time.monotonic() if frozen else None
+        self._frozen_at = float(round(time.monotonic()) + 1) if frozen else None
         self._skipped = 0.0
         self.alarms = {}  # of those who wait now: what wakes each, and the moment that it waits for
 

@@ -10,7 +10,15 @@ FINALIZER = "example.com/cleanup"
 _numbers = itertools.count()
 
 
-class Scripted(Controller):
+class FinalizesIfAsked(Controller):
+    """Has `finalize` only when it is given a finalizer, as the one without the other gets a warning."""
+
+    def __new__(cls, *args, finalizer=None, **options):
+        lacking = {} if finalizer else {"finalize": Controller.finalize}
+        return super().__new__(type(cls.__name__, (cls,), lacking))
+
+
+class Scripted(FinalizesIfAsked):
     """Notes each call, and then runs the function of that name which it was given, with itself first."""
 
     def __init__(self, informer, reconcile=None, *, finalize=None, needs=None, **options):

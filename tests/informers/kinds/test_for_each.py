@@ -62,7 +62,7 @@ def test_a_controller_reconciles_the_last_deletes_before_its_exit(fake_cluster, 
 
     uninstall(fake_cluster.client, widgets)
     gate.wait_until_reached()
-    eventually(lambda: kinds._members == {})
+    eventually(lambda: inner(kinds).scope.members == {})
     gate.open()
 
     eventually(lambda: "exit" in diary)
@@ -106,7 +106,7 @@ def test_a_stream_is_read_to_its_last_delete_before_the_exit(fake_cluster, facto
     assert eventually(lambda: streams)[0].get().type == "ADDED"
 
     uninstall(fake_cluster.client, widgets)
-    eventually(lambda: kinds._members == {})
+    eventually(lambda: inner(kinds).scope.members == {})
 
     assert [delta.type for delta in streams[0]] == ["DELETED"]
 
@@ -241,7 +241,7 @@ def test_twenty_rounds_of_install_fill_and_uninstall_leave_nothing_behind(
     kinds.add_index("uid", "metadata.uid")
     kinds.for_each(children)
     kinds.wait_for_sync()
-    threads, index = set(threading.enumerate()), kinds._indexer._indexes["uid"]
+    threads, index = set(threading.enumerate()), inner(kinds).store._indexes["uid"]
 
     def two_rounds(widgets):
         for number in (1, 2):
@@ -257,7 +257,7 @@ def test_twenty_rounds_of_install_fill_and_uninstall_leave_nothing_behind(
 
     eventually(lambda: set(threading.enumerate()) <= threads)
     assert (len(kinds), kinds_of(kinds), index.buckets, index._buckets_of) == (0, [], {}, {})
-    assert factory._pool.informers() == []
+    assert inner(factory).pool.informers() == []
     assert len(complaints("no longer served")) == 20
     eventually(
         lambda: inner(factory.client).transport.close_idle() or len(sockets() - strangers) == 1

@@ -3,6 +3,7 @@
 import pytest
 
 from informer import SyncError
+from informer._runtime.fronts import inner
 from tests.support.kinds import Account, Children, filled, names, recorded, uninstall
 from tests.support.objects import config_map, new_namespace
 from tests.support.proxy import FaultProxy
@@ -25,7 +26,7 @@ def test_several_namespaces_need_only_roles_in_them(real_cluster, factory_for):
     assert (
         sorted(obj.key for obj in kinds) == sorted(recorder.objects) == sorted([f"{one}/same", f"{two}/same"])
     )
-    assert kinds._informers() == [informer]
+    assert inner(kinds).scope.informers() == [informer]
     client.create(config_map("later", two))
     assert recorder.wait_for(3)[2] == ("ADDED", "later", "watch")
     with pytest.raises(ValueError, match="several namespaces"):
@@ -51,7 +52,7 @@ def test_a_relist_of_one_namespace_leaves_the_others_alone(fake_cluster, factory
         proxy.requests.clear()
 
         proxy.fail_next(410, match=lambda request: request.is_watch and one in request.path)
-        informer._reflectors[one].reconnect()
+        inner(informer).feeders[one].reconnect()
 
         assert recorder.wait_for(3)[2:] == [("DELETED", "missed", "relist")]
         assert names(informer) == ["kept"]

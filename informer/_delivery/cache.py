@@ -1,0 +1,324 @@
+"""SharedCache: the one thing that holds objects and deals out deltas.
+
+A changing set of feeders fills it, and its Scope says which. Informers, sets, controllers, electors and
+metrics all use the methods here, and cannot tell what feeds it.
+
+_lock guards _subscribers, _wins and `stopped`. A listener's lock may be held when it is taken.
+The tables of feeders are replaced whole, by the scope alone, so readers need no lock.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+
+from informer._delivery.feeding import EveryFeeder, Feeder, Scope
+from informer._model.delta import Cause
+from informer._model.errors import Forbidden, SyncError
+from informer._model.names import version_order
+from informer._runtime import clock, fork
+from informer._runtime.log import log
+from informer._runtime.stopping import Part
+from informer._runtime.term import Term
+from informer._runtime.threads import endings, role
+from informer._runtime.timers import Timers
+from informer._runtime.waiting import Default, Demand, Notifier, Timeout, Wait, on_event_loop, resolve_timeout
+from informer._store.indexer import Identity, Indexer
+from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Purpose, Ticket, at_once
+from informer._watch.status import InformerStatus, ReflectorStatus, State
+
+_WORST_FIRST = (State.STOPPED, State.RETRYING, State.STARTING, State.WATCHING, State.ABSENT)
+
+
+class Subscriber(Part, Protocol):
+    """A Listener, as far as the cache and those who ask it need to know."""
+
+    closed: bool
+    settling: Notifier
+
+    @property
+    def delivering(self) -> bool: ...
+    def open(self) -> None: ...
+    def begin_stop(self, error: Exception | None = None) -> None: ...
+    def abandon(self, error: Exception) -> None: ...
+    def backlog(self) -> int: ...
+    def is_settled(self) -> bool: ...
+
+
+S = TypeVar("S", bound=Scope, covariant=True)
+L = TypeVar("L", bound=Subscriber)
+
+
+class SharedCache(Generic[S]):
+    def __init__(self, scope: S, identity: Identity, sync_timeout: float | None, title: str) -> None:
+        """Raises RuntimeError if no thread can be had for its timers."""
+        self.scope = scope
+        self.sync_timeout = sync_timeout
+        self.store = Indexer(identity)
+        self.changes = Notifier()  # the store has moved on, or the state has changed
+        self.state_changes = Notifier()  # a sync, a catch-up, a fault, a stop: far rarer
+        self.state_changes.add(self.changes.notify)
+        self.feeders: Mapping[Hashable, Feeder] = {}
+        self.skipped: Mapping[Hashable, str] = {}  # the places that cannot be read now, with the reason
+        self.merged = 0  # deltas, over all the listeners that it has ever had
+        self.stopped = False
+        self.error: Exception | None = None  # why it stopped, unless it was asked to
+        self.factory_is_stopped = False  # so that whatever stands on it is meant to end too
+        self._title = title
+        self._lock = fork.lock()
+        self._awaited: Mapping[Hashable, Feeder] = {}  # the feeders that are not skipped
+        self._retiring: list[Feeder] = []
+        self._retired_relists = 0
+        self._subscribers: dict[Subscriber, None] = {}
+        self._wins: weakref.WeakKeyDictionary[Term, Ticket] = weakref.WeakKeyDictionary()
+        self._all_listed = EveryFeeder(lambda: self._awaited, lambda feeder: feeder.is_listed)
+        self._is_snapshot = self._warned_of_snapshot = False
+        self.timers = Timers()
+        fork.tell(self)
+
+    def __repr__(self) -> str:
+        return f"<{self._title} {self.scope.describe()}>"
+
+    # For the scope
+
+    def add(self, feeders: Mapping[Any, Feeder]) -> None:
+        if not feeders:
+            return
+        self._arrange({**self.feeders, **feeders}, self.skipped)
+        if self.stopped:  # too early to have stopped these
+            for feeder in feeders.values():
+                feeder.begin_stop()
+
+    def remove(self, places: Mapping[Any, Cause]) -> None:
+        """The objects of each place leave, as deletes with that cause."""
+        if not places:
+            return
+        leaving = [self.feeders[place] for place in places]
+        self._retiring = [each for each in self._retiring if each.is_running()] + leaving
+        self._retired_relists += _relists(leaving)
+        for feeder, cause in zip(leaving, places.values(), strict=True):
+            feeder.retire(cause)
+        self._arrange(
+            {place: each for place, each in self.feeders.items() if place not in places}, self.skipped
+        )
+
+    def skip(self, places: Mapping[Any, str]) -> None:
+        """No sync or catch-up waits for these. They replace those that were skipped before."""
+        if places != self.skipped:
+            self._arrange(self.feeders, places)
+
+    def _arrange(self, feeders: Mapping[Hashable, Feeder], skipped: Mapping[Hashable, str]) -> None:
+        self._awaited = {place: feeder for place, feeder in feeders.items() if place not in skipped}
+        self.feeders, self.skipped = feeders, skipped
+
+    def note_state(self) -> None:
+        """The scope and its feeders call this after whatever a sync, a catch-up or a status depends on."""
+        if not self.store.synced and self.scope.is_known() and self._all_listed():
+            self.store.mark_synced()
+        self.state_changes.notify()
+
+    # Reading and waiting
+
+    def read(self) -> Indexer:
+        """The store, once it has synced."""
+        if self.stopped or not self.store.synced:
+            if on_event_loop() and not self.stopped:
+                raise SyncError(
+                    f"{self.scope.describe()} has not synced, and waiting would block the event loop: first "
+                    "`await wait_for_sync_async()`, or in a notebook call `wait_for_sync()`"
+                )
+            self.block(self.first_sync())
+        return self.store
+
+    def first_sync(self, timeout: Timeout = Default.TIMEOUT) -> Demand:
+        return self.demand(at_once, timeout, "sync", self.state_changes)
+
+    def demand(
+        self, done: Callable[[], bool], timeout: Timeout, goal: str, news: Notifier | Sequence[Notifier]
+    ) -> Demand:
+        """A wait for the sync and for `done`, whose errors say why the cache is behind."""
+        seconds = resolve_timeout(timeout, self.sync_timeout)
+
+        def reached() -> bool:
+            if self._is_snapshot and self.store.synced and done():
+                self._warn_of_snapshot()
+                return True
+            self.check_running()
+            return self.store.synced and done()
+
+        return Demand(
+            Wait(news, reached, seconds),
+            lambda: SyncError(
+                f"{self.scope.describe()} did not {goal} within {seconds:g} s: {self.why_behind()}"
+            ),
+        )
+
+    def block(self, demand: Demand) -> None:
+        if not role.fills_cache:
+            demand.block()
+        elif not demand.wait.done():
+            raise SyncError(
+                f"a transform or index function cannot wait for {self.scope.describe()}, as it holds up an "
+                "informer's own thread: wait for the sync before you add it, or read in a handler"
+            )
+
+    def catch_up(self, request: CatchUpRequest) -> Ticket:
+        """Begin the consistent reads. `state_changes` is told when the Ticket may have turned true."""
+        feeders_are_right, done = self.scope.catch_up(request), False
+        if request.resource is None:
+            feeders_match: Ticket = EveryFeeder(lambda: self._awaited, lambda each: each.catch_up(request))
+        else:
+            place = self.scope.place_of(request.resource, request.namespace)
+
+            def feeders_match() -> bool:
+                feeder = self._feeder_to_wait_for(place)
+                return feeder is None or feeder.catch_up(request)()
+
+        def is_caught_up() -> bool:
+            nonlocal done
+            if not done:
+                right = feeders_are_right()  # asked first: feeders are added before it turns true
+                done = feeders_match() and right
+            return done
+
+        is_caught_up()
+        return is_caught_up
+
+    def catch_up_for(self, term: Term) -> Ticket:
+        """One catch-up for all the listeners of a term."""
+        ticket = self._wins.get(term) or self.catch_up(CatchUpRequest(Purpose.NEW_LEADER))
+        with self._lock:
+            return self._wins.setdefault(term, ticket)
+
+    def has_seen(self, write: AwaitedWrite, store: Indexer | None = None) -> bool:
+        """Whether it shows the write, or never will. `store` is that of a set which copies this cache."""
+        if not self.scope.has_seen(write) or not self.scope.catch_up(write.request)():
+            return False
+        feeder = self._feeder_to_wait_for(self.scope.place_of(write.resource, write.request.namespace))
+        return feeder is None or feeder.has_seen(write, store or self.store)
+
+    def is_joining(self, request: CatchUpRequest) -> bool:
+        """Whether the first list of that kind and namespace is under way, and has not failed."""
+        place = request.resource and self.scope.place_of(request.resource, request.namespace)
+        statuses = feeder.statuses() if (feeder := self.feeders.get(place)) else []
+        return any(each.state is State.STARTING for each in statuses)
+
+    def _feeder_to_wait_for(self, place: Hashable) -> Feeder | None:
+        feeder = self.feeders.get(place)
+        if feeder is not None and place in self.skipped:
+            return None if any(isinstance(each.error, Forbidden) for each in feeder.statuses()) else feeder
+        return feeder
+
+    # Subscribing
+
+    def subscribe(self, listener: L) -> L:
+        try:
+            with self._lock:
+                self.check_running()
+                self._subscribers[listener] = None
+            listener.open()
+        except BaseException:
+            listener.begin_stop()
+            raise
+        return listener
+
+    def unsubscribe(self, listener: Subscriber) -> None:
+        # One whose callback is still running stays listed, so that a stop can wait for it.
+        ended = [
+            each for each in self.subscribers() if each.closed and not (each.delivering or each.is_running())
+        ]
+        with self._lock:
+            for each in ended:
+                self._subscribers.pop(each, None)
+
+    def subscribers(self) -> list[Subscriber]:
+        with self._lock:
+            return list(self._subscribers)
+
+    # Status
+
+    def statuses(self, *, skipped: bool = True) -> list[ReflectorStatus]:
+        feeders = self.feeders if skipped else self._awaited
+        return self.scope.statuses() + [each for feeder in feeders.values() for each in feeder.statuses()]
+
+    def status(self) -> InformerStatus:
+        self._warn_of_snapshot()
+        statuses, now = self.statuses(), clock.now()
+        state, error = worst_of(statuses)
+        return InformerStatus(
+            State.STOPPED if self.stopped else state,
+            self.error or error,
+            min((each.resource_version or "" for each in statuses), key=version_order, default=None) or None,
+            now - min((each.contact_at for each in statuses), default=now),
+        )
+
+    def relists(self) -> int:
+        return self._retired_relists + _relists(self.feeders.values())
+
+    def why_behind(self) -> str:
+        if (problem := self.error or self.scope.problem()) is not None:
+            return str(problem)
+        for each in self.statuses(skipped=False):
+            if each.error is not None:
+                return each.explain() if each.kind == self.scope.name else f"{each.kind}: {each.explain()}"
+        if not self.store.synced:
+            return "the server has not finished the list. Allow more time, or select fewer objects."
+        status = self.status()
+        return f"the informer is {status.state}, last heard from {status.seconds_since_contact:.1f} s ago"
+
+    # Stopping
+
+    def check_running(self) -> None:
+        if self.stopped:
+            cause = "" if self.error is None else f" ({self.error})"
+            raise SyncError(
+                f"the informer of {self.scope.describe()} is stopped{cause}, "
+                "and its cache is stale: get a new one"
+            )
+
+    def begin_stop(self, error: Exception | None = None) -> None:
+        with self._lock:
+            if self._is_snapshot:  # all that there is to stop belongs to the parent
+                return
+            self.error, self.stopped = self.error or error, True
+        for subscriber in self.subscribers():  # first, or they would see a set's objects leave
+            subscriber.begin_stop(error)
+        self.scope.begin_stop()
+        for feeder in self.feeders.values():
+            feeder.begin_stop()
+        self.timers.close()
+        self.state_changes.notify()
+        endings.notify()
+
+    def is_running(self) -> bool:
+        parts: list[Part] = [self.scope, *self.feeders.values(), *self._retiring, *self.subscribers()]
+        return any(part.is_running() for part in parts) or self.timers.is_running()
+
+    def after_fork(self) -> None:
+        if not self.stopped:
+            self.stopped = self._is_snapshot = True
+            self.error = SyncError("this process was forked, and the informer runs only in the parent")
+            for subscriber in self._subscribers:
+                subscriber.abandon(self.error)
+
+    def _warn_of_snapshot(self) -> None:
+        if self._is_snapshot and not self._warned_of_snapshot:
+            self._warned_of_snapshot = True
+            log.warning(
+                "this informer was inherited in a fork, and is a snapshot that never changes; "
+                "for a live one, ask a factory for it in the child",
+                resource=self.scope.name,
+            )
+
+
+AnyCache: TypeAlias = SharedCache[Scope]
+
+
+def worst_of(statuses: Iterable[ReflectorStatus]) -> tuple[State, Exception | None]:
+    worst = min(statuses, key=lambda each: (_WORST_FIRST.index(each.state), each.error is None), default=None)
+    return (State.WATCHING, None) if worst is None else (worst.state, worst.error)
+
+
+def _relists(feeders: Iterable[Feeder]) -> int:
+    return sum(max(status.lists - 1, 0) for feeder in feeders for status in feeder.statuses())

@@ -1,0 +1,137 @@
+"""What an Informer does with the names and objects that callers give it: keys, pages and waits."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+from informer._delivery.cache import SharedCache
+from informer._delivery.waiters import Waiters
+from informer._informers.one_kind import OneKind
+from informer._informers.until import Until, UntilKey, UntilObject
+from informer._model import checks, selectors
+from informer._model.body import Body, as_object
+from informer._model.names import check_namespace, object_key
+from informer._model.object import Object
+from informer._model.selectors import Selector
+from informer._runtime.waiting import Demand, Timeout
+from informer._store.key_order import KeyOrder
+from informer._watch.awaited import AwaitedWrite, at_once
+
+
+class Lookups:
+    def __init__(self, cache: SharedCache[OneKind]) -> None:
+        self._cache = cache
+        self._scope = cache.scope
+        self._namespaces = cache.scope.spec.selection.namespaces
+        self._waiters = Waiters(cache)
+        self._order: KeyOrder | None = None
+
+    def key(self, name: str, namespace: str | None) -> str:
+        if not isinstance(name, str):
+            raise TypeError(f"expected a name or a 'namespace/name' key, not {type(name).__name__}")
+        if "/" in name:
+            if namespace is not None and not name.startswith(f"{namespace}/"):
+                raise ValueError(f"the key {name!r} is not in the namespace {namespace!r}: give only one")
+            return name
+        resource = self._scope.kind.resource
+        if resource is not None and not resource.namespaced:
+            return name
+        if namespace is None and self._namespaces is not None and len(self._namespaces) == 1:
+            namespace = self._namespaces[0]
+        if not namespace and resource is not None:
+            raise ValueError(f"{name!r} could be in several namespaces: write 'namespace/{name}'")
+        return object_key(namespace, name)
+
+    def page(
+        self, namespace: str | None, labels: Selector | None, after: str | None, limit: int | None
+    ) -> list[Object]:
+        if not isinstance(after, str | None):
+            raise TypeError(
+                f"`after` is the key of the last object of the page before, not {type(after).__name__}"
+            )
+        if limit is not None:
+            checks.count("limit", limit, least=0)
+        selector = selectors.label_selector(labels)
+        prefix = "" if namespace is None else f"{check_namespace(namespace)}/"
+        order = self._order = self._order or KeyOrder(self._cache.store)
+        self._cache.read()
+        if not selector.requirements:
+            return order.page(prefix, after, limit)
+        return list(
+            islice((obj for obj in order.page(prefix, after, None) if selector.matches(obj.labels)), limit)
+        )
+
+    def write(self, written: Body, timeout: Timeout) -> Demand:
+        obj, key = self._own(written)
+        if not obj.resource_version:
+            raise ValueError("wait_for_write takes what a write returned, which has a resourceVersion")
+        return self._cache.demand(
+            self._shows(obj, key), timeout, f"show the write to {key}", self._cache.changes
+        )
+
+    @contextmanager
+    def delete(self, deleted: Body, timeout: Timeout) -> Iterator[Demand]:
+        obj, key = self._own(deleted)
+        is_gone = self._shows(obj, key, gone=True)
+        with self._waiters.waiter(key) as waiter:
+            waiter.news.add(waiter.states.clear)  # only the latest state matters
+            yield self._cache.demand(
+                is_gone, timeout, f"lose {key}", [waiter.news, self._cache.state_changes]
+            )
+
+    @contextmanager
+    def until(
+        self, target: str | Body, test: Callable[..., object], timeout: Timeout
+    ) -> Iterator[tuple[Demand, Until]]:
+        checks.plain_function("test", test)
+        if isinstance(target, str):
+            until: Until = UntilKey(
+                self._cache, self._waiters, test, functools.partial(self.key, target, None)
+            )
+        else:
+            obj, key = self._own(target)
+            self._check_selectable(obj, key)
+            until = UntilObject(self._cache, self._waiters, test, obj, key, self._shows(obj, key))
+        with until:
+            yield (
+                self._cache.demand(
+                    until.passes, timeout, f"show {until.key} in the awaited state", until.news
+                ),
+                until,
+            )
+
+    def _own(self, body: Body) -> tuple[Object, str]:
+        obj, resource = as_object(body), self._scope.kind.resource
+        if resource is not None and obj.kind and obj.kind != resource.kind:
+            raise ValueError(f"this is the informer of {resource}, and {obj!r} will never be in it")
+        if obj.namespace is None and self._namespaces is None:
+            return obj, self.key(obj.name, self._scope.settings.client.login.namespace)
+        return obj, self.key(obj.name, obj.namespace)
+
+    def _check_selectable(self, obj: Object, key: str) -> None:
+        if not obj.uid or not obj.resource_version:
+            raise ValueError(
+                f"{obj!r} has no UID or no resourceVersion: pass what a create or a read returned, or the key"
+            )
+        # Labels and other fields may yet change.
+        fixed = {"metadata.name": obj.name, "metadata.namespace": obj.namespace or ""}
+        fields = self._scope.spec.selection.fields.requirements
+        if (self._namespaces is not None and obj.namespace not in self._namespaces) or any(
+            (fixed[field] == value) != equal for field, equal, value in fields if field in fixed
+        ):
+            raise ValueError(
+                f"the informer of {self._scope.describe()} can never select {key}: use one that does"
+            )
+
+    def _shows(self, obj: Object, key: str, *, gone: bool = False) -> Callable[[], bool]:
+        kind = self._scope.kind
+        # An optional informer may not have heard yet of a kind that the caller has just written to.
+        mapper = None if kind.resource else self._scope.settings.client.discovery.cached()
+        resource = kind.resource if mapper is None else mapper.find(kind.spelling)
+        if resource is None:
+            return at_once
+        write = AwaitedWrite(resource, obj, gone=gone, key=key)
+        return lambda: self._cache.has_seen(write)

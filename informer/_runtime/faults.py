@@ -1,0 +1,70 @@
+"""The failures in a row of one loop: how long to wait after each, and logging them once."""
+
+from __future__ import annotations
+
+import traceback
+from collections import deque
+
+from informer._model.errors import InformerError, NotFound
+from informer._runtime import clock
+from informer._runtime.log import log
+from informer._runtime.retry import Backoff, is_passing
+
+_LASTING_AFTER = 3
+# A server that keeps coming and going gets no more warnings than so many in so many seconds.
+_MOST_WARNINGS, _WITHIN = 3, 120.0
+
+
+def drop_locals(error: BaseException | None) -> None:
+    """An error that is kept would keep its frames' variables too: a page, or half a list."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+
+
+class Faults:
+    """For one thread at a time. With `quiet`, only errors that are not the server's are logged."""
+
+    def __init__(
+        self, activity: str, backoff: Backoff, *, quiet: bool = False, outcome: str = "retrying"
+    ) -> None:
+        self.count = 0
+        self.since = 0.0
+        self._activity = activity
+        self._backoff = backoff
+        self._quiet = quiet
+        self._outcome = outcome
+        self._logged: set[object] = set()
+        self._outages_logged_at: deque[float] = deque(maxlen=_MOST_WARNINGS)
+
+    def failed(self, error: Exception, **fields: object) -> float:
+        """Note a failure, and return how long to wait."""
+        if not self.count:
+            self.since = clock.now()
+        self.count += 1
+        may_pass = is_passing(error) or isinstance(error, NotFound)
+        fault = "outage" if may_pass else (type(error), getattr(error, "status", None))
+        if fault not in self._logged and (not may_pass or self._is_outage_news()):
+            self._logged.add(fault)
+            if not isinstance(error, InformerError):
+                log.error(f"unexpected error in {self._activity}; {self._outcome}", exc_info=error, **fields)
+            elif not self._quiet:
+                log.warning(f"{self._activity} fails; {self._outcome}", error=str(error), **fields)
+        return self._backoff.next()
+
+    def _is_outage_news(self) -> bool:
+        earlier, now = self._outages_logged_at, clock.now()
+        if self.count < _LASTING_AFTER or (len(earlier) == _MOST_WARNINGS and now - earlier[0] < _WITHIN):
+            return False
+        earlier.append(now)
+        return True
+
+    def recovered(self, **fields: object) -> None:
+        if self._logged and not self._quiet:
+            log.info(f"{self._activity} works again", **fields)
+        self.reset()
+
+    def reset(self) -> None:
+        self.count = 0
+        self._logged.clear()
+        self._backoff.reset()

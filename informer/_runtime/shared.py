@@ -1,0 +1,45 @@
+"""A part that runs for as long as anybody holds it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+from informer._runtime import fork
+from informer._runtime.stopping import Part, join
+
+P = TypeVar("P", bound=Part)
+
+
+class WhileHeld(Generic[P]):
+    """_lock guards `running` and _holders."""
+
+    def __init__(self, start: Callable[[], P]) -> None:
+        self._start = start
+        self.after_fork()
+        fork.tell(self)
+
+    def after_fork(self) -> None:
+        self.running: P | None = None
+        self._lock = threading.Lock()
+        self._holders = 0
+
+    @contextmanager
+    def hold(self) -> Iterator[P]:
+        """The last holder to leave stops it, and waits for that."""
+        with self._lock:
+            part = self.running = self._start() if self.running is None else self.running
+            self._holders += 1
+        try:
+            yield part
+        finally:
+            with self._lock:
+                self._holders -= 1
+                last = not self._holders
+                if last:
+                    self.running = None
+            if last:
+                part.begin_stop()
+                join(part)

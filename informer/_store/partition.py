@@ -1,0 +1,51 @@
+"""Partition: one reflector's share of an Indexer, so that its work costs only what it holds.
+
+The indexer's write lock guards _objects and changes to `version`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+
+from informer._model.delta import Cause
+from informer._model.object import Object
+from informer._store.indexer import Change, Indexer
+
+
+class Partition:
+    def __init__(self, indexer: Indexer, *, whole: bool) -> None:
+        """With `whole`, nobody else ever writes to the indexer, and this needs no table of its own."""
+        # The store shows every write up to this resourceVersion. None before a list, "" if lists have none.
+        self.version: str | None = None
+        self.get = indexer.get
+        self._indexer = indexer
+        self._objects: dict[Hashable, Object] | None = None if whole else {}
+        self._retired = False
+
+    @contextmanager
+    def held_still(self) -> Iterator[Mapping[Hashable, Object]]:
+        """Its objects by key. They and `version` do not change within the block, which must be brief."""
+        with self._indexer.held_still() as everything:
+            yield everything if self._objects is None else self._objects
+
+    def apply(self, changes: list[Change], cause: Cause, version: str | None) -> None:
+        with self._indexer.write_lock:
+            if self._retired:
+                return
+            sinks = self._indexer.write(changes, cause, self._objects)
+            self.version = version
+        for sink in sinks:
+            sink.wake()
+
+    def replace(self, objects: Mapping[str, Object], cause: Cause, version: str | None) -> None:
+        """Make `objects` all that it holds, in one step."""
+        with self.held_still() as held:
+            changes = [(old, True) for key, old in held.items() if key not in objects]
+        self.apply(changes + [(obj, False) for obj in objects.values()], cause, version)
+
+    def retire(self, cause: Cause) -> None:
+        """Take its objects away, and ignore whatever its reflector may still be about to write."""
+        with self._indexer.write_lock:
+            self.replace({}, cause, None)
+            self._retired = True
