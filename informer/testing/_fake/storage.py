@@ -22,7 +22,7 @@ class StoredChange(NamedTuple):
     new: Document | None
 
 
-class Watcher(Protocol):
+class OpenWatch(Protocol):
     def offer(self, change: StoredChange) -> None: ...
     def end(self, *, cut: bool = False) -> None: ...
 
@@ -44,7 +44,7 @@ class Table:
         self.by_namespace: dict[str, dict[str, None]] = {}  # ordered sets of keys
         self.history: deque[StoredChange] = deque()
         self.floor = version  # every change after this one is in the history
-        self.watchers: set[Watcher] = set()
+        self.watchers: set[OpenWatch] = set()
         self._sorted: list[str] | None = None
 
     def record(self, change: StoredChange, namespace: str) -> None:
