@@ -25,6 +25,7 @@ WEIGHTS = {
     "partition": 2,
     "resignation": 2,
     "odd_objects": 2,
+    "failing_creates": 2,
     "kill_api_server": 1,
     "restore_etcd": 1,
 }
