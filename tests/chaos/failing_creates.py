@@ -55,9 +55,12 @@ def fail_creates(cluster, proxy, subject, random, patience):
 
 
 def _delay_of_an_event(client, subject, patience):
-    probe = client.create(child_of(None))
+    body = child_of(None)
+    # Always one name: the informer remembers each deleted key for a while, which would look like a leak.
+    body["metadata"]["name"] = "probe"
+    probe = client.create(body)
     began = time.monotonic()
-    eventually(lambda: subject.ask("has_handled", CHILD_KIND, probe.key), patience)
+    eventually(lambda: subject.ask("has_handled", CHILD_KIND, probe.key, probe.uid), patience)
     delay = time.monotonic() - began
     client.delete(probe)
     return delay
