@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import Counter
 
-from tests.chaos.subject import CHILD_KIND, NAMESPACE, child_of
+from tests.chaos.subject import CHILD_KIND, NAMESPACE, child_of, serial
 from tests.support.waiting import eventually
 
 _PARENTS = [f"parent-{number}" for number in range(30)]
@@ -34,9 +34,7 @@ def fail_creates(cluster, proxy, subject, random, patience):
         for name in _PARENTS
     ]
     eventually(lambda: len(tries) >= len(parents), patience)
-    delays, until = [], time.monotonic() + _SPELL
-    while time.monotonic() < until:
-        delays.append(_delay_of_an_event(client, subject, patience))
+    delays = list(_delays_of_events(client, subject, patience))
     lists = sum(_begins_a_list(request) and request.time > began for request in list(proxy.requests))
     seconds = time.monotonic() - began
     proxy.forget_faults()
@@ -54,16 +52,16 @@ def fail_creates(cluster, proxy, subject, random, patience):
     assert lists <= seconds + 3, f"failing creates caused {lists} lists in {seconds:.1f} s"
 
 
-def _delay_of_an_event(client, subject, patience):
-    body = child_of(None)
-    # Always one name: the informer remembers each deleted key for a while, which would look like a leak.
-    body["metadata"]["name"] = "probe"
-    probe = client.create(body)
-    began = time.monotonic()
-    eventually(lambda: subject.ask("has_handled", CHILD_KIND, probe.key, probe.uid), patience)
-    delay = time.monotonic() - began
+def _delays_of_events(client, subject, patience):
+    """One object is changed over and over. Many deleted ones would be remembered, and look like a leak."""
+    probe, until = client.create(child_of(None)), time.monotonic() + _SPELL
+    while time.monotonic() < until:
+        annotations = {"serial": str(serial(probe) + 1), "replaces": probe.resource_version}
+        probe = client.patch(probe, {"metadata": {"annotations": annotations}})
+        began, question = time.monotonic(), ("has_handled", CHILD_KIND, probe.key, probe.resource_version)
+        eventually(lambda question=question: subject.ask(*question), patience)
+        yield time.monotonic() - began
     client.delete(probe)
-    return delay
 
 
 def _begins_a_list(request):

@@ -145,9 +145,9 @@ class Commands:
         odd = {"cache": texts(self._odd), "plain": texts(self._odd_handler.objects.copy().values())}
         return {ODD_KIND: odd} | {kind: watched.views() for kind, watched in self._kinds.items()}
 
-    def has_handled(self, kind, key, uid):
+    def has_handled(self, kind, key, version):
         obj = self._kinds[kind].handlers["plain"].objects.get(key)
-        return obj is not None and obj.uid == uid
+        return obj is not None and obj.resource_version == version
 
     def finish_reconciles(self, timeout):
         self._controller.wait_idle(timeout)
