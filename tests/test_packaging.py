@@ -80,3 +80,12 @@ def test_importing_every_public_name_leaves_the_kubernetes_package_unloaded():
     code = "import sys; from informer import *; print('kubernetes' in sys.modules)"
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(file.read_bytes()) for file in sources("informer")]
+    names = [
+        node.name.lstrip("_") for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)
+    ]
+
+    assert sorted({name for name in names if names.count(name) > 1}) == []

@@ -15,7 +15,7 @@ _PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
 
 
 @dataclass(frozen=True, repr=False)
-class _Hidden:
+class _Redacted:
     """A value that can be compared, but not printed."""
 
     value: object
@@ -36,7 +36,7 @@ def visible(obj: Object) -> dict[str, Any]:
         # kubectl apply keeps a copy of the data in an annotation, and so do other tools, under other names.
         for holder, name in ((body, "data"), (body, "stringData"), (body["metadata"], "annotations")):
             if holder.get(name):
-                holder[name] = {key: _Hidden(value) for key, value in holder[name].items()}
+                holder[name] = {key: _Redacted(value) for key, value in holder[name].items()}
     return body
 
 

@@ -21,12 +21,12 @@ _COMMON_FIELDS = ("metadata.name", "metadata.namespace")
 
 
 @dataclass(frozen=True)
-class _Held:
+class _StuckObject:
     obj: Object
     seconds: int
 
     @classmethod
-    def of(cls, obj: Object) -> _Held:
+    def of(cls, obj: Object) -> _StuckObject:
         # A grace period puts the timestamp in the future.
         held = datetime.now(UTC) - datetime.fromisoformat(obj.at("metadata.deletionTimestamp"))
         return cls(obj, max(0, int(held.total_seconds())))
@@ -76,7 +76,7 @@ def _check_fields(selection: Selection) -> None:
             )
 
 
-def _is_selected(held: _Held, selection: Selection, options: Options) -> bool:
+def _is_selected(held: _StuckObject, selection: Selection, options: Options) -> bool:
     return (
         held.seconds >= options.older_than
         and selection.labels.matches(held.obj.labels)
@@ -84,10 +84,10 @@ def _is_selected(held: _Held, selection: Selection, options: Options) -> bool:
     )
 
 
-def _search(client: Client, namespace: str | None) -> list[_Held]:
+def _search(client: Client, namespace: str | None) -> list[_StuckObject]:
     objects = {obj.uid: obj for obj in find_stuck(client, namespace, older_than=0)}
     objects |= {obj.uid: obj for obj in _namespaces(client, namespace) if obj.deleting}
-    return sorted(map(_Held.of, objects.values()), key=lambda each: (-each.seconds, str(each)))
+    return sorted(map(_StuckObject.of, objects.values()), key=lambda each: (-each.seconds, str(each)))
 
 
 def _namespaces(client: Client, name: str | None) -> list[Object]:
@@ -109,7 +109,7 @@ def _about_namespace(obj: Object) -> str:
     )
 
 
-def _as_dict(held: _Held) -> dict[str, object]:
+def _as_dict(held: _StuckObject) -> dict[str, object]:
     obj = held.obj
     return {
         "apiVersion": obj.api_version,
@@ -123,7 +123,7 @@ def _as_dict(held: _Held) -> dict[str, object]:
     }
 
 
-def _table(found: list[_Held]) -> str:
+def _table(found: list[_StuckObject]) -> str:
     rows = [["NAMESPACE", "KIND", "NAME", "HELD", "FINALIZERS"]]
     for each in found:
         holders = ",".join([*each.obj.finalizers, *["(its contents)"] * each.waits_for_contents])
@@ -142,7 +142,7 @@ def _age(seconds: int) -> str:
     return "".join(parts[:2]) or "0s"
 
 
-def _remove(client: Client, found: list[_Held], finalizer: str, confirmed: bool) -> int:
+def _remove(client: Client, found: list[_StuckObject], finalizer: str, confirmed: bool) -> int:
     plan = f"{finalizer} from {len(found)} object{'s' * (len(found) > 1)}"
     if not confirmed and not (sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()):
         terminal.tell(f"Nothing was changed: there is no terminal to ask on. Add --yes to remove {plan}.")

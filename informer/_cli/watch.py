@@ -30,7 +30,7 @@ _LASTING_FAULT = 2.0
 def run(options: Options) -> int:
     spelling, client = ResourceName.of(options.resource), connect(options)
     namespaced = _resolve(client, spelling).namespaced
-    # The library's warnings are for a log. _Faults says the same to a person, and knows when to give up.
+    # The library's warnings are for a log. _FaultTeller says the same to a person, and knows when to give up.
     with terminal.library_log(logging.ERROR), InformerFactory(client) as factory:
         informer = factory.informer(
             options.resource,
@@ -38,7 +38,7 @@ def run(options: Options) -> int:
             label_selector=options.selector or None,
             field_selector=options.field_selector or None,
         )
-        faults = _Faults(informer)
+        faults = _FaultTeller(informer)
         _wait_for_sync(informer, faults)
         _print_deltas(informer, faults, as_json if options.output else as_text)
     return 0
@@ -50,7 +50,7 @@ def _resolve(client: Client, spelling: ResourceName) -> Resource:
     return inner(client).discovery.resolve(spelling)
 
 
-def _wait_for_sync(informer: Informer, faults: _Faults) -> None:
+def _wait_for_sync(informer: Informer, faults: _FaultTeller) -> None:
     began = time.monotonic()
     with terminal.StatusLine() as progress:
         while not informer.synced:
@@ -64,7 +64,7 @@ def _wait_for_sync(informer: Informer, faults: _Faults) -> None:
         terminal.tell(f"Watching {inner(informer).scope.describe()}: {len(informer):,} now. Ctrl-C ends it.")
 
 
-def _print_deltas(informer: Informer, faults: _Faults, render: Callable[[Delta], str]) -> None:
+def _print_deltas(informer: Informer, faults: _FaultTeller, render: Callable[[Delta], str]) -> None:
     with informer.deltas() as deltas:
         while True:
             try:
@@ -79,7 +79,7 @@ def _print_deltas(informer: Informer, faults: _Faults, render: Callable[[Delta],
                 print(render(delta), flush=not deltas.backlog)
 
 
-class _Faults:
+class _FaultTeller:
     """Ends a watch that cannot begin. Once it has begun, faults are reported and waited out."""
 
     def __init__(self, informer: Informer) -> None:

@@ -1,4 +1,4 @@
-"""Random interleavings of writes, faults, handlers and elections, checked against a plain dict.
+"""Writes, faults, handlers, elections, catch-ups and relabelling, in random order and against a plain dict.
 
 For a long run with fresh randomness: INFORMER_MODEL_EXAMPLES=2000 pytest tests/contract/test_model.py
 """
@@ -17,8 +17,11 @@ from hypothesis.stateful import (
 )
 
 from informer import InformerFactory, predicates
+from informer._runtime.fronts import inner
 from informer._runtime.retry import Backoff
-from tests.contract.witness import Model, Witness, is_red
+from informer._watch.awaited import CatchUpRequest, Purpose
+from tests.contract.witness import CatchUp, Model, Witness, is_red
+from tests.support.kinds import own_label
 from tests.support.objects import ManualLeadership, config_map, new_namespace
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
@@ -69,17 +72,26 @@ class Contract(RuleBasedStateMachine):
         self.witnesses, self.indexes = [], set()
         self.must_be_quiet = {}  # the most calls that a cancelled handler or a standby's may have had
         self.lagging = False
+        self.label, self.joined, self.catch_ups = None, set(self.namespaces), []
 
     @initialize(
-        writes=writes, selects=st.booleans(), handlers=st.lists(handler_options, min_size=2, max_size=3)
+        writes=writes,
+        selects=st.booleans(),
+        by_label=st.booleans(),
+        handlers=st.lists(handler_options, min_size=2, max_size=3),
     )
-    def begin(self, writes, selects, handlers):
+    def begin(self, writes, selects, by_label, handlers):
         self.write(writes)
-        self.selected = lambda obj: not selects or obj.labels["colour"] != "blue"
-        selector = "colour!=blue" if selects else None
-        self.informer = self.factory.informer(
-            "configmaps", namespace=self.namespaces, label_selector=selector
+        self.selected = lambda obj: (
+            obj.namespace in self.joined and (not selects or obj.labels["colour"] != "blue")
         )
+        selector, where = "colour!=blue" if selects else None, {"namespace": self.namespaces}
+        if by_label:
+            self.label, self.fence = own_label(), new_namespace(self.cluster.client)
+            where = {"namespace_selector": self.label}
+            for namespace in self.namespaces:
+                self.set_label(namespace, True)
+        self.informer = self.factory.informer("configmaps", label_selector=selector, **where)
         for options in handlers:
             self.subscribe(options)
 
@@ -114,6 +126,30 @@ class Contract(RuleBasedStateMachine):
     def relist(self):
         self.informer.relist()
 
+    def set_label(self, namespace, on):
+        labels = self.label if on else dict.fromkeys(self.label)
+        self.cluster.client.patch(
+            self.cluster.client.get("namespaces", namespace), {"metadata": {"labels": labels}}
+        )
+
+    @precondition(lambda self: self.label)
+    @rule(which=st.integers(0, 1), writes=writes)
+    def join_or_leave(self, which, writes):
+        namespace = self.namespaces[which]
+        self.joined ^= {namespace}
+        self.set_label(namespace, namespace in self.joined)
+        self.model.clock += 1
+        self.model.relabelled_at[namespace] = self.model.clock
+        self.write(writes)
+
+    @rule(writes=writes, which=st.sampled_from([None, None, 0, 1]), unseen=st.booleans())
+    def catch_up(self, writes, which, unseen):
+        self.write_unseen(writes, expire=False) if unseen else self.write(writes)
+        request = CatchUpRequest(Purpose.WAIT)
+        if which is not None:
+            request = CatchUpRequest(Purpose.FAILED_WRITE, self.informer.resource, self.namespaces[which])
+        self.catch_ups.append(CatchUp(inner(self.informer), request, self.model, self.selected))
+
     @rule(name=st.sampled_from(sorted(INDEXES)))
     def add_index(self, name):
         self.informer.add_index(name, INDEXES[name][0])
@@ -126,7 +162,7 @@ class Contract(RuleBasedStateMachine):
         options["replay"] |= bool(options["leader"])
         # With no replay, only a cache at rest tells where the handler starts from.
         known = () if options["replay"] else filter(options["where"], self.settle_cache())
-        witness = Witness(options, known)
+        witness = Witness(options, known, namespaces_join=bool(self.label))
         witness.wins = []
         if options["leader"] and self.leadership.term:
             witness.wins = [self.won_at]
@@ -188,8 +224,11 @@ class Contract(RuleBasedStateMachine):
         if self.lagging:
             self.proxy.cut()
             self.lagging = False
+        for on in (True, False) if self.label else ():
+            self.set_label(self.fence, on)
+            eventually(lambda on=on: (self.fence in self.informer.namespaces) == on)
         # Equal contents are not enough: an add and its delete may both be still to come.
-        for namespace in self.namespaces:
+        for namespace in sorted(self.joined):
             fence = self.cluster.client.create(config_map("fence", namespace, labels={"colour": "green"}))
             self.model.record(fence.key, fence)
             self.informer.wait_for_write(fence, timeout=20)
@@ -229,6 +268,7 @@ class Contract(RuleBasedStateMachine):
                 witness.free.set()
             if self.informer is not None:
                 self.check() if self.leadership.term else self.change_leader(linger=True)
+                eventually(lambda: all(each.held is not None for each in self.catch_ups))
         finally:
             self.factory.stop()
             self.proxy.forget_faults()
@@ -236,6 +276,8 @@ class Contract(RuleBasedStateMachine):
             self.cluster.requests.clear()
         for witness in self.witnesses:
             witness.judge_history(self.model, witness.wins)
+        for catch_up in self.catch_ups:
+            catch_up.judge(self.model)
         assert all(witness.calls <= most for witness, most in self.must_be_quiet.items())
 
 
@@ -243,6 +285,7 @@ class Contract(RuleBasedStateMachine):
 @pytest.mark.usefixtures("_either_switch_interval")
 def test_the_contract_holds_however_things_interleave(fake_cluster, monkeypatch):
     monkeypatch.setattr(Backoff, "next", lambda self: 0.002)
+    monkeypatch.setattr("informer._watch.catch_up._RATION", 0.05)
     with FaultProxy(fake_cluster) as proxy:
         run_state_machine_as_test(
             lambda: Contract(fake_cluster, proxy),

@@ -2,7 +2,7 @@
 
 import threading
 
-from informer import EventHandler
+from informer import Cause, Delta, EventHandler
 
 
 def version(obj):
@@ -22,6 +22,7 @@ class Model:
         self.previous = {}  # of each version, the one that it replaced
         self.outdated_at = {}  # of each version, the clock when it was replaced or deleted
         self.latest_uid = {}
+        self.relabelled_at = {}  # of each namespace that has ever joined or left, the clock when it last did
 
     def record(self, key, obj):
         self.clock += 1
@@ -33,7 +34,8 @@ class Model:
 
 
 class Witness(EventHandler):
-    def __init__(self, options, known=()):
+    def __init__(self, options, known=(), *, namespaces_join=False):
+        self._namespaces_join = namespaces_join
         self.options = options
         self._hides = options["predicate"] is not None
         self.objects = {obj.key: obj for obj in known}
@@ -60,6 +62,8 @@ class Witness(EventHandler):
         if not self._in_call.acquire(blocking=False):
             self.faults.append(("calls overlap", delta))
         self.free.wait()
+        if self._namespaces_join and not self.replaying and (delta.type, delta.cause) == ("ADDED", "replay"):
+            delta = Delta(delta.type, delta.object, delta.old, Cause.RELIST)  # no part of the term's replay
         before = self.objects.get(delta.object.key)
         if not self._follows(before, delta) or self.replaying != (delta.cause == "replay"):
             self.faults.append((before, delta))
@@ -113,4 +117,30 @@ class Witness(EventHandler):
         deltas = [delta for term in self.terms for delta in term]
         told = {delta.object.uid for delta in deltas if delta.type == "DELETED"}
         gone = {uid for key, uid in model.latest_uid.items() if key not in model.objects}
-        return {delta.object.uid for delta in deltas} & gone - told
+        # A standby is not told afterwards of what left the cache with its namespace.
+        stayed = {delta.object.uid for delta in deltas if delta.object.namespace not in model.relabelled_at}
+        return stayed & gone - told
+
+
+class CatchUp:
+    """Asks a cache to catch up, and notes what it holds at the first notice that it has."""
+
+    def __init__(self, cache, request, model, selected):
+        self.held = None
+        self._cache, self._asked_at = cache, model.clock
+        self._covers = lambda obj: request.namespace in (None, obj.namespace)
+        self._wanted = [obj for obj in model.objects.values() if selected(obj) and self._covers(obj)]
+        self._is_done = cache.catch_up(request)
+        cache.state_changes.add(self._look)
+        self._look()
+
+    def _look(self):
+        if self.held is None and self._is_done():
+            self.held = list(filter(self._covers, self._cache.store.snapshot()))
+
+    def judge(self, model):
+        for obj in self.held:
+            assert model.outdated_at.get(version(obj), float("inf")) > self._asked_at, f"{obj} is stale"
+        for obj in self._wanted:
+            undisturbed = model.relabelled_at.get(obj.namespace, 0) <= self._asked_at
+            assert obj in self.held or version(obj) in model.outdated_at or not undisturbed, f"no {obj}"

@@ -1,0 +1,70 @@
+"""Leases and finalizer marks as 0.1.0 wrote them. The files in fixtures/stored are never written again."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from informer import InformerFactory, LeaderElector
+from tests.support.controllers import Scripted
+from tests.support.waiting import eventually
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "stored"
+
+
+def restore(client, namespace, name):
+    stored = json.loads((FIXTURES / f"{name}.json").read_text())
+    return client.create(
+        {**stored, "metadata": {"name": stored["metadata"]["name"], "namespace": namespace}}
+    ), stored
+
+
+def test_a_held_lease_is_respected_until_it_expires_and_then_written_in_the_same_form(
+    frozen_clock, real_cluster, namespace
+):
+    client = real_cluster.client
+    _, stored = restore(client, namespace, "lease-held")
+    with LeaderElector("lock", namespace=namespace, identity="replica-b", client=client) as elector:
+        eventually(lambda: elector.leader == "replica-a")
+        frozen_clock.advance(14)
+        assert elector.leader == "replica-a"
+
+        frozen_clock.advance(1)
+
+        eventually(lambda: elector.is_leader)
+        record = client.get("leases", "lock", namespace)["spec"]
+    assert record.keys() == stored["spec"].keys()
+    assert (record["holderIdentity"], record["leaseTransitions"]) == ("replica-b", 1)
+
+
+def test_a_released_lease_is_taken_at_once_and_released_in_the_same_form(
+    frozen_clock, real_cluster, namespace
+):
+    client = real_cluster.client
+    _, stored = restore(client, namespace, "lease-released")
+
+    with LeaderElector("lock", namespace=namespace, client=client) as elector:
+        eventually(lambda: elector.is_leader)
+
+    record, same = client.get("leases", "lock", namespace)["spec"], ("holderIdentity", "leaseDurationSeconds")
+    assert record.keys() == stored["spec"].keys()
+    assert [record[field] for field in same] == [stored["spec"][field] for field in same]
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["short name", "long name"])
+def test_a_mark_still_keeps_off_a_finalizer_that_a_person_took_off(real_cluster, namespace, which):
+    client = real_cluster.client
+    obj, stored = restore(client, namespace, "marked")
+    metadata = stored["metadata"]
+    marks = {name: uid.replace(metadata["uid"], obj.uid) for name, uid in metadata["annotations"].items()}
+    marked = client.patch(obj, {"metadata": {"annotations": marks}})
+
+    with InformerFactory(client) as factory:
+        informer = factory.informer("configmaps", namespace=namespace)
+        with Scripted(
+            informer, finalizer=metadata["finalizers"][which], restore_finalizer=False
+        ) as controller:
+            controller.wait_idle()
+
+    assert (obj.key, marked) in controller.calls
+    assert client.get("configmaps", obj.name, namespace) == marked
