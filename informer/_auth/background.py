@@ -1,4 +1,4 @@
-"""A slow login step, on a thread of its own, so that it outlasts the request that began it."""
+"""A slow step, such as a login, on a thread of its own, so that it outlasts the request that began it."""
 
 from __future__ import annotations
 
@@ -8,22 +8,22 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from informer._runtime.deadline import Deadline
-from informer._runtime.waiting import Notifier
+from informer._runtime.waiting import Notifier, Wait
 
 T = TypeVar("T")
 
 
-class BackgroundLogin(Generic[T]):
-    """It needs no lock: its thread writes the outcome, and only then sets _done."""
+class Background(Generic[T]):
+    """It needs no lock: its thread writes the outcome, and only then sets `done`."""
 
     _value: T
 
-    def __init__(self, work: Callable[[], T]) -> None:
-        self._error: BaseException | None = None
-        self._done = False
+    def __init__(self, name: str, work: Callable[[], T]) -> None:
+        self.error: BaseException | None = None
+        self.done = False
         self._changes = Notifier()
         self._pid = os.getpid()
-        self._thread = threading.Thread(target=self._run, args=(work,), name="informer login", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(work,), name=f"informer {name}", daemon=True)
         try:
             self._thread.start()
         except RuntimeError:  # at a limit of threads, or while the interpreter exits
@@ -35,8 +35,11 @@ class BackgroundLogin(Generic[T]):
         return self._pid != os.getpid()
 
     def wait(self, deadline: Deadline) -> None:
-        deadline.wait_for(lambda: self._done, self._changes)
+        deadline.wait_for(lambda: self.done, self._changes)
         self.join()
+
+    async def suspend(self) -> None:
+        await Wait(self._changes, lambda: self.done, None).suspend()
 
     def join(self) -> None:
         """Give a thread that is ending a moment to go."""
@@ -44,14 +47,14 @@ class BackgroundLogin(Generic[T]):
             self._thread.join(0.5)
 
     def result(self) -> T:
-        if self._error is not None:
-            raise self._error
+        if self.error is not None:
+            raise self.error
         return self._value
 
     def _run(self, work: Callable[[], T]) -> None:
         try:
             self._value = work()
         except BaseException as error:
-            self._error = error
-        self._done = True
+            self.error = error
+        self.done = True
         self._changes.notify()

@@ -58,6 +58,13 @@ def read_token(path: str) -> str:
     raise ConfigError(f"The token file {path} cannot be used: {problem}. Restore it, or log in again.")
 
 
+def no_credentials(seconds: float) -> ConfigError:
+    return ConfigError(
+        f"No credentials came within {seconds:g} s. If the kubeconfig names a credential "
+        "plugin, run it by hand: it may be waiting for you to log in."
+    )
+
+
 class Refused(IntEnum):
     """Whether the server has refused the credentials that were last given, and at which step."""
 
@@ -99,6 +106,10 @@ class CredentialSource(ABC):
     def fetch(self, deadline: Deadline, *, refused: Refused) -> Credentials:
         """The present credentials."""
 
+    def at_hand(self) -> Credentials | None:
+        """The present credentials, from a source that needs no lock and never waits."""
+        return None
+
     def abandon(self) -> None:  # noqa: B027 - most have nothing to end
         """End a fetch that has outlasted its request."""
 
@@ -118,6 +129,11 @@ class Keeper:
 
     def after_fork(self) -> None:
         self._released, self._waiting = Notifier(), set()
+
+    def at_hand(self) -> Credentials | None:
+        """The current credentials, if that reads no file and runs no plugin or code of the user's."""
+        current = self._current
+        return current if current is not None and current.hold() else self._source.at_hand()
 
     def current(self, deadline: Deadline) -> Credentials:
         current = self._current
@@ -169,10 +185,7 @@ class Keeper:
             raise
         finally:
             self._waiting.discard(deadline)
-        raise ConfigError(
-            f"No credentials came within {deadline.seconds:g} s. If the kubeconfig names a credential "
-            "plugin, run it by hand: it may be waiting for you to log in."
-        )
+        raise no_credentials(deadline.seconds)
 
     def _fetch_locked(self, deadline: Deadline, refused: Credentials | None, how: Refused) -> Credentials:
         current, now = self._current, clock.now()

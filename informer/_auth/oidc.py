@@ -15,7 +15,7 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from informer._auth.background import BackgroundLogin
+from informer._auth.background import Background
 from informer._auth.credentials import monotonic_expiry
 from informer._auth.kubeconfig import Entry, read_document
 from informer._auth.plugin import Issued
@@ -49,7 +49,7 @@ class Oidc:
     def __init__(self, user: Entry) -> None:
         self._id_token, self._refresh_token = _tokens(user)
         self._stored = _tokens(user.reread() or user)
-        self._renewal: BackgroundLogin[tuple[str, str]] | None = None
+        self._renewal: Background[tuple[str, str]] | None = None
         # The kubernetes package may have renewed them in memory only.
         if _expiry(self._stored[0]) > _expiry(self._id_token):
             self._id_token, self._refresh_token = self._stored
@@ -65,7 +65,7 @@ class Oidc:
 
     def _begin_renewal(
         self, user: Entry, deadline: Deadline, refused: bool
-    ) -> BackgroundLogin[tuple[str, str]] | None:
+    ) -> Background[tuple[str, str]] | None:
         """None if the ID token will do. A renewal is never cut off, as that could lose the new tokens."""
         if _tokens(user) != self._stored:
             self._stored = _tokens(user)
@@ -76,7 +76,7 @@ class Oidc:
         if not (refused and refresh_token) and _expiry(self._id_token) > time.time():
             return None
         deadline.left()
-        return BackgroundLogin(lambda: _renew(user, refresh_token))
+        return Background("login", lambda: _renew(user, refresh_token))
 
 
 def _renew(user: Entry, refresh_token: str) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from informer._auth.background import BackgroundLogin
+from informer._auth.background import Background
 from informer._auth.credentials import PLUGIN_SECONDS, monotonic_expiry
 from informer._auth.kubeconfig import Entry, parse_document
 from informer._auth.tls import PemFile
@@ -80,7 +80,7 @@ class Plugin:
         self._spec = user.value["exec"]
         self._cluster_info = cluster_info
         self._issued: Issued | None = None
-        self._running: tuple[_PluginProcess, BackgroundLogin[Issued]] | None = None
+        self._running: tuple[_PluginProcess, Background[Issued]] | None = None
 
     def issue(self, deadline: Deadline, *, refused: bool) -> Issued:
         if self._running is not None and self._running[1].lost:
@@ -90,7 +90,7 @@ class Plugin:
             if issued is not None and not refused and _is_usable(issued):
                 return issued
             run = self._start()
-            self._running = run, BackgroundLogin(lambda: self._parse(self._output(run)))
+            self._running = run, Background("login", lambda: self._parse(self._output(run)))
         login = self._running[1]
         login.wait(deadline)
         self._running = None

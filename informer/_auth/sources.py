@@ -36,6 +36,17 @@ class ConfigurationSource(CredentialSource):
         self._configuration = configuration
 
     def fetch(self, deadline: Deadline, *, refused: Refused) -> Credentials:
+        return self._consult()
+
+    def at_hand(self) -> Credentials | None:
+        from kubernetes.client import Configuration
+
+        # A hook, or a subclass's method, may well go to the network for a token.
+        configuration = self._configuration
+        is_plain = type(configuration) is Configuration and configuration.refresh_api_key_hook is None
+        return self._consult() if is_plain else None
+
+    def _consult(self) -> Credentials:
         configuration = self._configuration
         try:
             values = [setting["value"] for setting in configuration.auth_settings().values()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import socket
 import ssl
 from contextlib import ExitStack, suppress
@@ -12,13 +13,14 @@ from urllib3.util.ssl_match_hostname import match_hostname
 from urllib3.util.ssltransport import SSLTransport
 
 from informer._auth.address import host_and_port
+from informer._auth.background import Background
 from informer._auth.proxy import Proxy
 from informer._http.failures import ProxyRefusal
 from informer._http.route import Route
 from informer._http.wire import Exchange, encode_head
 from informer._runtime.deadline import Deadline
 
-_STEP_SECONDS = 10.0
+STEP_SECONDS = 10.0
 
 
 def shut_down(sock: Any) -> None:
@@ -27,13 +29,13 @@ def shut_down(sock: Any) -> None:
         socket.socket.shutdown(getattr(sock, "socket", sock), socket.SHUT_RDWR)
 
 
-def dial(route: Route, deadline: Deadline) -> Any:
-    """A socket that is ready for a request."""
+def dial(route: Route, deadline: Deadline, limit_lookup: bool) -> Any:
+    """A socket that is ready for a request. `limit_lookup` spends a thread to hold DNS to the deadline."""
     with ExitStack() as until_ready:
-        sock: Any = _connect(route, deadline, until_ready)
+        sock: Any = _connect(route, deadline, until_ready, limit_lookup)
         try:
             if route.proxy and route.proxy_tls:
-                sock = _handshake(sock, route.proxy_tls, _address_of(route.proxy)[0], deadline)
+                sock = _handshake(sock, route.proxy_tls, address_of(route.proxy)[0], deadline)
             if route.tls:
                 if route.proxy and not route.proxy.is_socks:
                     _open_tunnel(sock, route, deadline)
@@ -46,12 +48,18 @@ def dial(route: Route, deadline: Deadline) -> Any:
     return sock
 
 
-def _connect(route: Route, deadline: Deadline, until_ready: ExitStack) -> socket.socket:
+def _connect(route: Route, deadline: Deadline, until_ready: ExitStack, limit_lookup: bool) -> socket.socket:
     """TCP to the server, to an HTTP proxy, or through a SOCKS proxy. It tries each address of the host."""
     proxy = route.proxy
-    host, port = _address_of(proxy) if proxy else (route.host, route.port)
+    host, port = address_of(proxy) if proxy else (route.host, route.port)
     failure = OSError("the name has no address")
-    for family, kind, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+    look_up = partial(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+    if limit_lookup and not is_address(host):
+        (lookup := Background("lookup", look_up)).wait(deadline)
+        found = lookup.result()
+    else:
+        found = look_up()
+    for family, kind, _, _, address in found:
         with ExitStack() as attempt:
             try:
                 if proxy and proxy.is_socks:
@@ -65,7 +73,7 @@ def _connect(route: Route, deadline: Deadline, until_ready: ExitStack) -> socket
                     # Wrapping a socket in TLS detaches it, so a cancel needs a descriptor of its own.
                     twin = until_ready.enter_context(socket.fromfd(sock.fileno(), family, kind))
                     until_ready.enter_context(deadline.on_cancel(partial(shut_down, twin)))
-                sock.settimeout(min(_STEP_SECONDS, deadline.left()))
+                sock.settimeout(min(STEP_SECONDS, deadline.left()))
                 sock.connect(address)
             except OSError as error:
                 failure = error
@@ -86,24 +94,42 @@ def _socks_socket(family: int, proxy: Proxy, host: str, port: int) -> socket.soc
 
 
 def _open_tunnel(sock: Any, route: Route, deadline: Deadline) -> None:
-    target = f"[{route.host}]:{route.port}" if ":" in route.host else f"{route.host}:{route.port}"
-    exchange = Exchange(sock, deadline, _STEP_SECONDS)
+    exchange = Exchange(sock, deadline, STEP_SECONDS)
     try:
-        exchange.begin(encode_head("CONNECT", target, ({"host": target} | route.proxy_headers).items()), None)
+        exchange.begin(tunnel_head(route), None)
     finally:
         exchange.finish()
-    if exchange.status >= 300:
-        raise ProxyRefusal(f"the proxy refused the tunnel with HTTP {exchange.status}")
+    check_tunnel(exchange.status)
+
+
+def tunnel_head(route: Route) -> bytes:
+    target = f"[{route.host}]:{route.port}" if ":" in route.host else f"{route.host}:{route.port}"
+    return encode_head("CONNECT", target, ({"host": target} | route.proxy_headers).items())
+
+
+def check_tunnel(status: int) -> None:
+    if status >= 300:
+        raise ProxyRefusal(f"the proxy refused the tunnel with HTTP {status}")
+
+
+def is_address(host: str) -> bool:
+    with suppress(ValueError):
+        return bool(ipaddress.ip_address(host))
+    return False
+
+
+def tls_name(name: str) -> str:
+    """Certificates hold neither a name's final dot, nor the zone of an IPv6 address."""
+    return name.strip("[]").rstrip(".").partition("%")[0]
 
 
 def _handshake(sock: Any, context: ssl.SSLContext, name: str, deadline: Deadline) -> Any:
-    # Certificates hold neither a name's final dot, nor the zone of an IPv6 address.
-    name = name.strip("[]").rstrip(".").partition("%")[0]
-    sock.settimeout(min(_STEP_SECONDS, deadline.left()))
+    name = tls_name(name)
+    sock.settimeout(min(STEP_SECONDS, deadline.left()))
     if isinstance(sock, ssl.SSLSocket):  # The ssl module cannot put TLS inside TLS.
         return SSLTransport(sock, context, name)
     return context.wrap_socket(sock, server_hostname=name)
 
 
-def _address_of(proxy: Proxy) -> tuple[str, int]:
+def address_of(proxy: Proxy) -> tuple[str, int]:
     return host_and_port(f"{proxy.scheme}://{proxy.address}")

@@ -16,6 +16,11 @@ from informer._model.text import printable
 # UnicodeError is what a host name with an empty or overlong label raises.
 FAILURES = (OSError, CertificateError, UnicodeError)
 
+CLOSED = "the connection was closed with no reply"
+CUT = "the connection was cut in the middle of the reply"
+NOT_HTTP = "the reply is not valid HTTP"
+ENDLESS = "the reply's headers have no end"
+
 
 class BadReply(OSError):
     """What came is not a usable HTTP reply."""
@@ -23,6 +28,10 @@ class BadReply(OSError):
 
 class ProxyRefusal(OSError):
     """The proxy would not connect us."""
+
+
+def silence(seconds: float) -> TimeoutError:
+    return TimeoutError(f"timed out after {seconds:g} s of silence")
 
 
 def refusal(

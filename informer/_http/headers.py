@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterable
 
 from cachetools import LRUCache
 
@@ -11,11 +12,26 @@ from informer._auth.credentials import Credentials
 from informer._auth.login import Login
 from informer._http.route import Route
 from informer._http.status import is_about_secrets
+from informer._model.errors import ConfigError
 from informer._model.text import printable
 from informer._runtime import fork
 from informer._runtime.log import log
 
 _WARNING = re.compile(r'\d{3} \S+ "((?:[^"\\]|\\.)*)"')
+_is_target = re.compile(r"[!-~]+").fullmatch
+_is_header_name = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
+_find_control = re.compile(r"[\0-\x08\n-\x1f\x7f]").search
+
+
+def check_head(method: str, target: str, headers: Iterable[tuple[str, str]]) -> None:
+    if not method.isalpha() or not _is_target(target):
+        raise ValueError(f"{method!r} {target!r} is not a method and a quoted path")
+    for name, value in headers:
+        if not _is_header_name(name) or (not value.isprintable() and _find_control(value)):
+            raise ConfigError(
+                f"The request header {name[:40]!r} holds a line break or another character that HTTP "
+                "forbids. Correct the token or the header where it is configured."
+            )
 
 
 def request_headers(
@@ -26,7 +42,7 @@ def request_headers(
     for name, value in login.api_client.default_headers.copy().items():
         headers[name.lower()] = str(value)
     if headers.get("user-agent", "OpenAPI-Generator").startswith("OpenAPI-Generator"):
-        headers["user-agent"] = _user_agent()
+        headers["user-agent"] = user_agent()
     if login.api_client.cookie:
         headers["cookie"] = login.api_client.cookie
     if credentials.authorization:
@@ -40,7 +56,7 @@ def request_headers(
 
 
 @functools.cache
-def _user_agent() -> str:
+def user_agent() -> str:
     from importlib import metadata
 
     try:

@@ -18,7 +18,7 @@ from informer._runtime.deadline import Deadline
 _MAX_IDLE_SOCKETS = 25
 # Below the idle limits of the API server (90 s) and of common load balancers (60 s), so that a write
 # does not set out on a connection just as the other end closes it.
-_MAX_IDLE_SECONDS = 50.0
+MAX_IDLE_SECONDS = 50.0
 
 
 class SocketPool:
@@ -46,14 +46,14 @@ class SocketPool:
             while self._idle:
                 sock, since = self._idle.pop()
                 # An idle socket has something to read only if the server has closed it.
-                if clock.now() - since < _MAX_IDLE_SECONDS and not wait_for_read(sock, 0):
+                if clock.now() - since < MAX_IDLE_SECONDS and not wait_for_read(sock, 0):
                     self._busy[sock] = route
                     return sock
                 sock.close()
         return None
 
-    def open(self, route: Route, deadline: Deadline) -> Any:
-        sock = dial(route, deadline)
+    def open(self, route: Route, deadline: Deadline, *, limit_lookup: bool) -> Any:
+        sock = dial(route, deadline, limit_lookup)
         with self._lock:
             self._busy[sock] = route
         return sock

@@ -1,6 +1,6 @@
 """The way to a server: its address, proxy and TLS contexts. Nothing here opens a socket.
 
-Router._lock guards _route and _key.
+Router._lock is held while a Route is made, and guards writes to _latest.
 """
 
 from __future__ import annotations
@@ -68,18 +68,23 @@ class Router:
     """Keeps one Route until the certificates change, since loading them costs far more than a handshake."""
 
     def __init__(self, configuration: Any) -> None:
+        self.server = plain_url(configuration.host)
         self._configuration = configuration
         self._lock = fork.lock()
-        self._route: Route | None = None
-        self._key: object = None
+        self._latest: tuple[object, Route] | None = None
         fork.tell(self)
 
     def after_fork(self) -> None:
         # One of the parent's threads may have held a lock inside the TLS context.
-        self._key = None
+        self._latest = None
+
+    def at_hand(self, credentials: Credentials) -> Route | None:
+        """The Route, if it takes no waiting."""
+        latest = self._latest
+        return latest[1] if latest and latest[0] == credentials.tls else None
 
     def route_for(self, credentials: Credentials) -> Route:
         with self._lock:
-            if self._route is None or credentials.tls != self._key:
-                self._route, self._key = Route(self._configuration, credentials), credentials.tls
-            return self._route
+            route = self.at_hand(credentials) or Route(self._configuration, credentials)
+            self._latest = credentials.tls, route
+            return route

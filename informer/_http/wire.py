@@ -8,57 +8,43 @@ Failures are OSErrors, whose text quotes nothing that was sent or received.
 from __future__ import annotations
 
 import math
-import re
 import select
 import socket
 import ssl
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
 import httptools
 from urllib3.util import wait_for_read, wait_for_write
 
-from informer._http.failures import BadReply
-from informer._model.errors import ConfigError
+from informer._http.content import MAX_FRAMING_BYTES, PIECE_BYTES, Inflater, WholeBody, inflater_for
+from informer._http.failures import CLOSED, CUT, ENDLESS, NOT_HTTP, BadReply, silence
+from informer._http.headers import check_head
 from informer._runtime.deadline import Deadline
 
-try:
-    from isal import isal_zlib as zlib  # Twice as fast, but not built for every processor.
-except ImportError:
-    import zlib  # type: ignore[no-redef]
-
-# Large enough to spread the cost of a call, small enough to stay in the processor's cache.
-PIECE_BYTES = 256 * 1024
 _READ_BYTES = 64 * 1024
-# Headers, chunk sizes and trailers that may come in a row with no byte of body.
-_MAX_FRAMING_BYTES = 1024 * 1024
 _MAX_WARNING_BYTES = 16 * 1024
 # Events count as a flood after so many reads in a row, each within _GATHER_SECONDS of the last.
 _FLOOD_STREAK = 8
 _GATHER_SECONDS = 0.001
 
-_is_target = re.compile(r"[!-~]+").fullmatch
-_is_header_name = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
 
-
-def encode_head(method: str, target: str, headers: Iterable[tuple[str, str]]) -> bytes:
-    if not method.isalpha() or not _is_target(target):
-        raise ValueError(f"{method!r} {target!r} is not a method and a quoted path")
-    lines = [f"{method} {target} HTTP/1.1"]
-    for name, value in headers:
-        if not _is_header_name(name) or "\n" in value or "\r" in value or "\0" in value:
-            raise ConfigError(
-                f"The request header {name[:40]!r} holds a line break or another character that HTTP "
-                "forbids. Correct the token or the header where it is configured."
-            )
-        lines.append(f"{name}: {value}")
-    lines.append("\r\n")
+def encode_head(method: str, target: str, headers: Collection[tuple[str, str]]) -> bytes:
+    check_head(method, target, headers)
+    lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers), "\r\n"]
     return "\r\n".join(lines).encode(errors="replace")
 
 
-class _Message:
+def add_header(headers: dict[bytes, bytes], name: bytes, value: bytes) -> None:
+    name = name.lower()
+    if name == b"warning" and name in headers:
+        value = (headers[name] + b", " + value)[:_MAX_WARNING_BYTES]
+    headers[name] = value
+
+
+class ReplyParser:
     """What the parser has found so far. It calls the `on_` methods."""
 
     def __init__(self) -> None:
@@ -75,10 +61,7 @@ class _Message:
             raise BadReply
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        name = name.lower()
-        if name == b"warning" and name in self.headers:
-            value = (self.headers[name] + b", " + value)[:_MAX_WARNING_BYTES]
-        self.headers[name] = value
+        add_header(self.headers, name, value)
 
     def on_headers_complete(self) -> None:
         if (status := self.parser.get_status_code()) >= 200:
@@ -99,7 +82,7 @@ class Exchange:
         self._deadline = deadline
         self._idle_timeout = idle_timeout or math.inf
         self._readable = _poller(sock)
-        self._message = _Message()
+        self._message = ReplyParser()
         self._framing_bytes = 0
         # TLS inside a proxy's TLS reads ahead, so it may hold data that the kernel no longer shows.
         self._buffers = not isinstance(sock, socket.socket)
@@ -118,25 +101,18 @@ class Exchange:
         self._sock.settimeout(0)
         while not self._message.status:
             if not self._receive():
-                raise ConnectionResetError("the connection was closed with no reply")
+                raise ConnectionResetError(CLOSED)
         self.status = self._message.status
 
     def pieces(self) -> Iterator[bytes]:
-        encoding = self.headers.get(b"content-encoding", b"identity").strip().lower()
-        if encoding == b"gzip":
-            return _inflate(self._raw_pieces())
-        if encoding != b"identity":
-            raise BadReply("the reply has a Content-Encoding that was not asked for")
-        return self._raw_pieces()
+        inflater = inflater_for(self.headers)
+        return _inflate(self._raw_pieces(), inflater) if inflater else self._raw_pieces()
 
     def read(self, max_bytes: int) -> bytes:
-        pieces, size = [], 0
+        body = WholeBody(max_bytes)
         for piece in self.pieces():
-            size += len(piece)
-            if size > max_bytes:
-                raise BadReply(f"the reply is larger than the limit of {max_bytes:,} bytes")
-            pieces.append(piece)
-        return b"".join(pieces)
+            body.add(piece)
+        return body.join()
 
     def finish(self) -> bool:
         """Whether the socket can carry another request."""
@@ -161,7 +137,7 @@ class Exchange:
                 return
             if not self._receive():
                 if b"content-length" in self.headers or b"transfer-encoding" in self.headers:
-                    raise ConnectionResetError("the connection was cut in the middle of the reply")
+                    raise ConnectionResetError(CUT)
                 # This reply ends where the connection does, so make sure that we did not end it.
                 self._deadline.left()
                 return
@@ -190,7 +166,7 @@ class Exchange:
             except ssl.SSLWantWriteError:
                 wait_for_write(self._sock, self._deadline.left())
             except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-                self._failure = BadReply("the reply is not valid HTTP")
+                self._failure = BadReply(NOT_HTTP)
                 break
             except OSError as error:
                 # What came before the failure is delivered first.
@@ -201,8 +177,8 @@ class Exchange:
         if size:
             self.answered = True
             self._framing_bytes = 0 if message.body else self._framing_bytes + size
-            if self._framing_bytes > _MAX_FRAMING_BYTES:
-                raise BadReply("the reply's headers have no end")
+            if self._framing_bytes > MAX_FRAMING_BYTES:
+                raise BadReply(ENDLESS)
         if self._buffered:
             self._deadline.left()
         return size > 0 or self._failure is not None
@@ -217,7 +193,7 @@ class Exchange:
         while not self._readable(1000 * (wait if wait < idle else idle)):
             idle -= wait
             if idle <= 0:
-                raise TimeoutError(f"timed out after {self._idle_timeout:g} s of silence")
+                raise silence(self._idle_timeout)
             wait = self._deadline.left()
 
 
@@ -230,25 +206,7 @@ def _poller(sock: Any) -> Callable[[float], object]:
     return poll.poll
 
 
-def _inflate(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    inflater = None
+def _inflate(pieces: Iterator[bytes], inflater: Inflater) -> Iterator[bytes]:
     for data in pieces:
-        more = True
-        while more:
-            if inflater is None:
-                inflater = zlib.decompressobj(wbits=31)
-            try:
-                piece = inflater.decompress(data, PIECE_BYTES)
-            except zlib.error:  # type: ignore[misc]  # The stubs of isal type it as an instance.
-                raise BadReply("the reply's gzip data is corrupt") from None
-            if inflater.eof:
-                # A gzip body may have several members.
-                data, inflater = inflater.unused_data, None
-                more = bool(data)
-            else:
-                data = inflater.unconsumed_tail
-                more = bool(data) or len(piece) == PIECE_BYTES
-            if piece:
-                yield piece
-    if inflater is not None:
-        raise BadReply("the reply's gzip data is cut short")
+        yield from inflater.feed(data)
+    inflater.finish()

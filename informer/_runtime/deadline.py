@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
+import math
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 
 from informer._runtime.cancellation import Cancellation
 from informer._runtime.waiting import Bell, Notifier
@@ -21,6 +23,9 @@ class Deadline:
     @property
     def cancelled(self) -> bool:
         return self.cancel is not None and self.cancel.cancelled
+
+    def ends_within(self, seconds: float) -> bool:
+        return self._end - time.monotonic() <= seconds
 
     def left(self) -> float:
         """The seconds that remain. Raises Cancelled or TimeoutError when there are none."""
@@ -41,3 +46,29 @@ class Deadline:
         with changes.listening(bell.ring), self.on_cancel(bell.ring):
             while not done():
                 bell.wait(self.left())
+
+    @asynccontextmanager
+    async def enforced(self) -> AsyncIterator[None]:
+        """Interrupts what is awaited within it, at the end or at a cancel, and raises as `left` does."""
+        self.left()
+        loop = asyncio.get_running_loop()
+        limit = asyncio.timeout(None if self._end == math.inf else self._end - time.monotonic())
+
+        def interrupt() -> None:
+            with suppress(RuntimeError):  # The block has ended, or is being interrupted already.
+                limit.reschedule(0)
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop was closed under the waiter.
+                loop.call_soon_threadsafe(interrupt)
+
+        try:
+            async with limit:
+                with self.on_cancel(wake):
+                    yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        if limit.expired():
+            self._end = -math.inf  # A loop's timer may be a little early.
+            self.left()
