@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio as _asyncio
 from datetime import UTC, datetime
 
 from informer._client import finalizer_patch as _patch
 from informer._client.client import ApiClient, Client
 from informer._client.client import as_client as _as_client
 from informer._client.reader import ObjectReader as _ObjectReader
+from informer._http.channel import BlockingChannel as _BlockingChannel
+from informer._http.inline import run_inline as _run_inline
 from informer._model import checks as _checks
 from informer._model.body import Body
 from informer._model.body import as_object as _as_object
@@ -18,7 +21,7 @@ from informer._model.selection import Selection as _Selection
 from informer._runtime.fronts import inner
 from informer._runtime.log import log as _log
 
-__all__ = ["add", "find_stuck", "remove"]
+__all__ = ["add", "add_async", "find_stuck", "remove", "remove_async"]
 
 
 def add(client: Client | ApiClient, obj: Body, name: str) -> Object:
@@ -27,8 +30,18 @@ def add(client: Client | ApiClient, obj: Body, name: str) -> Object:
     `obj` may be stale. One that is being deleted is returned unchanged, as it can take no new finalizer.
     Raises `NotFound` if it is gone, even if a successor has its name.
     """
+    decide, target = _adding(name), _as_object(obj)
+    return _still_there(target, _patch.edit_finalizers(_as_client(client), target, decide))
+
+
+async def add_async(client: Client | ApiClient, obj: Body, name: str) -> Object:
+    """`add` for a coroutine."""
+    decide, target = _adding(name), _as_object(obj)
+    return _still_there(target, await _edit_async(client, target, decide))
+
+
+def _adding(name: str) -> _patch.Decide:
     _patch.check_finalizer(name)
-    target = _as_object(obj)
 
     def decide(current: Object) -> _patch.Edit | None:
         return (
@@ -37,7 +50,10 @@ def add(client: Client | ApiClient, obj: Body, name: str) -> Object:
             else _patch.Edit([*current.finalizers, name])
         )
 
-    result = _patch.edit_finalizers(_as_client(client), target, decide)
+    return decide
+
+
+def _still_there(target: Object, result: Object | None) -> Object:
     if result is None:
         raise NotFound(f"{target.kind} {target.key} is gone, so it cannot take a finalizer", 404, "NotFound")
     return result
@@ -48,14 +64,38 @@ def remove(client: Client | ApiClient, obj: Body, name: str) -> Object | None:
 
     Returns the object, or None if it is gone, by this call or before. A successor is never touched.
     """
+    decide = _removing(name)
+    return _unless_gone(_patch.edit_finalizers(_as_client(client), _as_object(obj), decide))
+
+
+async def remove_async(client: Client | ApiClient, obj: Body, name: str) -> Object | None:
+    """`remove` for a coroutine."""
+    decide = _removing(name)
+    return _unless_gone(await _edit_async(client, _as_object(obj), decide))
+
+
+def _removing(name: str) -> _patch.Decide:
     if not isinstance(name, str) or not name:
         raise ValueError("name the finalizer to remove, such as 'example.com/cleanup'")
 
     def decide(current: Object) -> _patch.Edit | None:
         return _patch.Edit(_patch.without(name, current)) if name in current.finalizers else None
 
-    result = _patch.edit_finalizers(_as_client(client), _as_object(obj), decide)
+    return decide
+
+
+def _unless_gone(result: Object | None) -> Object | None:
     return None if result is None or _ends_deletion(result) else result
+
+
+async def _edit_async(client: Client | ApiClient, obj: Object, decide: _patch.Decide) -> Object | None:
+    if isinstance(client, Client):
+        return await _patch.edit_finalizers_async(client, obj, decide)
+    own = await _asyncio.to_thread(Client, client)  # Making one reads the kubeconfig.
+    try:
+        return await _patch.edit_finalizers_async(own, obj, decide)
+    finally:
+        inner(own).transport.close_idle()
 
 
 def find_stuck(
@@ -78,9 +118,8 @@ def find_stuck(
     ]
     for resource in kinds:
         try:
-            listed = inner(api).list(
-                _ObjectReader(resource, metadata_only=True), selection, lambda obj: obj.deleting
-            )
+            call, reader = inner(api).call(_BlockingChannel), _ObjectReader(resource, metadata_only=True)
+            listed = _run_inline(call.list(reader, selection, lambda obj: obj.deleting))
         except NotFound:
             continue
         except ApiError as error:

@@ -12,13 +12,16 @@ from cachetools import TTLCache
 
 from informer._client.rest_mapper import OnlySubresource
 from informer._client.rest_mapper import RESTMapper as RESTMapper
+from informer._http.channel import AsyncChannel, BlockingChannel, Channel
+from informer._http.inline import run_inline
+from informer._http.request import JSON, Request
 from informer._http.transport import Transport
 from informer._model import rawjson
-from informer._model.errors import InformerError, NotFound, UnknownResource, Unreachable
+from informer._model.errors import InformerError, NotFound, TimedOut, UnknownResource, Unreachable
 from informer._model.resource import Resource, ResourceName, Subresource
 from informer._runtime import clock, fork
 from informer._runtime.cancellation import Cancellation
-from informer._runtime.retry import is_passing, with_retries
+from informer._runtime.retry import is_passing
 
 _AGGREGATED = (
     "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,"
@@ -38,31 +41,45 @@ class Discovery:
         self, spelling: ResourceName, cancel: Cancellation | None = None, *, wait: bool = True
     ) -> Resource:
         """With `wait`, allow for a CRD that was made a moment ago, which discovery shows a little late."""
-        cached = self.cached()
-        if cached is not None and (found := cached.find(spelling)) is not None:
-            return found
-        if cached is not None and (error := cached.only_subresource(spelling)):
-            raise error
+        return run_inline(self.resolve_through(BlockingChannel(self._transport, cancel), spelling, wait=wait))
 
+    async def resolve_async(
+        self, spelling: ResourceName, cancel: Cancellation | None = None, *, wait: bool = True
+    ) -> Resource:
+        return await self.resolve_through(AsyncChannel(self._transport, cancel), spelling, wait=wait)
+
+    async def resolve_through(
+        self, channel: Channel, spelling: ResourceName, *, wait: bool = True
+    ) -> Resource:
         def may_appear(error: BaseException) -> bool:
             return wait and isinstance(error, UnknownResource) and not isinstance(error, OnlySubresource)
 
-        return with_retries(
-            lambda: self._resolve_afresh(spelling, cancel),
-            when=lambda error: is_passing(error) or may_appear(error),
-            tries=4,
-            cancel=cancel,
-        )
+        if (found := self._resolve_cached(spelling)) is not None:
+            return found
+        async with channel.behind_first(self):
+            return self._resolve_cached(spelling) or await channel.with_retries(
+                lambda: self._resolve_afresh(channel, spelling),
+                when=lambda error: is_passing(error) or may_appear(error),
+                tries=4,
+            )
 
-    def _resolve_afresh(self, spelling: ResourceName, cancel: Cancellation | None) -> Resource:
-        mapper = self.refresh(cancel)
+    def _resolve_cached(self, spelling: ResourceName) -> Resource | None:
+        if (cached := self.cached()) is None:
+            return None
+        found = cached.find(spelling)
+        if found is None and (error := cached.only_subresource(spelling)):
+            raise error
+        return found
+
+    async def _resolve_afresh(self, channel: Channel, spelling: ResourceName) -> Resource:
+        mapper = await self.refresh_through(channel)
         if (found := mapper.find(spelling)) is not None:
             return found
         if spelling.qualifier is not None:
             for group, version in mapper.unknown:
                 if spelling.is_in(group, version):  # asking the group itself gives its real error
                     with suppress(NotFound):
-                        self._add_group(alone := RESTMapper(mapper.read_at), group, version, cancel)
+                        await self._add_group(channel, alone := RESTMapper(mapper.read_at), group, version)
                         if (found := alone.find(spelling)) is not None:
                             return found
         raise mapper.not_found(spelling)
@@ -72,14 +89,17 @@ class Discovery:
             return self._cache.get(None)
 
     def refresh(self, cancel: Cancellation | None = None) -> RESTMapper:
+        return run_inline(self.refresh_through(BlockingChannel(self._transport, cancel)))
+
+    async def refresh_through(self, channel: Channel) -> RESTMapper:
         mapper = RESTMapper(clock.now())
         try:
             for root in ("/api", "/apis"):
-                document = self._get(root, cancel, _AGGREGATED)
+                document = await self._get(channel, root, _AGGREGATED)
                 if document["kind"] == "APIGroupDiscoveryList":
                     _add_aggregated(mapper, document)
                 else:
-                    self._add_legacy(mapper, document, cancel)
+                    await self._add_legacy(channel, mapper, document)
         except (ValueError, LookupError, TypeError, AttributeError):
             raise self._not_discovery() from None
         with self._lock:
@@ -92,10 +112,10 @@ class Discovery:
         with self._lock:
             self._cache.clear()
 
-    def _add_legacy(self, mapper: RESTMapper, document: Any, cancel: Cancellation | None) -> None:
+    async def _add_legacy(self, channel: Channel, mapper: RESTMapper, document: Any) -> None:
         if document["kind"] == "APIVersions":
             for version in document["versions"]:
-                self._add_group(mapper, "", version, cancel)
+                await self._add_group(channel, mapper, "", version)
             return
         for group in document["groups"]:
             preferred = group.get("preferredVersion", {}).get("version")
@@ -103,20 +123,22 @@ class Discovery:
                 (each["version"] for each in group["versions"]), key=lambda v: v != preferred
             ):
                 try:
-                    self._add_group(mapper, group["name"], version, cancel)
+                    await self._add_group(channel, mapper, group["name"], version)
+                except TimedOut:  # the caller's haste says nothing about the group
+                    raise
                 except InformerError as error:  # a 404 too: while it is listed, it is not uninstalled
                     mapper.unknown[group["name"], version] = str(error)
 
-    def _add_group(self, mapper: RESTMapper, group: str, version: str, cancel: Cancellation | None) -> None:
+    async def _add_group(self, channel: Channel, mapper: RESTMapper, group: str, version: str) -> None:
         path = f"/apis/{group}/{version}" if group else f"/api/{version}"
         try:
-            _add_listed(mapper, group, version, self._get(path, cancel)["resources"] or [])
+            _add_listed(mapper, group, version, (await self._get(channel, path))["resources"] or [])
         except (ValueError, LookupError, TypeError, AttributeError):
             raise self._not_discovery() from None
 
-    def _get(self, path: str, cancel: Cancellation | None, accept: str = "application/json") -> Any:
+    async def _get(self, channel: Channel, path: str, accept: str = JSON) -> Any:
         return rawjson.decode(
-            self._transport.request("GET", path, accept=accept, server_timeout=_TIMEOUT, cancel=cancel)
+            await channel.fetch(Request("GET", path, accept=accept, server_timeout=_TIMEOUT))
         )
 
     def _not_discovery(self) -> Unreachable:

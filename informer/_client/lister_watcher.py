@@ -11,13 +11,16 @@ from typing import TypeAlias
 import msgspec
 
 from informer._client.list_parser import ListMeta, ListParser, TooLarge
+from informer._http.channel import BlockingChannel, Channel
+from informer._http.inline import run_inline
+from informer._http.request import Request
 from informer._http.transport import Transport
 from informer._model import rawjson
 from informer._model.errors import ApiError, Unreachable
 from informer._model.rawjson import Malformed, Members
 from informer._runtime.cancellation import Cancellation
 from informer._runtime.log import log
-from informer._runtime.retry import is_passing, with_retries
+from informer._runtime.retry import is_passing
 
 Take: TypeAlias = Callable[[Members], object]
 
@@ -54,25 +57,27 @@ class ListerWatcher:
     query: Mapping[str, str]
     metadata_only: bool = False
     cancel: Cancellation | None = None
-    idle_timeout: float = 60
+    idle_timeout: float | None = 60
 
-    def read_all(self, page_size: int | None, take: Take) -> str:
+    async def read_pages(self, channel: Channel, page_size: int | None, take: Take) -> str:
         """Give each item of a consistent list to `take`. Returns its resourceVersion, or ""."""
         query = {"limit": str(page_size)} if page_size else {}
         tokens, parser = set(), ListParser(MAX_PAGE_BYTES)
-        meta = self.read_page(query, take, parser)
+        meta = await self._read_page(channel, query, take, parser)
         while meta.token:
             if meta.token in tokens:
                 raise NotKubernetes(f"GET {self.path}: the server sends the same page again and again")
             tokens.add(meta.token)
-            meta = self._read_later_page({**query, "continue": meta.token}, take, parser)
+            meta = await self._read_later_page(channel, {**query, "continue": meta.token}, take, parser)
         return meta.resource_version
 
-    def _read_later_page(self, query: Mapping[str, str], take: Take, parser: ListParser) -> ListMeta:
+    async def _read_later_page(
+        self, channel: Channel, query: Mapping[str, str], take: Take, parser: ListParser
+    ) -> ListMeta:
         """A passing fault costs only this page, or a long list might never get through."""
         taken = 0
 
-        def attempt() -> ListMeta:
+        async def attempt() -> ListMeta:
             seen = 0
 
             def take_new(item: Members) -> None:
@@ -82,18 +87,22 @@ class ListerWatcher:
                     taken = seen
                     take(item)
 
-            return self.read_page(query, take_new, parser)
+            return await self._read_page(channel, query, take_new, parser)
 
-        return with_retries(
+        return await channel.with_retries(
             attempt,
             when=lambda error: is_passing(error) and not isinstance(error, NotKubernetes),
             tries=_PAGE_TRIES,
-            cancel=self.cancel,
         )
 
-    def read_page(self, query: Mapping[str, str], take: Take, parser: ListParser | None = None) -> ListMeta:
+    def read_page(self, query: Mapping[str, str], take: Take) -> ListMeta:
         """`take` must copy what it keeps of an item. If it raises Malformed, that item is left out."""
-        parser = parser or ListParser(MAX_PAGE_BYTES)
+        channel = BlockingChannel(self.transport, self.cancel)
+        return run_inline(self._read_page(channel, query, take, ListParser(MAX_PAGE_BYTES)))
+
+    async def _read_page(
+        self, channel: Channel, query: Mapping[str, str], take: Take, parser: ListParser
+    ) -> ListMeta:
         parser.begin()
 
         def take_or_leave(item: Members) -> None:
@@ -102,18 +111,12 @@ class ListerWatcher:
             except Malformed as error:
                 _warn_of_item(self.transport.host, self.path, str(error))
 
+        request = Request("GET", self.path, {**self.query, **query}, idle_timeout=self.idle_timeout)
+        request.accept = self._accept("PartialObjectMetadataList")
+        if channel.deadline is None:
+            request.server_timeout = _PAGE_TIMEOUT if "limit" in query else _UNPAGED_TIMEOUT
         with self._blame_server("list"):
-            with self.transport.stream(
-                self.path,
-                query={**self.query, **query},
-                accept=self._accept("PartialObjectMetadataList"),
-                timeout=_PAGE_TIMEOUT if "limit" in query else _UNPAGED_TIMEOUT,
-                idle_timeout=self.idle_timeout,
-                cancel=self.cancel,
-                gzip=True,
-            ) as pieces:
-                for piece in pieces:
-                    parser.feed(piece, take_or_leave)
+            await channel.download(request, lambda piece: parser.feed(piece, take_or_leave))
             return parser.finish(take_or_leave)
 
     @contextmanager
@@ -177,8 +180,11 @@ class Pager:
 
         `start` is called each time that the list begins from the top, and returns what takes its items.
         """
+        return run_inline(self.read_through(BlockingChannel(lister.transport, lister.cancel), lister, start))
+
+    async def read_through(self, channel: Channel, lister: ListerWatcher, start: Callable[[], Take]) -> str:
         try:
-            return lister.read_all(self._size, start())
+            return await lister.read_pages(channel, self._size, start())
         except PageTooLarge:
             self._size = max(1, self._size // 8)  # for a reply in which no items could be told apart
             raise
@@ -186,7 +192,7 @@ class Pager:
             if error.status != 410:
                 raise
         log.info("paging took longer than the server keeps history; listing in one reply", path=lister.path)
-        return lister.read_all(None, start())
+        return await lister.read_pages(channel, None, start())
 
 
 def frame_events(pieces: Iterable[bytes]) -> Iterator[list[Event]]:

@@ -106,7 +106,9 @@ class _Prelude(asyncio.Protocol):
         self._settled.set()
 
 
-async def _connect(route: Route, errands: Errands, opened: Callable[[socket.socket], object]) -> socket.socket:
+async def _connect(
+    route: Route, errands: Errands, opened: Callable[[socket.socket], object]
+) -> socket.socket:
     """TCP to the server, to an HTTP proxy, or through a SOCKS proxy. It tries each address of the host."""
     proxy = route.proxy
     host, port = address_of(proxy) if proxy else (route.host, route.port)

@@ -64,7 +64,7 @@ class _Link(ResponseHandler):
         self.received += len(data)
         super().data_received(data)
 
-    def set_exception(self, exc: BaseException, *cause: BaseException) -> None:  # type: ignore[override]
+    def set_exception(self, exc: BaseException, *cause: BaseException) -> None:
         if isinstance(exc, HttpProcessingError):
             self.failure = BadReply(ENDLESS if exc.message.startswith(("Too many", "Got more")) else NOT_HTTP)
         super().set_exception(exc, *cause)

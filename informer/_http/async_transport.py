@@ -21,7 +21,7 @@ from informer._http.failures import FAILURES, BadReply, blames_credentials
 from informer._http.headers import ServerWarnings, check_head, request_headers, user_agent
 from informer._http.request import Failed, Request, send_logged_in
 from informer._http.route import Route, Router
-from informer._runtime.cancellation import Cancellation
+from informer._runtime.cancellation import Cancellation, Cancelled
 from informer._runtime.deadline import Deadline
 
 if TYPE_CHECKING:
@@ -88,11 +88,16 @@ class AsyncTransport:
         self, request: Request, key: Hashable, fetch: Callable[[Deadline], Credentials]
     ) -> Credentials:
         deadline = request.login_deadline()
-        with suppress(TimeoutError):
+        try:
             async with deadline.enforced():
                 return await self._errands.run(
                     "login", key, lambda cancel: fetch(Deadline(LOGIN_SECONDS, cancel))
                 )
+        except Cancelled:  # a stop, as against one task's cancel or timeout
+            self._errands.abandon()
+            raise
+        except TimeoutError:
+            pass
         raise no_credentials(deadline.seconds)
 
     async def _pool_for(self, credentials: Credentials, deadline: Deadline) -> LoopPool:
@@ -150,7 +155,9 @@ class AsyncTransport:
                     if is_first and trip.kept and not trip.answered and request.may_resend(error):
                         continue
                     failure = request.broken(error, route.description, sent=trip.sent)
-                    return Failed(failure, Refused.NO if trip.kept else blames_credentials(error, credentials))
+                    return Failed(
+                        failure, Refused.NO if trip.kept else blames_credentials(error, credentials)
+                    )
                 break
         if trip.status < 300:
             return None

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from informer._auth.background import Background
 from informer._runtime import fork
 from informer._runtime.cancellation import Cancellation
+from informer._runtime.waiting import on_event_loop
 
 T = TypeVar("T")
 
@@ -60,6 +61,10 @@ class Errands:
     def abandon(self) -> None:
         """Tell those that nobody waits for to end."""
         with self._lock:
-            unwanted = [self._running.pop(key) for key, each in list(self._running.items()) if not each.waiters]
+            unwanted = [
+                self._running.pop(key) for key, each in list(self._running.items()) if not each.waiters
+            ]
         for errand in unwanted:
             errand.cancel.cancel()
+            if not on_event_loop():
+                errand.background.join()

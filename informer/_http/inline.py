@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def run_inline(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run, on this thread and with no loop, a coroutine that awaits only what blocks instead of suspending."""
+    """Run a coroutine on this thread, with no loop. What it awaits must block, and never suspend."""
     try:
         coroutine.send(None)
     except StopIteration as end:

@@ -33,6 +33,10 @@ class Unreachable(InformerError):
     """The API server gave no usable answer: the connection failed, was cut, or carried something else."""
 
 
+class TimedOut(Unreachable, TimeoutError):
+    """A call did not end within its `timeout`."""
+
+
 class NotLeader(InformerError):
     """A write was refused because the term of leadership in which its work began is over."""
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import tenacity
 
 from informer._model.errors import ApiError, Unreachable
 from informer._runtime import clock
 from informer._runtime.cancellation import Cancellation
-
-T = TypeVar("T")
+from informer._runtime.waiting import Notifier, Wait
 
 _MAX_RETRY_AFTER = 10.0  # a call with no deadline gives up rather than block its caller for longer
 
@@ -67,6 +65,7 @@ class Retries:
         self._tries_left = tries
         self._backoff = backoff
         self._until = until
+        self.out_of_time = False  # whether it gave up only because of `until`
 
     def delay_after(self, error: BaseException) -> float | None:
         """The seconds to wait before the next try, or None to give up."""
@@ -76,26 +75,17 @@ class Retries:
         delay = max(self._backoff.next(), asked)
         if self._until is None or not asked:
             self._tries_left -= 1
-        in_time = asked <= _MAX_RETRY_AFTER if self._until is None else clock.after(delay) < self._until
-        return delay if in_time and self._tries_left > 0 else None
+        if self._tries_left <= 0:
+            return None
+        if self._until is None:
+            return delay if asked <= _MAX_RETRY_AFTER else None
+        self.out_of_time = clock.after(delay) >= self._until
+        return None if self.out_of_time else delay
 
 
-def with_retries(
-    call: Callable[[], T],
-    *,
-    when: Callable[[BaseException], bool],
-    tries: int,
-    first: float = 0.1,
-    longest: float = 1.0,
-    cancel: Cancellation | None = None,
-    until: float | None = None,
-) -> T:
-    retries = None
-    while True:
-        try:
-            return call()
-        except Exception as error:
-            retries = retries or Retries(when, tries, Backoff(first, longest), until)
-            if (delay := retries.delay_after(error)) is None:
-                raise
-        (cancel or Cancellation()).sleep(delay)
+async def sleep_async(seconds: float, cancel: Cancellation | None) -> None:
+    """`Cancellation.sleep` for a coroutine."""
+    stop, news = cancel or Cancellation(), Notifier()
+    with stop.on_cancel(news.notify):
+        await Wait(news, lambda: stop.cancelled, seconds).suspend()
+    stop.check()

@@ -14,6 +14,8 @@ from informer._http.transport import Transport
 from informer._model.errors import ApiError, ConfigError
 from tests.support.scripted import TOKEN, accepting, document, inline_certificate, replace, transport_for
 
+pytestmark = pytest.mark.usefixtures("either_transport")
+
 URL = "https://127.0.0.1:1"
 
 

@@ -24,6 +24,8 @@ from informer._runtime.cancellation import Cancellation, Cancelled
 from tests.support.scripted import TOKEN, accepting, inline, replace, transport_for
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.usefixtures("either_transport")
+
 
 def after(seconds):
     return datetime.fromtimestamp(time.time() + seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -167,7 +169,7 @@ def test_a_failing_plugin_is_a_config_error_without_its_output(serve, kubeconfig
     assert not server.calls
 
 
-def test_a_cancel_frees_a_waiting_thread_and_ends_the_plugin(serve, kubeconfig, plugin):
+def test_a_cancel_frees_a_waiting_thread_and_ends_the_plugin(serve, kubeconfig, plugin, either_transport):
     transport = transport_for(kubeconfig(serve().url, plugin.user))
     plugin.hold.touch()
     first, second = Cancellation(), Cancellation()
@@ -182,6 +184,8 @@ def test_a_cancel_frees_a_waiting_thread_and_ends_the_plugin(serve, kubeconfig, 
         first.cancel()
         assert type(running.exception(5)) is Cancelled
 
+    if either_transport == "async":  # The loop does not wait for its end.
+        eventually(lambda: not psutil.pid_exists(pid))
     assert not psutil.pid_exists(pid)
 
 

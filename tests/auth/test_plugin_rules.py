@@ -30,6 +30,8 @@ from tests.support.scripted import (
 )
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.usefixtures("either_transport")
+
 
 def outlast(plugin, seconds):
     """Let the plugin's next run end only once a deadline of that length, begun before it, has passed."""
@@ -94,7 +96,8 @@ def test_a_cancel_leaves_the_plugin_to_another_request_that_waits_for_it(serve, 
         first = pool.submit(transport.request, "GET", "/x", cancel=cancel, timeout=20)
         eventually(lambda: plugin.runs)
         second = pool.submit(transport.request, "GET", "/x", timeout=20)
-        eventually(lambda: len(transport._login.keeper._waiting) == 2)
+        threads, errands = transport._login.keeper._waiting, transport.twin._errands._running
+        eventually(lambda: 2 in (len(threads), *(each.waiters for each in errands.copy().values())))
         cancel.cancel()
         assert type(first.exception(5)) is Cancelled
         plugin.hold.unlink()

@@ -15,7 +15,9 @@ from kubernetes import client, config
 from informer._auth.login import api_client_login, kubeconfig_login
 from informer._http.transport import Transport
 from informer._model.errors import ConfigError, Unreachable
-from tests.support.scripted import CHUNKED, replace, transport_for
+from tests.support.scripted import CHUNKED, chunk, replace, transport_for
+
+pytestmark = pytest.mark.usefixtures("either_transport")
 
 LOOPBACK = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
 IS_CA = x509.BasicConstraints(ca=True, path_length=None)
@@ -211,7 +213,7 @@ def test_an_encrypted_key_is_an_error_and_not_a_prompt(serve, kubeconfig, ca, tm
 
 
 def test_the_certificates_are_loaded_once_for_all_connections(serve, kubeconfig, ca, monkeypatch):
-    server = serve(lambda call: call.send(CHUNKED), ca=ca)
+    server = serve(lambda call: call.send(CHUNKED + chunk(b"a")), ca=ca)
     transport, loads, load = (
         transport_for(kubeconfig(server.url, ca=ca)),
         [],

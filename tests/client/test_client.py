@@ -17,6 +17,8 @@ from informer._client.reader import ObjectReader
 from informer._model import rawjson
 from tests.support.objects import Widgets, config_map, new_namespace
 
+pytestmark = pytest.mark.usefixtures("either_client")
+
 
 @pytest.fixture
 def client(cluster):

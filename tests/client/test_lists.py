@@ -56,14 +56,14 @@ def test_when_tokens_expire_the_list_is_read_in_one_reply_larger_than_the_limit(
 ):
     monkeypatch.setattr(lister_watcher, "MAX_PAGE_BYTES", 10_000)
     lister = lister_of(proxy.client, filled, metadata_only=metadata_only)
-    stream = lister.transport.stream
+    stream = lister.transport.pieces
 
     @contextlib.contextmanager
     def in_small_pieces(*args, **options):
         with stream(*args, **options) as pieces:
             yield (piece[at : at + 500] for piece in pieces for at in range(0, len(piece), 500))
 
-    monkeypatch.setattr(lister.transport, "stream", in_small_pieces)
+    monkeypatch.setattr(lister.transport, "pieces", in_small_pieces)
     proxy.fail_next(410, times=1000, match=is_later_page)
 
     assert names_in(lister) == NAMES

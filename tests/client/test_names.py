@@ -13,6 +13,8 @@ from tests.support import scripted
 from tests.support.objects import Widgets
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.usefixtures("either_client")
+
 
 def install(client, group, kind, plural, singular):
     crd = Widgets().crd

@@ -1,14 +1,12 @@
 """Subresources, Secrets and a busy server: the call works, or the error says what would."""
 
-import threading
-
 import kubernetes.client as official
 import pytest
 
 from informer import ApiError, Client, NotFound, UnknownResource
-from informer._runtime.retry import with_retries
 from tests.support.objects import Widgets, config_map
-from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("either_client")
 
 POD = {"containers": [{"name": "c", "image": "i"}]}
 
@@ -141,26 +139,3 @@ def test_a_long_retry_after_is_raised_at_once_by_a_call_with_no_timeout(proxy, n
         with pytest.raises(ApiError) as busy:
             call()
         assert (busy.value.status, busy.value.retry_after) == (429, 30)
-
-
-def test_a_long_retry_after_is_waited_out_as_often_as_fits_before_a_deadline(frozen_clock):
-    began, tried, raised = frozen_clock.now(), [], []
-
-    def busy():
-        tried.append(round(frozen_clock.now() - began))
-        raise ApiError("busy", 429, retry_after=30)
-
-    def call():
-        with pytest.raises(ApiError):
-            with_retries(busy, when=bool, tries=2, until=began + 70)
-        raised.append(True)
-
-    (caller := threading.Thread(target=call, daemon=True)).start()
-    for count in (1, 2):
-        eventually(
-            lambda count=count: any(at > began + 30 * count - 1 for at in frozen_clock.alarms.copy().values())
-        )
-        frozen_clock.advance(30)
-    caller.join(10)
-
-    assert (tried, raised) == ([0, 30, 60], [True])

@@ -14,11 +14,14 @@ from importlib.metadata import version
 import pytest
 
 from informer._auth.login import api_client_login
-from informer._http import wire
+from informer._http import content, wire
 from informer._http.transport import Transport
 from informer._model.errors import ApiError, ConfigError, Unreachable
 from tests.support.scripted import CHUNKED, TOKEN, chunk, transport_for
+from tests.support.twins import blocking_only
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("either_transport")
 
 GZIP = [("Content-Encoding", "gzip")]
 
@@ -26,7 +29,7 @@ GZIP = [("Content-Encoding", "gzip")]
 @pytest.fixture(params=["default", "zlib"])
 def either_inflater(request, monkeypatch):
     if request.param == "zlib":
-        monkeypatch.setattr(wire, "zlib", zlib)
+        monkeypatch.setattr(content, "zlib", zlib)
 
 
 def read_stream(transport, **options):
@@ -134,7 +137,7 @@ def test_gzip_of_several_members_is_inflated(talk, either_inflater):
 
 
 def test_flushed_gzip_is_yielded_without_waiting_for_more(talk, either_inflater):
-    compressor, text = zlib.compressobj(wbits=31), b"a" * (2 * wire.PIECE_BYTES + 1)
+    compressor, text = zlib.compressobj(wbits=31), b"a" * (2 * content.PIECE_BYTES + 1)
     data = compressor.compress(text) + compressor.flush(zlib.Z_SYNC_FLUSH)
     _, transport = talk(
         lambda call: call.send(CHUNKED[:-2] + b"Content-Encoding: gzip\r\n\r\n" + chunk(data))
@@ -144,6 +147,7 @@ def test_flushed_gzip_is_yielded_without_waiting_for_more(talk, either_inflater)
         assert len(text) in itertools.accumulate(map(len, pieces))
 
 
+@blocking_only
 def test_a_gzip_bomb_costs_little_memory(talk, either_inflater):
     bomb = gzip.compress(bytes(20_000_000), 3)
     _, transport = talk(lambda call: call.reply(200, bomb, GZIP))
@@ -158,10 +162,11 @@ def test_a_gzip_bomb_costs_little_memory(talk, either_inflater):
     finally:
         tracemalloc.stop()
 
-    assert (sum(sizes), max(sizes)) == (20_000_000, wire.PIECE_BYTES)
+    assert (sum(sizes), max(sizes)) == (20_000_000, content.PIECE_BYTES)
     assert peak < 5_000_000
 
 
+@blocking_only
 def test_requests_and_finished_streams_share_one_connection_until_close_idle(talk):
     server, transport = talk()
     for _ in range(100):
@@ -185,6 +190,7 @@ def test_a_stream_that_is_left_early_closes_its_socket(talk):
     eventually(lambda: not server.open)
 
 
+@blocking_only
 def test_two_hundred_streams_run_at_once_and_log_nothing(serve, kubeconfig, caplog):
     server = serve()
     transport = transport_for(kubeconfig(server.url))
@@ -197,6 +203,7 @@ def test_two_hundred_streams_run_at_once_and_log_nothing(serve, kubeconfig, capl
     assert not caplog.records
 
 
+@blocking_only
 def test_a_write_avoids_a_connection_that_the_server_has_closed(talk):
     server, transport = talk()
     transport.request("GET", "/x")

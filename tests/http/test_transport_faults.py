@@ -13,7 +13,10 @@ from informer._http.status import MAX_RETRY_AFTER, status_error
 from informer._model.errors import AlreadyExists, ApiError, Conflict, Forbidden, NotFound, Unreachable
 from informer._runtime.cancellation import Cancellation, Cancelled
 from tests.support.scripted import CHUNKED, TOKEN, chunk, transport_for
+from tests.support.twins import blocking_only
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("either_transport")
 
 SECRET = "/api/v1/namespaces/shop/secrets/db"
 GZIPPED = gzip.compress(b"text " * 100)
@@ -166,6 +169,7 @@ def test_a_broken_reply_is_unreachable_with_its_cause(talk, fault):
         assert error.__context__ is None and error.__cause__ is None
 
 
+@blocking_only
 def test_what_came_before_a_fault_is_delivered(talk):
     _, transport = talk(lambda call: call.send(CHUNKED + chunk(b"event") + b"junk"))
 
@@ -219,6 +223,7 @@ def test_a_dripping_server_cannot_stretch_the_deadline(talk, start):
     assert 0.15 <= time.monotonic() - began < 5
 
 
+@blocking_only
 def test_a_silence_ends_a_stream_and_the_connections_kept_beside_it(talk):
     server, transport = talk(lambda call: call.send(CHUNKED) if call.target == "/watch" else call.reply())
 
@@ -285,5 +290,6 @@ def test_a_request_that_is_already_cancelled_is_not_sent(talk):
     with pytest.raises(Cancelled):
         transport.request("POST", "/x", cancel=cancel)
 
+    transport.twin.close_idle()  # It did not so much as take a connection.
     eventually(lambda: not server.open)
     assert len(server.calls) == 1

@@ -14,6 +14,8 @@ from informer._model.errors import ConfigError, Unreachable
 from informer._runtime.cancellation import Cancellation, Cancelled
 from tests.support.scripted import CHUNKED, TOKEN, Call, SocksProxy, chunk, transport_for
 
+pytestmark = pytest.mark.usefixtures("either_transport")
+
 
 @pytest.mark.parametrize(
     ("suffix", "target"), [("/", "/api"), ("/k8s/c-1", "/k8s/c-1/api"), ("/a/", "/a/api")]

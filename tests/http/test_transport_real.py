@@ -13,6 +13,9 @@ from informer._http.transport import Transport
 from informer._model.errors import AlreadyExists, ApiError, Forbidden, NotFound
 from informer._runtime.cancellation import Cancellation, Cancelled
 from tests.support.scripted import Call, Server, SocksProxy, document, replace, transport_for
+from tests.support.twins import blocking_only
+
+pytestmark = pytest.mark.usefixtures("either_transport")
 
 VALUE = base64.b64encode(b"hunter2-hunter2").decode()
 REVIEWS = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
@@ -34,6 +37,7 @@ def create(transport, path, name, **fields):
     return transport.request("POST", path, body=json.dumps({"metadata": {"name": name}, **fields}).encode())
 
 
+@blocking_only
 def test_writes_reach_a_watch_and_a_gzip_list(transport, namespace):
     path, cancel = f"/api/v1/namespaces/{namespace}/configmaps", Cancellation()
     query = {

@@ -1,0 +1,205 @@
+"""ApiCall: the requests that one call of a Client makes, for a resource that is known. No I/O of its own."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from informer._client import advice, bodies
+from informer._client.discovery import Discovery
+from informer._client.lister_watcher import ListerWatcher, Pager, Take
+from informer._client.reader import ObjectReader
+from informer._http.channel import Channel
+from informer._http.request import JSON, Request
+from informer._model import rawjson
+from informer._model.errors import ApiError, ConfigError, NotFound, Unreachable
+from informer._model.object import Object
+from informer._model.rawjson import Members
+from informer._model.resource import Resource, ResourceName, url_path
+from informer._model.selection import Selection
+from informer._model.write import Write
+from informer._runtime import clock
+from informer._runtime.retry import retry_after
+
+_PAGE_SIZE = 500
+_RECENT_DISCOVERY = 10.0  # seconds for which a reading is believed when a subresource gives 404
+
+# Told of each write in this context, through whichever client. A reconcile sets it.
+on_any_write: ContextVar[Callable[[Write], None] | None] = ContextVar("informer_on_write", default=None)
+
+
+class WriteObserver(Protocol):
+    """How a controller fences the writes of its own client, and keeps track of them."""
+
+    def before_write(self, request: str) -> None:
+        """Raise to keep the request from being sent."""
+
+    def wrote(self, write: Write) -> None: ...
+
+    def may_have_created(self, resource: Resource, namespace: str | None) -> None:
+        """A create with `generateName` got no answer, so an object may exist whose name we do not know."""
+
+
+def _do_nothing() -> None:
+    pass
+
+
+@dataclass(eq=False, repr=False)
+class ApiCall:
+    channel: Channel
+    discovery: Discovery
+    namespace: str  # for what names none
+    observer: WriteObserver | None = None
+    dry_run: bool = False
+
+    async def resolve(self, spelling: ResourceName) -> Resource:
+        return await self.discovery.resolve_through(self.channel, spelling)
+
+    async def get(self, resource: Resource, name: str, namespace: str | None) -> Object:
+        path = url_path(resource, self.namespace if namespace is None else namespace, name)
+        return self.read(resource, await self.send("GET", resource, path))
+
+    async def list(
+        self, reader: ObjectReader, selection: Selection, keep: Callable[[Object], bool] = bool
+    ) -> builtins.list[Object]:
+        channel = self.channel
+
+        async def read_namespace(namespace: str | None) -> builtins.list[Object]:
+            objects: builtins.list[Object] = []
+
+            def start() -> Take:
+                objects.clear()
+                return lambda item: objects.extend(filter(keep, [reader.read(item)]))
+
+            path, query = url_path(reader.resource, namespace), selection.query()
+            # The caller's timeout replaces the usual patience.
+            patience = None if channel.deadline else ListerWatcher.idle_timeout
+            lister = ListerWatcher(channel.transport, path, query, reader.metadata_only, None, patience)
+            await channel.with_retries(
+                lambda: Pager(_PAGE_SIZE).read_through(channel, lister, start),
+                when=is_worth_repeating,
+                tries=4,
+            )
+            return objects
+
+        def is_worth_repeating(error: BaseException) -> bool:
+            self._doubt_discovery(error)
+            return isinstance(error, ApiError) and (error.status == 410 or retry_after(error) > 0)
+
+        namespaces = (reader.resource.namespaced and selection.namespaces) or [None]
+        return [obj for namespace in namespaces for obj in await read_namespace(namespace)]
+
+    async def write(
+        self,
+        method: str,
+        resource: Resource,
+        path: str,
+        body: Any,
+        content_type: str = JSON,
+        query: Mapping[str, str] | None = None,
+        subresource: str | None = None,
+    ) -> Object:
+        unanswered: Callable[[], object] = _do_nothing
+        if self.observer and method == "POST" and not body["metadata"].get("name"):
+            namespace = body["metadata"].get("namespace") or self.namespace
+            unanswered = partial(
+                self.observer.may_have_created, resource, namespace if resource.namespaced else None
+            )
+        try:
+            reply = await self.send(method, resource, path, body, content_type, query, unanswered)
+        except ApiError as error:
+            await self._explain(error, resource, subresource, body)
+            raise
+        try:
+            written = self.read(resource, reply)
+        except Unreachable:
+            unanswered()
+            raise
+        self.wrote(Write(resource, written, sent=body))
+        return written
+
+    def wrote(self, write: Write) -> None:
+        if self.observer is not None:
+            self.observer.wrote(write)
+        if not self.dry_run and (note := on_any_write.get()) is not None:
+            note(write)
+
+    async def send(
+        self,
+        method: str,
+        resource: Resource,
+        path: str,
+        body: object = None,
+        content_type: str = JSON,
+        query: Mapping[str, str] | None = None,
+        unanswered: Callable[[], object] = _do_nothing,
+    ) -> Members:
+        """`unanswered` is called when the server may have acted on the request, but we cannot tell."""
+        text = None if body is None else bodies.encode(body, content_type)
+        if self.dry_run and method != "GET":
+            query = {**(query or {}), "dryRun": "All"}
+
+        async def attempt() -> Members:
+            if self.observer is not None and method != "GET":
+                self.observer.before_write(f"{method} {path}")
+            try:
+                reply = await self.channel.fetch(Request(method, path, query, text, content_type))
+                try:
+                    return rawjson.members(reply)
+                except rawjson.Malformed as error:
+                    raise self._bad_reply(resource, error) from None
+            except BaseException as error:  # a cancelled task too
+                refused = isinstance(error, ApiError) and error.status < 500
+                if not refused and not isinstance(error, ConfigError):
+                    unanswered()
+                raise
+
+        def was_turned_away(error: BaseException) -> bool:
+            self._doubt_discovery(error)
+            # After a 5xx, a write may have happened.
+            return (
+                isinstance(error, ApiError)
+                and retry_after(error) > 0
+                and (error.status == 429 or text is None)
+            )
+
+        return await self.channel.with_retries(attempt, when=was_turned_away, tries=5)
+
+    def read(self, resource: Resource, fields: Members) -> Object:
+        try:
+            return ObjectReader(resource).read(fields)
+        except rawjson.Malformed as error:
+            raise self._bad_reply(resource, error) from None
+
+    async def _explain(self, error: ApiError, resource: Resource, subresource: str | None, body: Any) -> None:
+        if str(resource) == "secrets" and error.status in (400, 422, 500):
+            advice.add(error, advice.on_secret(body))
+        if subresource is None or error.status not in (400, 404, 405):
+            return
+        # The server's 404 is the same for a missing subresource as for a missing object. Discovery can tell.
+        mapper = self.discovery.cached()
+        with suppress(ApiError, Unreachable):
+            if (
+                mapper is None
+                or clock.now() - mapper.read_at > _RECENT_DISCOVERY
+                or all(each.name != subresource for each in mapper.subresources_of(resource))
+            ):
+                mapper = await self.discovery.refresh_through(self.channel)
+            if resource in mapper.resources:
+                served = mapper.subresources_of(resource)
+                advice.add(error, advice.on_subresource(resource, subresource, served, error.status))
+
+    def _doubt_discovery(self, error: BaseException) -> None:
+        if isinstance(error, NotFound) and not error.details:  # it is the path that is unknown, not an object
+            self.discovery.forget()
+
+    def _bad_reply(self, resource: Resource, error: Exception) -> Unreachable:
+        return Unreachable(
+            f"the reply about {resource} is not a Kubernetes object: {error}. "
+            f"Check what stands between here and {self.channel.transport.host}"
+        )
