@@ -116,7 +116,8 @@ class ListerWatcher:
         if channel.deadline is None:
             request.server_timeout = _PAGE_TIMEOUT if "limit" in query else _UNPAGED_TIMEOUT
         with self._blame_server("list"):
-            await channel.download(request, lambda piece: parser.feed(piece, take_or_leave))
+            # Not a lambda: in the traceback of an error that is kept, its closure would keep the page.
+            await channel.download(request, functools.partial(parser.feed, take=take_or_leave))
             return parser.finish(take_or_leave)
 
     @contextmanager
