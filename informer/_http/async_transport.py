@@ -19,7 +19,7 @@ from informer._http.content import MAX_REFUSAL_BYTES, MAX_REPLY_BYTES, WholeBody
 from informer._http.errands import Errands
 from informer._http.failures import FAILURES, BadReply, blames_credentials
 from informer._http.headers import ServerWarnings, check_head, request_headers, user_agent
-from informer._http.request import Failed, Request, send_logged_in
+from informer._http.request import Request, Setback, send_logged_in
 from informer._http.route import Route, Router
 from informer._runtime.cancellation import Cancellation, Cancelled
 from informer._runtime.deadline import Deadline
@@ -128,12 +128,12 @@ class AsyncTransport:
         self._new_pool = LoopPool
         return route
 
-    async def _send(self, request: Request, consume: Consume, credentials: Credentials) -> Failed | None:
+    async def _send(self, request: Request, consume: Consume, credentials: Credentials) -> Setback | None:
         deadline = request.server_deadline()
         try:
             pool = await self._pool_for(credentials, deadline)
         except TimeoutError as error:
-            return Failed(request.broken(error, self._router.server, sent=False))
+            return Setback(request.broken(error, self._router.server, sent=False))
         route, target = pool.route, request.target(pool.route)
         headers = request_headers(self._login, route, credentials, request.headers())
         check_head(request.method, target, headers)
@@ -155,7 +155,7 @@ class AsyncTransport:
                     if is_first and trip.kept and not trip.answered and request.may_resend(error):
                         continue
                     failure = request.broken(error, route.description, sent=trip.sent)
-                    return Failed(
+                    return Setback(
                         failure, Refused.NO if trip.kept else blames_credentials(error, credentials)
                     )
                 break

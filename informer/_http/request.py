@@ -24,7 +24,7 @@ JSON = "application/json"
 _SERVER_SECONDS = 60.0  # the API server's own limit for a request
 
 
-class Failed(NamedTuple):
+class Setback(NamedTuple):
     error: Exception
     refused: Refused = Refused.NO  # whether the credentials are to blame
 
@@ -83,21 +83,21 @@ class Request:
 
     def refused(
         self, status: int, headers: Mapping[bytes, bytes], body: bytes, credentials: Credentials
-    ) -> Failed:
+    ) -> Setback:
         if self.cancel is not None and self.cancel.cancelled:
-            return Failed(Cancelled())
+            return Setback(Cancelled())
         error = refusal(status, headers, body, str(self), credentials)
-        return Failed(error, blames_credentials(error, credentials))
+        return Setback(error, blames_credentials(error, credentials))
 
 
 async def send_logged_in(
     keeper: Keeper,
     credentials: Credentials,
-    send: Callable[[Credentials], Awaitable[T | Failed]],
+    send: Callable[[Credentials], Awaitable[T | Setback]],
     renew: Callable[[Credentials, Refused], Awaitable[Credentials]],
 ) -> T:
     renewed = False
-    while isinstance(outcome := await send(credentials), Failed):
+    while isinstance(outcome := await send(credentials), Setback):
         if outcome.refused:
             fresh = credentials if renewed else await renew(credentials, outcome.refused)
             if not fresh.same_as(credentials):

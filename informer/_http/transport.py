@@ -19,7 +19,7 @@ from informer._http.failures import FAILURES, BadReply, blames_credentials
 from informer._http.headers import ServerWarnings, request_headers
 from informer._http.inline import run_inline
 from informer._http.pool import SocketPool
-from informer._http.request import JSON, Failed, Request, send_logged_in
+from informer._http.request import JSON, Request, Setback, send_logged_in
 from informer._http.route import Route, Router
 from informer._http.wire import Exchange, encode_head
 from informer._runtime.cancellation import Cancellation, Cancelled
@@ -118,7 +118,7 @@ class Transport:
         """An exchange that has begun with a success. Closing `held` gives up its socket."""
         keeper = self._login.keeper
 
-        async def send(credentials: Credentials) -> tuple[Exchange, Route] | Failed:
+        async def send(credentials: Credentials) -> tuple[Exchange, Route] | Setback:
             route = self._router.route_for(credentials)
             outcome = self._send(held, request, route, credentials)
             if isinstance(outcome, Exchange):
@@ -133,7 +133,7 @@ class Transport:
 
     def _send(
         self, held: ExitStack, request: Request, route: Route, credentials: Credentials
-    ) -> Exchange | Failed:
+    ) -> Exchange | Setback:
         deadline = request.server_deadline()
         headers = request_headers(self._login, route, credentials, request.headers())
         head = encode_head(request.method, request.target(route), headers)
@@ -150,7 +150,7 @@ class Transport:
             except FAILURES as error:
                 if not (kept and exchange and not exchange.answered and request.may_resend(error)):
                     failure = self._failure(error, request, route, sent=exchange is not None)
-                    return Failed(failure, Refused.NO if kept else blames_credentials(error, credentials))
+                    return Setback(failure, Refused.NO if kept else blames_credentials(error, credentials))
             held.close()
             kept = None
         if b"warning" in exchange.headers:
