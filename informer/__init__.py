@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         NotLeader,
         StreamClosed,
         SyncError,
+        TerminalError,
         UnknownResource,
         Unreachable,
     )
@@ -66,7 +67,7 @@ else:
         "_model.conditions": "set_condition",
         "_model.delta": "Cause Delta DeltaType",
         "_model.errors": "AlreadyExists ApiError ConfigError Conflict Forbidden InformerError NotFound "
-        "NotLeader StreamClosed SyncError UnknownResource Unreachable",
+        "NotLeader StreamClosed SyncError TerminalError UnknownResource Unreachable",
         "_model.object": "Object",
         "_model.ownership": "adopt",
         "_model.resource": "Resource",
@@ -117,6 +118,7 @@ __all__ = [
     "Subscription",
     "SyncError",
     "Term",
+    "TerminalError",
     "UnknownResource",
     "Unreachable",
     "WorkQueue",

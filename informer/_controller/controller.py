@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Self
 
 from informer._client.client import Client
-from informer._client.finalizer_patch import check_finalizer
-from informer._controller.engine import Engine, Source
-from informer._controller.key_queue import Lane
+from informer._controller.engine import Engine
+from informer._controller.options import ControllerOptions, Source
 from informer._controller.reconciler import Requeue
+from informer._controller.references import References
 from informer._controller.work import current_work
+from informer._delivery.cache import AnyCache
 from informer._informers.informer import Informer
 from informer._informers.informer_set import InformerSet
 from informer._model import checks
@@ -22,8 +23,9 @@ from informer._model.object import Object
 from informer._runtime.fronts import inner
 from informer._runtime.log import log
 from informer._runtime.stopping import STOP_TIMEOUT, stop, stop_async
-from informer._runtime.term import Leadership, check_leadership
+from informer._runtime.term import Leadership
 from informer._runtime.waiting import Default, Demand, Timeout, resolve_timeout, running_loop
+from informer._store.index import IndexBy
 
 
 class Controller:
@@ -32,7 +34,11 @@ class Controller:
     A key is never in two of the `workers` at once, and is not reconciled again until the informers show what
     its last reconcile wrote through `self.client`. With `leader` it works only while leading, and each term
     starts with every key. `predicate` and `resync` are as for `add_handler`. With `restore_finalizer=False`,
-    a `finalizer` that a person took off stays off. `name` is for logs, Events and metrics.
+    a `finalizer` that a person took off stays off. `name` is for logs, Events and metrics, and is the
+    field manager of `ensure`.
+
+    A reconcile that takes longer than `reconcile_timeout` has failed. A changed key waits `debounce` seconds
+    from its first change. At most `max_per_second` reconciles begin each second.
     """
 
     def __init__(
@@ -46,16 +52,18 @@ class Controller:
         finalizer: str | None = None,
         restore_finalizer: bool = True,
         name: str | None = None,
+        reconcile_timeout: float | None = None,
+        debounce: float = 0,
+        max_per_second: float | None = None,
     ) -> None:
         if not isinstance(informer, Informer):
             raise TypeError(f"a Controller takes factory.informer(...), not {type(informer).__name__}")
-        checks.count("workers", workers)
-        check_leadership(leader)
+        options = ControllerOptions(
+            workers, leader, finalizer, restore_finalizer, reconcile_timeout, debounce, max_per_second
+        )
         checks.plain_function("predicate", predicate)
         checks.plain_function("needs_finalizer", self.needs_finalizer)
         checks.optional_seconds("resync", resync)
-        if finalizer is not None:
-            check_finalizer(finalizer)
         if not isinstance(name, str | None):
             raise TypeError(f"name is a string, not {type(name).__name__}")
         own = type(self)
@@ -65,9 +73,7 @@ class Controller:
             raise TypeError(f"{own.__name__} does not override reconcile(self, key, obj): check the spelling")
         if finalizer is not None and own.finalize is Controller.finalize:
             raise TypeError(f"{own.__name__} has a finalizer but does not override finalize(self, obj)")
-        engine = Engine(
-            self, informer, name or own.__name__.lower(), workers, leader, finalizer, restore_finalizer
-        )
+        engine = Engine(self, informer, name or own.__name__.lower(), options)
         self.__engine = engine
         self.__has_warned_of_a_key = False
         keeper = engine.finalizer
@@ -91,7 +97,8 @@ class Controller:
     def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
         """Make the world match `obj`, which is None once it is not in the cache. May be `async def`.
 
-        Return None or a `Requeue`. An exception is logged, and the key is retried with backoff.
+        Return None or a `Requeue`. An exception is logged, and the key is retried with backoff, unless it is
+        a `TerminalError`.
         """
         return None
 
@@ -146,8 +153,7 @@ class Controller:
 
         For an update it is asked about both the old state and the new.
         """
-        if not isinstance(informer, Informer | InformerSet):
-            raise TypeError(f"expected factory.informer(...), not {type(informer).__name__}")
+        cache = _cache_of(informer)
         if to_keys is None:
             raise TypeError("to_keys is a function from an Object to the keys to reconcile")
         checks.plain_function("to_keys", to_keys)
@@ -161,12 +167,30 @@ class Controller:
                 keys.update(dict.fromkeys(map(self.__key_of, several)))
             return keys
 
-        self.__engine.add_source(Source(inner(informer), keys_of, predicate))
+        self.__engine.add_source(Source(cache, keys_of, predicate))
+        return self
+
+    def references(
+        self,
+        informer: Informer | InformerSet,
+        by: IndexBy,
+        *,
+        predicate: Callable[[Delta], object] | None = None,
+    ) -> Self:
+        """Reconcile the objects that name one that changes in `informer`.
+
+        `by` is as for `add_index`, on the controller's own objects, and gives names or keys. A bare name is
+        in the object's own namespace, unless what it names is cluster-scoped.
+        """
+        cache, engine = _cache_of(informer), self.__engine
+        checks.plain_function("predicate", predicate)
+        references = References(engine.name, engine.cache.store, by)
+        engine.add_source(Source(cache, references.keys_of, predicate, close=references.close))
         return self
 
     def enqueue(self, key: str | Object) -> None:
         """Ask for a reconcile of this key. On a standby it waits for the next term."""
-        self.__engine.queue.add(self.__key_of(key), Lane.FRESH)
+        self.__engine.triggers.on_enqueue(self.__key_of(key))
 
     def record(self, obj: Body, reason: str, message: str, *, type: str = "Normal") -> None:
         """Record an Event about `obj`, "Normal" or "Warning", in the background. Repeats are folded."""
@@ -242,6 +266,12 @@ class Controller:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await stop_async(self.__engine)
+
+
+def _cache_of(informer: Informer | InformerSet) -> AnyCache:
+    if not isinstance(informer, Informer | InformerSet):
+        raise TypeError(f"expected factory.informer(...), not {type(informer).__name__}")
+    return inner(informer)
 
 
 def engine_of(controller: Controller) -> Engine:

@@ -11,17 +11,19 @@ import math
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
 
 from informer._controller.events import EventRecorder
 from informer._controller.expectations import Expectations
+from informer._controller.fights import Fights
 from informer._controller.finalizer_keeper import FinalizerKeeper
 from informer._controller.histogram import RECONCILE_BOUNDS, Histogram
 from informer._controller.key_queue import KeyQueue
-from informer._controller.reconciler import NOT_RECONCILED_YET, Methods, Reconciler, Requeue
-from informer._controller.runners import Interrupted, LoopEnded, LoopRunner, TurnResult, run_here
+from informer._controller.options import ControllerOptions, Source
+from informer._controller.outcomes import Outcomes
+from informer._controller.reconciler import Methods, Reconciler
+from informer._controller.runners import LoopEnded, LoopRunner, TurnResult, run_here
+from informer._controller.time_limit import TimeLimit
 from informer._controller.triggers import Triggers
 from informer._controller.work import Work, work_client
 from informer._delivery.cache import AnyCache
@@ -30,14 +32,14 @@ from informer._delivery.handlers import Callbacks
 from informer._delivery.listener import Listener, ListenerOptions
 from informer._informers.informer import Informer
 from informer._model.delta import Delta
-from informer._model.errors import InformerError, NotLeader, SyncError
+from informer._model.errors import InformerError, SyncError
 from informer._runtime import clock, fork
-from informer._runtime.cancellation import Cancellation, Cancelled
+from informer._runtime.cancellation import Cancellation
 from informer._runtime.control_loop import ControlLoop
 from informer._runtime.fronts import inner
 from informer._runtime.log import log
 from informer._runtime.stopping import LOOK_AGAIN, stop, stop_at_exit
-from informer._runtime.term import Leadership, Term
+from informer._runtime.term import Term
 from informer._runtime.threads import OnDemandThreads, OwnThread, endings
 from informer._runtime.timers import Timers
 from informer._runtime.waiting import Demand, Notifier, Wait, running_loop
@@ -56,29 +58,12 @@ def running_engines() -> list[Engine]:
         return [each for each in _running_engines if not each.stopped]
 
 
-@dataclass(frozen=True)
-class Source:
-    cache: AnyCache
-    keys_of: Callable[[Delta], Iterable[str]]
-    predicate: Callable[[Delta], object] | None = None
-    resync: float | None = None
-    replay_leaves: bool = False
-
-
 class Engine:
-    def __init__(
-        self,
-        methods: Methods,
-        informer: Informer,
-        name: str,
-        workers: int,
-        leader: Leadership | None,
-        finalizer: str | None,
-        restore_finalizer: bool,
-    ) -> None:
-        self.name, self.informer, self.workers, self.leader = name, informer, workers, leader
+    def __init__(self, methods: Methods, informer: Informer, name: str, options: ControllerOptions) -> None:
+        self.name, self.informer, self.options = name, informer, options
+        self.workers, self.leader = options.workers, options.leader
         self.cache = inner(informer)
-        self.queue: KeyQueue[str] = KeyQueue()
+        self.queue: KeyQueue[str] = KeyQueue(interval=options.interval)
         self.results: Counter[str] = Counter()
         self.durations = Histogram(RECONCILE_BOUNDS)
         self.started = self.stopped = False
@@ -94,16 +79,22 @@ class Engine:
         self._threads: list[OwnThread] = []
         self._timers: Timers | None = None
         self._loop = ControlLoop("a controller", controller=name)
-        self._triggers = Triggers(self.queue)
+        self._time_limit: TimeLimit | None = None
         self._expectations = Expectations(name, self.caches, self._release, self._loop.wake)
         client = self.cache.scope.settings.client
         self.client = work_client(client, self.running_work)
         self.finalizer = None
-        if finalizer is not None:
+        if options.finalizer is not None:
             own_client = work_client(client, self.running_work, self._abort)
-            self.finalizer = FinalizerKeeper(finalizer, restore_finalizer, self.cache, own_client)
-        self.reconciler = Reconciler(methods, self.cache.store, self.finalizer)
-        self.events = EventRecorder(work_client(client, list, self._abort), name, self._note_progress)
+            self.finalizer = FinalizerKeeper(
+                options.finalizer, options.restore_finalizer, self.cache, own_client
+            )
+        self.reconciler = Reconciler(name, methods, self.cache.store, self.finalizer)
+        background_client = work_client(client, list, self._abort)
+        self.events = EventRecorder(background_client, name, self._note_progress)
+        self._fights = Fights(name, background_client, options.debounce)
+        self._outcomes = Outcomes(name, self.queue, self.events)
+        self.triggers = Triggers(self.queue, self._fights, options.debounce)
         fork.tell(self)
 
     def __repr__(self) -> str:
@@ -150,6 +141,9 @@ class Engine:
         if self.reconciler.is_async and (loop := running_loop()) is not None:
             threads = OnDemandThreads(f"worker {self.name}", self.workers)
             self.on_loop = LoopRunner(self.reconciler, loop, threads, self._finish, new_watchdog)
+        if (seconds := self.options.reconcile_timeout) is not None:
+            cancel = self.on_loop.cancel if self.on_loop else lambda work: None
+            self._time_limit = TimeLimit(self.name, seconds, timers, cancel)
         for source in self._sources:
             self._subscribe(source)
         for _ in range(1 if self.on_loop else self.workers):
@@ -182,7 +176,7 @@ class Engine:
     def _subscribe(self, source: Source) -> None:
         def enqueue(delta: Delta) -> None:
             for key in source.keys_of(delta):
-                self._triggers.on_delta(key, delta)
+                self.triggers.on_delta(key, delta, source.cache is self.cache and key == delta.object.key)
 
         options = ListenerOptions(
             self.leader, predicate=source.predicate, resync=source.resync, replay_leaves=source.replay_leaves
@@ -233,11 +227,14 @@ class Engine:
                 if self._expectations.park_if_unsettled(key):
                     continue
                 if (work := self._admit(key)) is None:
+                    self.queue.refund(key)
                     self._put_back(key)
                     break
                 with self._lock:
                     self._running[work] = None
-                self._triggers.begin(key)
+                self.triggers.begin(key)
+                if self._time_limit is not None:
+                    self._time_limit.begin(work)
                 if self.on_loop is None:
                     run_here(self.reconciler, work, watchdog, self._finish)
                 else:
@@ -251,38 +248,22 @@ class Engine:
 
     def _finish(self, work: Work, result: TurnResult) -> None:
         work.finished = True
-        outcome = self._plan_next_turn(work.key, result)
-        self._triggers.end(work, failed=outcome == "error")
+        if self._time_limit is not None:
+            result = self._time_limit.end(work, result)
+        if isinstance(result, LoopEnded):
+            self._fail(InformerError("its event loop has ended"))
+        outcome = self._outcomes.settle(work, result)
+        self.triggers.end(work, outcome)
+        work.object = None
         work.any_writes.clear()
         with self._lock:
             del self._running[work]
-            self.results[outcome] += 1
+            self.results[outcome.label] += 1
             self.durations.observe(clock.now() - work.began)
         if work.term is not None:
             work.term.leave()
         self._expectations.hold(work)
         self._changes.notify()
-
-    def _plan_next_turn(self, key: str, result: TurnResult) -> str:
-        """Returns controller-runtime's name for the outcome."""
-        if result is None or isinstance(result, Requeue):
-            self.queue.forget(key)
-            if result is NOT_RECONCILED_YET:
-                self.queue.add(key, self.queue.lane_of(key))
-            elif result is not None:
-                self.queue.add_after(key, result.after)
-            return "success" if result is None else "requeue_after" if result.after else "requeue"
-        if isinstance(result, LoopEnded):
-            self._fail(InformerError("its event loop has ended"))
-        elif not isinstance(result, Cancelled):
-            fields = {"controller": self.name, "key": key, "retry_in": self.queue.retry(key)}
-            if isinstance(result, NotLeader):
-                log.info("leadership was lost during a reconcile", controller=self.name, key=key)
-            elif isinstance(result, Interrupted):
-                log.warning("a reconcile was cancelled", **fields)
-            else:
-                log.error("reconcile failed", exc_info=result, **fields)
-        return "error"
 
     def _release(self, key: str) -> None:
         self.queue.done(key)
@@ -299,6 +280,11 @@ class Engine:
             self.on_loop.abandon_if_halted(stopping=False)
             return min(due, clock.after(LOOK_AGAIN))
         return due
+
+    def stuck(self) -> list[str]:
+        """What only a restart can cure."""
+        keys = [] if self._time_limit is None else self._time_limit.stuck()
+        return [f"the controller {self.name} is stuck on {key}, past its reconcile_timeout" for key in keys]
 
     # Being idle
 
@@ -373,17 +359,16 @@ class Engine:
                 abort_at = math.inf
             elif clock.now() >= (abort_at := min(abort_at, clock.after(_GRACE))):
                 self._abort.cancel()
-            parts: list[OwnThread | EventRecorder | LoopRunner] = [
-                *workers,
-                *filter(None, [self.on_loop]),
-                self.events,
-            ]
-            return not any(each.is_running() for each in parts)
+            helpers = self.on_loop, self.events, self._fights
+            return not any(each is not None and each.is_running() for each in (*workers, *helpers))
 
         self.begin_stop()
         Wait([endings, self._changes], has_ended, due=lambda: clock.after(LOOK_AGAIN / 2)).block()
         if self._timers is not None:
             self._timers.close()
+        for source in self._sources:
+            source.close()
+        self._fights.close()
         inner(self.client).transport.close()
 
     def is_running(self) -> bool:

@@ -29,7 +29,8 @@ class Lane(IntEnum):
 
 
 class KeyQueue(Generic[Key]):
-    def __init__(self, first_delay: float = 0.005, max_delay: float = 300) -> None:
+    def __init__(self, first_delay: float = 0.005, max_delay: float = 300, interval: float = 0) -> None:
+        """`get` gives at most one key in `interval` seconds."""
         self.first_delay, self.max_delay = first_delay, max_delay
         self.adds = self.retries = 0
         self.waited, self.worked = Histogram(QUEUE_BOUNDS), Histogram(QUEUE_BOUNDS)
@@ -44,11 +45,29 @@ class KeyQueue(Generic[Key]):
         self._timers: list[tuple[float, int, Key]] = []  # a heap; entries that _due contradicts are dead
         self._tiebreak = itertools.count()
         self._failures: dict[Key, int] = {}
+        self._waiting: dict[Key, Lane] = {}  # those of _due that have work already, and the lane for it
+        self._interval = interval
+        self._last_taken = -math.inf
         self._shut_down = False
 
     def add(self, key: Key, lane: Lane) -> None:
         with self._lock:
             self._add(key, lane)
+
+    def add_at(self, key: Key, lane: Lane, moment: float) -> None:
+        """`add` at that moment, unless the key is or will be ready sooner. Meanwhile it counts as work."""
+        with self._lock:
+            if moment <= clock.now() or key in self._ready or key in self._dirty:
+                self._add(key, lane)
+            elif not self._shut_down:
+                self._waiting[key] = min(lane, self._waiting.get(key, lane))
+                self._set_due(key, moment)
+
+    def add_unless_waiting(self, key: Key, lane: Lane) -> None:
+        """`add`, but a wait that `add_at` began goes on."""
+        with self._lock:
+            if key not in self._waiting:
+                self._add(key, lane)
 
     def add_after(self, key: Key, delay: float) -> None:
         with self._lock:
@@ -78,7 +97,7 @@ class KeyQueue(Generic[Key]):
             while True:
                 with self._lock:
                     next_due = self._release_due()
-                    if self._ready:
+                    if self._ready and clock.now() >= (next_due := self._last_taken + self._interval):
                         return self._take()
                     if self._shut_down or clock.now() >= deadline:
                         return None
@@ -97,6 +116,13 @@ class KeyQueue(Generic[Key]):
         with self._lock:
             return self._working[key][1]
 
+    def refund(self, key: Key) -> None:
+        """No reconcile began for this key, so the next need not wait out the interval."""
+        with self._lock:
+            if self._interval and self._working[key][0] == self._last_taken:
+                self._last_taken = -math.inf
+                self._wake_one()
+
     def done(self, key: Key) -> None:
         with self._lock:
             if key not in self._working:
@@ -110,7 +136,7 @@ class KeyQueue(Generic[Key]):
             self._shut_down = True
             self._timers.clear()
             tables: list[dict[Key, Any]] = [self._ready, *self._lanes, self._dirty, self._due, self._failures]
-            for pending in tables:
+            for pending in (*tables, self._waiting):
                 pending.clear()
             while self.idle_workers:
                 self._wake_one()
@@ -124,7 +150,8 @@ class KeyQueue(Generic[Key]):
         """None while busy; else a number that changes with each add. A key that awaits a retry is busy."""
         with self._lock:
             self._release_due()
-            return None if self._working or (count_pending and (self._ready or self._failures)) else self.adds
+            pending = self._ready or self._failures or self._waiting
+            return None if self._working or (count_pending and pending) else self.adds
 
     def failing(self) -> list[Key]:
         with self._lock:
@@ -138,6 +165,8 @@ class KeyQueue(Generic[Key]):
         if self._shut_down:
             return
         if self._due.pop(key, None) is not None:
+            lane = min(lane, self._waiting.pop(key, lane))
+            _shrink(self._waiting)
             _shrink(self._due)
             self._drop_dead_timers()
         if key in self._working:
@@ -159,9 +188,10 @@ class KeyQueue(Generic[Key]):
             self.idle_workers.pop().ring()
 
     def _add_after(self, key: Key, delay: float) -> None:
-        if self._shut_down or key in self._ready or key in self._dirty:
-            return
-        due = clock.now() + delay
+        if not self._shut_down and key not in self._ready and key not in self._dirty:
+            self._set_due(key, clock.now() + delay)
+
+    def _set_due(self, key: Key, due: float) -> None:
         if key not in self._due or due < self._due[key]:
             self._due[key] = due
             heapq.heappush(self._timers, (due, next(self._tiebreak), key))
@@ -193,7 +223,7 @@ class KeyQueue(Generic[Key]):
                 break
             self._streaks[number] = 0
         key, ready_at = lane.popitem(last=False)
-        now = clock.now()
+        now = self._last_taken = clock.now()
         self._working[key] = now, self._ready.pop(key)
         _shrink(lane)
         _shrink(self._ready)

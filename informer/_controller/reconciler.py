@@ -15,6 +15,7 @@ from informer._controller.work import Work
 from informer._model import checks
 from informer._model.errors import NotLeader
 from informer._model.object import Object
+from informer._runtime import clock
 from informer._runtime.cancellation import Cancelled
 from informer._store.indexer import Indexer
 
@@ -43,7 +44,10 @@ class Methods(Protocol):
 
 
 class Reconciler:
-    def __init__(self, methods: Methods, store: Indexer, finalizer: FinalizerKeeper | None) -> None:
+    def __init__(
+        self, name: str, methods: Methods, store: Indexer, finalizer: FinalizerKeeper | None
+    ) -> None:
+        self.name = name
         self.stopping = False
         self._methods = methods
         self._store = store
@@ -89,16 +93,20 @@ class Reconciler:
         return None
 
     async def _call(
-        self, work: Work, blocking: Blocking, method: Callable[..., Any], *args: object
+        self, work: Work, blocking: Blocking, method: Callable[..., Any], *args: Any
     ) -> Requeue | None:
+        """The last of `args` is the object."""
+
         def begin() -> Any:
             if self.stopping:
                 raise Cancelled
             if work.term is not None and not work.term.active:
                 raise NotLeader(f"leadership was lost before {method.__name__} could begin")
+            if clock.now() >= work.deadline:
+                raise TimeoutError(f"the time was up before {method.__name__} could begin")
             return method(*args)
 
-        work.in_callback = True
+        work.in_callback, work.object = True, args[-1]
         try:
             result = await (begin() if checks.is_async(method) else blocking(begin))
         finally:

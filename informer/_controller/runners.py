@@ -7,8 +7,11 @@ import concurrent.futures
 import contextvars
 import functools
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+from structlog.contextvars import bind_contextvars, reset_contextvars
 
 from informer._client.rest_client import on_any_write
 from informer._controller.reconciler import Reconciler, Requeue
@@ -35,6 +38,7 @@ def run_here(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Fin
         return call()
 
     tokens = current_work.set(work), on_any_write.set(work.note_any_write)
+    bound = bind_contextvars(controller=reconciler.name, key=work.key)
     watchdog.start(work.key)
     try:
         reconciler.turn(work, at_once).send(None)
@@ -45,6 +49,7 @@ def run_here(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Fin
         # Python wraps a StopIteration that passes through a coroutine.
         result = error.__cause__ if isinstance(error.__cause__, StopIteration) else error
     watchdog.stop()
+    reset_contextvars(**bound)
     current_work.reset(tokens[0])
     on_any_write.reset(tokens[1])
     finish(work, result)
@@ -100,6 +105,15 @@ class LoopRunner:
                 lambda _: self._land(work, Interrupted()) if not flight.begun else None
             )
 
+    def cancel(self, work: Work) -> None:
+        def on_the_loop() -> None:
+            flight = self._flights.get(work)
+            if flight is not None and flight.watchdog.task is not None:
+                flight.watchdog.task.cancel()
+
+        with suppress(RuntimeError):  # the loop is closed, and its turns are about to be abandoned
+            self.loop.call_soon_threadsafe(on_the_loop)
+
     def is_running(self) -> bool:
         return self._unfinished > 0 or self._threads.is_running()
 
@@ -120,12 +134,15 @@ class LoopRunner:
         flight.begun = True
         current_work.set(work)
         on_any_write.set(work.note_any_write)
+        bind_contextvars(controller=self._reconciler.name, key=work.key)
         flight.watchdog.task = asyncio.current_task()
         flight.watchdog.start(work.key)
         try:
             self._land(work, await self._reconciler.turn(work, functools.partial(self._on_thread, flight)))
-        except (asyncio.CancelledError, KeyboardInterrupt):
-            self._land(work, Interrupted())
+        except (asyncio.CancelledError, KeyboardInterrupt) as error:
+            interrupted = Interrupted()
+            interrupted.__cause__ = error
+            self._land(work, interrupted)
             raise
         except GeneratorExit:  # the loop was closed under it, and it has been abandoned
             raise

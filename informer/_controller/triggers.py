@@ -3,7 +3,7 @@
 Only somebody else's change is fresh work, and only that cuts a failure's backoff short. An echo can arrive
 before the reply to its write, so what arrives during a reconcile is judged when that ends.
 
-_lock guards the other fields. The queue's lock is taken under it.
+_lock guards the other fields. The locks of the queue and of Fights are taken under it.
 """
 
 from __future__ import annotations
@@ -12,12 +12,14 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from informer._controller.fights import Fights
 from informer._controller.key_queue import KeyQueue, Lane
+from informer._controller.outcomes import Outcome
 from informer._controller.work import Work
 from informer._model.delta import DELETED, Cause, Delta
-from informer._model.object import Object, ends_deletion
-from informer._model.write import Write
-from informer._runtime import fork
+from informer._model.object import Object
+from informer._model.write import Write, echo_mark
+from informer._runtime import clock, fork
 
 # Past these bounds an echo passes for somebody else's change, which costs one early reconcile.
 _MOST_DURING_A_RECONCILE = 1000
@@ -26,60 +28,74 @@ _MOST_OF_THE_REST = 4096
 
 
 class Triggers:
-    def __init__(self, queue: KeyQueue[str]) -> None:
+    def __init__(self, queue: KeyQueue[str], fights: Fights, debounce: float) -> None:
         self._queue = queue
+        self._fights = fights
+        self._debounce = debounce
         self._lock = fork.lock()
-        self._arrived: dict[str, list[Delta]] = {}  # for each key that is being reconciled
-        self._failing: dict[str, dict[Hashable, Write]] = {}  # the latest writes of each key in backoff
+        # For each key that is being reconciled: the arguments for _judge.
+        self._arrived: dict[str, list[tuple[Delta, bool, float]]] = {}
+        self._failing: dict[str, dict[Hashable, Write]] = {}  # the latest writes of each key that failed
+        self._terminal: set[str] = set()  # those of _failing for which no retry is coming
         self._succeeded: OrderedDict[int, None] = OrderedDict()  # hashes, so that no body is kept
 
-    def on_delta(self, key: str, delta: Delta) -> None:
+    def on_delta(self, key: str, delta: Delta, is_own: bool) -> None:
+        """`is_own`: the delta comes from the controller's own informer."""
         with self._lock:
             arrived = self._arrived.get(key)
             if arrived is not None and len(arrived) < _MOST_DURING_A_RECONCILE:
-                arrived.append(delta)
+                arrived.append((delta, is_own, clock.now()))
             else:
-                self._judge(key, delta)
+                self._judge(key, delta, is_own, clock.now())
+
+    def on_enqueue(self, key: str) -> None:
+        self._queue.add_at(key, Lane.FRESH, clock.after(self._debounce))
 
     def begin(self, key: str) -> None:
         with self._lock:
             self._arrived[key] = []
 
-    def end(self, work: Work, *, failed: bool) -> None:
+    def end(self, work: Work, outcome: Outcome) -> None:
         key = work.key
-        own = {
-            _mark(each.object, each.gone or ends_deletion(each.object)): each
-            for each in (*work.writes, *work.any_writes)
-        }
+        own = {each.mark: each for each in (*work.writes, *work.any_writes)}
         with self._lock:
             earlier = self._failing.pop(key, None) or {}
-            if failed:
+            self._terminal.discard(key)
+            if own:
+                self._fights.wrote(key, own.values())
+            # A terminal key with no object may never come again, so it is kept only if echoes are due.
+            if outcome is Outcome.ERROR or (outcome is Outcome.TERMINAL and (work.object or own)):
                 self._failing[key] = dict(list(earlier.items())[-_MOST_OF_A_FAILING_KEY:]) | own
+                if outcome is Outcome.TERMINAL:
+                    self._terminal.add(key)
             elif own or earlier:
                 self._succeeded.update(dict.fromkeys(hash((key, mark)) for mark in (*earlier, *own)))
                 while len(self._succeeded) > _MOST_OF_THE_REST:
                     self._succeeded.popitem(last=False)
-            for delta in self._arrived.pop(key):
-                self._judge(key, delta)
+            for arrival in self._arrived.pop(key):
+                self._judge(key, *arrival)
 
-    def _judge(self, key: str, delta: Delta) -> None:
-        own_writes = self._failing.get(key)
+    def _judge(self, key: str, delta: Delta, is_own: bool, arrived_at: float) -> None:
         if delta.cause is Cause.REPLAY:
             self._queue.add(key, Lane.BACKGROUND)
         elif delta.cause is Cause.RESYNC:
-            if own_writes is None:
-                self._queue.add(key, Lane.BACKGROUND)
-        elif delta.cause is not Cause.WATCH:  # after a relist, one delta may stand for several writes
-            self._queue.add(key, Lane.FRESH)
-        elif (write := (own_writes or {}).get(mark := _mark(delta.object, delta.type is DELETED))) is None:
-            self._queue.add(key, Lane.AGAIN if hash((key, mark)) in self._succeeded else Lane.FRESH)
-        elif _changed_nothing(write, delta.old):
-            self._queue.add(key, Lane.FRESH)
+            if key not in self._failing or key in self._terminal:
+                self._queue.add_unless_waiting(key, Lane.BACKGROUND)
+        else:
+            held_until = self._fights.hold_until(key, delta, is_own=is_own)
+            if (lane := self._lane_for(key, delta)) is not None:
+                self._queue.add_at(key, lane, max(arrived_at + self._debounce, held_until))
 
-
-def _mark(obj: Object, gone: bool) -> Hashable:
-    """What a write and its echo have in common. A delete's reply need not have the final resourceVersion."""
-    return obj.uid, None if gone else obj.resource_version
+    def _lane_for(self, key: str, delta: Delta) -> Lane | None:
+        """None for an echo that comes to a key which has failed."""
+        if delta.cause is not Cause.WATCH:  # after a relist, one delta may stand for several writes
+            return Lane.FRESH
+        mark, own_writes = echo_mark(delta.object, delta.type is DELETED), self._failing.get(key)
+        if own_writes is not None and mark in own_writes:
+            return Lane.FRESH if _changed_nothing(own_writes[mark], delta.old) else None
+        if hash((key, mark)) in self._succeeded:
+            return Lane.AGAIN if own_writes is None else None
+        return Lane.FRESH
 
 
 def _changed_nothing(write: Write, old: Object | None) -> bool:

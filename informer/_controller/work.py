@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from informer._client.client import Client, client_over
 from informer._client.rest_client import RestClient
 from informer._model.errors import NotLeader
+from informer._model.object import Object
 from informer._model.resource import Resource
 from informer._model.write import Write
 from informer._runtime.cancellation import Cancellation
@@ -20,6 +22,8 @@ class Work:
     key: str
     term: Term | None
     began: float
+    deadline: float = math.inf  # on the clock, by reconcile_timeout
+    object: Object | None = None  # what the latest callback was given
     in_callback: bool = False
     finished: bool = False  # a task that it started may live on, and is still held to its term
     # Each write through the controller's client, in order. The last alone would not do, as an object that

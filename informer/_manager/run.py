@@ -162,7 +162,8 @@ class _Process:
 
     def _live(self) -> health.Reply:
         # A restart would not bring the API server back, and would cost the warm cache.
-        return health.text(200, "ok")
+        stuck = [problem for engine in self.parts.engines for problem in engine.stuck()]
+        return health.text(503, "; ".join(stuck)) if stuck else health.text(200, "ok")
 
     def _readiness(self) -> health.Reply:
         problems = self.parts.problems()

@@ -41,6 +41,20 @@ class NotLeader(InformerError):
     """A write was refused because the term of leadership in which its work began is over."""
 
 
+class TerminalError(InformerError):
+    """Raise it from `reconcile` or `finalize` when trying again cannot help.
+
+    It is logged without a traceback, and recorded as a Warning Event with `reason`. The key then waits until
+    somebody else changes something, or a resync comes.
+    """
+
+    def __init__(self, message: str, *, reason: str = "Failed") -> None:
+        if not isinstance(reason, str) or not reason:
+            raise TypeError(f"reason is a word for the Event, such as 'NoPages', not {reason!r}")
+        super().__init__(message)
+        self.reason = reason
+
+
 class ApiError(InformerError):
     """The API server refused a request.
 

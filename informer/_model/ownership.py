@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from informer._model.body import Body, as_object, wire_dict
+from informer._model.object import Object
 
 
 def adopt(body: Body, owner: Body) -> dict[str, Any]:
@@ -43,6 +45,11 @@ def adopt(body: Body, owner: Body) -> dict[str, Any]:
     }
     metadata["ownerReferences"] = [*others, {**reference, "controller": True, "blockOwnerDeletion": True}]
     return child
+
+
+def controller_of(obj: Object) -> Mapping[str, Any] | None:
+    """The reference to the owner that controls it."""
+    return next((each for each in obj.at("metadata.ownerReferences") or () if each.get("controller")), None)
 
 
 def check_owners_of_cluster_scoped(metadata: dict[str, Any]) -> None:

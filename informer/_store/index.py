@@ -19,6 +19,11 @@ IndexBy: TypeAlias = FieldPath | Callable[[Object], Any]
 _SEVERAL = (list, Set, Mapping, MappingView, Iterator)
 
 
+def values_in(found: Any) -> Any:
+    """What an index function gave, as one value or several."""
+    return found if isinstance(found, _SEVERAL) else (found,)
+
+
 class Bucket:
     __slots__ = ("objects", "value")
 
@@ -52,7 +57,7 @@ class Index:
             found = self._values_of(obj)
             if type(found) is str:
                 return (self._bucket(found),)
-            values: Any = found if isinstance(found, _SEVERAL) else (found,)
+            values = values_in(found)
             return tuple(self._bucket(value) for value in dict.fromkeys(values) if value is not None)
         except BaseException:
             log_user_error("index function failed", index=self.name, kind=obj.kind, key=obj.key)

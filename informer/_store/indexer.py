@@ -98,6 +98,10 @@ class Indexer:
             index.prune()
             self._indexes = {**self._indexes, index.name: index}
 
+    def remove_index(self, name: str) -> None:
+        with self.write_lock:
+            self._indexes = {other: index for other, index in self._indexes.items() if other != name}
+
     @contextmanager
     def held_still(self) -> Iterator[Mapping[Hashable, Object]]:
         """All objects, which no writer changes within the block. Readers go on."""

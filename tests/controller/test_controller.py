@@ -59,21 +59,26 @@ def test_workers_run_different_keys_at_once_but_never_the_same(client, maps):
     assert controller.calls[2:] == [("default/a", last)]
 
 
+def retries(caplog):
+    return [each for each in caplog.records if "retry_in" in getattr(each, "fields", ())]
+
+
 @pytest.mark.parametrize("error", [ValueError("no"), SystemExit(1), KeyboardInterrupt(), StopIteration()])
 def test_an_exception_is_logged_with_its_key_and_retried_by_the_same_worker(client, maps, caplog, error):
     def fail_twice(self, key, obj):
         if len(self.calls) <= 2:
             raise error
 
+    caplog.set_level("DEBUG", "informer")
     client.create(config_map("a"))
     with Scripted(maps, fail_twice) as controller:
         controller.wait_idle()
 
     assert controller.names == ["a"] * 3
-    assert problems(caplog) == [
+    assert [each.getMessage() for each in retries(caplog)] == [
         f"reconcile failed controller=scripted key=default/a retry_in={delay}" for delay in (0.005, 0.01)
     ]
-    assert caplog.records[-1].exc_info[1] is error
+    assert retries(caplog)[0].exc_info[1] is error
 
 
 def test_a_requeue_resets_the_backoff(client, maps, caplog):
@@ -84,13 +89,14 @@ def test_a_requeue_resets_the_backoff(client, maps, caplog):
             raise ValueError
         return None
 
+    caplog.set_level("DEBUG", "informer")
     client.create(config_map("a"))
     controller = Scripted(maps, reconcile)
     engine_of(controller).queue.max_delay = 0.02
     with controller:
         controller.wait_for(13)
 
-    assert [each.rpartition("=")[2] for each in problems(caplog)] == ["0.005", "0.01", *["0.02"] * 8, "0.005"]
+    assert [each.fields["retry_in"] for each in retries(caplog)] == [0.005, 0.01, *[0.02] * 8, 0.005]
 
 
 def test_a_long_requeue_counts_as_idle_and_a_change_overtakes_it(client, maps):

@@ -158,6 +158,27 @@ def test_nothing_starts_and_it_is_not_ready_until_the_caches_have_synced(client,
     assert early == ((200, "ok\n"), (503, "not synced: configmaps\n"), [], [])
 
 
+def test_a_reconcile_that_is_stuck_a_minute_past_its_timeout_fails_healthz(clock, factory, maps, caplog):
+    gate = Gate()
+    controller = Scripted(maps, gate, reconcile_timeout=100)
+
+    def story(get):
+        gate.wait_until_reached()
+        clock.advance(130)
+        late = get("/healthz")
+        clock.advance(30)
+        stuck = get("/healthz")
+        eventually(lambda: "only a restart can end it" in caplog.text)
+        gate.open()
+        eventually(lambda: get("/healthz")[0] == 200)
+        return late, stuck
+
+    assert serving(story, factory, controller) == (
+        (200, "ok\n"),
+        (503, "the controller scripted is stuck on default/a, past its reconcile_timeout\n"),
+    )
+
+
 def test_a_cache_that_does_not_sync_in_time_is_an_error_with_its_cause(fake_cluster):
     fake_cluster.fail_next(403, times=1000, resource="secrets")
     factory = InformerFactory(sync_timeout=0.05)
