@@ -36,6 +36,9 @@ on_any_write: ContextVar[Callable[[Write], None] | None] = ContextVar("informer_
 class WriteObserver(Protocol):
     """How a controller fences the writes of its own client, and keeps track of them."""
 
+    def time_left(self) -> float | None:
+        """The most seconds that a call may take from now, reads included. Raises if there are none."""
+
     def before_write(self, request: str) -> None:
         """Raise to keep the request from being sent."""
 

@@ -42,7 +42,10 @@ class RestClient:
         namespace: str | None = None,
     ) -> ApiCall:
         """Begin one call, whose `timeout` counts from now."""
-        channel = way(self.transport, self.cancel, checks.optional_seconds("timeout", timeout))
+        timeout = checks.optional_seconds("timeout", timeout)
+        if self.observer is not None and (left := self.observer.time_left()) is not None:
+            timeout = min(timeout or left, left)
+        channel = way(self.transport, self.cancel, timeout)
         observer = None if dry_run else self.observer
         return ApiCall(channel, self.discovery, namespace or self.login.namespace, observer, dry_run)
 

@@ -141,6 +141,8 @@ class Engine:
         if self.reconciler.is_async and (loop := running_loop()) is not None:
             threads = OnDemandThreads(f"worker {self.name}", self.workers)
             self.on_loop = LoopRunner(self.reconciler, loop, threads, self._finish, new_watchdog)
+        if self.finalizer is not None:
+            self.finalizer.on_loop = self.on_loop is not None
         if (seconds := self.options.reconcile_timeout) is not None:
             cancel = self.on_loop.cancel if self.on_loop else lambda work: None
             self._time_limit = TimeLimit(self.name, seconds, timers, cancel)

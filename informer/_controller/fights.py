@@ -236,7 +236,7 @@ def _managers_of(paths: set[Path], managed_fields: list[dict[str, Any]]) -> list
 
 
 def _depth(fields: Mapping[str, Any], path: Path) -> int:
-    """How many steps of `path` lead to a leaf of a fieldsV1. That names items by keys, so any may be the one."""
+    """How many steps of `path` lead to a leaf of a fieldsV1, in which any item of a list may be the one."""
     inside = [each for name, each in fields.items() if path and (name == f"f:{path[0]}" or name[0] in "kvi")]
     below = [_depth(each, path[1:]) if each and path[1:] else None for each in inside]
     return max((1 if depth is None else depth + 1 for depth in below if depth != 0), default=0)

@@ -10,7 +10,14 @@ import hashlib
 from collections.abc import Callable
 
 from informer._client.client import Client
-from informer._client.finalizer_patch import Edit, edit_finalizers, read_again, without
+from informer._client.finalizer_patch import (
+    Edit,
+    edit_finalizers,
+    edit_finalizers_async,
+    read_again,
+    read_again_async,
+    without,
+)
 from informer._delivery.cache import SharedCache
 from informer._informers.one_kind import OneKind
 from informer._model.delta import DELETED, Cause, Delta
@@ -31,6 +38,7 @@ def mark_for(finalizer: str) -> str:
 
 class FinalizerKeeper:
     def __init__(self, name: str, restore: bool, cache: SharedCache[OneKind], client: Client) -> None:
+        self.on_loop = False  # whether its requests suspend; else they block
         self._name = name
         self._mark = mark_for(name)
         self._restore = restore
@@ -60,31 +68,32 @@ class FinalizerKeeper:
         transformed = self._scope.spec.transform is not None
         return self._change(obj, needed) is None or (needed and transformed and self.is_on(obj))
 
-    def settle(self, obj: Object, needed: bool) -> bool:
+    async def settle(self, obj: Object, needed: bool) -> bool:
         """Put it on or take it off a live object. False if the cache has yet to show the outcome."""
         decide = functools.partial(self._change, needed=needed)
-        result = self._edit(obj, decide)
+        result = await self._edit(obj, decide)
         if result is not None and decide(result) is not None:
             raise InformerError(
                 f"the server undid the change to the finalizer {self._name}: check its webhooks"
             )
         return result is not None and result.resource_version == obj.resource_version
 
-    def remove(self, obj: Object) -> None:
-        self._edit(obj, self._removal)
+    async def remove(self, obj: Object) -> None:
+        await self._edit(obj, self._removal)
 
     def departed(self, key: str) -> Object | None:
         """The last state of an object that left the cache, and may not have left the cluster."""
         with self._lock:
             return self._departed.get(key)
 
-    def stranded(self, departed: Object) -> Object | None:
+    async def stranded(self, departed: Object) -> Object | None:
         """The live object, if it has the finalizer and no reconcile will come to take that off."""
         cached = self._cache.store.get(departed.key)
         returned = cached is not None and cached.uid == departed.uid
         if returned or self._scope.is_absent() or self._scope.has_lost(departed.namespace):
             return None
-        live = read_again(self._client, departed)
+        client = self._client
+        live = await read_again_async(client, departed) if self.on_loop else read_again(client, departed)
         return live if live is not None and self.is_on(live) and not self._scope.selects(live) else None
 
     def forget(self, departed: Object) -> None:
@@ -111,8 +120,11 @@ class FinalizerKeeper:
         unmark = self._mark in obj.annotations and not obj.deleting
         return Edit(without(self._name, obj), {self._mark: None} if unmark else {})
 
-    def _edit(self, obj: Object, decide: Callable[[Object], Edit | None]) -> Object | None:
-        result = edit_finalizers(self._client, obj, decide)
+    async def _edit(self, obj: Object, decide: Callable[[Object], Edit | None]) -> Object | None:
+        if self.on_loop:
+            result = await edit_finalizers_async(self._client, obj, decide)
+        else:
+            result = edit_finalizers(self._client, obj, decide)
         # Also where it was only read: the next reconcile must not start from the same stale copy.
         assert self._scope.kind.resource is not None
         inner(self._client).wrote(Write(self._scope.kind.resource, result or obj, gone=result is None))

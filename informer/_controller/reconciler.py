@@ -68,11 +68,11 @@ class Reconciler:
             if keeper.is_on(obj):
                 if (again := await self._call(work, blocking, self._methods.finalize, obj)) is not None:
                     return unfinished or again
-                await blocking(lambda: keeper.remove(obj))
+                await keeper.remove(obj)
             return unfinished
         if obj is not None:
             needed = self._methods.needs_finalizer(obj)
-            if not keeper.is_settled(obj, needed) and not await blocking(lambda: keeper.settle(obj, needed)):
+            if not keeper.is_settled(obj, needed) and not await keeper.settle(obj, needed):
                 return NOT_RECONCILED_YET
         return unfinished or await self._call(work, blocking, self._methods.reconcile, work.key, obj)
 
@@ -82,13 +82,13 @@ class Reconciler:
         """Take the finalizer off an object that has left the cache but not the cluster."""
         if (departed := keeper.departed(work.key)) is None:
             return None
-        if (live := await blocking(lambda: keeper.stranded(departed))) is not None:
+        if (live := await keeper.stranded(departed)) is not None:
             # If its deletion began while it was ours, its clean-up is still ours.
             if departed.deleting and (
                 again := await self._call(work, blocking, self._methods.finalize, live)
             ):
                 return again
-            await blocking(lambda: keeper.remove(live))
+            await keeper.remove(live)
         keeper.forget(departed)
         return None
 

@@ -65,7 +65,7 @@ class _Flight:
 
 
 class LoopRunner:
-    """A turn takes a thread only for its steps that block, such as a plain `finalize`.
+    """A turn takes a thread only for a plain `reconcile` or `finalize` beside an async one.
 
     _lock guards _flights, _unfinished and _watchdogs.
     """

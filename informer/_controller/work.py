@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 
 from informer._client.client import Client, client_over
 from informer._client.rest_client import RestClient
-from informer._model.errors import NotLeader
+from informer._model.errors import NotLeader, TimedOut
 from informer._model.object import Object
 from informer._model.resource import Resource
 from informer._model.write import Write
+from informer._runtime import clock
 from informer._runtime.cancellation import Cancellation
 from informer._runtime.term import Term
 
@@ -43,7 +44,7 @@ current_work: ContextVar[Work | None] = ContextVar("informer_work", default=None
 
 
 class WorkObserver:
-    """Refuses the writes of work whose term is over, and notes the others."""
+    """Refuses the requests of work whose time is up, and the writes of work whose term is over."""
 
     def __init__(self, running: Callable[[], list[Work]]) -> None:
         self._running = running
@@ -53,7 +54,16 @@ class WorkObserver:
         work = current_work.get()
         return self._running() if work is None else [work]
 
+    def time_left(self) -> float | None:
+        deadline = max((work.deadline for work in self._works()), default=math.inf)
+        if deadline == math.inf:
+            return None
+        if (left := deadline - clock.now()) <= 0:
+            raise TimedOut("the request was not sent: this reconcile is past its reconcile_timeout")
+        return left
+
     def before_write(self, request: str) -> None:
+        self.time_left()
         for work in self._works():
             if work.term is not None and not work.term.active:
                 raise NotLeader(f"{request} was not sent: leadership was lost while reconciling {work.key}")

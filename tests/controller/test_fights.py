@@ -57,8 +57,8 @@ def test_two_controllers_that_fight_over_a_field_name_each_other_and_back_off(
         )
 
 
-def test_a_writer_in_another_process_is_named_by_its_field_manager(cluster, caplog):
-    client = cluster.client
+def test_a_writer_in_another_process_is_named_by_its_field_manager(real_cluster, caplog):
+    client = real_cluster.client
     namespace = new_namespace(client)
     theirs = config_map("a", namespace, data={"n": "theirs"})
     with InformerFactory(client) as factory:

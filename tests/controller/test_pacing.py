@@ -141,10 +141,10 @@ def test_the_rate_holds_over_all_keys_workers_requeues_and_retries(frozen_clock,
         assert len(rests(controller)) == 10
 
 
-def test_putting_a_finalizer_on_does_not_use_up_the_rate(clock, client, maps):
+def test_putting_a_finalizer_on_does_not_use_up_the_rate(client, maps):
     cached(client, maps, "a")
     with Scripted(maps, finalizer="example.com/a", max_per_second=0.001) as controller:
-        controller.wait_idle()
+        controller.wait_for(1)
     assert controller.names == ["a"]
 
 
@@ -178,6 +178,23 @@ def test_a_plain_reconcile_that_returns_too_late_has_failed(frozen_clock, client
     assert engine_of(controller).results == {"requeue": 1, "error": 1, "success": 1}
     assert len(problems(caplog)) == 1
     assert "TimeoutError: it took longer than reconcile_timeout, 10 s" in caplog.text
+
+
+def test_the_requests_of_a_late_reconcile_raise_and_are_not_sent(frozen_clock, client, maps):
+    obj, errors = cached(client, maps, "a"), []
+
+    def reconcile(self, key, obj):
+        self.client.get("cm", "a")
+        frozen_clock.advance(10)
+        for request in (lambda: self.client.get("cm", "a"), lambda: self.client.delete(obj, timeout=99)):
+            with pytest.raises(TimeoutError, match="reconcile_timeout") as raised:
+                request()
+            errors.append(raised)
+
+    with Scripted(maps, reconcile, reconcile_timeout=10) as controller:
+        eventually(lambda: len(errors) == 2)
+        rests(controller)
+        assert controller.client.get("cm", "a") == obj  # outside a reconcile there is no limit
 
 
 @pytest.mark.parametrize("swallows", [False, True])
