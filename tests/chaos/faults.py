@@ -6,6 +6,7 @@ import shutil
 from tests.chaos.failing_creates import fail_creates
 from tests.chaos.odd_objects import OddObjects
 from tests.chaos.subject import KINDS, NAMESPACE, ODD_KIND
+from tests.chaos.tenants import Tenants
 from tests.support.waiting import eventually
 
 _HTML = "<html><head><title>Oops</title></head><body><h1>The upstream is unwell</h1></body></html>"
@@ -25,6 +26,10 @@ WEIGHTS = {
     "partition": 2,
     "resignation": 2,
     "odd_objects": 2,
+    "tenants_change": 3,
+    "tenants_change_in_an_outage": 2,
+    "tenants_change_with_the_leader": 2,
+    "tenant_forbidden": 1,
     "failing_creates": 2,
     "kill_api_server": 1,
     "restore_etcd": 1,
@@ -48,7 +53,7 @@ class Faults:
     def __init__(self, cluster, proxy, subject, writers, random):
         self._cluster, self._proxy, self._subject, self._writers = cluster, proxy, subject, writers
         self._random = random
-        self.odd = OddObjects(cluster)
+        self.odd, self.tenants = OddObjects(cluster), Tenants(cluster, random)
         # After a long way back the server stays behind the informer's cursor. After a short one it passes it.
         self._versions_lost = itertools.cycle([300, 30, 0, 60])
 
@@ -107,6 +112,29 @@ class Faults:
 
     def resignation(self):
         self._subject.ask("resign")
+
+    def tenants_change(self):
+        self.tenants.change()
+
+    def tenants_change_in_an_outage(self):
+        self._proxy.refuse()
+        self.tenants.change()
+        self._proxy.heal()
+
+    def tenants_change_with_the_leader(self):
+        self._proxy.silence_watches()
+        self.tenants.change()
+        self.resignation()
+
+    def tenant_forbidden(self):
+        name = self.tenants.names[0]
+        self.tenants.select(name, False)
+        eventually(lambda: name not in self._subject.ask("tenants")["namespaces"], PATIENCE)
+        self._proxy.fail_next(403, times=10**6, match=lambda request: f"/{name}/" in request.path)
+        self.tenants.select(name, True)
+        self.resignation()
+        eventually(lambda: self._subject.ask("tenants")["skipped"] == [name], PATIENCE)
+        self._proxy.forget_faults()
 
     def odd_objects(self):
         self.odd.replace()

@@ -7,7 +7,7 @@ import time
 from collections import Counter, defaultdict
 
 from tests.chaos.faults import PATIENCE, Faults
-from tests.chaos.subject import INDEXES, KINDS, NAMESPACE, ODD_KIND, Subject, is_red, states
+from tests.chaos.subject import INDEXES, KINDS, NAMESPACE, ODD_KIND, TENANT_KIND, Subject, is_red, states
 from tests.chaos.writers import Writers
 from tests.support.proxy import FaultProxy
 
@@ -97,7 +97,9 @@ class Run:
     def _differences(self):
         right = {kind: right_views(self._cluster.client.list(kind, NAMESPACE)) for kind in KINDS}
         right[ODD_KIND] = dict.fromkeys(("cache", "plain"), self._faults.odd.right_view())
-        return differences(right, self._subject.ask("views"))
+        right[TENANT_KIND] = dict.fromkeys(("cache", "plain", "leader"), self._faults.tenants.right_view())
+        found = self._subject.ask("views") | {TENANT_KIND: self._subject.ask("tenants")["views"]}
+        return differences(right, found)
 
     def levels(self):
         """Each measure, typical of the second quarter of the run and of the last. The first is a warm-up."""

@@ -22,6 +22,7 @@ KINDS = ("configmaps", "secrets")
 PARENT_KIND, CHILD_KIND, ODD_KIND = "serviceaccounts", "configmaps", "controllerrevisions"
 NAMESPACE = "chaos"
 PAGE_SIZE = 10
+TENANT_KIND, TENANT_LABEL = "podtemplates", {"tenant": "yes"}
 
 
 def start_module(module, *args, **options):
@@ -40,6 +41,10 @@ def is_red(obj):
 
 def states(objects):
     return {obj.name: [obj.uid, obj.resource_version, serial(obj)] for obj in objects}
+
+
+def versions(objects):
+    return {obj.key: [obj.uid, obj.resource_version] for obj in objects}
 
 
 def texts(odd_objects):
@@ -139,7 +144,23 @@ class Commands:
         self._odd_handler.deltas = deque(maxlen=0)
         self._odd.add_handler(self._odd_handler)
         self._kinds = {kind: Watched(factory.informer(kind, namespace=NAMESPACE), elector) for kind in KINDS}
+        self._tenants = factory.informer(TENANT_KIND, namespace_selector=TENANT_LABEL)
+        self._tenant_handlers = {"plain": Recorder(), "leader": Recorder()}
+        for name, handler in self._tenant_handlers.items():
+            handler.deltas = deque(maxlen=0)
+            self._tenants.add_handler(
+                handler, leader=elector if name == "leader" else None, replay_deletes_within=0
+            )
         factory.wait_for_sync()
+
+    def tenants(self):
+        held = {name: handler.objects.copy().values() for name, handler in self._tenant_handlers.items()}
+        views = {name: versions(objects) for name, objects in {"cache": self._tenants, **held}.items()}
+        return {
+            "views": views,
+            "namespaces": self._tenants.namespaces,
+            "skipped": list(self._tenants.skipped),
+        }
 
     def views(self):
         odd = {"cache": texts(self._odd), "plain": texts(self._odd_handler.objects.copy().values())}
@@ -161,7 +182,11 @@ class Commands:
         process = psutil.Process()
         handlers = [(name, each) for kind in self._kinds.values() for name, each in kind.handlers.items()]
         return {
-            "faults": [f"{name}: {fault}" for name, handler in handlers for fault in handler.faults],
+            "faults": [
+                f"{name}: {fault}"
+                for name, handler in [*handlers, *self._tenant_handlers.items()]
+                for fault in handler.faults
+            ],
             "deltas": sum((handler.causes.copy() for _, handler in handlers), Counter()),
             "terms": self._kinds[KINDS[0]].handlers["leader"].replays,
             "cpu": time.process_time(),
