@@ -42,7 +42,7 @@ from informer._runtime.stopping import LOOK_AGAIN, stop, stop_at_exit
 from informer._runtime.term import Term
 from informer._runtime.threads import OnDemandThreads, OwnThread, endings
 from informer._runtime.timers import Timers
-from informer._runtime.waiting import Demand, Notifier, Wait, running_loop
+from informer._runtime.waiting import Demand, NeedsEventLoop, Notifier, Wait, running_loop
 from informer._runtime.watchdog import Watchdog
 from informer._watch.awaited import CatchUpRequest, Purpose
 
@@ -123,7 +123,9 @@ class Engine:
             if self.started:
                 return
             if self.reconciler.is_async and running_loop() is None:
-                raise TypeError(f"{self.name} has async methods: use `async with`, or `await run_async(...)`")
+                raise NeedsEventLoop(
+                    f"{self.name} has async methods: use `async with`, or `await run_async(...)`"
+                )
             try:
                 self._start()
             except BaseException:

@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
-from typing import TypeAlias
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+)
+from typing import Any, NamedTuple, TypeAlias
 
 from informer._delivery.cache import Subscriber
 from informer._informers.informer import Informer
 from informer._informers.pool import InformerPool
+from informer._model import checks
 from informer._runtime.cancellation import Cancellation, Cancelled
 from informer._runtime.fronts import inner
 from informer._runtime.log import log
+from informer._runtime.loop_context import LoopContext
 from informer._runtime.retry import Backoff
 from informer._runtime.stopping import STOP_TIMEOUT
 from informer._runtime.threads import OwnThread, role
-from informer._runtime.waiting import Notifier, Wait
+from informer._runtime.waiting import NeedsEventLoop, Notifier, Wait
 from informer._runtime.watchdog import Watchdog
 
-Setup: TypeAlias = Callable[[Informer], AbstractContextManager[object] | None]
+Context: TypeAlias = AbstractContextManager[object] | AbstractAsyncContextManager[object] | None
+Setup: TypeAlias = Callable[[Informer], Context | Awaitable[Context]]
+
+
+class ForEach(NamedTuple):
+    setup: Setup
+    loop: asyncio.AbstractEventLoop | None  # the one on which for_each was called
+
 
 _this_thread = threading.local()
 
@@ -34,18 +50,19 @@ class Child:
         self,
         pool: InformerPool,
         informer: Informer,
-        setup: Setup,
+        for_each: ForEach,
         before: Child | None,
         set_stop: Cancellation,
     ) -> None:
         """`before` is the child of the kind's last installation, whose exit must be over first."""
         self._pool = pool
         self._informer = informer
-        self._setup = setup
+        self._setup, self._loop = for_each
         self._before = before
         self._set_stop = set_stop
         self._ended = Cancellation()
         self._gone = False
+        self._last_failure: str | None = None
         self._cache = inner(informer)
         self._name = self._cache.scope.name
         self._watchdog = Watchdog(self._cache.timers, "a setup or an exit of for_each", resource=self._name)
@@ -71,40 +88,63 @@ class Child:
         if self._before is not None:
             self._before.join()
             self._before = None
+        backoff = Backoff()
         try:
-            with ExitStack() as entered:
-                with suppress(Cancelled):
-                    others = self._cache.subscribers()
-                    self._enter(entered)
-                    role.calls_back = False  # so that the exit waits for a controller's work to end
-                    self._ended.wait()
-                    if self._gone:
-                        self._wait_for_last_deletes(others)
-                self._watchdog.start()
-        except BaseException:
-            log.exception("exiting the context of for_each failed", resource=self._name)
+            while True:
+                self._ended.check()
+                with self._ended.child() as held:
+                    self._hold_once(held)
+                self._ended.sleep(backoff.next())
+        except Cancelled:
+            if not self._ended.cancelled:
+                log.info("the event loop of for_each has ended, and its context with it", resource=self._name)
         finally:
-            self._watchdog.stop()
             self._watchdog.close()
             self._pool.release(self._informer)
 
-    def _enter(self, entered: ExitStack) -> None:
-        backoff, last_failure = Backoff(), None
-        while True:
-            self._ended.check()
-            self._watchdog.start()
-            try:
-                context = self._setup(self._informer)
-                if context is not None:
-                    entered.enter_context(context)
-                return
-            except BaseException as error:
-                if repr(error) != last_failure and not self._ended.cancelled:
-                    log.exception("setup of for_each failed; retrying", resource=self._name)
-                last_failure = repr(error)
-            finally:
+    def _hold_once(self, held: Cancellation) -> None:
+        """Returns at the end, or if the context fails. Raises Cancelled if its event loop has ended."""
+        others, has_entered = self._cache.subscribers(), False
+        role.calls_back = True
+        self._watchdog.start()
+        try:
+            with ExitStack() as entered:
+                self._enter(entered, held)
+                has_entered = True
                 self._watchdog.stop()
-            self._ended.sleep(backoff.next())
+                role.calls_back = False  # so that the exit waits for a controller's work to end
+                held.wait()
+                if self._gone:
+                    self._wait_for_last_deletes(others)
+                self._watchdog.start()
+        except Cancelled:
+            raise
+        except BaseException as error:
+            if has_entered:
+                log.exception("exiting the context of for_each failed", resource=self._name)
+            elif repr(error) != self._last_failure and not self._ended.cancelled:
+                log.exception("setup of for_each failed; retrying", resource=self._name)
+            self._last_failure = repr(error)
+        finally:
+            self._watchdog.stop()
+
+    def _enter(self, entered: ExitStack, held: Cancellation) -> None:
+        context: Any
+        if checks.is_async(self._setup):
+            context = _awaited(self._setup, self._informer)
+        elif (context := self._setup(self._informer)) is None:
+            return
+        if isinstance(context, AbstractAsyncContextManager):
+            if isinstance(context, AbstractContextManager):
+                try:
+                    entered.enter_context(context)
+                    return
+                except NeedsEventLoop:  # as a Controller with async methods says
+                    pass
+            if self._loop is None:
+                raise TypeError("the context is async, so call for_each from a coroutine, to give it a loop")
+            context = LoopContext(self._loop, context, held)
+        entered.enter_context(context)
 
     def _wait_for_last_deletes(self, others: list[Subscriber]) -> None:
         """`others` were there before `setup`, so they are not this child's, and need not keep up."""
@@ -120,3 +160,14 @@ class Child:
                     resource=self._name,
                     seconds=STOP_TIMEOUT,
                 )
+
+
+@asynccontextmanager
+async def _awaited(setup: Callable[[Informer], Any], informer: Informer) -> AsyncIterator[None]:
+    async with AsyncExitStack() as entered:
+        context = await setup(informer)
+        if isinstance(context, AbstractAsyncContextManager):
+            await entered.enter_async_context(context)
+        elif context is not None:
+            entered.enter_context(context)
+        yield

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from informer._client.client import ApiClient, Client, as_client
 from informer._client.reader import Transform
+from informer._http.channel import AsyncChannel, BlockingChannel
+from informer._http.inline import run_inline
 from informer._informers.holdings import Holdings
 from informer._informers.informer import Informer
 from informer._informers.informer_set import InformerSet
@@ -67,10 +69,30 @@ class InformerFactory(Stoppable):
         metadata it can change only labels and annotations. With `optional`, a kind that is not installed is
         synced and empty until it comes. This blocks only for discovery.
         """
-        spelling = ResourceName.of(resource)
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
-        return self._inner_.informer(spelling, self._inner_.resolve(spelling, optional), spec)
+        found = run_inline(
+            self._inner_.resolve(BlockingChannel, spelling := ResourceName.of(resource), optional)
+        )
+        return self._inner_.informer(spelling, found, spec)
+
+    async def informer_async(
+        self,
+        resource: ResourceLike,
+        *,
+        namespace: str | Iterable[str] | None = None,
+        label_selector: Selector | None = None,
+        field_selector: Selector | None = None,
+        metadata_only: bool = False,
+        transform: Transform | None = None,
+        keep_managed_fields: bool = False,
+        optional: bool = False,
+        namespace_selector: Selector | None = None,
+    ) -> Informer:
+        selection = Selection.of(namespace, label_selector, field_selector)
+        spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
+        found = await self._inner_.resolve(AsyncChannel, spelling := ResourceName.of(resource), optional)
+        return await self._inner_.informer_async(spelling, found, spec)
 
     def informer_set(
         self,
@@ -98,7 +120,29 @@ class InformerFactory(Stoppable):
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
         for spelling in () if optional else choice.listed:
-            self._inner_.resolve(spelling, optional)
+            run_inline(self._inner_.resolve(BlockingChannel, spelling, optional))
+        return InformerSet(self._inner_.informer_set(choice, spec))
+
+    async def informer_set_async(
+        self,
+        resources: Iterable[ResourceLike] | Everything | None = None,
+        *,
+        crd_selector: Selector | None = None,
+        exclude: Iterable[ResourceLike] = (),
+        namespace: str | Iterable[str] | None = None,
+        label_selector: Selector | None = None,
+        field_selector: Selector | None = None,
+        metadata_only: bool = False,
+        transform: Transform | None = None,
+        keep_managed_fields: bool = False,
+        optional: bool = True,
+        namespace_selector: Selector | None = None,
+    ) -> InformerSet:
+        choice = KindChoice(resources, crd_selector, exclude)
+        selection = Selection.of(namespace, label_selector, field_selector)
+        spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
+        for spelling in () if optional else choice.listed:
+            await self._inner_.resolve(AsyncChannel, spelling, optional)
         return InformerSet(self._inner_.informer_set(choice, spec))
 
     def wait_for_sync(self, timeout: Timeout = Default.TIMEOUT) -> None:

@@ -5,6 +5,7 @@ _lock guards _sets and _own_holds.
 
 from __future__ import annotations
 
+import asyncio
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 
 from informer._client.client import Client
 from informer._delivery.cache import AnyCache, SharedCache
+from informer._http.channel import AsyncChannel, BlockingChannel
 from informer._informers.informer import Informer
 from informer._informers.kind_choice import KindChoice, can_be_cached
 from informer._informers.many_kinds import ManyKinds
@@ -25,6 +27,9 @@ from informer._runtime.stopping import stop
 from informer._runtime.threads import endings
 from informer._runtime.waiting import Demand, Timeout, resolve_timeout
 from informer._watch.options import CacheSpec, Settings
+
+# Each namespace takes a thread, and starting more than these would hold up an event loop.
+_QUICK_TO_START = 4
 
 
 class Holdings:
@@ -44,10 +49,14 @@ class Holdings:
     def __repr__(self) -> str:
         return f"<InformerFactory {self._settings.client.transport.host}>"
 
-    def resolve(self, spelling: ResourceName, optional: bool) -> Resource | None:
+    async def resolve(
+        self, channel: type[BlockingChannel | AsyncChannel], spelling: ResourceName, optional: bool
+    ) -> Resource | None:
         self.pool.check_open()
         try:
-            return self._settings.client.discovery.resolve(spelling, self._cancel, wait=not optional)
+            client = self._settings.client
+            through = channel(client.transport, self._cancel)
+            return await client.discovery.resolve_through(through, spelling, wait=not optional)
         except UnknownResource:
             if optional:
                 return None
@@ -65,6 +74,23 @@ class Holdings:
         with self._lock:
             self._own_holds[informer] += 1
         return informer
+
+    async def informer_async(
+        self, spelling: ResourceName, found: Resource | None, spec: CacheSpec
+    ) -> Informer:
+        if len(spec.selection.namespaces or ()) <= _QUICK_TO_START:
+            return self.informer(spelling, found, spec)
+        starting = asyncio.ensure_future(asyncio.to_thread(self.informer, spelling, found, spec))
+
+        def give_back(_: object) -> None:
+            if not starting.cancelled() and starting.exception() is None:
+                self.remove(starting.result())
+
+        try:
+            return await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            starting.add_done_callback(give_back)
+            raise
 
     def informer_set(self, choice: KindChoice, spec: CacheSpec) -> SharedCache[ManyKinds]:
         with self._lock:

@@ -6,11 +6,12 @@ import builtins
 
 from informer._delivery.cache import SharedCache
 from informer._delivery.view import CacheView
-from informer._informers.child import Setup
+from informer._informers.child import ForEach, Setup
 from informer._informers.many_kinds import ManyKinds
 from informer._model import checks
 from informer._model.resource import Resource
 from informer._runtime.stopping import STOP_TIMEOUT, Stoppable, stop
+from informer._runtime.waiting import running_loop
 
 
 class InformerSet(CacheView, Stoppable):
@@ -38,13 +39,15 @@ class InformerSet(CacheView, Stoppable):
         """Call `setup(informer)` for each kind, now and later, and enter the context that it returns.
 
         When the kind goes, its last deletes are delivered and the context is exited. Each kind has a thread
-        for this. A `setup` that raises is logged and tried again.
+        for this, but an `async def` setup or an async context runs on the loop that called `for_each`. A
+        `setup` that raises is logged and tried again.
         """
-        if setup is None:
+        if not callable(setup):
             raise TypeError("setup is a function from an Informer to a context manager")
-        checks.plain_function("setup", setup)
+        if checks.is_async(setup) and running_loop() is None:
+            raise TypeError("an async setup runs on the loop that calls for_each: call it from a coroutine")
         self._inner_.check_running()
-        self._inner_.scope.for_each(setup)
+        self._inner_.scope.for_each(ForEach(setup, running_loop()))
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
         """Exit the contexts, cancel the set's handlers, and stop the informers that nobody else holds."""

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 
 from informer._client.discovery import RESTMapper
 from informer._delivery.cache import AnyCache, SharedCache
-from informer._informers.child import Child, Setup, parent_of_this_thread
+from informer._informers.child import Child, ForEach, parent_of_this_thread
 from informer._informers.informer import Informer
 from informer._informers.kind_choice import KindChoice, Wanted, can_be_cached
 from informer._informers.pool import InformerPool
@@ -59,7 +59,7 @@ class ManyKinds:
         self._spec = spec
         self._loop = ControlLoop("an informer set", set=str(choice))
         self._thread: OwnThread | None = None
-        self._setups: list[Setup] = []
+        self._setups: list[ForEach] = []
         self._children: dict[tuple[str, int], Child] = {}
         self._ending: dict[tuple[str, int], Child] = {}
         self._asked: deque[_Question] = deque()
@@ -75,7 +75,7 @@ class ManyKinds:
     def informers(self) -> list[Informer]:
         return [each.informer for each in self.members.values() if each.followed]
 
-    def for_each(self, setup: Setup) -> None:
+    def for_each(self, setup: ForEach) -> None:
         self._setups.append(setup)
         self._loop.wake()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
@@ -14,6 +15,7 @@ from informer._model.compression import Codec, Packer
 from informer._model.head import Head as Head
 from informer._model.head import decode_head, head_of, repair
 from informer._model.names import split_api_version
+from informer._model.overridable import overridable
 from informer._model.paths import MISSING, FieldPath, compile_path
 from informer._model.rawjson import Malformed, Members
 from informer._model.readonly import ReadOnlyDict, ReadOnlyList
@@ -171,6 +173,22 @@ class Object(Mapping[str, Any]):
     def deleting(self) -> bool:
         """Whether it has a `deletionTimestamp`."""
         return self._deleting
+
+    @overridable
+    def creation_timestamp(self) -> datetime | None:
+        """An aware datetime. None for an object that the server has not stored."""
+        return _moment(self.at("metadata.creationTimestamp"))
+
+    @overridable
+    def deletion_timestamp(self) -> datetime | None:
+        """An aware datetime, or None unless it is being deleted."""
+        return _moment(self.at("metadata.deletionTimestamp")) if self._deleting else None
+
+    def condition(self, type: str) -> dict[str, Any] | None:
+        """The entry of `status.conditions` that has this `type`, or None."""
+        conditions = self.at("status.conditions")
+        entries = conditions if isinstance(conditions, list) else ()
+        return next((each for each in entries if isinstance(each, dict) and each.get("type") == type), None)
 
     @property
     def partial(self) -> bool:
@@ -371,6 +389,13 @@ def to_wire_json(value: object) -> bytes:
         "a string holds half a surrogate pair, which UTF-8 cannot carry: "
         "decode its source with errors='replace', or send it as base64"
     )
+
+
+def _moment(text: object) -> datetime | None:
+    if text is None:
+        return None
+    moment = msgspec.convert(text, datetime)
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def group_kind(obj: Object) -> tuple[str, str]:

@@ -85,6 +85,10 @@ class Bell:
                 self._silent.acquire(timeout=seconds)
 
 
+class NeedsEventLoop(TypeError):
+    """Something async was started where no event loop runs."""
+
+
 def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
         return asyncio.get_running_loop()

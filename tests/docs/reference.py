@@ -20,6 +20,7 @@ These words in signatures are shorthand, and cannot be imported.
 |---|---|
 | `ApiClient` | The kubernetes package's `ApiClient` |
 | `Body` | An `Object`, a dict in wire spelling, or an official model |
+| `Collector` | A collector of prometheus-client |
 | `Everything` | `EVERYTHING` |
 | `FieldPath` | `"spec.containers[0].name"`, or a tuple of keys and positions |
 | `Handler` | An `EventHandler`, an `AsyncEventHandler`, or a plain or async function of a `Delta` |
@@ -29,7 +30,7 @@ These words in signatures are shorthand, and cannot be imported.
 | `RequestRecord` | A record with `method`, `path`, `query`, `verb`, `resource` and `status` |
 | `ResourceLike` | A name as for kubectl, an official model class, or a `Resource` |
 | `Selector` | A string in Kubernetes syntax, or a dict |
-| `Setup` | A function of an `Informer` that returns a context manager or None |
+| `Setup` | A function of an `Informer` that returns a context manager or None. Both may be async |
 | `Timeout` | Seconds, or None for ever. Left out (`...`), it is the factory's `sync_timeout` |
 | `Transform` | A function from dict to dict |"""
 

@@ -264,3 +264,88 @@ def test_twenty_rounds_of_install_fill_and_uninstall_leave_nothing_behind(
     )  # the CRDs'
     factory.stop()
     assert sockets() <= strangers
+
+
+def async_setups(diary):
+    def note(what):
+        diary.append((what, asyncio.get_running_loop()))
+
+    @contextlib.asynccontextmanager
+    async def context(informer):
+        async with asyncio.TaskGroup():  # which must be exited by the task that entered it
+            note("enter")
+            yield
+        note("exit")
+
+    async def setup(informer):
+        await asyncio.sleep(0)
+        return context(informer)
+
+    class Child(Controller):
+        async def reconcile(self, key, obj):
+            note("enter" if obj else "exit")
+
+    return {"an async context": context, "an async def": setup, "an async controller": Child}
+
+
+@pytest.mark.parametrize("kind", async_setups([]))
+def test_what_is_async_runs_on_the_loop_that_called_for_each(fake_cluster, factory, complaints, kind):
+    widgets, diary = filled(fake_cluster.client, "a"), []
+
+    async def main():
+        async with factory.informer_set([widgets.name]) as kinds:
+            kinds.for_each(async_setups(diary)[kind])
+            await asyncio.to_thread(eventually, lambda: diary)
+            await asyncio.to_thread(uninstall, fake_cluster.client, widgets)
+            await asyncio.to_thread(eventually, lambda: diary[-1][0] == "exit")
+        return asyncio.get_running_loop(), len(asyncio.all_tasks())
+
+    loop, tasks = asyncio.run(main())
+
+    assert (list(dict.fromkeys(diary)), tasks) == ([("enter", loop), ("exit", loop)], 1)
+    assert complaints("for_each") == []
+
+
+def test_an_async_context_that_fails_while_it_is_held_is_logged_and_entered_again(factory, complaints):
+    entries = []
+
+    async def crash_once():
+        if len(entries) == 1:
+            raise ValueError
+
+    @contextlib.asynccontextmanager
+    async def context(informer):
+        async with asyncio.TaskGroup() as group:
+            entries.append(group.create_task(crash_once()))
+            yield
+
+    async def main():
+        async with factory.informer_set(["secrets"]) as kinds:
+            kinds.for_each(context)
+            await asyncio.to_thread(eventually, lambda: len(entries) == 2)
+
+    asyncio.run(main())
+
+    assert len(complaints("for_each")) == 1
+
+
+def test_a_stop_cancels_an_async_setup_that_hangs(factory, complaints):
+    async def main():
+        began = asyncio.Event()
+
+        async def setup(informer):
+            began.set()
+            await asyncio.Event().wait()
+
+        async with factory.informer_set(["secrets"]) as kinds:
+            kinds.for_each(setup)
+            await began.wait()
+        return len(asyncio.all_tasks())
+
+    assert (asyncio.run(main()), complaints()) == (1, [])
+
+
+def test_an_async_context_with_no_loop_to_run_on_is_logged_with_the_remedy(factory, caplog):
+    factory.informer_set(["secrets"]).for_each(async_setups([])["an async context"])
+
+    eventually(lambda: "call for_each from a coroutine" in caplog.text)
