@@ -68,10 +68,13 @@ class Lab:
             yield number
 
     @contextmanager
-    def start(self, name: str, kind: str = "pods", kubeconfig: Path | None = None) -> Iterator[Remote]:
+    def start(
+        self, name: str, kind: str = "pods", kubeconfig: Path | None = None, *, module: str = ""
+    ) -> Iterator[Remote]:
         """A fresh process that has done its imports and its first request, and is idle."""
         kubeconfig = kubeconfig or self.server.cluster.kubeconfig
-        with Remote(self.pythons[name], _MODULES[name], self._environment(name)) as remote:
+        python = self.pythons[name] if name in _MODULES else peers.common()
+        with Remote(python, module or _MODULES[name], self._environment(name)) as remote:
             remote.call("connect", kubeconfig=str(kubeconfig), kind=kind)
             yield remote
 

@@ -11,7 +11,7 @@ from benchmarks.progress import say
 from informer.testing._control_plane import installer
 
 _HOME = Path(__file__).parent / ".peers"
-_COMMON = ["kubernetes==37.*", "kopf==1.45.*", "matplotlib"]
+_COMMON = ["kubernetes==37.*", "kopf==1.45.*", "lightkube", "kubernetes_asyncio", "matplotlib"]
 _CLOUDCOIL = ["cloudcoil[kubernetes]==0.8.*"]
 
 
@@ -34,7 +34,7 @@ def _install(prefix: Path, requirements: list[str], make_python: list[str]) -> P
 
 
 def common() -> Path:
-    """The library's own version of Python, with the official client, kopf and matplotlib."""
+    """The library's own version of Python, with the other peers and matplotlib."""
     prefix = _HOME / f"python{sys.version_info.major}.{sys.version_info.minor}"
     return _install(prefix, _COMMON, [sys.executable, "-m", "venv", str(prefix)])
 

@@ -9,8 +9,9 @@ import msgspec
 
 OURS, CLIENT_GO, OFFICIAL = "kube-informer", "client-go", "official"
 CLOUDCOIL, KOPF, FLOOR = "cloudcoil", "kopf", "floor"
+LIGHTKUBE, KUBERNETES_ASYNCIO = "lightkube", "kubernetes_asyncio"
 RELEASED = "d234a3f"  # The commit of the last release.
-CONTENDERS = (OURS, RELEASED, CLIENT_GO, OFFICIAL, CLOUDCOIL, KOPF, FLOOR)
+CONTENDERS = (OURS, RELEASED, CLIENT_GO, OFFICIAL, CLOUDCOIL, KOPF, LIGHTKUBE, KUBERNETES_ASYNCIO, FLOOR)
 KIB, MIB = 1 << 10, 1 << 20
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from benchmarks.results import CLIENT_GO, OFFICIAL, Results
+from benchmarks.results import CLIENT_GO, KUBERNETES_ASYNCIO, LIGHTKUBE, OFFICIAL, Results
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,9 @@ def verdicts(results: Results) -> Iterator[Verdict]:
 
     def to_peer(part: str, key: str, peer: str) -> Callable[[], float]:
         return lambda: median(part, key) / median(part, key, peer)
+
+    def to_async_peers(key: str) -> Callable[[], float]:
+        return lambda: max(to_peer("writes", key, peer)() for peer in (LIGHTKUBE, KUBERNETES_ASYNCIO))
 
     def to_row(part: str, key: str, other: str) -> Callable[[], float]:
         return lambda: median(part, key) / median(part, other)
@@ -51,6 +54,12 @@ def verdicts(results: Results) -> Iterator[Verdict]:
         ("Ten times the namespaces: growth in CPU for each", 1.3, growth("namespaces", "cpu")),
         ("Ten times the namespaces: growth in memory for each", 1.3, growth("namespaces", "memory")),
         ("Ten times the namespaces: growth in a catch-up for each", 1.3, growth("namespaces", "catch-up")),
+        ("Namespaces by label ÷ the same as a list", 1.3, to_row("namespaces", "by label", "cpu many")),
+        ("A page ÷ sorting all objects", 0.2, to_row("namespaces", "page", "sort")),
+        ("Held async writes ÷ the faster peer's", 1, to_async_peers("held")),
+        ("CPU for an async write ÷ the thriftier peer's", 1, to_async_peers("cpu")),
+        ("An event beside many waiters ÷ beside none", 1.2, to_row("waiters", "many", "none")),
+        ("Threads for many async reconciles", 9, alone("waiters", "threads")),
         ("Clean handover, ms", 100, alone("handover", "handover")),
         ("Idle CPU of the informer set, % of a core", 2, alone("crds", "idle")),
         ("A fresh FakeCluster, ms", 50, alone("startup", "fake")),

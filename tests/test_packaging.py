@@ -19,7 +19,7 @@ SETUP.read(ROOT / "setup.cfg")
 # Where a module's name is not its distribution's, and it may not be installed.
 DISTRIBUTIONS = {"rattler": "py-rattler", "prometheus_client": "prometheus-client"}
 # `make fuzz` and `make bench` install these apart, on first use.
-INSTALLED_APART = {"atheris", "cloudcoil", "kopf", "matplotlib"}
+INSTALLED_APART = {"atheris", "cloudcoil", "kopf", "lightkube", "matplotlib"}
 
 
 def sources(folder):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from benchmarks.lab import Lab
-from benchmarks.parts import cache, crds, namespaces, scale, startup, sync, transfer, watch
+from benchmarks.parts import cache, crds, namespaces, scale, services, startup, sync, transfer, watch
 from benchmarks.results import Table
 
 PARTS: dict[str, Callable[[Lab], Table]] = {
@@ -12,6 +12,8 @@ PARTS: dict[str, Callable[[Lab], Table]] = {
     "custom": sync.custom,
     "watch": watch.events,
     "handlers": watch.handlers,
+    "writes": services.writes,
+    "waiters": services.waiters,
     "scan": cache.scan,
     "replay": cache.replay,
     "scale": scale.scale,

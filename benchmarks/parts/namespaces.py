@@ -9,8 +9,11 @@ from http.client import HTTPConnection
 
 from benchmarks.lab import Lab
 from benchmarks.progress import say
-from benchmarks.results import KIB, Table
+from benchmarks.results import KIB, OURS, Table
 from informer.testing import FakeCluster
+
+_TENANTS = "kubernetes.io/metadata.name notin (default, kube-node-lease, kube-public, kube-system)"
+_PAGES = {"page": "a page of 100", "first": "the first page ever asked for", "sort": "sorting them all"}
 
 
 def _fill(cluster: FakeCluster, namespaces: list[str], each: int) -> None:
@@ -60,4 +63,12 @@ def many(lab: Lab) -> Table:
                         ),
                     ):
                         table.add(f"{row} {key}", f"{count} namespaces: {label}", figure / count, name)
+            with lab.start(OURS, "configmaps", cluster.kubeconfig, module="service") as service:
+                with service.meter.measuring() as by_label:
+                    service.call("sync_by_label", count=len(names) * each, selector=_TENANTS)
+                label = f"{len(names)} namespaces by label: CPU of the sync for each, ms"
+                table.add("by label", label, by_label.cpu * 1e3 / len(names))
+                found = service.call("page")
+            for row, what in _PAGES.items():
+                table.add(row, f"Of {len(names) * each:,} objects, {what}, ms", found[row] * 1e3)
     return table

@@ -25,7 +25,7 @@ def _write(lab: Lab) -> list[float]:
     return sent
 
 
-def _round(lab: Lab, meter: Meter, remote: Remote | None, *, backlog: bool) -> tuple[float, list[float]]:
+def one_round(lab: Lab, meter: Meter, remote: Remote | None, *, backlog: bool) -> tuple[float, list[float]]:
     """The CPU for each event in µs, and each one's delay in ms. client-go has no `remote` to ask."""
     if remote:
         remote.call("expect", count=lab.sizes.events)
@@ -42,8 +42,8 @@ def _round(lab: Lab, meter: Meter, remote: Remote | None, *, backlog: bool) -> t
 
 
 def _measure(lab: Lab, table: Table, name: str, meter: Meter, remote: Remote | None) -> None:
-    single, delays = _round(lab, meter, remote, backlog=False)
-    burst, _ = _round(lab, meter, remote, backlog=True)
+    single, delays = one_round(lab, meter, remote, backlog=False)
+    burst, _ = one_round(lab, meter, remote, backlog=True)
     table.add("single", "CPU for each event, one at a time, µs", single, name)
     table.add("burst", "CPU for each event, in a burst, µs", burst, name)
     if delays:
@@ -74,7 +74,7 @@ def handlers(lab: Lab) -> Table:
         for number, name in itertools.product((1, 10, 100), lab.own()):
             with lab.start(name) as remote:
                 remote.sync(len(lab.server.few_pods), namespace=NAMESPACES[0], handlers=number)
-                cpu, delays = _round(lab, remote.meter, remote, backlog=False)
+                cpu, delays = one_round(lab, remote.meter, remote, backlog=False)
             table.add(f"cpu {number}", f"With {number}: CPU for each event, µs", cpu, name)
             label = f"With {number}: write to the last handler, median, ms"
             table.add(f"delay {number}", label, statistics.median(delays), name)
