@@ -123,7 +123,7 @@ class Expectations:
     def _look_at_parked(self, namespace: str, requeue: Callable[[str], None]) -> float:
         settled = self._is_settled(namespace)
         with self._lock:
-            keys, warn_at = self._parked.pop(namespace)
+            keys, warn_at = self._parked.pop(namespace) if settled else self._parked[namespace]
             overdue = clock.now() >= warn_at
             if not settled:
                 self._parked[namespace] = keys, math.inf if overdue else warn_at

@@ -15,7 +15,7 @@ from typing import Any
 from informer._controller.fights import Fights
 from informer._controller.key_queue import KeyQueue, Lane
 from informer._controller.outcomes import Outcome
-from informer._controller.work import Work
+from informer._controller.work import Work, current_work
 from informer._model.delta import DELETED, Cause, Delta
 from informer._model.object import Object
 from informer._model.write import Write, echo_mark
@@ -25,6 +25,8 @@ from informer._runtime import clock, fork
 _MOST_DURING_A_RECONCILE = 1000
 _MOST_OF_A_FAILING_KEY = 64
 _MOST_OF_THE_REST = 4096
+# Writes through another library cannot be recognised, so a key that keeps failing always gets some rest.
+_MANY_FAILURES, _LEAST_BACKOFF = 10, 1.0
 
 
 class Triggers:
@@ -36,6 +38,7 @@ class Triggers:
         # For each key that is being reconciled: the arguments for _judge.
         self._arrived: dict[str, list[tuple[Delta, bool, float]]] = {}
         self._failing: dict[str, dict[Hashable, Write]] = {}  # the latest writes of each key that failed
+        self._not_before: dict[str, float] = {}  # for those of _failing that fail again and again
         self._terminal: set[str] = set()  # those of _failing for which no retry is coming
         self._succeeded: OrderedDict[int, None] = OrderedDict()  # hashes, so that no body is kept
 
@@ -49,7 +52,9 @@ class Triggers:
                 self._judge(key, delta, is_own, clock.now())
 
     def on_enqueue(self, key: str) -> None:
-        self._queue.add_at(key, Lane.FRESH, clock.after(self._debounce))
+        work = current_work.get()
+        is_requeue = work is not None and work.key == key
+        self._queue.add_at(key, Lane.AGAIN if is_requeue else Lane.FRESH, clock.after(self._debounce))
 
     def begin(self, key: str) -> None:
         with self._lock:
@@ -57,10 +62,14 @@ class Triggers:
 
     def end(self, work: Work, outcome: Outcome) -> None:
         key = work.key
-        own = {each.mark: each for each in (*work.writes, *work.any_writes)}
+        # Reversed, so that a write wins over a later one that changed nothing and got the same reply.
+        own = {each.mark: each for each in reversed((*work.any_writes, *work.writes))}
         with self._lock:
             earlier = self._failing.pop(key, None) or {}
             self._terminal.discard(key)
+            self._not_before.pop(key, None)
+            if outcome is Outcome.ERROR and self._queue.failures(key) >= _MANY_FAILURES:
+                self._not_before[key] = clock.after(_LEAST_BACKOFF)
             if own:
                 self._fights.wrote(key, own.values())
             # A terminal key with no object may never come again, so it is kept only if echoes are due.
@@ -84,7 +93,9 @@ class Triggers:
         else:
             held_until = self._fights.hold_until(key, delta, is_own=is_own)
             if (lane := self._lane_for(key, delta)) is not None:
-                self._queue.add_at(key, lane, max(arrived_at + self._debounce, held_until))
+                self._queue.add_at(
+                    key, lane, max(arrived_at + self._debounce, held_until, self._not_before.get(key, 0))
+                )
 
     def _lane_for(self, key: str, delta: Delta) -> Lane | None:
         """None for an echo that comes to a key which has failed."""

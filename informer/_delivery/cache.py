@@ -86,7 +86,7 @@ class SharedCache(Generic[S]):
         if not feeders:
             return
         self._arrange({**self.feeders, **feeders}, self.skipped)
-        if self.stopped:  # too early to have stopped these
+        if self.stopped:  # by a stop that came before these were listed here
             for feeder in feeders.values():
                 feeder.begin_stop()
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from cachetools import TTLCache
 
 from informer._delivery.cache import AnyCache
-from informer._model.delta import ADDED, DELETED, Delta
+from informer._model.delta import ADDED, DELETED, Cause, Delta
 from informer._model.object import Object, group_kind
 from informer._runtime import clock
 from informer._runtime.waiting import Notifier
@@ -80,7 +80,7 @@ class Waiters:
     def put(self, deltas: list[Delta]) -> None:
         by_key = self._by_key
         for delta in deltas:
-            if delta.type is DELETED and group_kind(delta.object) != ("", "Secret"):
+            if delta.type is DELETED and _is_worth_keeping(delta):
                 self._last_states[delta.object.uid] = delta
                 self._must_expire = True
             if by_key and (waiters := by_key.get(delta.object.key)):
@@ -113,6 +113,11 @@ class Waiters:
         if self._cache.stopped:
             self._cache.store.between_changes(gather)
             self.wake()
+
+
+def _is_worth_keeping(delete: Delta) -> bool:
+    """Not an object that only left with its namespace, and may return with it."""
+    return delete.cause is not Cause.FILTER and group_kind(delete.object) != ("", "Secret")
 
 
 def _now() -> float:

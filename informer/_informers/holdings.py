@@ -1,12 +1,11 @@
 """Holdings: what stands behind an InformerFactory, the informers and sets that it has handed out.
 
-_lock guards _sets and _own_holds.
+_lock guards _sets, _own_holds and _inherited.
 """
 
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,13 +37,15 @@ class Holdings:
         self.pool = InformerPool(settings)
         self._settings = settings
         self._cancel = Cancellation()
-        self.after_fork()
+        self._lock = fork.lock()
+        self._inherited: list[AnyCache] = []  # in a forked child, until it asks for caches of its own
+        self._sets: list[AnyCache] = []
+        self._own_holds: Counter[Informer] = Counter()  # those of callers, as against those of sets
         fork.tell(self)
 
     def after_fork(self) -> None:
-        self._lock = threading.Lock()
-        self._sets: list[AnyCache] = []
-        self._own_holds: Counter[Informer] = Counter()  # those of callers, as against those of sets
+        self._inherited += [*map(inner, self._own_holds), *self._sets]
+        self._sets, self._own_holds = [], Counter()
 
     def __repr__(self) -> str:
         return f"<InformerFactory {self._settings.client.transport.host}>"
@@ -73,6 +74,7 @@ class Holdings:
         informer = self.pool.acquire(spelling, found, spec)
         with self._lock:
             self._own_holds[informer] += 1
+            self._inherited = []
         return informer
 
     async def informer_async(
@@ -97,6 +99,7 @@ class Holdings:
             self.pool.check_open()
             cache = ManyKinds(self.pool, choice, spec).cache
             self._sets = [each for each in self._sets if each.error or each.is_running()] + [cache]
+            self._inherited = []
         return cache
 
     def remove(self, informer: Informer) -> None:
@@ -112,7 +115,7 @@ class Holdings:
     def caches(self) -> list[AnyCache]:
         """What callers hold, and have not stopped. A set answers for its own members."""
         with self._lock:
-            caches: list[AnyCache] = [*map(inner, self._own_holds), *self._sets]
+            caches: list[AnyCache] = [*map(inner, self._own_holds), *self._sets, *self._inherited]
         return [cache for cache in caches if not cache.stopped or cache.error]
 
     def first_syncs(self, timeout: Timeout) -> list[tuple[AnyCache, Demand]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 
 from informer._delivery.cache import SharedCache
@@ -16,9 +16,10 @@ from informer._model.body import Body, as_object
 from informer._model.names import check_namespace, object_key
 from informer._model.object import Object
 from informer._model.selectors import Selector
+from informer._runtime import clock
 from informer._runtime.waiting import Demand, Timeout
 from informer._store.key_order import KeyOrder
-from informer._watch.awaited import AwaitedWrite, at_once
+from informer._watch.awaited import AwaitedWrite, Purpose
 
 
 class Lookups:
@@ -75,9 +76,19 @@ class Lookups:
     @contextmanager
     def delete(self, deleted: Body, timeout: Timeout) -> Iterator[Demand]:
         obj, key = self._own(deleted)
-        is_gone = self._shows(obj, key, gone=True)
-        with self._waiters.waiter(key) as waiter:
+        is_shown = self._shows(obj, key, gone=True)
+        with self._waiters.waiter(key) as waiter, ExitStack() as listening:
             waiter.news.add(waiter.states.clear)  # only the latest state matters
+            listens_to_all = False
+
+            def is_gone() -> bool:
+                nonlocal listens_to_all
+                cached = self._cache.store.get(key)
+                if not listens_to_all and (cached is None or cached.uid != obj.uid):
+                    listens_to_all = True  # all that is left to wait for is the cache's version
+                    listening.enter_context(self._cache.changes.listening(waiter.news.notify))
+                return is_shown()
+
             yield self._cache.demand(
                 is_gone, timeout, f"lose {key}", [waiter.news, self._cache.state_changes]
             )
@@ -127,11 +138,13 @@ class Lookups:
             )
 
     def _shows(self, obj: Object, key: str, *, gone: bool = False) -> Callable[[], bool]:
-        kind = self._scope.kind
-        # An optional informer may not have heard yet of a kind that the caller has just written to.
-        mapper = None if kind.resource else self._scope.settings.client.discovery.cached()
-        resource = kind.resource if mapper is None else mapper.find(kind.spelling)
-        if resource is None:
-            return at_once
-        write = AwaitedWrite(resource, obj, gone=gone, key=key)
-        return lambda: self._cache.has_seen(write)
+        kind, asked_at, write = self._scope.kind, clock.now(), None
+
+        def is_shown() -> bool:
+            nonlocal write
+            if kind.resource is None:  # an optional informer has not heard of it yet
+                return self._scope.is_still_absent(asked_at)
+            write = write or AwaitedWrite(kind.resource, obj, gone=gone, key=key, purpose=Purpose.WAIT)
+            return self._cache.has_seen(write)
+
+        return is_shown

@@ -150,7 +150,7 @@ class ManyKinds:
                 scope.reconnect()
 
     def _has_left(self, name: str, member: Member, mapper: RESTMapper) -> bool:
-        """For a member that discovery and the CRDs no longer speak for."""
+        """Whether to drop a member that is no longer wanted, going by discovery and the CRDs."""
         if member.is_absent():
             return True
         crd, versions = self.monitor.crds.store.get(name), mapper.versions_of(member.resource)

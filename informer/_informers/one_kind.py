@@ -96,6 +96,13 @@ class OneKind:
         feeders = self.cache.feeders.values()
         return bool(feeders) and all(each.is_absent() for each in feeders)
 
+    def is_still_absent(self, since: float) -> bool:
+        """Whether discovery that was read after `since` lacks the kind. If need be, it asks for that."""
+        if self._waiter is None or self.kind.missing_at > since:
+            return True
+        self._waiter.look(since)
+        return False
+
     def selects(self, obj: Object) -> bool:
         return self.spec.selection.includes(obj)
 
@@ -110,7 +117,7 @@ class OneKind:
         if self._waiter is None:
             stop.sleep(_BUILT_IN_KIND_RETRY)
         else:
-            self._waiter.wait_for(self.kind, since, stop, self.cache.changes.notify)
+            self._waiter.wait_for(self.kind, since, stop, self.cache.state_changes.notify)
 
     # What the cache asks of its Scope
 
@@ -140,19 +147,11 @@ class OneKind:
         return self.known
 
     def catch_up(self, request: CatchUpRequest) -> Ticket:
-        waiter = self._waiter
-        if request.resource is None or waiter is None:
+        if request.resource is None:
             return at_once
         feeder = self.cache.feeders.get(self.place_of(request.resource, request.namespace))
-
-        def is_not_about_to_return() -> bool:
-            # Somebody has just written to the kind, so an informer that takes it for absent must look again.
-            if feeder is None or not feeder.is_absent() or self.kind.missing_at > request.at:
-                return True
-            waiter.look(request.at)
-            return False
-
-        return is_not_about_to_return
+        # Somebody has just written to the kind, so an informer that takes it for absent must look again.
+        return lambda: feeder is None or not feeder.is_absent() or self.is_still_absent(request.at)
 
     def has_seen(self, write: AwaitedWrite) -> bool:
         return True

@@ -24,7 +24,7 @@ from informer._runtime.log import log
 from informer._runtime.shared import WhileHeld
 from informer._runtime.threads import OwnThread
 from informer._store.indexer import Change
-from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Ticket
+from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Purpose, Ticket
 from informer._watch.options import CacheSpec, Settings
 from informer._watch.served_kind import ServedKind
 from informer._watch.status import ReflectorStatus, State
@@ -125,6 +125,7 @@ class SelectedNamespaces(OneKind):
     def _skip_the_unreadable(self) -> float:
         """Returns when time alone may make another one unreadable."""
         server_is_up = self._source.status().state is State.WATCHING
+        any_has_answered = any(each.is_listed() for each in self.cache.feeders.values())
         skipped, due, now = {}, math.inf, clock.now()
         for status in self.cache.statuses():
             if status.namespace is None:
@@ -139,7 +140,9 @@ class SelectedNamespaces(OneKind):
             elif status.state is State.STARTING and not status.received and server_is_up:
                 if now < tenant.joined_at + _SILENCE:
                     due = min(due, tenant.joined_at + _SILENCE)
-                elif self.namespaces():  # if none has answered, the fault is the server's
+                elif not any_has_answered:  # so the fault is the server's, until one does
+                    due = min(due, now + _PATIENCE)
+                else:
                     skipped[status.namespace] = f"the server has not answered the list within {_SILENCE:g} s"
                     if status.namespace not in self.cache.skipped:
                         log.warning(
@@ -153,8 +156,8 @@ class SelectedNamespaces(OneKind):
     def _warn_if_blind(self) -> None:
         """The cache of namespaces logs nothing itself."""
         (status,) = self._source.statuses()
-        refused = status.error if isinstance(status.error, ApiError) and status.failures > 1 else None
-        if refused is not None and self._warned_of != status.failing_since:
+        lasting = status.failures > (1 if isinstance(status.error, ApiError) else 4)
+        if status.error is not None and lasting and self._warned_of != status.failing_since:
             self._warned_of = status.failing_since
             log.warning(
                 "the namespaces cannot be followed; retrying", resource=self.name, error=status.explain()
@@ -177,7 +180,9 @@ class SelectedNamespaces(OneKind):
             if request.namespace in self.cache.feeders:
                 return kind_is_known()
             # Somebody has just written there, so a namespace that we do not know is news on its way.
-            known = not self.has_lost(request.namespace) or self._source.catch_up(of_namespaces)()
+            # It may also have been labelled just now, but a reconcile's writes are too many to check that.
+            trusted = request.purpose is Purpose.FAILED_WRITE and not self.has_lost(request.namespace)
+            known = trusted or self._source.catch_up(of_namespaces)()
             return known and not self._matches(self._source.store.get(request.namespace))
 
         return has_joined_if_it_should
@@ -195,7 +200,9 @@ class SelectedNamespaces(OneKind):
         (status,) = self._source.statuses()
         if self._loop.error is not None:
             return [status._replace(state=State.RETRYING, error=self._loop.error)]
-        return [status] if status.state is not State.WATCHING or not self.cache.feeders else []
+        return (
+            [status] if status.state is not State.WATCHING or status.error or not self.cache.feeders else []
+        )
 
     def begin_stop(self) -> None:
         self._loop.end()

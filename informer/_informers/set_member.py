@@ -104,7 +104,7 @@ class Member:
         """Whether it was forbidden, or else failed both before and after the server answered discovery."""
         error, since = status.error, status.failing_since
         if error is None or isinstance(error, Forbidden):
-            # Without its namespaces a set knows nothing, and must not pass for one of no kinds.
+            # If the namespaces are forbidden, to skip every kind would look like a set with no objects.
             return error is not None and status.kind == self.source.scope.name
         witnessed = self._witnessed.get(status.namespace)
         if witnessed is not None and witnessed[0] == since:

@@ -89,7 +89,7 @@ class UntilObject(Until):
             )
 
     def passes(self) -> bool:
-        # Asked before the states are read, so that it cannot speak of one that is still to be read.
+        # Asked first: otherwise the object could arrive after the states were read, and pass for gone.
         must_be_there = self.result is None and self._is_cached_if_it_exists()
         while self._waiter.states:
             delta = self._waiter.states.popleft()

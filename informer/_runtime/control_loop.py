@@ -12,7 +12,7 @@ from informer._runtime.retry import Backoff
 from informer._runtime.threads import OwnThread
 from informer._runtime.waiting import Bell
 
-# When news never stops, turns take at most a fifth of the time, which leaves the rest to the real work.
+# A short rest after each turn gathers news, so that turns do not crowd out the real work.
 _REST_FOR_EACH_SECOND = 4.0
 _LONGEST_REST = 0.1
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import traceback
-from collections import deque
 
 from informer._model.errors import InformerError, NotFound
 from informer._runtime import clock
@@ -11,8 +10,20 @@ from informer._runtime.log import log
 from informer._runtime.retry import Backoff, is_passing
 
 _LASTING_AFTER = 3
-# A server that keeps coming and going gets no more warnings than so many in so many seconds.
 _MOST_WARNINGS, _WITHIN = 3, 120.0
+
+
+class WarningRation:
+    """A trouble that keeps ending and beginning again must not fill the log."""
+
+    _given_at: tuple[float, ...] = ()
+
+    def take(self) -> bool:
+        now = clock.now()
+        if len(self._given_at) == _MOST_WARNINGS and now - self._given_at[0] < _WITHIN:
+            return False
+        self._given_at = (*self._given_at[1 - _MOST_WARNINGS :], now)
+        return True
 
 
 def drop_locals(error: BaseException | None) -> None:
@@ -35,7 +46,7 @@ class Faults:
         self._quiet = quiet
         self._outcome = outcome
         self._logged: set[object] = set()
-        self._outages_logged_at: deque[float] = deque(maxlen=_MOST_WARNINGS)
+        self._outages = WarningRation()
 
     def failed(self, error: Exception, **fields: object) -> float:
         """Note a failure, and return how long to wait."""
@@ -44,20 +55,15 @@ class Faults:
         self.count += 1
         may_pass = is_passing(error) or isinstance(error, NotFound)
         fault = "outage" if may_pass else (type(error), getattr(error, "status", None))
-        if fault not in self._logged and (not may_pass or self._is_outage_news()):
+        if fault not in self._logged and (
+            not may_pass or (self.count >= _LASTING_AFTER and self._outages.take())
+        ):
             self._logged.add(fault)
             if not isinstance(error, InformerError):
                 log.error(f"unexpected error in {self._activity}; {self._outcome}", exc_info=error, **fields)
             elif not self._quiet:
                 log.warning(f"{self._activity} fails; {self._outcome}", error=str(error), **fields)
         return self._backoff.next()
-
-    def _is_outage_news(self) -> bool:
-        earlier, now = self._outages_logged_at, clock.now()
-        if self.count < _LASTING_AFTER or (len(earlier) == _MOST_WARNINGS and now - earlier[0] < _WITHIN):
-            return False
-        earlier.append(now)
-        return True
 
     def recovered(self, **fields: object) -> None:
         if self._logged and not self._quiet:

@@ -24,16 +24,17 @@ class Backoff:
     """The delays of a loop that never gives up."""
 
     def __init__(self, first: float = 0.25, longest: float = 30.0) -> None:
-        self._wait = _jittered(first, longest)
-        self._state = tenacity.RetryCallState(tenacity.Retrying(), None, (), {})
+        self._bounds = first, longest
+        self._state: tenacity.RetryCallState | None = None  # made at need, as most loops never fail
 
     def next(self) -> float:
-        delay = self._wait(self._state)
-        self._state.prepare_for_next_attempt()
+        state = self._state = self._state or tenacity.RetryCallState(tenacity.Retrying(), None, (), {})
+        delay = _jittered(*self._bounds)(state)
+        state.prepare_for_next_attempt()
         return delay
 
     def reset(self) -> None:
-        self._state.attempt_number = 1
+        self._state = None
 
 
 def retry_after(error: BaseException | None) -> float:

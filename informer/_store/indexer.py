@@ -10,8 +10,7 @@ It is taken before _lock, and an informer's is taken before that of a set which 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Protocol, TypeAlias
 
 from informer._model.delta import ADDED, DELETED, MODIFIED, Cause, Delta
@@ -38,6 +37,7 @@ class Indexer:
         self._lock = fork.held_across()
         self.write_lock = threading.RLock()
         self._objects: dict[Hashable, Object] = {}
+        self.objects: Mapping[Hashable, Object] = self._objects  # for whoever holds the write lock
         self._indexes: dict[str, Index] = {}
         self._sinks: tuple[Sink, ...] = ()
         self._followers: tuple[Follower, ...] = ()
@@ -102,12 +102,6 @@ class Indexer:
         with self.write_lock:
             self._indexes = {other: index for other, index in self._indexes.items() if other != name}
 
-    @contextmanager
-    def held_still(self) -> Iterator[Mapping[Hashable, Object]]:
-        """All objects, which no writer changes within the block. Readers go on."""
-        with self.write_lock:
-            yield self._objects
-
     def apply(self, changes: list[Change], cause: Cause) -> None:
         """Make these changes in one step, and tell of those that are real."""
         with self.write_lock:
@@ -115,10 +109,8 @@ class Indexer:
         for sink in sinks:
             sink.wake()
 
-    def write(
-        self, changes: list[Change], cause: Cause, copy: dict[Hashable, Object] | None = None
-    ) -> tuple[Sink, ...]:
-        """`apply` for a caller who holds the write lock, and then wakes the sinks. `copy` is changed too."""
+    def write(self, changes: list[Change], cause: Cause) -> tuple[Sink, ...]:
+        """`apply` for a caller who holds the write lock, and afterwards wakes the sinks."""
         deltas, final = self._compare(changes, cause)
         if not deltas:
             return ()
@@ -126,16 +118,19 @@ class Indexer:
         self._indexing = True
         places = [[index.place(obj) for obj in final.values()] for index in indexes]
         self._indexing = False
+        objects = self._objects
         with self._lock:
-            _update(self._objects, final)
+            for key, obj in final.items():
+                if obj is None:
+                    objects.pop(key, None)
+                else:
+                    objects[key] = obj
             for index, placed in zip(indexes, places, strict=True):
                 for (key, obj), buckets in zip(final.items(), placed, strict=True):
                     index.move(key, obj, buckets)
             sinks = self._sinks if self._synced else ()
             for sink in sinks:
                 sink.put(deltas)
-        if copy is not None:
-            _update(copy, final)
         for index in indexes:
             index.prune()
         for follower in self._followers:
@@ -197,11 +192,3 @@ class Indexer:
         with self.write_lock:
             self._followers = tuple(each for each in self._followers if each != follower)
             follower([(obj, True) for obj in self._objects.values()], Cause.FILTER)
-
-
-def _update(objects: dict[Hashable, Object], final: dict[Hashable, Object | None]) -> None:
-    for key, obj in final.items():
-        if obj is None:
-            objects.pop(key, None)
-        else:
-            objects[key] = obj

@@ -1,6 +1,6 @@
 """Partition: one reflector's share of an Indexer, so that its work costs only what it holds.
 
-The indexer's write lock guards _objects and changes to `version`.
+The indexer's write lock guards _keys and changes to `version`.
 """
 
 from __future__ import annotations
@@ -15,25 +15,39 @@ from informer._store.indexer import Change, Indexer
 
 class Partition:
     def __init__(self, indexer: Indexer, *, whole: bool) -> None:
-        """With `whole`, nobody else ever writes to the indexer, and this needs no table of its own."""
+        """With `whole`, nobody else ever writes to the indexer, so all its keys are this partition's."""
         # The store shows every write up to this resourceVersion. None before a list, "" if lists have none.
         self.version: str | None = None
         self.get = indexer.get
         self._indexer = indexer
-        self._objects: dict[Hashable, Object] | None = None if whole else {}
+        # A list takes a fifth of a set's memory. Keys that have gone are weeded out once it has doubled.
+        self._keys: list[Hashable] | None = None if whole else []
+        self._weed_at = 0
         self._retired = False
 
     @contextmanager
     def held_still(self) -> Iterator[Mapping[Hashable, Object]]:
         """Its objects by key. They and `version` do not change within the block, which must be brief."""
-        with self._indexer.held_still() as everything:
-            yield everything if self._objects is None else self._objects
+        with self._indexer.write_lock:
+            yield self._own()
+
+    def _own(self) -> Mapping[Hashable, Object]:
+        everything = self._indexer.objects
+        if self._keys is None:
+            return everything
+        own = {key: obj for key in self._keys if (obj := everything.get(key)) is not None}
+        self._keys, self._weed_at = list(own), 2 * len(own) + 16
+        return own
 
     def apply(self, changes: list[Change], cause: Cause, version: str | None) -> None:
         with self._indexer.write_lock:
             if self._retired:
                 return
-            sinks = self._indexer.write(changes, cause, self._objects)
+            if self._keys is not None:
+                if len(self._keys) > self._weed_at:
+                    self._own()
+                self._keys += [key for obj, _ in changes if (key := obj.key) not in self._indexer.objects]
+            sinks = self._indexer.write(changes, cause)
             self.version = version
         for sink in sinks:
             sink.wake()

@@ -27,7 +27,7 @@ def at_once() -> bool:
 
 
 class Purpose(IntEnum):
-    FAILED_WRITE = 0  # these can come without end, so their reads are rationed
+    FAILED_WRITE = 0  # or any other of a reconcile's. These can come without end, so reads are rationed
     WAIT = 1
     NEW_LEADER = 2
 
@@ -45,7 +45,13 @@ class CatchUpRequest:
 
 class AwaitedWrite:
     def __init__(
-        self, resource: Resource, obj: Object, *, gone: bool = False, key: str | None = None
+        self,
+        resource: Resource,
+        obj: Object,
+        *,
+        gone: bool = False,
+        key: str | None = None,
+        purpose: Purpose = Purpose.FAILED_WRITE,
     ) -> None:
         """`key` is for a body that lacks its namespace."""
         self.resource = resource
@@ -53,9 +59,7 @@ class AwaitedWrite:
         self.key = key
         self.gone = gone or ends_deletion(obj)  # the reply to that write has the old resourceVersion
         # For a cache that has to ask the server whether the kind or the namespace belongs in it.
-        self.request = CatchUpRequest(
-            Purpose.FAILED_WRITE, resource, (key or obj.key).rpartition("/")[0] or None
-        )
+        self.request = CatchUpRequest(purpose, resource, (key or obj.key).rpartition("/")[0] or None)
         self._selected: dict[Selection, bool] = {}
 
     def is_shown(self, version: str | None, cached: Object | None, selection: Selection) -> bool:
@@ -66,7 +70,7 @@ class AwaitedWrite:
             return not self.gone and (
                 passed or is_at_least(cached.resource_version, written.resource_version)
             )
-        # It is absent: removed already, or its add is still to come. Without ordered versions, who can tell?
+        # It is absent: removed already, or its add is still to come. If versions cannot tell, assume removed.
         if passed or not written.resource_version.isdecimal() or (self.gone and version == ""):
             return True
         if selection not in self._selected:

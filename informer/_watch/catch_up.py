@@ -72,6 +72,7 @@ class CatchUp:
         self._matched = 0  # the number of the latest read that the store has matched
         self._list_is_due = True  # the reflector's own list will serve, or there is nothing to read
         self._reading = False
+        self._touched: set[Hashable] = set()  # during a read, by a watch whose versions prove nothing
         self._open: _OpenGap | None = None
         self._retry_at = self._ration_at = 0.0
         self._version_at_win: str | None = None
@@ -100,9 +101,11 @@ class CatchUp:
 
     def watched(self, changes: list[Change], version: str) -> bool:
         """The watch has brought these. True if that ends a catch-up."""
-        if self._open is None:
+        if self._open is None and (version or not self._reading):
             return False
         with self._lock:
+            if self._reading and not version:
+                self._touched.update(obj.key for obj, _ in changes)
             if (current := self._open) is None:
                 return False
             current.gap.narrow(changes, version)
@@ -192,6 +195,7 @@ class CatchUp:
             gap = Gap(listed, listed_at, cached, version)
             restored = gap.contradicts or is_before(listed_at, version_before)
             with self._lock:
+                gap.forgive(self._touched, cached)
                 if self._asked[Purpose.NEW_LEADER] > self._matched and is_before(version, listed_at):
                     self._version_at_win = version
                     self._timers.set(self._renew_if_silent, clock.after(_SILENCE_AFTER_A_WIN))
@@ -220,6 +224,7 @@ class CatchUp:
                 self._watcher.reconnect()
         with self._lock:
             self._reading, self.error = False, error if self._is_needed() else None
+            self._touched.clear()
             self._retry_at = now + delay
             self._ration_at = max(began + _RATION, now + _REST_FOR_EACH_SECOND * (now - began))
             self._plan()

@@ -6,7 +6,7 @@ which were already running still see every step.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 from informer._model.names import is_at_least, is_before
 from informer._model.object import Object
@@ -36,6 +36,13 @@ class Gap:
 
     def _has_passed(self, version: str) -> bool:
         return bool(self.listed_at) and is_at_least(version, self.listed_at)
+
+    def forgive(self, keys: Iterable[Hashable], cached: Mapping[Hashable, Object]) -> None:
+        """These changed while the list was read, so the store may be ahead of it rather than behind."""
+        for key in keys:
+            obj, wanted = cached.get(key), self._wanted.get(key)
+            if obj is None or wanted is None or not is_before(obj.resource_version, wanted):
+                self._open.discard(key)
 
     def narrow(self, changes: list[Change], version: str) -> None:
         """Take in the events that have brought the store to `version`."""

@@ -7,7 +7,7 @@ only read its fields, or set a flag and then cancel _interrupt.
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from informer._client.lister_watcher import Event, ListerWatcher, Pager
@@ -33,6 +33,7 @@ from informer._watch.assignment import Assignment
 from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Purpose, Ticket
 from informer._watch.catch_up import CatchUp
 from informer._watch.machine import Doubt, Failed, Happened, Outcome, Phase, ReflectorState, WatchEnded, step
+from informer._watch.pace import Pace
 from informer._watch.restore import went_back
 from informer._watch.served_kind import Verdict
 from informer._watch.status import ReflectorStatus, State
@@ -42,6 +43,8 @@ _BRIEF_BREAK = 3.0
 _DOUBTFUL_WATCH = 5
 # A starting API server refuses everyone for a moment, and its discovery is not yet whole.
 _LASTING_REFUSAL = 5.0
+# Events that are slow to read, as with a slow transform, reach the store this often and not only as a batch.
+_COMMIT_EVERY = 0.1
 _IS_GONE = {"ADDED": False, "MODIFIED": False, "DELETED": True}
 
 
@@ -65,6 +68,7 @@ class Reflector:
         self._faults = Faults("the informer's list or watch", Backoff(), quiet=assignment.quiet)
         self._watchdog = Watchdog(assignment.timers, "a transform or index function", **self.log_fields())
         self._catch_up = CatchUp(self, partition, assignment)
+        self._pace = Pace(self.log_fields)
         self._pager = Pager(assignment.settings.page_size)
         self._reader: ObjectReader | None = None
         self._stop, self._interrupt = Cancellation(), Cancellation()
@@ -101,7 +105,7 @@ class Reflector:
                 str(self._kind),
                 self._namespace,
                 state,
-                error or self._catch_up.error,
+                error or self._catch_up.error or self._pace.lag(),
                 self._partition.version,
                 self._contact_at,
                 self._lists,
@@ -200,6 +204,8 @@ class Reflector:
             log.info(
                 "the server no longer has the events to resume from; listing afresh", **self.log_fields()
             )
+        elif not self._assignment.quiet:
+            self._pace.broke(error)
 
     def _rest(self) -> Happened:
         asked = retry_after(self._shown[1])
@@ -225,12 +231,17 @@ class Reflector:
         known = self._partition.get if self._lists and self._state.trust_versions else None
         objects: dict[str, Object] = {}
 
-        def take(item: Members) -> None:
+        def read_with_transform(item: Members, known: Callable[[str], Object | None] | None) -> Object:
             self._watchdog.start()
             try:
-                obj = reader.read(item, known)
+                return reader.read(item, known)
             finally:
                 self._watchdog.stop()
+
+        read = read_with_transform if self._assignment.spec.transform else reader.read
+
+        def take(item: Members) -> None:
+            obj = read(item, known)
             if not (key := obj.key):
                 raise Malformed("an item has no name")
             objects[key] = obj
@@ -280,7 +291,14 @@ class Reflector:
                 if self._shown != (State.WATCHING, None):
                     self._show(State.WATCHING, None)
                 for events in batches:
-                    self._apply(reader, events)
+                    self._pace.batch_begins(len(events))
+                    try:
+                        rest = iter(events)
+                        while self._apply(reader, rest):
+                            self._interrupt.check()
+                            self._pace.warn_if_behind(clock.now())
+                    finally:
+                        self._pace.batch_ends()
         except Cancelled:
             return ended(interrupted=True)
         except (ApiError, Unreachable) as error:
@@ -293,7 +311,9 @@ class Reflector:
         with self._partition.held_still() as objects:
             return max(objects.values(), key=lambda obj: version_order(obj.resource_version), default=None)
 
-    def _apply(self, reader: ObjectReader, events: list[Event]) -> None:
+    def _apply(self, reader: ObjectReader, events: Iterator[Event]) -> bool:
+        """True if it stopped short, to let the store have what was read so far."""
+        commit_at = clock.now() + _COMMIT_EVERY
         changes: list[Change] = []
         version = before = self._partition.version or ""
         self._watchdog.start()
@@ -313,6 +333,9 @@ class Reflector:
                     raise status_error(status, f"WATCH {url_path(reader.resource, self._namespace)}")
                 else:
                     raise Malformed("it has an unknown type")
+                if clock.now() > commit_at:
+                    return True
+            return False
         finally:
             # With no version to begin at, a watch first repeats the objects, so its events prove nothing.
             version = before and version

@@ -1,6 +1,7 @@
 """What may shorten a failure's backoff, and what goes first."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -40,6 +41,10 @@ OWN_WRITES = {
     "a patch": lambda self, other, obj: count_up(self.client, obj),
     "an update": lambda self, other, obj: self.client.update({**obj, "data": {"n": str(next(counts))}}),
     "two patches": lambda self, other, obj: [count_up(self.client, obj) for _ in range(2)],
+    "a patch, and one that changes nothing": lambda self, other, obj: (
+        count_up(self.client, obj),
+        self.client.patch(obj, {"metadata": {"name": "a"}}),
+    ),
     "through another client": lambda self, other, obj: count_up(other, obj),
     "a child": lambda self, other, obj: self.client.create(child_of(obj)),
     "a child that it deletes": lambda self, other, obj: self.client.delete(self.client.create(child_of(obj))),
@@ -64,6 +69,24 @@ def test_only_somebody_elses_change_shortens_a_failures_backoff(client, factory,
         client.patch(obj, {"metadata": {"labels": {"by": "somebody-else"}}})
 
         eventually(lambda: controller.names.count("a") == 2)
+
+
+def test_a_failing_key_whose_writes_cannot_be_recognised_still_gets_some_rest(frozen_clock, client, maps):
+    def reconcile(self, key, obj):
+        if key == "default/a":
+            writer.submit(count_up, client, obj).result()  # that thread knows nothing of this reconcile
+            raise ValueError
+
+    client.create(config_map("a"))
+    with ThreadPoolExecutor(1) as writer, Scripted(maps, reconcile) as controller:
+        controller.wait_for(10)
+        controller.drain()
+        settle(controller, client, maps)
+        assert controller.names.count("a") == 10
+
+        frozen_clock.advance(1)
+
+        eventually(lambda: controller.names.count("a") == 11)
 
 
 def test_a_resync_does_not_shorten_a_failures_backoff(client, maps):
@@ -118,6 +141,7 @@ def fail(self, obj):
 BUSY = {
     "fail": fail,
     "requeue": lambda self, obj: Requeue(),
+    "enqueue": lambda self, obj: self.enqueue(obj),
     "write and requeue": lambda self, obj: count_up(self.client, obj) or Requeue(),
 }
 

@@ -149,14 +149,38 @@ def test_it_waits_for_the_objects_namespace_to_join(client, factory):
     assert asyncio.run(main()) == obj
 
 
-def test_it_waits_for_a_kind_that_has_only_just_been_installed(client, factory):
+@pytest.mark.parametrize("wait", ["wait_until", "wait_for_write"])
+def test_it_waits_for_a_kind_that_somebody_else_has_only_just_installed(fake_cluster, client, wait):
     widgets = Widgets()
-    informer = factory.informer(widgets.name, optional=True)
-    informer.wait_for_sync()
-    client.create(widgets.crd)
-    obj = client.create(widgets.body("a"))
+    with FaultProxy(fake_cluster) as proxy, InformerFactory(proxy.client) as factory:
+        informer = factory.informer(widgets.name, optional=True)
+        informer.wait_for_sync()
+        proxy.hold_watches(lambda request: request.path.endswith("/customresourcedefinitions"))
+        obj = client.create(widgets.install(client).body("a"))
 
-    assert informer.wait_until(obj, bool) == obj
+        informer.wait_until(obj, bool) if wait == "wait_until" else informer.wait_for_write(obj)
+
+        assert informer.list() == [obj]
+
+
+@pytest.mark.parametrize("wait", ["wait_until", "wait_for_write"])
+def test_it_waits_for_a_namespace_that_has_only_just_been_labelled_again(fake_cluster, client, wait):
+    def label(value):
+        client.patch(client.get("namespaces", "default"), {"metadata": {"labels": {"team": value}}})
+
+    label("data")
+    obj = client.create(config_map("a"))
+    with FaultProxy(fake_cluster) as proxy, InformerFactory(proxy.client) as factory:
+        informer = factory.informer("configmaps", namespace_selector="team=data")
+        informer.wait_for_sync()
+        label(None)
+        eventually(lambda: informer.namespaces == [])
+        proxy.delay_watches(0.3)
+        label("data")
+
+        informer.wait_until(obj, bool) if wait == "wait_until" else informer.wait_for_write(obj)
+
+        assert informer.list() == [obj]
 
 
 def test_it_waits_with_a_warning_for_an_object_that_is_not_selected_yet(client, factory, caplog):

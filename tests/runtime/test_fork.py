@@ -9,7 +9,7 @@ import traceback
 
 import pytest
 
-from informer import InformerFactory, LeaderElector, StreamClosed, SyncError, run
+from informer import InformerFactory, LeaderElector, StreamClosed, SyncError, monitoring, run
 from tests.support.controllers import Scripted
 from tests.support.objects import Recorder, config_map
 from tests.support.probes import fetch, listening_ports
@@ -65,6 +65,7 @@ def test_an_inherited_informer_is_a_snapshot_that_says_so_and_whose_stop_spares_
     def story(warnings):
         assert informer.status.state == "stopped" and "fork" in str(informer.status.last_error)
         assert informer.list() == informer.by_index("name", "a") == [informer.get("a")] == [obj]
+        assert ["fork" in each for each in monitoring.problems(factory)] == [True]
         informer.wait_for_sync()
         informer.wait_for_write(obj)
         assert informer.wait_until("a", bool) == obj

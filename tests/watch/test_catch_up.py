@@ -11,7 +11,7 @@ from informer._runtime.retry import Backoff
 from informer._watch.gap import Gap
 from tests.contract.player import Player, body, event
 from tests.support.controllers import problems
-from tests.support.objects import ManualLeadership, Recorder, config_map, new_namespace
+from tests.support.objects import Gate, ManualLeadership, Recorder, config_map, new_namespace
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
 
@@ -142,7 +142,45 @@ def test_a_server_that_keeps_flapping_loses_nothing_and_does_not_fill_the_log(
             proxy.heal()
             assert recorder.wait_for(number + 1)[-1] == ("ADDED", str(number), "watch")
 
-    assert [record.levelname for record in caplog.records] == ["WARNING", "INFO"] * 3
+    outages = [record.levelname for record in caplog.records if "list or watch" in record.message]
+    assert outages == ["WARNING", "INFO"] * 3 and len(caplog.records) <= 7
+
+
+def test_a_watch_that_is_cut_again_and_again_gets_one_warning(real_cluster, proxy, namespace, caplog):
+    with InformerFactory(proxy.client) as factory:
+        informer = factory.informer("configmaps", namespace=namespace)
+        informer.wait_for_sync()
+        for number in range(25):
+            informer.wait_for_write(real_cluster.client.create(config_map(str(number), namespace)))
+            proxy.cut()
+
+    assert ["keeps breaking" in each for each in problems(caplog)] == [True]
+
+
+def test_an_informer_that_cannot_keep_up_shows_what_it_has_read_and_says_that_it_is_behind(
+    clock, tmp_path, caplog
+):
+    player, gate, count = Player(tmp_path), Gate(), itertools.count()
+
+    def slow(obj):
+        clock.advance(1)
+        if next(count) == 20:
+            gate()
+        return obj
+
+    with player.informer(transform=slow) as informer:
+        player.play([b"".join(event("ADDED", body(str(number), number + 2)) for number in range(30))])
+        gate.wait_until_reached()
+        status, cached = informer.status, len(informer)
+        gate.open()
+
+        assert (cached, status.state, "faster than it takes them" in str(status.last_error)) == (
+            20,
+            "watching",
+            True,
+        )
+        eventually(lambda: len(informer) == 30 and informer.status.last_error is None)
+    assert ["its cache is behind" in each for each in problems(caplog)] == [True]
 
 
 class Unversioned:
@@ -187,3 +225,23 @@ def test_a_change_between_a_list_with_no_version_and_its_watch_is_not_missed(tmp
 
     with server.player.informer() as informer:
         informer.wait_until("default/b", lambda obj: obj is None, 20)
+
+
+def test_a_change_during_the_check_of_a_list_with_no_version_brings_no_further_list(tmp_path):
+    server, leader, began = Unversioned(tmp_path), ManualLeadership(), []
+
+    def change():
+        version = server.objects["a"] = 10 + len(began)
+        began.append(version)
+        server.player.play([event("MODIFIED", body("a", version))])
+        informer.wait_until("default/a", lambda obj: obj.resource_version == str(version), 20)
+
+    with server.player.informer() as informer:
+        eventually(lambda: sum("configmaps" in each.target for each in server.player.calls) == 3)
+        subscription = informer.add_handler(print, leader=leader)
+        server.after_a_list = change
+
+        leader.win()
+
+        subscription.wait_for_sync(20)
+        assert len(server.watches()) == 1
