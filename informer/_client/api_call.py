@@ -17,7 +17,7 @@ from informer._client.reader import ObjectReader
 from informer._http.channel import Channel
 from informer._http.request import JSON, Request
 from informer._model import rawjson
-from informer._model.errors import ApiError, ConfigError, NotFound, Unreachable
+from informer._model.errors import ApiError, ConfigError, NotFound, NotLeader, Unreachable
 from informer._model.object import Object
 from informer._model.rawjson import Members
 from informer._model.resource import Resource, ResourceName, url_path
@@ -40,7 +40,7 @@ class WriteObserver(Protocol):
         """The most seconds that a call may take from now, reads included. Raises if there are none."""
 
     def before_write(self, request: str) -> None:
-        """Raise to keep the request from being sent."""
+        """Raise to keep the request from being sent. It is asked again after any wait for a connection."""
 
     def wrote(self, write: Write) -> None: ...
 
@@ -148,17 +148,19 @@ class ApiCall:
             query = {**(query or {}), "dryRun": "All"}
 
         async def attempt() -> Members:
+            request = Request(method, path, query, text, content_type)
             if self.observer is not None and method != "GET":
-                self.observer.before_write(f"{method} {path}")
+                request.before_send = partial(self.observer.before_write, str(request))
+                request.before_send()
             try:
-                reply = await self.channel.fetch(Request(method, path, query, text, content_type))
+                reply = await self.channel.fetch(request)
                 try:
                     return rawjson.members(reply)
                 except rawjson.Malformed as error:
                     raise self._bad_reply(resource, error) from None
             except BaseException as error:  # a cancelled task too
                 refused = isinstance(error, ApiError) and error.status < 500
-                if not refused and not isinstance(error, ConfigError):
+                if not refused and not isinstance(error, ConfigError | NotLeader):
                     unanswered()
                 raise
 

@@ -42,6 +42,7 @@ from informer._runtime.waiting import running_loop
 _SERVER = "http://server.invalid"
 _PROXY = URL("http://proxy.invalid")
 _LARGE_BODY = 1024 * 1024  # above this, aiohttp warns unless the body is a file
+_MAX_IDLE_LINKS = 256  # asyncio keeps a buffer of 256 KiB for each that has TLS
 _NO_TIMEOUT = aiohttp.ClientTimeout()
 
 # Keeps each pool until it has ended: asyncio and aiohttp warn of whatever is collected while open.
@@ -53,10 +54,11 @@ _trip: ContextVar[Trip] = ContextVar("informer_trip")
 class _Link(ResponseHandler):
     """One connection. It remembers what aiohttp's errors leave out."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(loop)
+    def __init__(self, idle: set[_Link]) -> None:
+        super().__init__(asyncio.get_running_loop())
+        self._idle = idle
         self.sock: socket.socket | None = None
-        self.used = self.busy = self.orphaned = False
+        self.used = self.orphaned = False
         self.received = 0
         self.failure: BaseException | None = None
 
@@ -70,6 +72,7 @@ class _Link(ResponseHandler):
         super().set_exception(exc, *cause)
 
     def connection_lost(self, exc: BaseException | None) -> None:
+        self._idle.discard(self)
         self.failure = self.failure or exc
         if not self.orphaned:
             super().connection_lost(exc)
@@ -79,15 +82,25 @@ class _Link(ResponseHandler):
         self.abort()
 
     def become_idle(self) -> None:
-        self.busy = False
+        if len(self._idle) >= _MAX_IDLE_LINKS:
+            self.force_close()
+        elif self.is_connected():
+            self._idle.add(self)
+
+
+def _most_connections() -> int:
+    """Half of the files that the process may open, or 0 for any number. Further requests wait for a turn."""
+    most_files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return max(200, most_files // 2) if most_files > 0 else 0
 
 
 class _Connector(aiohttp.BaseConnector):
     def __init__(self, route: Route, errands: Errands) -> None:
-        super().__init__(limit=0, keepalive_timeout=MAX_IDLE_SECONDS)
+        super().__init__(limit=_most_connections(), keepalive_timeout=MAX_IDLE_SECONDS)
         self._route = route
         self._errands = errands
         self.links: weakref.WeakSet[_Link] = weakref.WeakSet()
+        self.idle: set[_Link] = set()
 
     async def connect(self, *args: Any, **options: Any) -> aiohttp.connector.Connection:
         trip = _trip.get()
@@ -107,14 +120,20 @@ class _Connector(aiohttp.BaseConnector):
             if not (link.used and wait_for_read(link.sock, 0)):
                 break
             connection.close()
-        trip.link, trip.kept = link, link.used
-        link.used, link.busy, link.received = True, True, 0
+        self.idle.discard(link)
         connection.add_callback(link.become_idle)
+        trip.kept, link.used, link.received = link.used, True, 0
+        if trip.request.before_send is not None:
+            try:
+                trip.request.before_send()
+            except BaseException:
+                connection.release()
+                raise
+        trip.link = link
         return connection
 
     async def _create_connection(self, *args: Any, **options: Any) -> ResponseHandler:
-        link = _Link(asyncio.get_running_loop())
-        link.busy = True
+        link = _Link(self.idle)
         self.links.add(link)
         await dial(self._route, link, self._errands, partial(setattr, link, "sock"))
         return link
@@ -123,10 +142,10 @@ class _Connector(aiohttp.BaseConnector):
 class Trip:
     """One request and its reply. Within `async with`, failures are the OSErrors that wire.py would raise."""
 
-    def __init__(self, session: aiohttp.ClientSession) -> None:
+    def __init__(self, session: aiohttp.ClientSession, request: Request) -> None:
+        self.request = request
         self._session = session
         self._response: aiohttp.ClientResponse | None = None
-        self._idle_timeout: float | None = None
         self.link: _Link | None = None
         self.dial_failure: Exception | None = None
         self.kept = False  # whether the connection had been used before
@@ -152,10 +171,10 @@ class Trip:
         if isinstance(error, aiohttp.ClientError | HttpProcessingError):
             raise self._cause(error) from None
 
-    async def begin(self, request: Request, target: str, headers: list[tuple[str, str]]) -> None:
+    async def begin(self, target: str, headers: list[tuple[str, str]]) -> None:
         """Send the request, and wait for the reply's headers."""
-        body, is_whole_url = request.body, not target.startswith("/")
-        self._idle_timeout = idle = request.idle_timeout
+        request, is_whole_url = self.request, not target.startswith("/")
+        body, idle = request.body, request.idle_timeout
         self._response = response = await self._session.request(
             request.method,
             URL(target if is_whole_url else _SERVER + target, encoded=True),
@@ -187,7 +206,7 @@ class Trip:
         if self.dial_failure is not None:
             return self.dial_failure
         if isinstance(error, TimeoutError):
-            return silence(self._idle_timeout or 0)
+            return silence(self.request.idle_timeout or 0)
         if self.link is not None and isinstance(self.link.failure, OSError):
             return self.link.failure
         return ConnectionResetError(CUT if self.status else CLOSED)
@@ -226,8 +245,8 @@ class LoopPool:
                 if link.sock is not None and link.sock.fileno() >= 0:
                     os.dup2(null.fileno(), link.sock.fileno(), inheritable=False)
 
-    def trip(self) -> Trip:
-        return Trip(self._session)
+    def trip(self, request: Request) -> Trip:
+        return Trip(self._session, request)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -240,9 +259,8 @@ class LoopPool:
                 self._wind_down()
 
     def close_idle(self) -> None:
-        for link in list(self._connector.links):
-            if not link.busy:
-                link.abort()
+        for link in self._connector.idle.copy():
+            link.abort()
 
     def close(self) -> None:
         """From any thread."""
@@ -253,9 +271,8 @@ class LoopPool:
             self._wind_down()
             return
         if not self._loop.is_running():  # It may never run again, so tell the server now.
-            for link in list(self._connector.links):
-                if link.sock is not None and not link.busy:
-                    shut_down(link.sock)
+            for link in self._connector.idle.copy():
+                shut_down(link.sock)
         try:
             self._loop.call_soon_threadsafe(self._wind_down)
         except RuntimeError:

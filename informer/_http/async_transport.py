@@ -139,16 +139,16 @@ class AsyncTransport:
         check_head(request.method, target, headers)
         with pool.in_use():
             for is_first in (True, False):
-                trip, refusal = pool.trip(), WholeBody(MAX_REFUSAL_BYTES)
+                trip, refusal = pool.trip(request), WholeBody(MAX_REFUSAL_BYTES)
                 try:
                     async with deadline.enforced(), trip:
-                        await trip.begin(request, target, headers)
+                        await trip.begin(target, headers)
                         if b"warning" in trip.headers:
                             self._warnings.report(trip.headers[b"warning"], str(request))
                         await trip.read(consume if trip.status < 300 else refusal.add)
                 except FAILURES as error:
-                    if trip.status >= 300:
-                        break
+                    if trip.status >= 300:  # The code still tells, but half a body is not quoted.
+                        return request.refused(trip.status, trip.headers, b"", credentials)
                     if not isinstance(error, BadReply):
                         # What broke this connection has probably broken the idle ones.
                         pool.close_idle()

@@ -48,6 +48,8 @@ class Request:
     whole: Deadline | None = None
     server_timeout: float | None = None
     idle_timeout: float | None = None
+    # Called once there are credentials and a connection. It may raise, to keep the request from being sent.
+    before_send: Callable[[], object] | None = None
 
     def __str__(self) -> str:
         return f"{self.method} {self.path}"

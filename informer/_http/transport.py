@@ -145,6 +145,8 @@ class Transport:
                 exchange = Exchange(sock, deadline, request.idle_timeout)
                 held.callback(self._release, sock, exchange, deadline)
                 held.enter_context(deadline.on_cancel(functools.partial(shut_down, sock)))
+                if request.before_send is not None:
+                    request.before_send()
                 exchange.begin(head, request.body)
                 break
             except FAILURES as error:

@@ -64,7 +64,7 @@ def test_a_cancelled_create_counts_as_unanswered_and_its_connection_is_closed(pr
 
     asyncio.run(main())
 
-    assert observer.told == ["POST", ("configmaps", namespace)]
+    assert observer.told == ["POST", "POST", ("configmaps", namespace)]
 
 
 def test_a_stop_ends_the_lookups_of_the_layers_above(proxy, namespace):

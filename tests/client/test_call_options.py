@@ -45,7 +45,7 @@ class Observer:
     def before_write(self, request):
         if not self.leading:
             raise NotLeader(request)
-        self.told.append(request.split()[0])
+        self.told.append(request.split()[0])  # twice for each request
 
     def wrote(self, write):
         self.told.append("wrote")
@@ -225,8 +225,29 @@ def test_a_controllers_writes_are_noted_and_fenced(real_cluster, namespace, any_
         observer.leading = True
         write(client, body)
 
-    assert observer.told[::2] == ["POST", "PUT", "PATCH", "PATCH", "PATCH", "PATCH", "DELETE"]
-    assert observer.told[1::2] == ["wrote"] * len(any_writes) == ["wrote"] * 7
+    assert observer.told[::3] == ["POST", "PUT", "PATCH", "PATCH", "PATCH", "PATCH", "DELETE"]
+    assert observer.told[2::3] == ["wrote"] * len(any_writes) == ["wrote"] * 7
+
+
+def test_a_write_is_fenced_if_leadership_is_lost_while_it_waits_for_a_login(
+    real_cluster, namespace, kubeconfig, plugin
+):
+    cluster = {"certificate-authority": str(real_cluster._ca_file)}
+    path = kubeconfig(real_cluster.url, {"token": real_cluster._token}, cluster=cluster)
+    client, observer = observed(Client.from_kubeconfig(path))
+    client.list("cm", namespace)
+    plugin.issue(token=real_cluster._token)
+    plugin.hold.touch()
+    kubeconfig(real_cluster.url, plugin.user, cluster=cluster)
+
+    with ThreadPoolExecutor() as pool:
+        pending = pool.submit(client.create, generated(namespace))
+        eventually(lambda: plugin.runs)
+        observer.leading = False
+        plugin.hold.unlink()
+
+        assert type(pending.exception(20)) is NotLeader
+    assert (client.list("cm", namespace), observer.told) == ([], ["POST"])
 
 
 def test_a_generated_name_may_exist_after_a_timeout_but_not_after_a_refusal(proxy, namespace):
@@ -234,12 +255,12 @@ def test_a_generated_name_may_exist_after_a_timeout_but_not_after_a_refusal(prox
     proxy.fail_next(429, match=is_for_config_maps, headers={"Retry-After": "100"})
     with pytest.raises(TimeoutError):
         client.create(generated(namespace), timeout=60)
-    assert observer.told == ["POST"]
+    assert set(observer.told) == {"POST"}
 
     proxy.partition()
     with pytest.raises(TimeoutError):
         client.create(generated(namespace), timeout=0.05)
-    assert observer.told == ["POST", "POST", ("configmaps", namespace)]
+    assert observer.told[-2:] == ["POST", ("configmaps", namespace)]
 
 
 def test_a_stop_ends_the_pause_before_a_retry(frozen_clock, proxy, namespace):

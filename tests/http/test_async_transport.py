@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import os
 import socket
 import sys
 import threading
@@ -41,6 +42,27 @@ def test_two_hundred_writes_are_in_flight_at_once_on_no_thread(talk):
 
     assert asyncio.run(main()) == [b"ok"] * 200
     assert not [each.name for each in threads if each.name.startswith(("informer", "asyncio"))]
+
+
+def test_a_crowd_leaves_files_for_the_program_and_few_connections_behind(serve, kubeconfig, monkeypatch):
+    sysconf, together = os.sysconf, threading.Barrier(210, timeout=60)
+    monkeypatch.setattr(os, "sysconf", lambda name: 420 if name == "SC_OPEN_MAX" else sysconf(name))
+    monkeypatch.setattr("informer._http.async_pool._MAX_IDLE_LINKS", 5)
+    most = []
+    server = serve(lambda call: (together.wait(), call.reply()))
+    transport = transport_for(kubeconfig(server.url))
+
+    async def main():
+        def count():
+            most.append(len(transport.twin._pools[loop]._connector._acquired))
+
+        loop = asyncio.get_running_loop()
+        await asyncio.gather(*(fetch(transport, before_send=count) for _ in range(420)))
+        await until(lambda: len(server.open) == 5)
+
+    asyncio.run(main())
+
+    assert max(most) == 210
 
 
 def test_requests_share_one_connection_with_keepalive_probes(talk):
