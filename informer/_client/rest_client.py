@@ -55,4 +55,6 @@ class RestClient:
         return run_inline(self.call(BlockingChannel).send(method, resource, path, body, content_type))
 
     def wrote(self, write: Write) -> None:
-        self.call(BlockingChannel).wrote(write)
+        # Not through `call`: a write that has happened is noted even if the time for calls is over.
+        channel = BlockingChannel(self.transport)
+        ApiCall(channel, self.discovery, self.login.namespace, self.observer).wrote(write)

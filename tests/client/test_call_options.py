@@ -42,6 +42,9 @@ class Observer:
     def __init__(self):
         self.told, self.leading = [], True
 
+    def time_left(self):
+        return None
+
     def before_write(self, request):
         if not self.leading:
             raise NotLeader(request)
@@ -114,12 +117,13 @@ def test_a_timeout_covers_a_slow_login(serve, kubeconfig, plugin):
     assert isinstance(caught.value, TimeoutError)
 
 
-def test_a_timeout_covers_looking_up_the_servers_name(serve, kubeconfig, monkeypatch):
+def test_a_timeout_covers_looking_up_the_servers_name(serve, kubeconfig):
     client, answer = Client.from_kubeconfig(kubeconfig(f"http://localhost:{serve().port}")), threading.Event()
-    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
-        patch.setattr(socket, "getaddrinfo", lambda *args, **options: (answer.wait(20) and []) or [])
+
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
+        patch.setattr(socket, "getaddrinfo", lambda *args, **options: (answer.wait(), [])[1])
         try:
-            client.get("cm", "a", timeout=0.5)
+            assert isinstance(pool.submit(client.get, "cm", "a", timeout=0.5).exception(10), TimeoutError)
         finally:
             answer.set()
 
