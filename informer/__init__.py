@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from informer import finalizers as finalizers
     from informer import monitoring as monitoring
     from informer import predicates as predicates
+    from informer import typing as typing
     from informer._client.client import Client
     from informer._controller.controller import Controller
     from informer._controller.reconciler import Requeue
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
         InformerError,
         NotFound,
         NotLeader,
+        NotOwned,
         StreamClosed,
         SyncError,
         TerminalError,
@@ -67,14 +69,14 @@ else:
         "_model.conditions": "set_condition",
         "_model.delta": "Cause Delta DeltaType",
         "_model.errors": "AlreadyExists ApiError ConfigError Conflict Forbidden InformerError NotFound "
-        "NotLeader StreamClosed SyncError TerminalError UnknownResource Unreachable",
+        "NotLeader NotOwned StreamClosed SyncError TerminalError UnknownResource Unreachable",
         "_model.object": "Object",
         "_model.ownership": "adopt",
         "_model.resource": "Resource",
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("finalizers", "monitoring", "predicates"):
+        if name in ("finalizers", "monitoring", "predicates", "typing"):
             return _import_module(f"informer.{name}")
         for home, names in _HOMES.items():
             if name in names.split():
@@ -83,7 +85,7 @@ else:
         raise AttributeError(f"module 'informer' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__", "finalizers", "monitoring", "predicates"]
+        return [*__all__, "__version__", "finalizers", "monitoring", "predicates", "typing"]
 
 
 __all__ = [
@@ -110,6 +112,7 @@ __all__ = [
     "Leadership",
     "NotFound",
     "NotLeader",
+    "NotOwned",
     "Object",
     "Requeue",
     "Resource",

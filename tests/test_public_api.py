@@ -52,6 +52,7 @@ def facts():
     from informer._cli.arguments import _parser
 
     found = {f"fixture {name}" for name in surface.fixtures()} | set(command_facts("informer", _parser()))
+    found.update(f"informer.typing.{name}: type" for name in surface.names("informer.typing"))
     for module in surface.MODULES:
         for short_name, thing in surface.names(module).items():
             name = f"{module}.{short_name}"

@@ -16,14 +16,14 @@ rules:
   - apiGroups: [example.com]
     resources: [websites/status]
     verbs: [patch]
-  # For adopt(), on clusters that run the admission plugin OwnerReferencesPermissionEnforcement.
+  # For ensure(), on clusters that run the admission plugin OwnerReferencesPermissionEnforcement.
   - apiGroups: [example.com]
     resources: [websites/finalizers]
     verbs: [update]
   # The pages and the directory.
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [list, watch, create, patch]
+    verbs: [list, watch, get, create, patch]
   # For record().
   - apiGroups: [""]
     resources: [events]

@@ -8,14 +8,12 @@ from websites import FINALIZER, MANAGED, Websites, config_map
 
 from informer import InformerFactory
 
-
-def manifest(name):
-    return yaml.safe_load(Path(__file__).with_name(name).read_text())
+HERE = Path(__file__).parent
 
 
 @pytest.fixture
 def client(fake_cluster):
-    fake_cluster.install_crd(manifest("crd.yaml"))
+    fake_cluster.install_crd(HERE / "crd.yaml")
     fake_cluster.client.create(config_map({}, name="website-directory"))
     return fake_cluster.client
 
@@ -28,7 +26,7 @@ def operator(client):
 
 @pytest.fixture
 def site(client, operator):
-    client.create(manifest("website.yaml"))
+    client.create(yaml.safe_load((HERE / "website.yaml").read_text()))
     operator.wait_idle()
     return client.get("websites", "hello")
 
@@ -62,11 +60,13 @@ def test_a_changed_website_keeps_its_page(client, operator, site):
 
 
 def test_a_deleted_page_is_made_again(client, operator, site):
-    client.delete(pages(client)[0])
+    [old] = pages(client)
+    client.delete(old)
     operator.wait_idle()
 
     [page] = pages(client)
-    assert client.get("websites", "hello").at("status.page") == page.name != site.at("status.page")
+    assert (page.name, page["data"]) == (old.name, old["data"])
+    assert page.uid != old.uid
 
 
 def test_a_deleted_website_leaves_nothing_even_if_the_clean_up_fails_at_first(

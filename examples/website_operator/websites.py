@@ -8,16 +8,7 @@ import argparse
 import logging
 from typing import Any
 
-from informer import (
-    Controller,
-    InformerFactory,
-    LeaderElector,
-    Leadership,
-    Object,
-    adopt,
-    run,
-    set_condition,
-)
+from informer import Controller, InformerFactory, LeaderElector, Leadership, Object, run, set_condition
 
 FINALIZER = "example.com/directory"
 MANAGED = {"app.kubernetes.io/managed-by": "website-operator"}
@@ -25,36 +16,25 @@ MANAGED = {"app.kubernetes.io/managed-by": "website-operator"}
 
 class Websites(Controller):
     def __init__(self, factory: InformerFactory, leader: Leadership | None = None) -> None:
-        super().__init__(
-            factory.informer("websites.example.com"), workers=4, leader=leader, finalizer=FINALIZER
-        )
-        self.pages = factory.informer("configmaps", label_selector=MANAGED)
-        self.pages.add_index("owner", "metadata.ownerReferences[*].uid")
-        self.owns(self.pages)
+        sites = factory.informer("websites.example.com")
+        super().__init__(sites, name="website-operator", workers=4, leader=leader, finalizer=FINALIZER)
+        self.owns(factory.informer("configmaps", label_selector=MANAGED))
 
     def reconcile(self, key: str, site: Object | None) -> None:
         if site is None:
             return
-        page = self.publish(site)
+        data = {"index.html": site.at("spec.html")}
+        page = self.ensure(config_map(data, name=f"{site.name}-page", labels=MANAGED), site)
         self.set_entry(site, site.at("spec.host"))
+        if site.at("status.observedGeneration") != site.generation:
+            self.record(site, "Published", f"The page is in {page.name}")
         conditions = set_condition(site.at("status.conditions"), "Ready", True, "Published")
-        status = {"page": page.name, "observedGeneration": site.generation, "conditions": conditions}
-        if site.get("status") != status:
-            self.client.patch(site, {"status": status}, subresource="status")
+        self.set_status(
+            site, {"page": page.name, "observedGeneration": site.generation, "conditions": conditions}
+        )
 
     def finalize(self, site: Object) -> None:
         self.set_entry(site, None)
-
-    def publish(self, site: Object) -> Object:
-        data = {"index.html": site.at("spec.html")}
-        # The cache shows what the last reconcile made, so a generated name cannot lead to a second page.
-        for page in self.pages.by_index("owner", site.uid):
-            if page.at(("data", "index.html")) == data["index.html"]:
-                return page
-            return self.client.patch(page, {"data": data})
-        page = self.client.create(adopt(config_map(data, generateName=f"{site.name}-", labels=MANAGED), site))
-        self.record(site, "Published", f"Created the page {page.name}")
-        return page
 
     def set_entry(self, site: Object, host: str | None) -> None:
         """Put the site in the directory, or with None take it out. Doing either twice does no harm."""

@@ -59,6 +59,9 @@ class ApiCall:
     namespace: str  # for what names none
     observer: WriteObserver | None = None
     dry_run: bool = False
+    written_metadata: Any = (
+        None  # of the last write's reply, as JSON; it has the managedFields that Objects lack
+    )
 
     async def resolve(self, spelling: ResourceName) -> Resource:
         return await self.discovery.resolve_through(self.channel, spelling)
@@ -118,6 +121,7 @@ class ApiCall:
         except ApiError as error:
             await self._explain(error, resource, subresource, body)
             raise
+        self.written_metadata = reply.get("metadata")
         try:
             written = self.read(resource, reply)
         except Unreachable:

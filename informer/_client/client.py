@@ -6,7 +6,7 @@ import asyncio
 import builtins
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from informer._auth.login import api_client_login, default_login, kubeconfig_login
 from informer._client import verbs
@@ -28,7 +28,7 @@ class Client:
     """Reads and writes objects of any kind. Safe to share between threads and event loops.
 
     With no argument it uses the configuration already loaded into the kubernetes package, else
-    `KUBECONFIG`, the Pod's service account, or `~/.kube/config`. Bodies are Objects, dicts or official
+    `KUBECONFIG`, the Pod's service account, or `~/.kube/config`. Bodies are Objects, dicts or
     models. A request that the server turns away with `Retry-After` is sent again a few times.
 
     `timeout` is for a whole call, retries included. Past it the call raises an `Unreachable` that is also a
@@ -200,7 +200,7 @@ class Client:
         self,
         obj: Body,
         *,
-        propagation: str = "Background",
+        propagation: Literal["Background", "Foreground", "Orphan"] = "Background",
         grace_period: int | None = None,
         missing_ok: bool = False,
         if_unchanged: bool = False,
@@ -219,7 +219,7 @@ class Client:
         self,
         obj: Body,
         *,
-        propagation: str = "Background",
+        propagation: Literal["Background", "Foreground", "Orphan"] = "Background",
         grace_period: int | None = None,
         missing_ok: bool = False,
         if_unchanged: bool = False,

@@ -9,7 +9,7 @@ from informer._client import bodies
 from informer._client.api_call import ApiCall
 from informer._client.reader import ObjectReader
 from informer._client.rest_mapper import OnlySubresource
-from informer._model import checks, rawjson
+from informer._model import checks, own_models, rawjson
 from informer._model.body import Body, as_object, spelling_of, wire_dict
 from informer._model.errors import ApiError, Conflict, NotFound, Unreachable
 from informer._model.names import path_segment
@@ -55,6 +55,11 @@ async def _create_on(call: ApiCall, subresource: Subresource, wire: dict[str, An
 
 
 async def update(call: ApiCall, body: Body, subresource: str | None) -> Object:
+    if own_models.is_own_model(body):
+        raise TypeError(
+            f"update replaces the whole object, and would wipe the fields that {type(body).__name__} lacks: "
+            "use apply or patch"
+        )
     if isinstance(body, dict) and isinstance(body.get("metadata"), PartialMetadata):
         raise ValueError(
             "this dict was made from a partial Object, and writing it back would wipe the fields that it "

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import Self
+from typing import Literal, Self
 
+from informer._client.api_call import ApiCall
 from informer._client.client import Client
+from informer._controller.children import Children
 from informer._controller.engine import Engine
 from informer._controller.options import ControllerOptions, Source
 from informer._controller.reconciler import Requeue
 from informer._controller.references import References
+from informer._controller.status import StatusWriter
 from informer._controller.work import current_work
 from informer._delivery.cache import AnyCache
+from informer._http.channel import AsyncChannel, BlockingChannel, Channel
+from informer._http.inline import run_inline
 from informer._informers.informer import Informer
 from informer._informers.informer_set import InformerSet
 from informer._model import checks
@@ -20,6 +25,7 @@ from informer._model.delta import Delta
 from informer._model.errors import SyncError
 from informer._model.names import object_key, split_api_version
 from informer._model.object import Object
+from informer._model.resource import ResourceLike
 from informer._runtime.fronts import inner
 from informer._runtime.log import log
 from informer._runtime.stopping import STOP_TIMEOUT, stop, stop_async
@@ -75,6 +81,8 @@ class Controller:
             raise TypeError(f"{own.__name__} has a finalizer but does not override finalize(self, obj)")
         engine = Engine(self, informer, name or own.__name__.lower(), options)
         self.__engine = engine
+        self.__children = Children(engine.name)
+        self.__status = StatusWriter(engine.name, engine.caches)
         self.__has_warned_of_a_key = False
         keeper = engine.finalizer
         if finalizer is None and own.finalize is not Controller.finalize:
@@ -126,7 +134,7 @@ class Controller:
     def owns(
         self, informer: Informer | InformerSet, *, predicate: Callable[[Delta], object] | None = None
     ) -> Self:
-        """Reconcile an object when one that it controls (see `adopt`) changes in `informer`."""
+        """Reconcile an object when one that it controls (see `ensure`) changes in `informer`."""
         kind = self.__engine.cache.scope.kind
 
         def owner_keys(child: Object) -> Iterator[str]:
@@ -140,7 +148,9 @@ class Controller:
                 ):
                     yield object_key(child.namespace if resource.namespaced else None, owner["name"])
 
-        return self.watches(informer, owner_keys, predicate=predicate)
+        result = self.watches(informer, owner_keys, predicate=predicate)
+        self.__children.add_cache(inner(informer))
+        return result
 
     def watches(
         self,
@@ -188,11 +198,57 @@ class Controller:
         engine.add_source(Source(cache, references.keys_of, predicate, close=references.close))
         return self
 
+    def ensure(self, body: Body, owner: Body, *, take_over: bool = False) -> Object:
+        """Make `body` exist as a child of `owner`, by a forced server-side apply, and return it.
+
+        Fields that it no longer has are removed, and drift is undone. Nothing is sent if the informers of
+        `owns` show that nothing would change. An object that `owner` does not control is never touched: that
+        is `NotOwned`. With `take_over`, one that has no controller is adopted.
+        """
+        return run_inline(self.__children.ensure(self.__call(BlockingChannel), body, owner, take_over))
+
+    async def ensure_async(self, body: Body, owner: Body, *, take_over: bool = False) -> Object:
+        """`ensure` for a coroutine."""
+        return await self.__children.ensure(self.__call(AsyncChannel), body, owner, take_over)
+
+    def children(self, owner: Body, resource: ResourceLike | None = None) -> list[Object]:
+        """What `owner` controls in the informers of `owns`, of all kinds or of one."""
+        return self.__children.of(owner, resource)
+
+    def prune(
+        self, owner: Body, *, keep: Iterable[Body], resource: ResourceLike | None = None
+    ) -> list[Object]:
+        """Delete and return the `children` that this controller's `ensure` made, but for those in `keep`."""
+        return run_inline(self.__children.prune(self.__call(BlockingChannel), owner, keep, resource))
+
+    async def prune_async(
+        self, owner: Body, *, keep: Iterable[Body], resource: ResourceLike | None = None
+    ) -> list[Object]:
+        """`prune` for a coroutine."""
+        return await self.__children.prune(self.__call(AsyncChannel), owner, keep, resource)
+
+    def set_status(self, obj: Body, status: Body) -> Object:
+        """Make this controller's part of the status equal to `status`, and return the object.
+
+        Fields that others wrote stay. Nothing is sent if nothing would change. Raises `NotFound` if `obj` is
+        gone, and `Conflict` if its name now belongs to a successor.
+        """
+        return run_inline(self.__status.set(self.__call(BlockingChannel), obj, status))
+
+    async def set_status_async(self, obj: Body, status: Body) -> Object:
+        """`set_status` for a coroutine."""
+        return await self.__status.set(self.__call(AsyncChannel), obj, status)
+
+    def __call(self, way: type[Channel]) -> ApiCall:
+        return inner(self.__engine.client).call(way)
+
     def enqueue(self, key: str | Object) -> None:
         """Ask for a reconcile of this key. On a standby it waits for the next term."""
         self.__engine.triggers.on_enqueue(self.__key_of(key))
 
-    def record(self, obj: Body, reason: str, message: str, *, type: str = "Normal") -> None:
+    def record(
+        self, obj: Body, reason: str, message: str, *, type: Literal["Normal", "Warning"] = "Normal"
+    ) -> None:
         """Record an Event about `obj`, "Normal" or "Warning", in the background. Repeats are folded."""
         if type not in ("Normal", "Warning"):
             raise ValueError(f"an Event's type is 'Normal' or 'Warning', not {type!r}")

@@ -1,31 +1,47 @@
-"""What callers pass for an object: an Object, a dict or an official model."""
+"""What callers pass for an object: an Object, a dict or a model."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol, TypeAlias
 
-from informer._model import official, rawjson
+import msgspec
+
+from informer._model import official, own_models, rawjson
 from informer._model.object import Object, to_wire_json
 from informer._model.resource import ResourceName
 
 
-class Model(Protocol):
-    """A model of the kubernetes package."""
-
+class OfficialModel(Protocol):
     attribute_map: ClassVar[dict[str, str]]
 
 
-Body: TypeAlias = Mapping[str, Any] | Model
+class Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+class PydanticModel(Protocol):
+    def model_dump(self) -> dict[str, Any]: ...
+
+
+Body: TypeAlias = Mapping[str, Any] | OfficialModel | msgspec.Struct | Dataclass | PydanticModel
+
+
+def plain_dict(value: Body, what: str) -> dict[str, Any]:
+    """A private copy in wire spelling. A model's fields that are None are left out."""
+    is_own = own_models.is_own_model(value)
+    if isinstance(value, Mapping) or is_own or official.is_model(type(value)):
+        copy = rawjson.decode(to_wire_json(value))
+        if isinstance(copy := own_models.without_nones(value, copy) if is_own else copy, dict):
+            return copy
+    raise TypeError(f"expected an Object, a dict or a model for {what}, not {type(value).__name__}")
 
 
 def wire_dict(body: Body) -> dict[str, Any]:
-    """A private copy in wire spelling, which always has `metadata`."""
+    """`plain_dict` for a whole object, which always has `metadata`."""
     if isinstance(body, Object):
         return body.to_dict()
-    if not isinstance(body, Mapping) and not official.is_model(type(body)):
-        raise TypeError(f"expected an Object, a dict or an official model, not {type(body).__name__}")
-    copy: dict[str, Any] = rawjson.decode(to_wire_json(body))
+    copy = plain_dict(body, "the object")
     if not isinstance(copy.setdefault("metadata", {}), dict):
         raise ValueError("the object's metadata must be a dict, such as {'name': 'settings'}")
     return copy

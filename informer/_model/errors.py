@@ -86,6 +86,10 @@ class Conflict(ApiError):
     """409: the object changed since it was read, or its name now belongs to a successor."""
 
 
+class NotOwned(Conflict):
+    """`ensure` left an object alone, because the owner that it was given does not control it."""
+
+
 class AlreadyExists(ApiError):
     """409: an object of that name exists."""
 

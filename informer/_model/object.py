@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
 import msgspec
 
-from informer._model import official, rawjson
+from informer._model import official, own_models, rawjson
 from informer._model.compression import Codec, Packer
 from informer._model.head import Head as Head
 from informer._model.head import decode_head, head_of, repair
@@ -234,10 +234,14 @@ class Object(Mapping[str, Any]):
         text = self.to_json(partial=partial)
         cls = cls or official.model_for(self.api_version, self.kind)
         try:
-            return official.build_model(cls, text)
+            model = official.build_model(cls, text)
         except Exception:
             if self.kind != "Secret":
                 raise
+        else:
+            if own_models.is_own_model(model):
+                own_models.warn_of_missed_fields(model, text)
+            return model
         # Raised out here, so that the error which quotes the data is not even its context.
         raise ValueError(f"{self!r} does not fit {cls.__name__}: compare their fields and types")
 
@@ -374,9 +378,9 @@ def _to_wire(value: object) -> Any:
         return dict(value)
     if official.is_model(type(value)):
         return official.model_to_wire(value)
-    raise TypeError(
-        f"a {type(value).__name__} cannot be written as JSON: use dicts, lists and official models"
-    )
+    if own_models.is_pydantic(type(value)):
+        return own_models.dump_pydantic(value, keep_nones=True)
+    raise TypeError(f"a {type(value).__name__} cannot be written as JSON: use dicts, lists and models")
 
 
 def to_wire_json(value: object) -> bytes:

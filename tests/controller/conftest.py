@@ -1,6 +1,7 @@
 import pytest
 
 from informer import InformerFactory
+from tests.support.operators import Async, Plain, Stage
 
 
 @pytest.fixture
@@ -17,3 +18,9 @@ def factory(client):
 @pytest.fixture
 def maps(factory):
     return factory.informer("configmaps")
+
+
+@pytest.fixture(params=[Plain, Async], ids=["plain", "async"])
+def stage(request, cluster):
+    with Stage(cluster, request.param) as stage:
+        yield stage

@@ -14,12 +14,13 @@ _INTRODUCTION = """\
 Every public name, made from the docstrings by `make docs`. Whatever is not here is private. Times are
 seconds. A method that ends in `_async` is the awaitable twin of the one without.
 
-These words in signatures are shorthand, and cannot be imported.
+These words in signatures are shorthand. `Body`, `FieldPath`, `Handler`, `IndexBy`, `ResourceLike`,
+`Selector`, `Timeout` and `Transform` can be imported from `informer.typing`.
 
 | Word | Stands for |
 |---|---|
 | `ApiClient` | The kubernetes package's `ApiClient` |
-| `Body` | An `Object`, a dict in wire spelling, or an official model |
+| `Body` | An `Object`, a dict in wire spelling, or a model: official, msgspec, dataclass or pydantic |
 | `Collector` | A collector of prometheus-client |
 | `Everything` | `EVERYTHING` |
 | `FieldPath` | `"spec.containers[0].name"`, or a tuple of keys and positions |

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from urllib.parse import quote
 
 from informer._model.errors import AlreadyExists, ConfigError, InformerError
 from informer._runtime.fronts import inner
-from informer.testing._control_plane import programs
+from informer.testing._control_plane import definitions, programs
 from informer.testing._control_plane.apiserver import ApiServer
 from informer.testing._control_plane.controllers import start_controllers
 from informer.testing._control_plane.etcd import Etcd
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from kubernetes.client import ApiClient
 
     from informer._client.client import Client
+    from informer._model.body import Body
 
 _TOKEN_LIFETIME = 24 * 3600  # Longer than any test run.
 
@@ -136,6 +138,16 @@ class ControlPlane:
 
             state.client = Client(self.api_client)
         return state.client
+
+    def install_crd(self, crd: Body | str | os.PathLike[str]) -> None:
+        """Create or replace a CustomResourceDefinition, which is established on return.
+
+        `crd` is a body, or the path of a YAML file or of a folder of them, whose other objects are left out.
+        """
+        from informer.testing._fake.crd_files import manifests_in  # here, to keep the pytest plugin light
+
+        for manifest in manifests_in(crd):
+            definitions.install(self._running.apiserver.endpoint, manifest)
 
     def kubectl(self, *args: str, input: str | None = None) -> str:
         """Run kubectl as the administrator and return what it prints.

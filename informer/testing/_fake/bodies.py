@@ -41,7 +41,7 @@ def from_yaml(body: bytes) -> Any:
     try:
         if b"\\/" in body and _has_escaped_slash(body.decode()):
             raise ValueError
-        document = next(yaml.load_all(body, _GoLoader), None)
+        document = next(yaml.load_all(body, GoLoader), None)
         return msgspec.json.decode(json.dumps(document, ensure_ascii=False))
     except (yaml.YAMLError, TypeError, ValueError):
         # The parser's own message would quote the body, which may be a Secret.
@@ -50,7 +50,7 @@ def from_yaml(body: bytes) -> Any:
 
 def _has_escaped_slash(text: str) -> bool:
     """JSON and PyYAML know the escape \\/, but Go's YAML parser does not."""
-    quoted = (token for token in yaml.scan(text, _GoLoader) if getattr(token, "style", "") == '"')
+    quoted = (token for token in yaml.scan(text, GoLoader) if getattr(token, "style", "") == '"')
     return any(_ESCAPED_SLASH.search(text, token.start_mark.index, token.end_mark.index) for token in quoted)
 
 
@@ -67,12 +67,12 @@ def _unquoted(loader: Any, node: yaml.Node) -> Any:
 
 
 # Go's parser is a port of libyaml, which PyYAML uses where it was built with it.
-class _GoLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+class GoLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """Gives unquoted scalars the types that Go does: `1e3` is a number, `y` is true, and a date is text."""
 
     yaml_implicit_resolvers: Any = {}  # noqa: RUF012  (PyYAML's way to start from none)
 
 
-_GoLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"<<\Z"), ["<"])
-_GoLoader.add_implicit_resolver("!unquoted", re.compile(""), None)
-_GoLoader.add_constructor("!unquoted", _unquoted)
+GoLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"<<\Z"), ["<"])
+GoLoader.add_implicit_resolver("!unquoted", re.compile(""), None)
+GoLoader.add_constructor("!unquoted", _unquoted)

@@ -12,11 +12,12 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from informer._model.body import Body, wire_dict
+from informer._model.body import Body
 from informer._model.errors import ConfigError, api_error
 from informer._runtime import fork
 from informer._runtime.fronts import inner
 from informer.testing._fake.api import Api
+from informer.testing._fake.crd_files import manifests_in
 from informer.testing._fake.documents import Document
 from informer.testing._fake.faults import Fault, RequestRecord
 from informer.testing._fake.schema import UNCHECKED_RULES, has_unchecked_rules
@@ -129,25 +130,26 @@ class FakeCluster:
         _refuse_in_a_fork(self._server)
         return self._api.requests
 
-    def install_crd(self, crd: Body) -> None:
+    def install_crd(self, crd: Body | str | os.PathLike[str]) -> None:
         """Create or replace a CustomResourceDefinition, which is established on return.
 
-        `crd` is a dict, an Object or an official model. No request is made, so none is logged or failed.
+        `crd` is a body, or the path of a YAML file or of a folder of them, whose other objects are left out.
+        No request is made, so none is logged or failed.
         """
         _refuse_in_a_fork(self._server)
-        manifest = wire_dict(crd)
-        try:
-            self._api.install(manifest)
-        except Failure as failure:
-            status = failure.status
-            raise api_error(
-                f"The CRD was not installed: {failure}",
-                failure.code,
-                status.get("reason", ""),
-                details=status.get("details"),
-            ) from None
-        if has_unchecked_rules(manifest):
-            warnings.warn(UNCHECKED_RULES, stacklevel=2)
+        for manifest in manifests_in(crd):
+            try:
+                self._api.install(manifest)
+            except Failure as failure:
+                status = failure.status
+                raise api_error(
+                    f"The CRD was not installed: {failure}",
+                    failure.code,
+                    status.get("reason", ""),
+                    details=status.get("details"),
+                ) from None
+            if has_unchecked_rules(manifest):
+                warnings.warn(UNCHECKED_RULES, stacklevel=2)
 
     def settle(self) -> None:
         """Return when garbage collection is done. Watchers may not have read its events yet."""

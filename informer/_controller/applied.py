@@ -1,0 +1,192 @@
+"""Remembers each apply, to tell without a request whether the same one would change anything.
+
+A body cannot be compared with the object, since the server adds defaults and respells values. So it is the
+server's reply that is compared with, and only in the fields that the apply owns. Just digests are kept, as
+the fields may be Secret data.
+
+_lock guards _entries and _sweep_at. A store's lock is taken under it.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import msgspec
+
+from informer._controller.sightings import Sightings
+from informer._controller.work import current_work
+from informer._model import rawjson
+from informer._model.names import is_before
+from informer._model.object import Object
+from informer._model.resource import Resource
+from informer._runtime import fork
+from informer._runtime.term import Term
+
+# A set of fields, as managedFields write it: "f:name" is a field, 'k:{"name":"a"}' the item of a list that
+# has those keys, and 'v:"a"' the item that is that value. One with nothing inside stands for the whole value.
+FieldSet: TypeAlias = dict[str, Any]
+
+# For a server that shows no managedFields: how the commonest parts of built-in kinds are owned.
+_LIST_KEYS = {
+    **dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets"), "name"),
+    "volumeMounts": "mountPath",
+}
+_WHOLE_MAPS = ("selector", "nodeSelector", "roleRef")
+
+_encode = msgspec.json.Encoder(order="sorted").encode
+
+
+def digest(value: object) -> bytes:
+    return hashlib.blake2b(_encode(value), digest_size=16).digest()
+
+
+@dataclass(slots=True)
+class Applied:
+    body: bytes  # its digest
+    uid: str
+    version: str  # the latest that is known to be as the apply left it
+    generation: int | None
+    fields: FieldSet
+    values: bytes  # the digest of those fields
+    metadata: bytes  # of those of them that are in the metadata
+    term: Term | None
+    own_since: int | None = None  # every generation after this one was raised by a write of our status
+
+    def would_change_nothing(self, body: bytes, obj: Object) -> bool:
+        if body != self.body or obj.uid != self.uid or is_before(obj.resource_version, self.version):
+            return False
+        if obj.resource_version == self.version:
+            return True
+        content = obj.to_dict(partial=True)
+        unchanged = digest(_pick(content, self.fields)) == self.values
+        if not unchanged and obj.partial and "f:status" not in self.fields:
+            # The cache lacks the fields, but a change to any of them would have raised the generation.
+            same_spec = obj.generation is not None and obj.generation == self.generation
+            unchanged = same_spec and _metadata_digest(content, self.fields) == self.metadata
+        if unchanged:
+            self.version = obj.resource_version
+        return unchanged
+
+
+class AppliedByKey:
+    def __init__(self, sightings: Sightings) -> None:
+        self._sightings = sightings
+        self._lock = fork.lock()
+        self._entries: dict[tuple[Resource, str], Applied] = {}
+        self._sweep_at = 1000
+
+    def get(self, resource: Resource, key: str) -> Applied | None:
+        """Not from an earlier term: the leader in between applied under the same name, and may own more."""
+        with self._lock:
+            found = self._entries.get((resource, key))
+        return found if found is not None and found.term is _term() else None
+
+    def forget(self, resource: Resource, key: str) -> None:
+        with self._lock:
+            self._entries.pop((resource, key), None)
+
+    def note(self, resource: Resource, body: bytes, result: Object, fields: FieldSet) -> Applied:
+        content = result.to_dict()
+        values, metadata = digest(_pick(content, fields)), _metadata_digest(content, fields)
+        entry = Applied(
+            body,
+            result.uid,
+            result.resource_version,
+            result.generation,
+            _shared(_encode(fields)),
+            values,
+            metadata,
+            _term(),
+        )
+        with self._lock:
+            if len(self._entries) >= self._sweep_at:
+                self._sweep()
+            self._entries[resource, result.key] = entry
+        return entry
+
+    def _sweep(self) -> None:
+        """Drop what no cache holds. The newest entries stay, as their objects may be on their way."""
+        places = list(self._entries)
+        for place in places[: len(places) * 3 // 4]:
+            if not self._sightings.cached(*place):
+                del self._entries[place]
+        self._sweep_at = max(1000, 2 * len(self._entries))
+
+
+def _term() -> Term | None:
+    work = current_work.get()
+    return None if work is None else work.term
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(text: bytes) -> FieldSet:
+    """Most children of one kind have the same fields."""
+    fields: FieldSet = rawjson.decode(text)
+    return fields
+
+
+def owned_fields(reply_metadata: Any, manager: str, body: dict[str, Any]) -> FieldSet:
+    """What `manager` owns once it has applied `body`."""
+    for entry in rawjson.decode(reply_metadata).get("managedFields") or ():
+        if (entry.get("manager"), entry.get("operation")) == (manager, "Apply") and entry.get("fieldsV1"):
+            fields: FieldSet = entry["fieldsV1"]
+            return fields
+    return fields_in(body)
+
+
+def fields_in(body: dict[str, Any]) -> FieldSet:
+    """A guess from the body alone. A list counts as one value, which at worst costs a needless apply."""
+    metadata = body.get("metadata") or {}
+    fields = _fields_of(
+        {name: value for name, value in body.items() if name != "metadata"}, "." not in body["apiVersion"]
+    )
+    owned = _fields_of(
+        {name: metadata[name] for name in ("labels", "annotations", "finalizers") if metadata.get(name)},
+        False,
+    )
+    if references := metadata.get("ownerReferences"):
+        owned["f:ownerReferences"] = {_item("uid", each): {} for each in references}
+    return fields | ({"f:metadata": owned} if owned else {})
+
+
+def _fields_of(value: Any, built_in: bool, name: str = "") -> FieldSet:
+    if isinstance(value, dict) and name not in _WHOLE_MAPS:
+        return {f"f:{key}": _fields_of(each, built_in, key) for key, each in value.items()}
+    if isinstance(value, list) and built_in and (key := _LIST_KEYS.get(name)):
+        return {_item(key, each): _fields_of(each, built_in) for each in value if isinstance(each, dict)}
+    return {}
+
+
+def _item(key: str, item: dict[str, Any]) -> str:
+    return f"k:{_encode({key: item.get(key)}).decode()}"
+
+
+def _metadata_digest(content: dict[str, Any], fields: FieldSet) -> bytes:
+    return digest(_pick(content["metadata"], fields["f:metadata"]) if "f:metadata" in fields else None)
+
+
+def _pick(value: Any, fields: FieldSet) -> Any:
+    if fields and isinstance(value, dict):
+        return {name: _pick(value.get(name[2:]), inside) for name, inside in fields.items() if name != "."}
+    if fields and isinstance(value, list):
+        wanted = [
+            (name[0], rawjson.decode(name[2:].encode()), inside)
+            for name, inside in fields.items()
+            if name != "."
+        ]
+        return [
+            _pick(item, inside)
+            for position, item in enumerate(value)
+            for way, mark, inside in wanted
+            if _is_item(way, mark, position, item)
+        ]
+    return value
+
+
+def _is_item(way: str, mark: Any, position: int, item: Any) -> bool:
+    if way == "k":  # a key that the item lacks has its default in the mark
+        return isinstance(item, dict) and all(item.get(name, value) == value for name, value in mark.items())
+    return bool(mark == (item if way == "v" else position))
