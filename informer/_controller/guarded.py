@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from informer._client import verbs
@@ -80,11 +81,34 @@ async def apply(
     except Conflict as error:
         raise Outdated(error) from None
     except ApiError as error:
+        if error.status != 422:
+            raise
         # The server checks the merged object before the version, so a refusal may be about a stranger's.
-        if error.status == 422:
-            live = await read(call, resource, key)
-            if (live and (live.uid, live.owner_references)) != (
-                current and (current.uid, current.owner_references)
-            ):
-                raise Outdated(error) from None
+        live = await read(call, resource, key)
+        if (live and (live.uid, live.owner_references)) != (current and (current.uid, current.owner_references)):
+            raise Outdated(error) from None
+        if live is not None and (emptying := _emptying_patch(error, live, body)):
+            with suppress(Conflict):
+                await verbs.patch(call, live, emptying, subresource, if_unchanged=True)
+            raise Outdated(error) from None
         raise
+
+
+def _emptying_patch(error: ApiError, live: Object, body: dict[str, Any]) -> list[dict[str, Any]]:
+    """An apply that takes the last member from a map or list of a custom kind makes it null, and is refused.
+
+    It goes through once this JSON patch has emptied them.
+    """
+    causes = error.details.get("causes") or ()
+    refused = {each.get("field") for each in causes if "must be of type" in each.get("message", "")}
+
+    def operations(have: Any, want: Any, path: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+        if have and isinstance(have, dict | list) and want == type(have)() and ".".join(path) in refused:
+            pointer = "".join("/" + step.replace("~", "~0").replace("/", "~1") for step in path)
+            yield {"op": "replace", "path": pointer, "value": want}
+        elif isinstance(have, dict) and isinstance(want, dict):
+            for name, each in have.items():
+                absent = type(each)() if isinstance(each, dict | list) else None
+                yield from operations(each, want.get(name, absent), (*path, name))
+
+    return list(operations(live.to_dict(), body, ()))
