@@ -65,6 +65,8 @@ async def apply(
     body: dict[str, Any],
     manager: str,
     subresource: str | None = None,
+    *,
+    again: bool = False,
 ) -> Object:
     """A forced apply to exactly that state, or to nothing. A UID alone would not do: an object can be
     orphaned, and a status update ignores it.
@@ -75,7 +77,7 @@ async def apply(
         else {"uid": current.uid, "resourceVersion": current.resource_version}
     )
     try:
-        return await verbs.apply(
+        result = await verbs.apply(
             call, {**body, "metadata": body["metadata"] | guards}, manager, True, subresource
         )
     except Conflict as error:
@@ -85,13 +87,25 @@ async def apply(
             raise
         # The server checks the merged object before the version, so a refusal may be about a stranger's.
         live = await read(call, resource, key)
-        if (live and (live.uid, live.owner_references)) != (current and (current.uid, current.owner_references)):
+        if (live and (live.uid, live.owner_references)) != (
+            current and (current.uid, current.owner_references)
+        ):
             raise Outdated(error) from None
         if live is not None and (emptying := _emptying_patch(error, live, body)):
             with suppress(Conflict):
                 await verbs.patch(call, live, emptying, subresource, if_unchanged=True)
             raise Outdated(error) from None
         raise
+    # Where no schema refuses it, the null is stored. The same apply then puts that right.
+    if current is not None and _has_null_for_empty(result.to_dict(), body) and not again:
+        return await apply(call, resource, key, result, body, manager, subresource, again=True)
+    return result
+
+
+def _has_null_for_empty(have: Any, want: Any) -> bool:
+    if isinstance(have, dict) and isinstance(want, dict):
+        return any(_has_null_for_empty(have[name], each) for name, each in want.items() if name in have)
+    return have is None and want in ({}, [])
 
 
 def _emptying_patch(error: ApiError, live: Object, body: dict[str, Any]) -> list[dict[str, Any]]:

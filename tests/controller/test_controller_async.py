@@ -40,6 +40,20 @@ def run_until_idle(controller):
     asyncio.run(main())
 
 
+def test_the_finalizers_steps_take_no_thread(client, maps, monkeypatch):
+    async def delete(self, obj):
+        if obj is not None:
+            await self.client.delete_async(obj)
+
+    async def nothing(self, obj):
+        pass
+
+    monkeypatch.setattr("informer._controller.runners.LoopRunner._on_thread", lambda *_: 1 / 0)
+    run_until_idle(Async(maps, delete, nothing, finalizer=FINALIZER))
+
+    assert client.list("configmaps") == []
+
+
 def test_reconcile_and_finalize_run_on_the_loop_that_entered(client, maps):
     calls = []
 

@@ -116,7 +116,7 @@ class World(contextlib.ExitStack):
         assert children() == wanted
         for each in self.client.list(self.widgets.name, self.namespace):
             status = {"observedGeneration": each.generation, "sizes": sizes(self.wanted[each.name])}
-            assert {"sizes": {}, **each["status"]} == status
+            assert each["status"] == status
 
 
 WIDGETS = Widgets()

@@ -4,11 +4,12 @@ import asyncio
 
 import pytest
 
-from informer import Controller, Requeue, SyncError
+from informer import Controller, InformerFactory, Requeue, SyncError
 from informer._controller.controller import engine_of
 from informer._runtime import clock as library_clock
 from tests.support.controllers import Scripted, problems
 from tests.support.objects import Gate, config_map
+from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("frozen_clock")
@@ -195,6 +196,22 @@ def test_the_requests_of_a_late_reconcile_raise_and_are_not_sent(frozen_clock, c
         eventually(lambda: len(errors) == 2)
         rests(controller)
         assert controller.client.get("cm", "a") == obj  # outside a reconcile there is no limit
+
+
+def test_a_request_that_hangs_ends_with_the_reconciles_time(clock, fake_cluster, caplog):
+    def reconcile(self, key, obj):
+        clock.advance(19.8)
+        proxy.partition()
+        try:
+            self.client.get("cm", "a")
+        finally:
+            proxy.heal()
+
+    fake_cluster.client.create(config_map("a"))
+    with FaultProxy(fake_cluster) as proxy, InformerFactory(proxy.client) as factory:  # noqa: SIM117
+        with Scripted(factory.informer("cm"), reconcile, reconcile_timeout=20):
+            eventually(lambda: "longer than reconcile_timeout" in caplog.text)
+    assert 'self.client.get("cm", "a")' in caplog.text
 
 
 @pytest.mark.parametrize("swallows", [False, True])

@@ -35,6 +35,7 @@ def kind(*, subresource):
 
 
 KINDS = {True: kind(subresource=True), False: kind(subresource=False)}
+SCHEMALESS = Widgets()
 
 
 class Widget:
@@ -102,6 +103,13 @@ def test_a_status_or_a_map_or_list_in_it_can_be_emptied(widget):
         assert operator.call("set_status", widget.obj, full)["status"] == full
         stored = operator.call("set_status", widget.obj, emptier).get("status", {})
         assert {"conditions": [], **stored} == {"conditions": [], **emptier}  # the server drops such a list
+
+
+def test_a_map_that_no_schema_describes_can_be_emptied_too(stage):
+    widget = Widget(stage, SCHEMALESS)
+    operator = widget.start()
+    for status in ({"pages": {"a": 1}}, {"pages": {}}, {"pages": {"a": {"b": 1}}}, {"size": 1}):
+        assert operator.call("set_status", widget.obj, status)["status"] == status
 
 
 def test_it_follows_each_change_with_one_write_and_is_then_silent_also_after_a_restart(widget, stage, caplog):
