@@ -17,10 +17,23 @@ class Sizes:
     idle_seconds: float
     namespaces: tuple[int, int]
     in_each_namespace: int
+    owners: int
 
 
 # The idle time is longer than watch_timeout, so that it includes renewing every watch.
 FULL = Sizes(
-    3, 10_000, 2_000, 200, (100, 500, 2_500), (15_000, 150_000), (1_000, 100_000), 15, 200, 65, (50, 500), 200
+    3,
+    10_000,
+    2_000,
+    200,
+    (100, 500, 2_500),
+    (15_000, 150_000),
+    (1_000, 100_000),
+    15,
+    200,
+    65,
+    (50, 500),
+    200,
+    1_000,
 )
-QUICK = Sizes(1, 200, 50, 10, (50, 500), (200, 2_000), (100, 1_000), 2, 5, 0.5, (2, 20), 10)
+QUICK = Sizes(1, 200, 50, 10, (50, 500), (200, 2_000), (100, 1_000), 2, 5, 0.5, (2, 20), 10, 20)

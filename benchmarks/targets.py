@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from benchmarks.results import CLIENT_GO, KUBERNETES_ASYNCIO, LIGHTKUBE, OFFICIAL, Results
+from benchmarks.results import CLIENT_GO, KUBERNETES_ASYNCIO, LIGHTKUBE, OFFICIAL, RELEASED, Results
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,12 @@ def verdicts(results: Results) -> Iterator[Verdict]:
         ("CPU for an async write ÷ the thriftier peer's", 1, to_async_peers("cpu")),
         ("An event beside many waiters ÷ beside none", 1.2, to_row("waiters", "many", "none")),
         ("Threads for many async reconciles", 9, alone("waiters", "threads")),
+        ("A steady operator's requests", 0, alone("operator", "steady requests")),
+        (
+            "An empty reconcile ÷ the last release's",
+            1.3,
+            lambda: median("replay", "reconciles", RELEASED) / median("replay", "reconciles"),
+        ),
         ("Clean handover, ms", 100, alone("handover", "handover")),
         ("Idle CPU of the informer set, % of a core", 2, alone("crds", "idle")),
         ("A fresh FakeCluster, ms", 50, alone("startup", "fake")),

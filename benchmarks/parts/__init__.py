@@ -3,7 +3,18 @@
 from collections.abc import Callable
 
 from benchmarks.lab import Lab
-from benchmarks.parts import cache, crds, namespaces, scale, services, startup, sync, transfer, watch
+from benchmarks.parts import (
+    cache,
+    crds,
+    namespaces,
+    operators,
+    scale,
+    services,
+    startup,
+    sync,
+    transfer,
+    watch,
+)
 from benchmarks.results import Table
 
 PARTS: dict[str, Callable[[Lab], Table]] = {
@@ -20,6 +31,7 @@ PARTS: dict[str, Callable[[Lab], Table]] = {
     "lookups": scale.lookups,
     "pages": transfer.pages,
     "streaming": transfer.streaming,
+    "operator": operators.children,
     "namespaces": namespaces.many,
     "crds": crds.many,
     "handover": startup.handover,
