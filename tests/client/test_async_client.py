@@ -174,10 +174,11 @@ loop.close()
 """,
 }
 PROGRAM = """
-import asyncio, atexit, gc, os, sys, warnings, psutil
+import asyncio, atexit, gc, os, sys, warnings
 from informer import Client
 client = Client.from_kubeconfig(sys.argv[1])
 def connections():
+    import psutil
     return sorted(each.laddr for each in psutil.Process().net_connections())
 async def work():
     await client.get_async("namespaces", "default", timeout=20)
@@ -191,6 +192,18 @@ def used_loop():
 def test_a_program_that_never_closes_its_client_gets_no_warning(real_cluster, ending):
     program = f"{PROGRAM}\n{ENDINGS[ending]}\ngc.collect()"
     command = [sys.executable, "-W", "always::ResourceWarning", "-c", program, real_cluster.kubeconfig]
+
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_an_exit_with_a_plain_connection_on_a_closed_loop_gives_no_warning(fake_cluster):
+    program = (
+        "import asyncio, sys, informer; client = informer.Client.from_kubeconfig(sys.argv[1]);"
+        "loop = asyncio.new_event_loop(); loop.run_until_complete(client.list_async('cm')); loop.close()"
+    )
+    command = [sys.executable, "-X", "dev", "-c", program, fake_cluster.kubeconfig]
 
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
 
