@@ -19,10 +19,7 @@ class Stamp(Controller):
             return
         checksum = hashlib.sha256(json.dumps(obj.get("data"), sort_keys=True).encode()).hexdigest()[:12]
         if obj.annotations.get(CHECKSUM) != checksum:
-            # The client blocks, so it is kept off the loop.
-            await asyncio.to_thread(
-                self.client.patch, obj, {"metadata": {"annotations": {CHECKSUM: checksum}}}
-            )
+            await self.client.patch_async(obj, {"metadata": {"annotations": {CHECKSUM: checksum}}})
 
 
 class Report(AsyncEventHandler):
@@ -32,10 +29,9 @@ class Report(AsyncEventHandler):
 
 
 async def main(namespace: str | None = None) -> None:
-    # Logging in and discovery block too, once.
-    factory = await asyncio.to_thread(InformerFactory)
-    config_maps = await asyncio.to_thread(
-        factory.informer, "configmaps", namespace=namespace, label_selector="checksum=yes"
+    factory = InformerFactory()
+    config_maps = await factory.informer_async(
+        "configmaps", namespace=namespace, label_selector="checksum=yes"
     )
     await run_async(factory, config_maps.add_handler(Report()), Stamp(config_maps, workers=4))
 

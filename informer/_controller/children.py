@@ -120,6 +120,8 @@ class Children:
             metadata["namespace"] = key.partition("/")[0]
         metadata["annotations"] = {**(metadata.get("annotations") or {}), self._mark: self._controller}
         wire.update(apiVersion=resource.api_version, kind=resource.kind)
+        if wire.get("status") == {}:  # as in what `kubectl create --dry-run` prints
+            del wire["status"]
         if str(resource) == "secrets":
             fold_string_data(wire)
 

@@ -33,10 +33,10 @@ class Outcome(Enum):
     ERROR = auto()
     TERMINAL = auto()
 
-    @property
-    def label(self) -> str:
-        """controller-runtime's name for it, in metrics."""
-        return "error" if self is Outcome.TERMINAL else self.name.lower()
+    def __init__(self, value: int) -> None:
+        self.label = (
+            "error" if self.name == "TERMINAL" else self.name.lower()
+        )  # controller-runtime's, for metrics
 
 
 @dataclass

@@ -52,6 +52,7 @@ class Reconciler:
         self._methods = methods
         self._store = store
         self._finalizer = finalizer
+        self._last_asked: tuple[object, bool] = None, False
 
     @property
     def is_async(self) -> bool:
@@ -92,6 +93,13 @@ class Reconciler:
         keeper.forget(departed)
         return None
 
+    def _suspends(self, method: Callable[..., Any]) -> bool:
+        """Finding that out takes a tenth of an empty reconcile, and it is nearly always the same method."""
+        asked, answer = self._last_asked
+        if method != asked:
+            self._last_asked = method, (answer := checks.is_async(method))
+        return answer
+
     async def _call(
         self, work: Work, blocking: Blocking, method: Callable[..., Any], *args: Any
     ) -> Requeue | None:
@@ -108,7 +116,7 @@ class Reconciler:
 
         work.in_callback, work.object = True, args[-1]
         try:
-            result = await (begin() if checks.is_async(method) else blocking(begin))
+            result = await (begin() if self._suspends(method) else blocking(begin))
         finally:
             work.in_callback = False
         if result is not None and not isinstance(result, Requeue):

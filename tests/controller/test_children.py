@@ -200,7 +200,13 @@ def workload(size="1000m"):
     spec = {"selector": {"matchLabels": labels}, "template": pod}
     service = {"selector": labels, "ports": [{"port": 80}], "clusterIP": "None"}
     return [
-        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": spec},
+        {
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": {"name": "web"},
+            "spec": spec,
+            "status": {},
+        },
         {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": service},
     ]
 
@@ -218,7 +224,7 @@ def test_it_stays_quiet_beside_defaults_a_busy_status_and_others_fields(stage, c
         "path": "/spec/template/spec/containers/-",
         "value": {"name": "mesh", "image": "mesh"},
     }
-    before, calls = len(stage.proxy.requests), operator.calls
+    before = len(stage.proxy.requests)
 
     for replicas in range(2, 6):
         client.patch(
@@ -329,6 +335,20 @@ def test_two_controllers_can_each_set_their_own_fields_of_one_child(stage, caplo
     assert (text_of(stage.get("secrets", "x")), len(stage.writes())) == ({"a": "1", "b": "1"}, 2)
 
 
+def test_two_controllers_that_want_different_values_in_one_child_are_told(stage, caplog):
+    def wants(value):
+        return lambda self, obj: self.do("ensure", secret("x", a=value), obj)
+
+    for name in ("red", "blue"):
+        stage.start(wants(f"{name}-password"), "secrets", name=name)
+    stage.owner()
+
+    warning = eventually(lambda: [each for each in problems(caplog) if "keeps undoing" in each])[0]
+    other = "blue" if "controller=red" in warning else "red"
+    assert f'/x" fields=data.a other_writer="the controller {other} ' in warning
+    assert "password" not in caplog.text
+
+
 @pytest.fixture
 def simple(fake_cluster):
     with Stage(fake_cluster, Plain) as stage:
@@ -348,6 +368,20 @@ def test_a_child_that_no_informer_would_hold_gets_one_warning(simple, caplog, se
     [warning] = problems(caplog)
     assert remedy in warning
     assert len(simple.writes()) == 3
+
+
+def test_official_models_serve_as_body_and_owner_and_no_discovery_is_read_later(clock, simple):
+    from kubernetes.client import V1ObjectMeta, V1Secret
+
+    owner, operator = simple.owner().to_model(), simple.start(None, "secrets")
+    body = V1Secret(metadata=V1ObjectMeta(name="a"), string_data={"a": "1"})
+    child = operator.ensure(body, owner)
+    operator.wait_idle()
+    clock.advance(700)
+
+    assert (operator.ensure(body, owner), operator.prune(owner, keep=[body])) == (child, [])
+    assert [each.method for each in simple.proxy.requests if each.path in ("/apis", "/api")] == ["GET"] * 2
+    assert (text_of(child), len(simple.writes())) == ({"a": "1"}, 1)
 
 
 def test_a_cluster_scoped_owner_can_have_children_anywhere(simple):
