@@ -53,8 +53,11 @@ class Expectations:
         self._warned_of_a_slow_list = False
 
     def hold(self, work: Work) -> None:
+        if not work.writes and not work.unanswered:
+            self._release(work.key)
+            return
         expectations: deque[_Expectation] = deque()
-        caches = self._caches() if work.writes or work.unanswered else []
+        caches = self._caches()
         for write in work.writes:
             awaited = AwaitedWrite(write.resource, write.object, gone=write.gone)
             expectations += (
@@ -137,7 +140,10 @@ class Expectations:
         return math.inf if settled or overdue else warn_at
 
     def _is_settled(self, namespace: str) -> bool:
-        return not namespace or all(cache.scope.is_settled_in(namespace) for cache in self._caches())
+        for cache in self._caches() if namespace else ():  # noqa: SIM110 - all() is slower, on a hot path
+            if not cache.scope.is_settled_in(namespace):
+                return False
+        return True
 
     def _warn(self, message: str, cache: AnyCache, **fields: str) -> None:
         log.warning(

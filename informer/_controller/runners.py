@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from structlog.contextvars import bind_contextvars, reset_contextvars
+from structlog.contextvars import bind_contextvars
 
 from informer._client.rest_client import on_any_write
 from informer._controller.reconciler import Reconciler, Requeue
@@ -33,15 +33,16 @@ class LoopEnded(Cancelled):
     pass
 
 
-def run_here(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Finish) -> None:
-    async def at_once(call: Callable[[], Any]) -> Any:
-        return call()
+async def _at_once(call: Callable[[], Any]) -> Any:
+    return call()
 
+
+def run_here(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Finish) -> None:
     tokens = current_work.set(work), on_any_write.set(work.note_any_write)
-    bound = bind_contextvars(controller=reconciler.name, key=work.key)
+    bind_contextvars(controller=reconciler.name, key=work.key)  # until this worker's next turn
     watchdog.start(work.key)
     try:
-        reconciler.turn(work, at_once).send(None)
+        reconciler.turn(work, _at_once).send(None)
         raise AssertionError("a turn without async methods has suspended")
     except StopIteration as end:
         result: TurnResult = end.value
@@ -49,7 +50,6 @@ def run_here(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Fin
         # Python wraps a StopIteration that passes through a coroutine.
         result = error.__cause__ if isinstance(error.__cause__, StopIteration) else error
     watchdog.stop()
-    reset_contextvars(**bound)
     current_work.reset(tokens[0])
     on_any_write.reset(tokens[1])
     finish(work, result)

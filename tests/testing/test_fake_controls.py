@@ -179,8 +179,8 @@ def test_install_crd_says_what_is_wrong_with_a_manifest(api):
     with pytest.raises(ApiError, match=r"spec\.scope") as raised:
         api.cluster.install_crd(api.definition(scope="Everywhere"))
     assert raised.value.status == 422
-    with pytest.raises(TypeError, match="not str"):
-        api.cluster.install_crd("widgets.yaml")
+    with pytest.raises(TypeError, match="not list"):
+        api.cluster.install_crd([api.definition()])
 
 
 def test_objects_of_a_new_crd_are_owners_at_once_and_take_their_dependents_when_it_goes(api):
