@@ -1,6 +1,6 @@
 """One elector's standing for election, from start() to stop(), on one thread.
 
-Only that thread changes the term. Other threads call begin_stop(), and read `term`, `error` and the Lease.
+Only that thread changes the term. Other threads call begin_stop(), and read `term`, `trouble` and the Lease.
 """
 
 from __future__ import annotations
@@ -9,44 +9,29 @@ import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from informer._client.rest_client import RestClient
 from informer._election.callbacks import ElectionCallbacks
+from informer._election.config import RELEASE_TIMEOUT, LeaseConfig
 from informer._election.lease import LEASES, Lease
+from informer._election.trouble import Trouble
 from informer._informers.one_kind import private_cache
-from informer._model.errors import ApiError, Forbidden, InformerError, NotFound, Unreachable
+from informer._model.errors import InformerError
 from informer._model.names import is_at_least
 from informer._model.selection import Selection
 from informer._runtime import clock
 from informer._runtime.cancellation import Cancellation, Cancelled
-from informer._runtime.faults import Faults, drop_locals
 from informer._runtime.log import log
-from informer._runtime.retry import Backoff, retry_after
+from informer._runtime.retry import retry_after
 from informer._runtime.stopping import LOOK_AGAIN, Part, join, stopped_on_failure
 from informer._runtime.term import Term
 from informer._runtime.threads import OwnThread, endings
 from informer._runtime.waiting import Bell
 from informer._watch.options import Settings
 
-_RELEASE_TIMEOUT = 0.75  # stop() returns within a second even if the server hangs
-# A starting API server refuses everyone for a moment.
-_LASTING_REFUSAL = 5.0
-
 
 @dataclass(frozen=True)
-class ElectionConfig:
-    client: RestClient
-    namespace: str
-    name: str
-    identity: str
-    lease_duration: float
-    renew_deadline: float
-    retry_period: float
+class ElectionConfig(LeaseConfig):
     on_started_leading: Callable[[], object] | None
     on_stopped_leading: Callable[[], object] | None
-
-    @property
-    def key(self) -> str:
-        return f"{self.namespace}/{self.name}"
 
 
 class _LeaseTerm(Term):
@@ -65,7 +50,7 @@ class Campaign:
         """Starts at once, but stands only when the campaign `before` it is over."""
         self.term: _LeaseTerm | None = None
         self.stop_by: float | None = None
-        self.error: Exception | None = None  # of the last try
+        self.trouble = Trouble("leader election", config, '"get", "create" and "update"')
         self.lease: Lease = (
             before.lease
             if before is not None
@@ -78,10 +63,7 @@ class Campaign:
         self._before = before
         self._bell = Bell()
         self._attempt_cancel = Cancellation()
-        self._faults = Faults("leader election", Backoff())
         self._held_until = 0.0
-        self._refused_since: float | None = None
-        self._has_died = False
         self._terms_at_work: list[_LeaseTerm] = []
         self._watched_version: str | None = None
         # The watch only says when to look. Without the right to it, or while it is silent, we poll.
@@ -109,23 +91,8 @@ class Campaign:
     def join(self) -> None:
         self._thread.join()
 
-    def problem(self) -> str | None:
-        """Why no replica with this one's rights can ever lead. An outage is not that."""
-        error, since = self.error, self._refused_since
-        if self._has_died or (since is not None and clock.now() - since >= _LASTING_REFUSAL):
-            return f"cannot use the Lease {self._config.key}: {error}{self._remedy(error)}"
-        return None
-
-    def _remedy(self, error: Exception | None) -> str:
-        namespace = self._config.namespace
-        if isinstance(error, Forbidden):
-            return f'. Grant this account "get", "create" and "update" on {LEASES} in "{namespace}".'
-        return (
-            f'. Create the namespace "{namespace}", or name another.' if isinstance(error, NotFound) else ""
-        )
-
     def _died(self, error: Exception) -> None:
-        self.error, self._has_died = error, True
+        self.trouble.died(error)
         self.begin_stop(0)
 
     def _run(self) -> None:
@@ -180,44 +147,27 @@ class Campaign:
         except Cancelled:
             return 0.0
         except Exception as error:
-            self._note_failure(error)
+            self.trouble.failed(error)
             return max(began + config.retry_period, clock.now() + retry_after(error))
-        self.error = self._refused_since = None
-        self._faults.recovered(lease=config.key)
+        self.trouble.recovered()
         if self.lease.ours:
             return began + config.retry_period
         pause = config.retry_period * random.uniform(1, 1.2)
         return clock.now() + (pause if self.lease.is_free else min(pause, self.lease.expires_in()))
 
-    def _note_failure(self, error: Exception) -> None:
-        if isinstance(error, Unreachable):
-            self._config.client.transport.close_idle()
-        refused = isinstance(error, ApiError) and 400 <= error.status < 500 and error.status not in (408, 429)
-        self.error, self._refused_since = error, (self._refused_since or clock.now()) if refused else None
-        remedy = {"remedy": text.removeprefix(". ")} if (text := self._remedy(error)) else {}
-        self._faults.failed(error, lease=self._config.key, **remedy)
-        drop_locals(error)
-
     def _renew_or_acquire(self, deadline: float) -> None:
-        lease, cancel = self.lease, self._attempt_cancel
-        must_read = deadline > self._held_until
-        for _ in range(3):
-            if must_read:
-                lease.read(deadline, cancel, holding=deadline <= self._held_until)
-            if not lease.ours:
-                if self.term is not None:
-                    log.warning(
-                        "lost leadership: the Lease was taken", lease=self._config.key, by=lease.holder
-                    )
-                self._end_term()
-                self._held_until = 0.0
-                if not lease.is_free or self.stop_by is not None:
-                    return
-            sent_at = clock.now()  # others may count the lease's duration from this early
-            if lease.claim(deadline, cancel):
-                self._hold_until(sent_at + self._config.renew_deadline)
-                return
-            must_read = True
+        def step_down() -> bool:
+            if self.term is not None:
+                log.warning(
+                    "lost leadership: the Lease was taken", lease=self._config.key, by=self.lease.holder
+                )
+            self._end_term()
+            self._held_until = 0.0
+            return self.stop_by is None
+
+        sent_at = self.lease.renew_or_acquire(deadline, self._attempt_cancel, self._held_until, step_down)
+        if sent_at is not None:
+            self._hold_until(sent_at + self._config.renew_deadline)
 
     def _hold_until(self, deadline: float) -> None:
         self._held_until = deadline
@@ -260,6 +210,6 @@ class Campaign:
             log.warning("work outlasted the stop, so the Lease is left to expire", lease=self._config.key)
             return
         try:
-            self.lease.release(clock.now() + _RELEASE_TIMEOUT)
+            self.lease.release(clock.now() + RELEASE_TIMEOUT)
         except InformerError as error:
             log.warning("the Lease is left to expire", lease=self._config.key, error=str(error))

@@ -6,10 +6,7 @@ _lock guards `campaign` and _subscribers. No callback runs while it is held.
 from __future__ import annotations
 
 import math
-import socket
-import uuid
 from collections.abc import Callable
-from dataclasses import replace
 
 from informer._election.campaign import Campaign, ElectionConfig
 from informer._model import checks
@@ -25,7 +22,7 @@ class Candidate:
     def __init__(self, config: ElectionConfig) -> None:
         """With no identity in `config`, each process makes up its own."""
         self._given = config
-        self.config = self._with_identity()
+        self.config = config.with_identity()
         self.campaign: Campaign | None = None
         self.expects_start = False  # run() will start it, or a warning has said that nobody has
         self._forked: Exception | None = None
@@ -37,13 +34,8 @@ class Candidate:
     def __repr__(self) -> str:
         return f"<LeaderElector {self.config.key} as {self.config.identity}>"
 
-    def _with_identity(self) -> ElectionConfig:
-        return replace(
-            self._given, identity=self._given.identity or f"{socket.gethostname()}_{uuid.uuid4().hex[:12]}"
-        )
-
     def after_fork(self) -> None:
-        campaign, self.campaign, self.config = self.campaign, None, self._with_identity()
+        campaign, self.campaign, self.config = self.campaign, None, self._given.with_identity()
         if campaign is not None:
             self._forked = InformerError("this process was forked, and the elector runs only in the parent")
             if (term := campaign.term) is not None:
@@ -56,11 +48,11 @@ class Candidate:
 
     def last_error(self) -> Exception | None:
         campaign = self.campaign
-        return self._forked if campaign is None else campaign.error
+        return self._forked if campaign is None else campaign.trouble.error
 
     def problem(self) -> str | None:
         if (campaign := self.campaign) is not None:
-            return campaign.problem()
+            return campaign.trouble.problem()
         return f"the elector of the Lease {self.config.key} is not running: {self._forked or 'not started'}"
 
     def subscribe(self, callback: Callable[[Term | None], None]) -> Callable[[], None]:

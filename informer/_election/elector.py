@@ -8,13 +8,12 @@ from typing import Self
 from informer._client.client import ApiClient, Client, as_client
 from informer._election.campaign import ElectionConfig
 from informer._election.candidate import Candidate
+from informer._election.config import TIME_TO_RELEASE, check_candidacy
 from informer._model import checks
-from informer._model.names import check_namespace, is_subdomain
+from informer._model.names import check_namespace
 from informer._runtime.fronts import inner, overridable
 from informer._runtime.stopping import STOP_TIMEOUT, Stoppable, join, may_block
 from informer._runtime.term import Term
-
-_TIME_TO_RELEASE = 2.0
 
 
 class LeaderElector(Stoppable):
@@ -40,19 +39,7 @@ class LeaderElector(Stoppable):
         on_started_leading: Callable[[], object] | None = None,
         on_stopped_leading: Callable[[], object] | None = None,
     ) -> None:
-        if not isinstance(name, str) or not is_subdomain(name):
-            raise ValueError(f"{name!r} cannot name a Lease: use lower-case letters, digits, '-' and '.'")
-        if identity is not None and (not isinstance(identity, str) or not identity):
-            raise ValueError("identity is a string that no other candidate has; leave it out to get one")
-        checks.seconds("lease_duration", lease_duration)
-        checks.seconds("renew_deadline", renew_deadline)
-        checks.seconds("retry_period", retry_period)
-        if not lease_duration > renew_deadline > 1.2 * retry_period:
-            raise ValueError(
-                "a leader must step down before others take over, and have time to retry: choose "
-                f"lease_duration ({lease_duration}) > renew_deadline ({renew_deadline}) "
-                f"> 1.2 * retry_period ({retry_period})"
-            )
+        check_candidacy(name, identity, lease_duration, renew_deadline, retry_period)
         checks.plain_function("on_started_leading", on_started_leading)
         checks.plain_function("on_stopped_leading", on_stopped_leading)
         api = as_client(client)
@@ -116,7 +103,7 @@ class LeaderElector(Stoppable):
         checks.optional_seconds("timeout", timeout, zero=True)
         self._inner_.begin_stop(timeout)
         if may_block():
-            join(self._inner_, None if timeout is None else timeout + _TIME_TO_RELEASE)
+            join(self._inner_, None if timeout is None else timeout + TIME_TO_RELEASE)
 
     def wait_until_leader(self, timeout: float | None = None) -> bool:
         """True once leading; False if the time runs out or the elector stops."""

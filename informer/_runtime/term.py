@@ -6,7 +6,8 @@ Term._lock guards all of a Term's fields. No other lock is taken under it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import Protocol, runtime_checkable
 
 from informer._runtime import clock, fork
@@ -70,6 +71,57 @@ class Term:
         return Wait(self._idle, lambda: self._work == 0, timeout).block()
 
 
+class ShardTerm(Term):
+    """The Term of one shard. Those that began together have the same `win`, and share a catch-up."""
+
+    def __init__(self, deadline: float, win: Term, on_leave: Callable[[], object]) -> None:
+        """`on_leave` is called when work leaves after `close()`."""
+        super().__init__(deadline)
+        self.win = win
+        self._on_leave = on_leave
+
+    def leave(self) -> None:
+        super().leave()
+        if self._closed:
+            self._on_leave()
+
+    @property
+    def is_idle(self) -> bool:
+        return self._work == 0
+
+
+class Sharding(ABC):
+    """What stands behind `Shards`, as far as listeners and controllers need to know."""
+
+    changes: Notifier  # told after `terms` or `is_starting` has changed
+
+    @abstractmethod
+    def terms(self) -> Mapping[int, ShardTerm]:
+        """By shard. It is replaced, never changed, and may have a Term that has just run out."""
+
+    @abstractmethod
+    def shard_of(self, key: str) -> int: ...
+
+    @abstractmethod
+    def is_starting(self) -> bool:
+        """Whether it has been started, and has yet to make its first try for shards."""
+
+    @abstractmethod
+    def warn_if_not_started(self) -> None: ...
+
+
+class Sharded(Protocol):
+    """`Shards`, for the annotations of the layers below it."""
+
+    @property
+    def _inner_(self) -> Sharding: ...
+
+
+def sharding_of(leader: object) -> Sharding | None:
+    behind = getattr(leader, "_inner_", None)
+    return behind if isinstance(behind, Sharding) else None
+
+
 @runtime_checkable
 class Leadership(Protocol):
     """What `leader=` takes. `LeaderElector` is one; implement these two methods to bring your own."""
@@ -95,5 +147,7 @@ START_PATIENCE = 5.0
 
 
 def check_leadership(leader: object) -> None:
-    if leader is not None and not isinstance(leader, Leadership):
-        raise TypeError("leader must be a LeaderElector, or have the current() and subscribe() of Leadership")
+    if leader is not None and not isinstance(leader, Leadership) and sharding_of(leader) is None:
+        raise TypeError(
+            "leader must be a LeaderElector or Shards, or have the current() and subscribe() of Leadership"
+        )
