@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from informer._delivery.stream import DeltaStream
     from informer._delivery.subscription import Subscription
     from informer._election.elector import LeaderElector
+    from informer._election.shards.shards import Shards
     from informer._informers.factory import InformerFactory
     from informer._informers.informer import Informer
     from informer._informers.informer_set import InformerSet
@@ -64,6 +65,7 @@ else:
         "_controller.controller": "Controller",
         "_controller.reconciler": "Requeue",
         "_election.elector": "LeaderElector",
+        "_election.shards.shards": "Shards",
         "_manager.run": "run run_async",
         "_controller.workqueue": "WorkQueue",
         "_model.conditions": "set_condition",
@@ -116,6 +118,7 @@ __all__ = [
     "Object",
     "Requeue",
     "Resource",
+    "Shards",
     "State",
     "StreamClosed",
     "Subscription",

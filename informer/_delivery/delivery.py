@@ -11,18 +11,28 @@ from typing import Any
 from informer._delivery.cache import AnyCache
 from informer._delivery.delta_queue import Marker
 from informer._delivery.handlers import Callbacks
-from informer._delivery.listener import Hidden, Listener, ListenerOptions
+from informer._delivery.listener import Listener
+from informer._delivery.run import Hidden, ListenerOptions
+from informer._delivery.sharded import ShardedListener
 from informer._model.delta import Delta
 from informer._model.errors import SyncError
 from informer._runtime import clock
 from informer._runtime.log import log
 from informer._runtime.stopping import stop_at_exit
+from informer._runtime.term import sharding_of
 from informer._runtime.threads import OwnThread, endings
 from informer._runtime.waiting import Bell, running_loop
 from informer._runtime.watchdog import Watchdog
 
 # How long deliveries may keep an event loop to themselves.
 LOOP_SLICE = 0.002
+
+_METHOD_FOR = {
+    Marker.REPLAY_BEGINS: "on_replay",
+    Marker.REPLAY_ENDS: "on_synced",
+    Marker.SHARD_GAINED: "on_shard_gained",
+    Marker.SHARD_LOST: "on_shard_lost",
+}
 
 
 class HandlerListener(Listener):
@@ -49,10 +59,18 @@ class HandlerListener(Listener):
         self._watchdog.start(item)
         if isinstance(item, Delta):
             return self._callbacks.on_delta(item)
+        if item is Marker.SHARD_GAINED:
+            return self._callbacks.on_shard_gained(self.shard)
+        if item is Marker.SHARD_LOST:
+            return self._callbacks.on_shard_lost(self.shard)
         return self._callbacks.on_replay() if item is Marker.REPLAY_BEGINS else self._callbacks.on_synced()
 
 
 def listener_for(cache: AnyCache, options: ListenerOptions, callbacks: Callbacks) -> HandlerListener:
+    if sharding_of(options.leader) is not None:
+        return (_ShardedLoopListener if callbacks.is_async else _ShardedThreadListener)(
+            cache, options, callbacks
+        )
     return (LoopListener if callbacks.is_async else ThreadListener)(cache, options, callbacks)
 
 
@@ -60,7 +78,7 @@ def _log_failure(item: Delta | Marker) -> None:
     if isinstance(item, Delta):
         log.exception("handler failed", kind=item.object.kind, key=item.object.key, type=item.type.value)
     else:
-        log.exception("handler failed", method="on_replay" if item is Marker.REPLAY_BEGINS else "on_synced")
+        log.exception("handler failed", method=_METHOD_FOR[item])
 
 
 class ThreadListener(HandlerListener):
@@ -187,3 +205,11 @@ class LoopListener(HandlerListener):
         finally:
             self._watchdog.stop()
             self.finish()
+
+
+class _ShardedThreadListener(ThreadListener, ShardedListener):
+    pass
+
+
+class _ShardedLoopListener(LoopListener, ShardedListener):
+    pass

@@ -10,7 +10,7 @@ under the indexer's lock, never the other way round. No user code runs while it 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from enum import Enum, auto
 from itertools import chain
 from typing import TypeAlias
@@ -25,6 +25,8 @@ from informer._store.indexer import Identity
 class Marker(Enum):
     REPLAY_BEGINS = auto()
     REPLAY_ENDS = auto()
+    SHARD_GAINED = auto()
+    SHARD_LOST = auto()
 
 
 # A bare Object stands for its add in a replay or its update in a resync, and costs a tenth of the memory.
@@ -104,9 +106,14 @@ class DeltaQueue:
             self.outgoing.extend(self._incoming)
             self._incoming.clear()
             self._snapshot_size = 0
-            if resync is not None:
-                self._snapshot_size = len(resync)
-                self.outgoing.extend(resync.values())
+        if resync is not None:
+            self.add_resync(resync.values())
+
+    def add_resync(self, objects: Collection[Object]) -> None:
+        """For the consumer, after a `refill` that was made at the moment when `objects` were read."""
+        with self._lock:
+            self._snapshot_size = len(objects)
+            self.outgoing.extend(objects)
 
     def backlog(self, markers_left: int) -> int:
         with self._lock:

@@ -33,6 +33,12 @@ class EventHandler:
     def on_synced(self) -> None:
         """The replay is over."""
 
+    def on_shard_gained(self, shard: int, /) -> None:
+        """With `leader=shards`, in place of `on_replay`: the replay of this shard is about to begin."""
+
+    def on_shard_lost(self, shard: int, /) -> None:
+        """With `leader=shards`: this shard has had its last call, so forget its objects."""
+
     def on_delta(self, delta: Delta, /) -> None:
         """Every change, with its cause. Calls the first four by default."""
         _dispatch(self, delta)
@@ -54,13 +60,19 @@ class AsyncEventHandler:
 
     async def on_synced(self) -> None: ...
 
+    async def on_shard_gained(self, shard: int, /) -> None: ...
+
+    async def on_shard_lost(self, shard: int, /) -> None: ...
+
     async def on_delta(self, delta: Delta, /) -> None:
         await _dispatch(self, delta)
 
 
 Handler: TypeAlias = EventHandler | AsyncEventHandler | Callable[[Delta], object]
 
-_METHODS = tuple(name for name in vars(EventHandler) if name.startswith("on_"))
+# Without shards these are never looked at, as older subclasses may use the names for something else.
+_SHARD_METHODS = ("on_shard_gained", "on_shard_lost")
+_METHODS = tuple(name for name in vars(EventHandler) if name.startswith("on_") and name not in _SHARD_METHODS)
 
 
 def _dispatch(handler: EventHandler | AsyncEventHandler, delta: Delta) -> Any:
@@ -77,13 +89,22 @@ class Callbacks(NamedTuple):
     on_synced: Callable[[], Any]
     is_async: bool
     name: str  # for the log
+    on_shard_gained: Callable[[int], Any] = lambda shard: None
+    on_shard_lost: Callable[[int], Any] = lambda shard: None
 
 
-def callbacks_of(handler: Handler) -> Callbacks:
+def callbacks_of(handler: Handler, *, sharded: bool = False) -> Callbacks:
     if isinstance(handler, EventHandler | AsyncEventHandler):
         is_async = isinstance(handler, AsyncEventHandler)
-        _check_overrides(handler, AsyncEventHandler if is_async else EventHandler)
-        return Callbacks(handler.on_delta, handler.on_replay, handler.on_synced, is_async, _name(handler))
+        _check_overrides(handler, AsyncEventHandler if is_async else EventHandler, sharded)
+        callbacks = Callbacks(
+            handler.on_delta, handler.on_replay, handler.on_synced, is_async, _name(handler)
+        )
+        if sharded:
+            return callbacks._replace(
+                on_shard_gained=handler.on_shard_gained, on_shard_lost=handler.on_shard_lost
+            )
+        return callbacks
     if isinstance(handler, type):
         raise TypeError(f"pass an instance, not the class: {handler.__name__}()")
     if not callable(handler):
@@ -104,15 +125,20 @@ def _name(handler: object) -> str:
     return str(getattr(handler, "__qualname__", type(handler).__qualname__))
 
 
-def _check_overrides(handler: object, base: type) -> None:
+def _check_overrides(handler: object, base: type, sharded: bool) -> None:
     name = type(handler).__name__
     own = [
         method
-        for method in _METHODS
+        for method in _METHODS + _SHARD_METHODS * sharded
         if getattr(getattr(handler, method), "__func__", None) is not getattr(base, method)
     ]
     if not own:
         raise TypeError(f"{name} overrides none of {', '.join(_METHODS)}: check the spelling of its methods")
+    if sharded and "on_replay" in own:
+        raise TypeError(
+            f"{name}.on_replay would forget the shards that this replica still holds: with leader=Shards, "
+            "override on_shard_gained(shard) and on_shard_lost(shard) instead"
+        )
     for method in own:
         if checks.is_async(getattr(handler, method)) != (base is AsyncEventHandler):
             raise TypeError(

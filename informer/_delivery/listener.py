@@ -11,62 +11,19 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum, auto
 
 from informer._delivery.cache import AnyCache
 from informer._delivery.delta_queue import DeltaQueue, Marker
 from informer._delivery.filters import Filter
 from informer._delivery.recent_deletes import RecentDeletes
-from informer._model import checks
-from informer._model.delta import ADDED, MODIFIED, Cause, Delta
-from informer._model.object import Object
+from informer._delivery.run import Hidden, ListenerOptions, Run
+from informer._model.delta import Delta
 from informer._runtime import clock
 from informer._runtime.log import log
-from informer._runtime.term import START_PATIENCE, Leadership, NeedsStarting, Term, check_leadership
+from informer._runtime.term import START_PATIENCE, Leadership, NeedsStarting, Term
 from informer._runtime.waiting import Notifier
 from informer._store.indexer import Sink
 from informer._watch.awaited import Ticket, at_once
-
-
-class Hidden(Enum):
-    """Something was taken that the handler does not see. It lets an event loop breathe between many."""
-
-    HIDDEN = auto()
-
-
-@dataclass(frozen=True)
-class ListenerOptions:
-    leader: Leadership | None = None
-    where: Callable[[Object], object] | None = None
-    predicate: Callable[[Delta], object] | None = None
-    resync: float | None = None
-    replay: bool = True
-    catch_up: bool = True
-    replay_deletes_within: float | None = 60
-    max_backlog: int | None = 10_000
-    replay_leaves: bool = False  # a controller must take its finalizer off what left while it stood by
-
-    def __post_init__(self) -> None:
-        check_leadership(self.leader)
-        checks.plain_function("where", self.where)
-        checks.plain_function("predicate", self.predicate)
-        checks.optional_seconds("resync", self.resync)
-        checks.optional_seconds("replay_deletes_within", self.replay_deletes_within, zero=True)
-        if self.max_backlog is not None:
-            checks.count("max_backlog", self.max_backlog, least=0)
-
-
-@dataclass
-class _Run:
-    """From one replay to the end of its term."""
-
-    term: Term | None
-    queue: DeltaQueue
-    filter: Filter | None
-    markers_left: int = 2
-    replayed: bool = False
-    resync_at: float = math.inf
 
 
 class Listener:
@@ -78,6 +35,7 @@ class Listener:
         self.closed = False
         self.error: Exception | None = None  # why it closed, unless it was asked to
         self.merged = 0
+        self.shard = 0  # which one the last SHARD_GAINED or SHARD_LOST was about
         self.filters = options.where is not None or options.predicate is not None  # so take() runs user code
         self.progress = Notifier()  # told when a replay ends, the queue runs dry, or it closes
         self.settling = Notifier()  # told whenever `is_settled` may have become true
@@ -88,19 +46,23 @@ class Listener:
         self._indexer = cache.store
         self._lock = threading.RLock()
         self._sink: Sink | None = None
-        self._run: _Run | None = None
+        self._run: Run | None = None
         self._term: Term | None = None
         self._heard_of_leadership = False
         self._caught_up: Ticket | None = None
         self._unsubscribe: Callable[[], None] | None = None
-        self._delivering: _Run | None = None
+        self._delivering: Run | None = None
         self._spell_from = 0  # the count of merged deltas when it had last caught up
         self._warned_of_spell = False
-        self._missed: RecentDeletes | None = None
-        if options.leader is not None and options.replay and options.replay_deletes_within:
-            self._missed = RecentDeletes(
-                self._indexer.identity, options.replay_deletes_within, leaves=options.replay_leaves
-            )
+        self._missed = self.new_recent_deletes()
+
+    def new_recent_deletes(self) -> RecentDeletes | None:
+        options = self._options
+        if options.leader is None or not options.replay or not options.replay_deletes_within:
+            return None
+        return RecentDeletes(
+            self._indexer.identity, options.replay_deletes_within, leaves=options.replay_leaves
+        )
 
     def wake(self) -> None:
         """There may be something to take. Any thread calls this, and it must not block."""
@@ -114,10 +76,11 @@ class Listener:
             with self._lock:
                 self._begin_run()
         else:
+            assert isinstance(leader, Leadership)  # Shards have a listener of their own
             with self._lock:
                 self._use_sink(self._missed)
             self.cache.state_changes.add(self._begin_if_caught_up)
-            self.cache.timers.set(self._check_elector, clock.after(START_PATIENCE))
+            self.expect_a_start()
             self._unsubscribe = leader.subscribe(lambda *_: self._follow(leader.current(), reported=True))
             self._follow(leader.current(), reported=False)
             if self.closed:  # meanwhile, and so too early to undo the above
@@ -150,10 +113,14 @@ class Listener:
         if callable(unsubscribe):
             unsubscribe()
 
+    def expect_a_start(self) -> None:
+        """Warn in a while, if nobody has started what was given as `leader`."""
+        self.cache.timers.set(self._check_elector, clock.after(START_PATIENCE))
+
     def _check_elector(self) -> None:
         elector = getattr(self._options.leader, "_inner_", None)
         if not self._indexer.synced:  # programs often wait for that before they start it
-            self.cache.timers.set(self._check_elector, clock.after(START_PATIENCE))
+            self.expect_a_start()
         elif isinstance(elector, NeedsStarting):
             elector.warn_if_not_started()
 
@@ -186,30 +153,25 @@ class Listener:
         self.wake()
 
     def _begin_run(self) -> None:
+        if not self.closed:
+            self._run = run = self.new_run(self._term, self._missed)
+            self._use_sink(run.queue)
+
+    def new_run(self, term: Term | None, missed: RecentDeletes | None) -> Run:
         options, identity = self._options, self._indexer.identity
         snapshot = options.replay or options.where is not None
         queue = DeltaQueue(
-            identity,
-            options.max_backlog,
-            self._on_deltas,
-            self._count,
-            snapshot=snapshot,
-            missed=self._missed,
+            identity, options.max_backlog, self.on_deltas, self._count, snapshot=snapshot, missed=missed
         )
-        if not self.closed:
-            self._run = _Run(
-                self._term,
-                queue,
-                Filter(identity, options.where, options.predicate) if self.filters else None,
-            )
-            self._use_sink(queue)
+        filters = Filter(identity, options.where, options.predicate) if self.filters else None
+        return Run(term, queue, filters, options, self.progress.notify)
 
     def _count(self, merged: int) -> None:
         """Runs under the lock that readers take, which therefore guards both counts."""
         self.merged += merged
         self.cache.merged += merged
 
-    def _on_deltas(self) -> None:
+    def on_deltas(self) -> None:
         self.wake()
         if self.merged != self._spell_from and not self._warned_of_spell:
             self._warned_of_spell = True
@@ -239,12 +201,10 @@ class Listener:
         """The next thing to deliver, or None. A Delta or a Marker has entered the term: finish() it."""
         run = self._run
         if run is None or not (run.queue.outgoing or self._refill(run)):
-            if self._warned_of_spell:
-                self._spell_from, self._warned_of_spell = self.merged, False
-            self.progress.notify()
+            self.note_empty()
             return None
         outgoing = run.queue.outgoing
-        item = self._visible(run, outgoing[0])
+        item = run.visible(outgoing[0])
         if isinstance(item, Hidden):
             outgoing.popleft()
             return item
@@ -260,41 +220,21 @@ class Listener:
         outgoing.popleft()
         return item
 
+    def note_empty(self) -> None:
+        """There was nothing to take."""
+        if self._warned_of_spell:
+            self._spell_from, self._warned_of_spell = self.merged, False
+        self.progress.notify()
+
     def finish(self) -> None:
         run, self._delivering = self._delivering, None
         if run is not None:
             if run.term is not None:
                 run.term.leave()
             if not run.replayed and not run.markers_left:
-                self._end_replay(run)
+                run.end_replay()
 
-    def _visible(self, run: _Run, item: Delta | Object | Marker) -> Delta | Marker | Hidden:
-        if type(item) is Delta:
-            delta = item
-        elif isinstance(item, Marker):
-            run.markers_left -= 1
-            if self._options.replay:
-                return item
-            if item is Marker.REPLAY_ENDS:
-                self._end_replay(run)
-            return Hidden.HIDDEN
-        else:
-            assert isinstance(item, Object)
-            delta = (
-                Delta(MODIFIED, item, item, Cause.RESYNC)
-                if run.replayed
-                else Delta(ADDED, item, None, Cause.REPLAY)
-            )
-        seen = delta if run.filter is None else run.filter.apply(delta)
-        # With replay=False the snapshot is there only to teach `where` what already matches.
-        return seen if seen is not None and (run.replayed or self._options.replay) else Hidden.HIDDEN
-
-    def _end_replay(self, run: _Run) -> None:
-        run.replayed = True
-        run.resync_at = clock.after(self._options.resync)
-        self.progress.notify()
-
-    def _refill(self, run: _Run) -> bool:
+    def _refill(self, run: Run) -> bool:
         if not run.replayed:  # the first sync is still to come, or came just now
             return bool(run.queue.outgoing)
         if self._options.resync and clock.now() >= run.resync_at:

@@ -56,6 +56,10 @@ class RecentDeletes:
                     key = self._identity(delta.object), delta.object.uid
                     self._deleted[key] = Delta(DELETED, delta.object, None, cause)
 
+    def peek(self) -> list[Delta]:
+        with self._lock:
+            return list(self._deleted.values())
+
     def take(self, in_use: Container[Hashable]) -> list[Delta]:
         with self._lock:
             deleted = list(self._deleted.values())

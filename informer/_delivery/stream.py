@@ -14,7 +14,9 @@ from typing import Self
 from informer._delivery.cache import AnyCache
 from informer._delivery.delivery import LOOP_SLICE
 from informer._delivery.delta_queue import Marker
-from informer._delivery.listener import Listener, ListenerOptions
+from informer._delivery.listener import Listener
+from informer._delivery.run import ListenerOptions
+from informer._delivery.sharded import ShardedListener
 from informer._model.delta import ADDED, Cause, Delta
 from informer._model.errors import StreamClosed, SyncError
 from informer._model.object import Object
@@ -22,6 +24,7 @@ from informer._runtime import clock
 from informer._runtime.fronts import overridable
 from informer._runtime.log import log
 from informer._runtime.stopping import Stoppable
+from informer._runtime.term import sharding_of
 from informer._runtime.waiting import Default, Demand, Notifier, Timeout, Wait, resolve_timeout
 
 # A reader that is told so often that the stream is closed has taken that for a timeout.
@@ -130,6 +133,14 @@ class StreamListener(Listener):
                 if clock.now() > give_way_at and self.backlog():
                     break
         return self.closed
+
+
+class _ShardedStreamListener(StreamListener, ShardedListener):
+    pass
+
+
+def stream_listener(cache: AnyCache, options: ListenerOptions) -> StreamListener:
+    return (StreamListener if sharding_of(options.leader) is None else _ShardedStreamListener)(cache, options)
 
 
 class DeltaStream(Stoppable):

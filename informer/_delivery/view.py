@@ -9,15 +9,15 @@ from typing import Any
 from informer._delivery.cache import AnyCache
 from informer._delivery.delivery import listener_for
 from informer._delivery.handlers import Handler, callbacks_of
-from informer._delivery.listener import ListenerOptions
-from informer._delivery.stream import DeltaStream, StreamListener
+from informer._delivery.run import ListenerOptions
+from informer._delivery.stream import DeltaStream, stream_listener
 from informer._delivery.subscription import Subscription
 from informer._model import selectors
 from informer._model.delta import Delta
 from informer._model.names import check_namespace
 from informer._model.object import Object, raw_labels
 from informer._model.selectors import Selector
-from informer._runtime.term import Leadership
+from informer._runtime.term import Leadership, Sharded, sharding_of
 from informer._runtime.waiting import Default, Timeout
 from informer._store.index import Index, IndexBy
 
@@ -79,7 +79,7 @@ class CacheView:
         self,
         handler: Handler,
         *,
-        leader: Leadership | None = None,
+        leader: Leadership | Sharded | None = None,
         where: Callable[[Object], object] | None = None,
         predicate: Callable[[Delta], object] | None = None,
         resync: float | None = None,
@@ -91,19 +91,19 @@ class CacheView:
         """Give `handler` each cached object as an add, and then every change.
 
         `handler` is an `EventHandler`, an `AsyncEventHandler`, or a plain or async function of a `Delta`.
-        With `leader` it is called only while leading, and each term starts with a replay.
+        With `leader` it is called only while leading, and each term starts with a replay. With `Shards`
+        as `leader`, that holds for the objects of each shard.
         """
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog
         )
-        return Subscription(
-            self._inner_.subscribe(listener_for(self._inner_, options, callbacks_of(handler)))
-        )
+        callbacks = callbacks_of(handler, sharded=sharding_of(leader) is not None)
+        return Subscription(self._inner_.subscribe(listener_for(self._inner_, options, callbacks)))
 
     def deltas(
         self,
         *,
-        leader: Leadership | None = None,
+        leader: Leadership | Sharded | None = None,
         where: Callable[[Object], object] | None = None,
         predicate: Callable[[Delta], object] | None = None,
         resync: float | None = None,
@@ -116,7 +116,7 @@ class CacheView:
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog
         )
-        return DeltaStream(self._inner_.subscribe(StreamListener(self._inner_, options)))
+        return DeltaStream(self._inner_.subscribe(stream_listener(self._inner_, options)))
 
     def __repr__(self) -> str:
         return repr(self._inner_)

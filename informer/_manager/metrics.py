@@ -49,6 +49,13 @@ class PartsCollector(Collector):
         electors = _distinct((inner(each).config.name, each) for each in self._parts.electors)
         family = _Families(["name"], electors)
         yield family.gauge("leader_election_master_status", "1 on the leader, else 0.", lambda e: e.is_leader)
+        sharders = _Families(
+            ["name"], _distinct((each.config.name, each) for each in map(inner, self._parts.shards))
+        )
+        yield sharders.gauge("informer_shards_held", "Shards held here.", lambda each: len(each.held()))
+        yield sharders.gauge(
+            "informer_shard_members", "Replicas that share.", lambda each: len(each.members())
+        )
 
 
 def _distinct(labelled: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:

@@ -11,7 +11,10 @@ from informer._delivery.listener import Listener
 from informer._delivery.stream import DeltaStream
 from informer._delivery.subscription import Subscription
 from informer._delivery.view import CacheView
+from informer._election.candidate import Candidate
 from informer._election.elector import LeaderElector
+from informer._election.shards.sharder import Sharder
+from informer._election.shards.shards import Shards
 from informer._informers.factory import InformerFactory
 from informer._informers.informer import Informer
 from informer._runtime.fronts import inner
@@ -33,10 +36,14 @@ class Parts:
         self.factories = [inner(part) for part in parts if isinstance(part, InformerFactory)]
         leaders = (*parts, *(engine.leader for engine in self.engines))
         self.electors = list(dict.fromkeys(each for each in leaders if isinstance(each, LeaderElector)))
+        self.shards = list(dict.fromkeys(each for each in leaders if isinstance(each, Shards)))
         self._named_caches: list[AnyCache] = [inner(part) for part in parts if isinstance(part, CacheView)]
         self._listeners: list[Listener] = [
             inner(each) for each in parts if isinstance(each, Subscription | DeltaStream)
         ]
+
+    def candidacies(self) -> list[Candidate | Sharder]:
+        return [*map(inner, self.electors), *map(inner, self.shards)]
 
     def caches(self) -> list[AnyCache]:
         """Not those that the program has stopped itself."""
@@ -56,4 +63,4 @@ class Parts:
             if engine.error is not None or not engine.started:
                 found.append(f"the controller {engine.name} is not running: {engine.error or 'not started'}")
         found += [f"{each!r} has ended: {each.error}" for each in self._listeners if each.error is not None]
-        return found + [problem for each in self.electors if (problem := inner(each).problem())]
+        return found + [problem for each in self.candidacies() if (problem := each.problem())]

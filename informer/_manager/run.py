@@ -20,6 +20,7 @@ from informer._delivery.delivery import LoopListener
 from informer._delivery.subscription import Subscription
 from informer._delivery.view import CacheView
 from informer._election.elector import LeaderElector
+from informer._election.shards.shards import Shards
 from informer._informers.factory import InformerFactory
 from informer._informers.informer import Informer
 from informer._informers.informer_set import InformerSet
@@ -97,10 +98,14 @@ class _Process:
             *(part for part in parts if isinstance(part, InformerFactory)),
             *(part for part in parts if isinstance(part, InformerSet)),
         ]
-        others = [part for part in parts if not isinstance(part, InformerFactory | CacheView | LeaderElector)]
-        self.starters: list[Any] = [*others, *self.parts.electors]
-        for elector in self.parts.electors:
-            inner(elector).expects_start = True
+        others = [
+            part
+            for part in parts
+            if not isinstance(part, InformerFactory | CacheView | LeaderElector | Shards)
+        ]
+        self.starters: list[Any] = [*others, *self.parts.electors, *self.parts.shards]
+        for candidacy in self.parts.candidacies():
+            candidacy.expects_start = True
 
     @contextmanager
     def serving(self, host: str, port: int | None) -> Iterator[None]:
@@ -153,8 +158,8 @@ class _Process:
     def begin_stop(self) -> None:
         """All at once, so that none starts new work while another is being waited for."""
         self._ready = False
-        for elector in self.parts.electors:
-            inner(elector).begin_stop()
+        for candidacy in self.parts.candidacies():
+            candidacy.begin_stop()
         for engine in self.parts.engines:
             engine.begin_stop()
         for cache in self.parts.caches():

@@ -1,0 +1,195 @@
+"""ShardGate: lets a controller work only on the keys of the shards that this replica holds.
+
+An object in any shard may map to a key of ours, so the controller's listeners hear of every change, and
+keys are sorted out after the mapping. A shard that is gained opens once each informer has caught up and
+has been gone through for that shard's keys. That happens on the gate's own thread, beside the listeners.
+
+_lock guards _known, _gains, _open and _parked. The queue's lock is taken under it.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain
+
+from informer._controller.key_queue import KeyQueue, Lane
+from informer._controller.options import Source
+from informer._delivery.recent_deletes import RecentDeletes
+from informer._model.delta import ADDED, DELETED, Cause, Delta
+from informer._runtime import clock, fork
+from informer._runtime.control_loop import ControlLoop
+from informer._runtime.log import log_user_error
+from informer._runtime.term import START_PATIENCE, Sharding, ShardTerm
+from informer._runtime.threads import OwnThread, role
+from informer._watch.awaited import Ticket
+
+_DELETES_WITHIN = 60  # as for a leader
+
+
+class _GatedSource:
+    def __init__(self, source: Source, sharding: Sharding) -> None:
+        self.cache = source.cache
+        self.deletes = RecentDeletes(self.cache.store.identity, _DELETES_WITHIN, leaves=source.replay_leaves)
+        self._source = source
+        self._sharding = sharding
+        self._one_call = threading.Lock()  # guards nothing of ours: a user's mapping gets one call at a time
+
+    def keys_in(self, shards: Container[int], delta: Delta) -> list[str]:
+        shard_of = self._sharding.shard_of
+        # For the controller's own informer the mapping also makes a note, which only a reconcile clears.
+        if self._source.is_own and shard_of(delta.object.key) not in shards:
+            return []
+        with self._one_call:
+            keys = list(self._source.keys_of(delta))
+        return keys if self._source.is_own else [key for key in keys if shard_of(key) in shards]
+
+
+@dataclass(eq=False)
+class _Gain:
+    """Shards that have yet to be given their keys from one informer."""
+
+    terms: dict[int, ShardTerm]
+    source: _GatedSource
+    deletes: list[Delta]  # as they were at the win, however long the catch-up takes
+    caught_up: Ticket
+
+
+class ShardGate:
+    def __init__(
+        self, controller: str, sharding: Sharding, queue: KeyQueue[str], on_progress: Callable[[], None]
+    ) -> None:
+        self._controller = controller
+        self._sharding = sharding
+        self._queue = queue
+        self._on_progress = on_progress
+        self._lock = fork.lock()
+        self._sources: list[_GatedSource] = []
+        self._known: dict[int, ShardTerm] = {}
+        self._gains: list[_Gain] = []
+        self._open: dict[int, ShardTerm] = {}
+        self._parked: defaultdict[int, dict[str, Lane]] = defaultdict(dict)
+        self._loop = ControlLoop("a controller's shards", controller=controller)
+        self._check_start_at = clock.after(START_PATIENCE)
+
+    def add_source(
+        self, source: Source, subscribe: Callable[[Callable[[Delta], Iterable[str]]], None]
+    ) -> None:
+        """`subscribe` is given the mapping for the source's listener, which need not replay."""
+        gated = _GatedSource(source, self._sharding)
+
+        def keys_of(delta: Delta) -> Iterable[str]:
+            if delta.type is DELETED:  # first, so that either a gain finds it here or we find the gain
+                gated.deletes.put([delta])
+                gated.deletes.wake()
+            held = self._sharding.terms()
+            return gated.keys_in(held, delta) if held else ()
+
+        subscribe(keys_of)
+        source.cache.state_changes.add(self._wake_if_gaining)
+        with self._lock:
+            self._sources.append(gated)
+            self._open.clear()
+            self._begin_gains(self._known, [gated])
+        self._loop.wake()
+
+    def start(self, on_death: Callable[[Exception], object]) -> OwnThread:
+        self._sharding.changes.add(self._loop.wake)
+        return self._loop.start(f"controller shards {self._controller}", self._turn, ExitStack(), on_death)
+
+    def begin_stop(self) -> None:
+        self._sharding.changes.remove(self._loop.wake)
+        for source in self._sources:
+            source.cache.state_changes.remove(self._wake_if_gaining)
+        self._loop.end()
+
+    def enter(self, key: str) -> ShardTerm | None:
+        """For a key that a worker has taken: the Term that it has entered. Else it waits for its shard."""
+        shard = self._sharding.shard_of(key)
+        with self._lock:
+            if (term := self._open.get(shard)) is not None and term.enter():
+                return term
+            self._park(shard, key, self._queue.lane_of(key))
+        self._queue.forget(key)
+        return None
+
+    def is_idle(self) -> bool:
+        if self._sharding.is_starting():
+            return False
+        with self._lock:
+            return self._open == self._sharding.terms()
+
+    def _park(self, shard: int, key: str, lane: Lane) -> None:
+        parked = self._parked[shard]
+        parked[key] = min(lane, parked.get(key, lane))
+
+    def _wake_if_gaining(self) -> None:
+        if self._gains:
+            self._loop.wake()
+
+    def _turn(self) -> float:
+        role.fills_cache = False  # a user's mapping may read a cache, and wait for its sync
+        self._follow()
+        for gain in list(self._gains):
+            if gain.source.cache.store.synced and gain.caught_up():
+                self._find_keys(gain)
+        self._open_what_is_ready()
+        self._on_progress()
+        if clock.now() >= self._check_start_at:
+            synced = all(source.cache.store.synced for source in self._sources)
+            self._check_start_at = math.inf if synced else clock.after(START_PATIENCE)
+            if synced:  # programs often wait for that before they start their Shards
+                self._sharding.warn_if_not_started()
+        return self._check_start_at
+
+    def _follow(self) -> None:
+        with self._lock:
+            before, self._known = self._known, dict(self._sharding.terms())
+            lost = {shard for shard, term in before.items() if self._known.get(shard) is not term}
+            for shard in lost:
+                self._open.pop(shard, None)
+                for gain in self._gains:
+                    gain.terms.pop(shard, None)
+            self._gains = [gain for gain in self._gains if gain.terms]
+            gained = {shard: term for shard, term in self._known.items() if before.get(shard) is not term}
+            self._begin_gains(gained, self._sources)
+        for key in self._queue.failing() if lost else ():
+            if self._sharding.shard_of(key) in lost:  # its retry would count as work until it fell due
+                self._queue.add(key, Lane.AGAIN)
+
+    def _begin_gains(self, terms: dict[int, ShardTerm], sources: list[_GatedSource]) -> None:
+        for win in {term.win for term in terms.values()}:
+            for source in sources:
+                together = {shard: term for shard, term in terms.items() if term.win is win}
+                gain = _Gain(together, source, source.deletes.peek(), source.cache.catch_up_for(win))
+                self._gains.append(gain)
+
+    def _find_keys(self, gain: _Gain) -> None:
+        source = gain.source
+        keys: list[str] = []
+        adds = (Delta(ADDED, obj, None, Cause.REPLAY) for obj in source.cache.store.snapshot())
+        # A delete that the listener has yet to handle will find the shard held.
+        for delta in chain(gain.deletes, adds):
+            if self._loop.cancel.cancelled:
+                return
+            try:
+                keys += source.keys_in(gain.terms, delta)
+            except BaseException:
+                log_user_error("to_keys failed", controller=self._controller, key=delta.object.key)
+        shards = [self._sharding.shard_of(key) for key in keys]
+        with self._lock:
+            for shard, key in zip(shards, keys, strict=True):
+                self._park(shard, key, Lane.BACKGROUND)
+            self._gains.remove(gain)
+
+    def _open_what_is_ready(self) -> None:
+        with self._lock:
+            waiting = {shard for gain in self._gains for shard in gain.terms}
+            for shard in sorted(self._known.keys() - waiting - self._open.keys()):
+                self._open[shard] = self._known[shard]
+                for key, lane in self._parked.pop(shard, {}).items():
+                    self._queue.add(key, lane)
