@@ -29,7 +29,7 @@ from informer._model.resource import ResourceLike
 from informer._runtime.fronts import inner
 from informer._runtime.log import log
 from informer._runtime.stopping import STOP_TIMEOUT, stop, stop_async
-from informer._runtime.term import Leadership
+from informer._runtime.term import Leadership, Sharded
 from informer._runtime.waiting import Default, Demand, Timeout, resolve_timeout, running_loop
 from informer._store.index import IndexBy
 
@@ -52,7 +52,7 @@ class Controller:
         informer: Informer,
         *,
         workers: int = 1,
-        leader: Leadership | None = None,
+        leader: Leadership | Sharded | None = None,
         predicate: Callable[[Delta], object] | None = None,
         resync: float | None = None,
         finalizer: str | None = None,
@@ -100,7 +100,9 @@ class Controller:
             return predicate is None or (keeper is not None and keeper.concerns(delta)) or predicate(delta)
 
         filters = None if predicate is None else passes
-        engine.add_source(Source(engine.cache, own_key, filters, resync, replay_leaves=keeper is not None))
+        engine.add_source(
+            Source(engine.cache, own_key, filters, resync, replay_leaves=keeper is not None, is_own=True)
+        )
 
     def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
         """Make the world match `obj`, which is None once it is not in the cache. May be `async def`.
@@ -243,8 +245,8 @@ class Controller:
         return inner(self.__engine.client).call(way)
 
     def enqueue(self, key: str | Object) -> None:
-        """Ask for a reconcile of this key. On a standby it waits for the next term."""
-        self.__engine.triggers.on_enqueue(self.__key_of(key))
+        """Ask for a reconcile of this key. On a standby it waits for the next term, or for its shard."""
+        self.__engine.enqueue(self.__key_of(key))
 
     def record(
         self, obj: Body, reason: str, message: str, *, type: Literal["Normal", "Warning"] = "Normal"

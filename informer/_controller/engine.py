@@ -11,7 +11,9 @@ import math
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from typing import cast
 
 from informer._controller.events import EventRecorder
 from informer._controller.expectations import Expectations
@@ -23,13 +25,15 @@ from informer._controller.options import ControllerOptions, Source
 from informer._controller.outcomes import Outcomes
 from informer._controller.reconciler import Methods, Reconciler
 from informer._controller.runners import LoopEnded, LoopRunner, TurnResult, run_here
+from informer._controller.shard_gate import ShardGate, warn_if_foreign
 from informer._controller.time_limit import TimeLimit
 from informer._controller.triggers import Triggers
 from informer._controller.work import Work, work_client
 from informer._delivery.cache import AnyCache
 from informer._delivery.delivery import ThreadListener
 from informer._delivery.handlers import Callbacks
-from informer._delivery.listener import Listener, ListenerOptions
+from informer._delivery.listener import Listener
+from informer._delivery.run import ListenerOptions
 from informer._informers.informer import Informer
 from informer._model.delta import Delta
 from informer._model.errors import InformerError, SyncError
@@ -39,7 +43,7 @@ from informer._runtime.control_loop import ControlLoop
 from informer._runtime.fronts import inner
 from informer._runtime.log import log
 from informer._runtime.stopping import LOOK_AGAIN, stop, stop_at_exit
-from informer._runtime.term import Term
+from informer._runtime.term import Leadership, Term, sharding_of
 from informer._runtime.threads import OnDemandThreads, OwnThread, endings
 from informer._runtime.timers import Timers
 from informer._runtime.waiting import Demand, NeedsEventLoop, Notifier, Wait, running_loop
@@ -69,6 +73,10 @@ class Engine:
         self.started = self.stopped = False
         self.error: Exception | None = None  # why it stopped, unless it was asked to
         self.on_loop: LoopRunner | None = None
+        self._sharding = sharding_of(options.leader)
+        self._elector = None if self._sharding else cast(Leadership | None, options.leader)
+        self._shard_gate: ShardGate | None = None
+        self._has_warned_of_a_foreign_key = False
         self._lock = threading.RLock()
         self._changes = Notifier()
         self._abort = Cancellation()
@@ -114,6 +122,12 @@ class Engine:
             self._sources.append(source)
             self._caches = list(dict.fromkeys([*self._caches, source.cache]))
 
+    def enqueue(self, key: str) -> None:
+        self.triggers.on_enqueue(key)
+        sharding = self._sharding
+        if sharding is not None and not self._has_warned_of_a_foreign_key:
+            self._has_warned_of_a_foreign_key = warn_if_foreign(self.name, sharding, key)
+
     # Starting
 
     def start(self) -> None:
@@ -148,11 +162,15 @@ class Engine:
         if (seconds := self.options.reconcile_timeout) is not None:
             cancel = self.on_loop.cancel if self.on_loop else lambda work: None
             self._time_limit = TimeLimit(self.name, seconds, timers, cancel)
+        if self._sharding is not None:
+            self._shard_gate = ShardGate(self.name, self._sharding, self.queue, self._note_progress)
         for source in self._sources:
             self._subscribe(source)
         for _ in range(1 if self.on_loop else self.workers):
             work = functools.partial(self._work, timers, new_watchdog())
             self._threads.append(OwnThread(f"worker {self.name}", work, self._fail))
+        if self._shard_gate is not None:
+            self._threads.append(self._shard_gate.start(self._fail))
         workers = list(self._threads)
         self._threads.append(
             self._loop.start(
@@ -178,12 +196,22 @@ class Engine:
             timers.close()
 
     def _subscribe(self, source: Source) -> None:
+        if self._shard_gate is None:
+            self._listen(source, source.keys_of)
+        else:
+            self._shard_gate.add_source(source, functools.partial(self._listen, source))
+
+    def _listen(self, source: Source, keys_of: Callable[[Delta], Iterable[str]]) -> None:
         def enqueue(delta: Delta) -> None:
-            for key in source.keys_of(delta):
+            for key in keys_of(delta):
                 self.triggers.on_delta(key, delta, source.cache is self.cache and key == delta.object.key)
 
         options = ListenerOptions(
-            self.leader, predicate=source.predicate, resync=source.resync, replay_leaves=source.replay_leaves
+            self._elector,
+            predicate=source.predicate,
+            resync=source.resync,
+            replay=self._sharding is None,
+            replay_leaves=source.replay_leaves,
         )
         callbacks = Callbacks(enqueue, lambda: None, lambda: None, False, f"the controller {self.name}")
         listener = source.cache.subscribe(ThreadListener(source.cache, options, callbacks))
@@ -211,8 +239,8 @@ class Engine:
 
     def _admit(self, key: str) -> Work | None:
         """Work that has entered the term, if all informers have replayed for it."""
-        term = None if self.leader is None else self.leader.current()
-        if (self.leader is not None and term is None) or not self._is_replayed(term):
+        term = None if self._elector is None else self._elector.current()
+        if (self._elector is not None and term is None) or not self._is_replayed(term):
             return None
         return Work(key, term, clock.now()) if term is None or term.enter() else None
 
@@ -230,8 +258,12 @@ class Engine:
             while len(self._running) < self.workers and (key := self.queue.get()) is not None:
                 if self._expectations.park_if_unsettled(key):
                     continue
-                if (work := self._admit(key)) is None:
+                work = self._admit(key) if self._shard_gate is None else self._shard_gate.admit(key)
+                if work is None:
                     self.queue.refund(key)
+                    if self._shard_gate is not None:  # which keeps the key until its shard opens
+                        self._release(key)
+                        continue
                     self._put_back(key)
                     break
                 with self._lock:
@@ -294,8 +326,10 @@ class Engine:
 
     def is_idle(self) -> bool:
         """Whether every change in the caches has been reconciled with success. A standby is idle."""
-        term = None if self.leader is None else self.leader.current()
-        standby = self.leader is not None and term is None
+        if self._shard_gate is not None and not self._shard_gate.is_idle():
+            return False
+        term = None if self._elector is None else self._elector.current()
+        standby = self._elector is not None and term is None
         adds = self.queue.idle_at(count_pending=not standby)
         delivered = standby or (self._is_replayed(term) and all(each.is_idle() for each in self._listeners))
         return (
@@ -347,6 +381,8 @@ class Engine:
         self._changes.notify()
 
     def _unsubscribe(self) -> None:
+        if self._shard_gate is not None:
+            self._shard_gate.begin_stop()
         for listener in self._listeners:
             listener.begin_stop()
             listener.cache.changes.remove(self._expectations.on_change)

@@ -9,13 +9,13 @@ from informer._client.finalizer_patch import check_finalizer
 from informer._delivery.cache import AnyCache
 from informer._model import checks
 from informer._model.delta import Delta
-from informer._runtime.term import Leadership, check_leadership
+from informer._runtime.term import Leadership, Sharded, check_leadership
 
 
 @dataclass(frozen=True)
 class ControllerOptions:
     workers: int
-    leader: Leadership | None
+    leader: Leadership | Sharded | None
     finalizer: str | None
     restore_finalizer: bool
     reconcile_timeout: float | None
@@ -49,3 +49,4 @@ class Source:
     resync: float | None = None
     replay_leaves: bool = False
     close: Callable[[], None] = lambda: None  # called once the controller has stopped
+    is_own: bool = False  # each object maps to its own key

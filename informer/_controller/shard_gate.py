@@ -19,16 +19,30 @@ from itertools import chain
 
 from informer._controller.key_queue import KeyQueue, Lane
 from informer._controller.options import Source
+from informer._controller.work import Work
 from informer._delivery.recent_deletes import RecentDeletes
 from informer._model.delta import ADDED, DELETED, Cause, Delta
 from informer._runtime import clock, fork
 from informer._runtime.control_loop import ControlLoop
-from informer._runtime.log import log_user_error
+from informer._runtime.log import log, log_user_error
 from informer._runtime.term import START_PATIENCE, Sharding, ShardTerm
 from informer._runtime.threads import OwnThread, role
 from informer._watch.awaited import Ticket
 
 _DELETES_WITHIN = 60  # as for a leader
+
+
+def warn_if_foreign(controller: str, sharding: Sharding, key: str) -> bool:
+    if (shard := sharding.shard_of(key)) in sharding.terms():
+        return False
+    log.warning(
+        "enqueue() was given a key of a shard that this replica does not hold, so it waits until it does; "
+        "to reach the replica that holds it, change the object",
+        controller=controller,
+        key=key,
+        shard=shard,
+    )
+    return True
 
 
 class _GatedSource:
@@ -107,12 +121,12 @@ class ShardGate:
             source.cache.state_changes.remove(self._wake_if_gaining)
         self._loop.end()
 
-    def enter(self, key: str) -> ShardTerm | None:
-        """For a key that a worker has taken: the Term that it has entered. Else it waits for its shard."""
+    def admit(self, key: str) -> Work | None:
+        """For a key that a worker has taken: work that has entered its Term. Else the key waits here."""
         shard = self._sharding.shard_of(key)
         with self._lock:
             if (term := self._open.get(shard)) is not None and term.enter():
-                return term
+                return Work(key, term, clock.now())
             self._park(shard, key, self._queue.lane_of(key))
         self._queue.forget(key)
         return None
