@@ -33,6 +33,9 @@ def verdicts(results: Results) -> Iterator[Verdict]:
     def peak(key: str) -> Callable[[], float]:
         return lambda: (median("replay", key) - median("replay", "page")) / median("replay", "steady")
 
+    def short_of_linear(count: int) -> Callable[[], float]:
+        return lambda: count * median("shards", f"wait {count}") / median("shards", "wait 1")
+
     def alone(part: str, key: str) -> Callable[[], float]:
         return lambda: median(part, key)
 
@@ -67,6 +70,23 @@ def verdicts(results: Results) -> Iterator[Verdict]:
             lambda: median("replay", "reconciles", RELEASED) / median("replay", "reconciles"),
         ),
         ("Clean handover, ms", 100, alone("handover", "handover")),
+        *(
+            (
+                f"Linear speed-up ÷ that of {count} replicas whose reconciles wait",
+                1 / 0.85,
+                short_of_linear(count),
+            )
+            for count in (2, 4, 8)
+        ),
+        (
+            "Reconciles that compute: time with two replicas ÷ with one",
+            1 / 1.6,
+            to_row("shards", "compute 2", "compute 1"),
+        ),
+        ("Longest pause of a key that moves in a join or a leave, ms", 1000, alone("shards", "moved")),
+        ("Shards that stay, but are interrupted by a join or a leave", 0, alone("shards", "interrupted")),
+        ("Requests a second from three idle replicas with 16 shards", 15, alone("shards", "requests")),
+        ("Idle CPU of each of them, % of a core", 2, alone("shards", "idle")),
         ("Idle CPU of the informer set, % of a core", 2, alone("crds", "idle")),
         ("A fresh FakeCluster, ms", 50, alone("startup", "fake")),
     ]

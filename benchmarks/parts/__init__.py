@@ -10,6 +10,7 @@ from benchmarks.parts import (
     operators,
     scale,
     services,
+    shards,
     startup,
     sync,
     transfer,
@@ -35,6 +36,7 @@ PARTS: dict[str, Callable[[Lab], Table]] = {
     "namespaces": namespaces.many,
     "crds": crds.many,
     "handover": startup.handover,
+    "shards": shards.shards,
     "startup": startup.startup,
 }
 PEERS_ONLY = {"streaming"}  # It does not run the library.

@@ -28,9 +28,18 @@ examples:
   informer stuck -A
   informer stuck -n shop --older-than 1h --remove example.com/cleanup
 """
+_SHARDS = """\
+Show which replica holds each shard, and how long ago each Lease was renewed.
+NAME is the name that was given to Shards.
+
+examples:
+  informer shards sites -n operators
+  informer shards sites -o json
+"""
 _DEMO = """\
 Run two replicas on a throwaway cluster, stop the leader, and see the standby
-receive every object as an add. It never touches a cluster of yours.
+receive every object as an add. With --shards, see replicas join and leave
+while all of them work. It never touches a cluster of yours.
 """
 
 
@@ -50,6 +59,8 @@ class Options(argparse.Namespace):
     remove: str | None = None
     yes: bool = False
     real: bool = False
+    shards: bool = False
+    name: str = ""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,8 +75,10 @@ def parse(argv: Sequence[str] | None) -> Options:
     if options.command is None:
         parser.print_help()
         raise SystemExit(0)
-    if options.command == "demo" and set(vars(options)) - {"command", "real"}:
-        parser.error("the demo starts a cluster of its own, and takes no flag but --real")
+    if options.command == "demo" and set(vars(options)) - {"command", "real", "shards"}:
+        parser.error("the demo starts a cluster of its own, and takes no flag but --real and --shards")
+    if options.command == "shards" and {"all_namespaces", "selector", "field_selector"} & set(vars(options)):
+        parser.error("shards are found by their name in one namespace, so -A and selectors do not apply")
     if options.yes and options.remove is None:
         parser.error("--yes goes with --remove FINALIZER")
     if options.remove == "":
@@ -112,21 +125,27 @@ def _parser() -> _Parser:
     stuck.add_argument("--yes", action="store_true", help="do not ask")
     _add_kubectl_flags(stuck)
 
-    demo = command("demo", "see a standby take over, on a throwaway cluster", _DEMO, "[--real]")
+    shards = command("shards", "show who holds each shard", _SHARDS, "NAME [flags]")
+    shards.add_argument("name", metavar="NAME", help="as in Shards(NAME)")
+    _add_kubectl_flags(shards, selects=False)
+
+    demo = command("demo", "see a standby take over, on a throwaway cluster", _DEMO, "[--real] [--shards]")
+    demo.add_argument("--shards", action="store_true", help="share the work among all replicas")
     demo.add_argument(
         "--real", action="store_true", help="use a real etcd and kube-apiserver, downloaded on first use"
     )
     return parser
 
 
-def _add_kubectl_flags(parser: argparse.ArgumentParser) -> None:
+def _add_kubectl_flags(parser: argparse.ArgumentParser, *, selects: bool = True) -> None:
     add = parser.add_argument_group("as for kubectl, before or after the command").add_argument
     add("--kubeconfig", metavar="FILE", help="instead of $KUBECONFIG or ~/.kube/config")
     add("--context", metavar="NAME", help="instead of the current context")
     add("-n", "--namespace", metavar="NAME", help="instead of the context's namespace")
-    add("-A", "--all-namespaces", action="store_true", help="look in the whole cluster")
-    add("-l", "--selector", metavar="LABELS", help="such as app=web,tier!=cache")
-    add("--field-selector", metavar="FIELDS", help="such as metadata.name=web")
+    if selects:
+        add("-A", "--all-namespaces", action="store_true", help="look in the whole cluster")
+        add("-l", "--selector", metavar="LABELS", help="such as app=web,tier!=cache")
+        add("--field-selector", metavar="FIELDS", help="such as metadata.name=web")
     add("-o", "--output", choices=["json"], metavar="json", help="print JSON")
 
 

@@ -10,16 +10,13 @@ from contextlib import ExitStack
 from informer._cli import terminal
 from informer._cli.arguments import Options
 from informer._cli.delta_format import type_column
+from informer._cli.demo_shards import share_the_work
+from informer._cli.demo_steps import NAMESPACE, TIMEOUT, check, create, failure, step
 from informer._client.client import Client
 from informer._election.elector import LeaderElector
 from informer._informers.factory import InformerFactory
 from informer._model.delta import Delta
-from informer._model.errors import InformerError
-from informer._model.object import Object
 from informer.testing import ControlPlane, FakeCluster
-
-_NAMESPACE = "demo"
-_TIMEOUT = 30
 
 
 class _Replica:
@@ -29,9 +26,9 @@ class _Replica:
         self.name = name
         self._label = terminal.paint(name, colour)
         self._received: queue.SimpleQueue[Delta] = queue.SimpleQueue()
-        self.factory = stack.enter_context(InformerFactory(client, sync_timeout=_TIMEOUT))
-        self.elector = LeaderElector("demo", namespace=_NAMESPACE, identity=name, client=client)
-        self.config_maps = self.factory.informer("configmaps", namespace=_NAMESPACE)
+        self.factory = stack.enter_context(InformerFactory(client, sync_timeout=TIMEOUT))
+        self.elector = LeaderElector("demo", namespace=NAMESPACE, identity=name, client=client)
+        self.config_maps = self.factory.informer("configmaps", namespace=NAMESPACE)
         self.config_maps.add_handler(self._received.put, leader=self.elector)
         self.config_maps.wait_for_sync()
         stack.enter_context(self.elector)
@@ -40,49 +37,49 @@ class _Replica:
         print(f"   {self._label}  {text}", flush=True)
 
     def wait_to_lead(self) -> None:
-        _check(self.elector.wait_until_leader(_TIMEOUT), f"{self.name} did not become the leader")
+        check(self.elector.wait_until_leader(TIMEOUT), f"{self.name} did not become the leader")
 
     def receive(self, type: str, *names: str) -> None:
         """Show the handler's next deltas, which must be these, in any order."""
         awaited = {(type, name) for name in names}
         while awaited:
             try:
-                delta = self._received.get(timeout=_TIMEOUT)
+                delta = self._received.get(timeout=TIMEOUT)
             except queue.Empty:
-                raise _failure(f"{self.name} did not receive {type} for {', '.join(names)}") from None
+                raise failure(f"{self.name} did not receive {type} for {', '.join(names)}") from None
             name = delta.object.name
             details = (
                 f"version={delta.object.at('data.version')}  {terminal.paint(f'({delta.cause})', 'dim')}"
             )
             self.say(f"{type_column(delta)} {name:8}  {details}")
-            _check((delta.type, name) in awaited, f"{self.name} received {delta.type} for {name}")
+            check((delta.type, name) in awaited, f"{self.name} received {delta.type} for {name}")
             awaited.remove((delta.type, name))
 
     def check_not_called(self) -> None:
-        _check(self._received.empty(), f"the handler of {self.name} was called out of turn")
+        check(self._received.empty(), f"the handler of {self.name} was called out of turn")
 
 
 def run(options: Options) -> int:
     with terminal.library_log(logging.WARNING), ExitStack() as stack:
         cluster = ControlPlane(controller_manager=False) if options.real else FakeCluster()
-        _step(
+        step(
             "Start a real etcd and kube-apiserver."
             if options.real
             else "Start a fake cluster in this process."
         )
         stack.enter_context(cluster)
-        _hand_over(cluster, stack)
-    print("\nThe new leader got every object as an add, and the delete that nobody had handled.")
+        cluster.client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}})
+        moral = (share_the_work if options.shards else _hand_over)(cluster, stack)
+    print(f"\n{moral}")
     return 0
 
 
-def _hand_over(cluster: ControlPlane | FakeCluster, stack: ExitStack) -> None:
+def _hand_over(cluster: ControlPlane | FakeCluster, stack: ExitStack) -> str:
     client = cluster.client
-    client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": _NAMESPACE}})
-    cart, checkout, search = (_create(client, name) for name in ("cart", "checkout", "search"))
+    cart, checkout, search = (create(client, name) for name in ("cart", "checkout", "search"))
     print(f"   It has three ConfigMaps: {cart.name}, {checkout.name} and {search.name}.")
 
-    _step("Start two replicas. Each has a handler that runs only while it leads.")
+    step("Start two replicas. Each has a handler that runs only while it leads.")
     first = _Replica("replica-a", "cyan", Client(cluster.api_client), stack)
     first.wait_to_lead()
     first.say("is the leader")
@@ -91,13 +88,13 @@ def _hand_over(cluster: ControlPlane | FakeCluster, stack: ExitStack) -> None:
     second.check_not_called()
     second.say(f"stands by: {len(second.config_maps)} objects in its cache, and no call to its handler")
 
-    _step(f"Change {cart.name}.")
+    step(f"Change {cart.name}.")
     second.config_maps.wait_for_write(client.patch(cart, {"data": {"version": "2"}}))
     first.receive("MODIFIED", cart.name)
     second.check_not_called()
     second.say("has the change in its cache, and still no call")
 
-    _step(f"Stop the leader. While it shuts down, somebody deletes {search.name}.")
+    step(f"Stop the leader. While it shuts down, somebody deletes {search.name}.")
     first.factory.stop()
     first.say("handles nothing more")
     client.delete(search)
@@ -112,27 +109,8 @@ def _hand_over(cluster: ControlPlane | FakeCluster, stack: ExitStack) -> None:
     second.receive("DELETED", search.name)
     second.receive("ADDED", cart.name, checkout.name)
 
-    _step(f"Change {checkout.name}.")
+    step(f"Change {checkout.name}.")
     client.patch(checkout, {"data": {"version": "2"}})
     second.receive("MODIFIED", checkout.name)
     first.check_not_called()
-
-
-def _create(client: Client, name: str) -> Object:
-    metadata = {"name": name, "namespace": _NAMESPACE}
-    return client.create(
-        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"version": "1"}}
-    )
-
-
-def _step(text: str) -> None:
-    print(f"\n{terminal.paint(text, 'bold')}", flush=True)
-
-
-def _check(happened: bool, otherwise: str) -> None:
-    if not happened:
-        raise _failure(otherwise)
-
-
-def _failure(what: str) -> InformerError:
-    return InformerError(f"the demo went wrong: {what}")
+    return "The new leader got every object as an add, and the delete that nobody had handled."

@@ -8,8 +8,8 @@ import sys
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from informer._cli import terminal
-from informer._cli.arguments import SECONDS_IN, Options
+from informer._cli import tables, terminal
+from informer._cli.arguments import Options
 from informer._cli.connection import connect, namespace_of
 from informer._client.client import Client
 from informer._model.errors import ApiError, Forbidden, NotFound
@@ -127,19 +127,15 @@ def _table(found: list[_StuckObject]) -> str:
     rows = [["NAMESPACE", "KIND", "NAME", "HELD", "FINALIZERS"]]
     for each in found:
         holders = ",".join([*each.obj.finalizers, *["(its contents)"] * each.waits_for_contents])
-        cells = (each.obj.namespace or "-", each.kind, each.obj.name, _age(each.seconds), holders or "-")
-        rows.append([terminal.escape(cell) for cell in cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _age(seconds: int) -> str:
-    parts: list[str] = []
-    for unit, size in SECONDS_IN.items():
-        count, seconds = divmod(seconds, size)
-        if count or parts:
-            parts.append(f"{count}{unit}" if count else "")
-    return "".join(parts[:2]) or "0s"
+        cells = (
+            each.obj.namespace or "-",
+            each.kind,
+            each.obj.name,
+            tables.age(each.seconds),
+            holders or "-",
+        )
+        rows.append(list(cells))
+    return tables.table(rows)
 
 
 def _remove(client: Client, found: list[_StuckObject], finalizer: str, confirmed: bool) -> int:

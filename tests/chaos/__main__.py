@@ -8,6 +8,7 @@ import time
 from informer.testing import ControlPlane
 from tests.chaos.faults import WEIGHTS
 from tests.chaos.run import APISERVER_ARGS, Run
+from tests.shards.fleet import FAULTS, Fleet
 
 _SECONDS_PER_FAULT = 4  # when behind this, as after a restart, faults come without a pause
 _LEAST_PER_MINUTE = 10
@@ -43,14 +44,35 @@ def report(run):
         print(f"{measure}: {early} in the second quarter, {late} in the last, {most} at most")
 
 
+def strike_shards(seed, seconds):
+    began, choose = time.monotonic(), random.Random(seed)
+    with ControlPlane(controller_manager=False) as cluster, Fleet(cluster, "default", seed) as fleet:
+        fleet.start(5)
+        while time.monotonic() - began < seconds:
+            print(
+                f"{time.monotonic() - began:6.0f} s  shards: {(fault := choose.choice(FAULTS))}", flush=True
+            )
+            fleet.strike(fault)
+            if choose.random() < 0.2:
+                fleet.check()
+        print(f"shards: {fleet.check()} terms, none of them overlapping; every object is reconciled")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=random.randrange(1_000_000))
+    parser.add_argument(
+        "--shard-minutes", type=float, default=5, help="for five sharded replicas, which go first"
+    )
     args = parser.parse_args()
     if not __debug__:
         parser.error("the checks are assertions: run it without -O")
     print(f"seed {args.seed}", flush=True)
+    if args.shard_minutes:
+        strike_shards(args.seed, args.shard_minutes * 60)
+    if not args.minutes:
+        return
     with (
         ControlPlane(controller_manager=False, apiserver_args=APISERVER_ARGS) as cluster,
         Run(cluster, args.seed) as run,

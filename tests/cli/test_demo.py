@@ -55,3 +55,21 @@ def test_a_missing_extra_is_named():
 
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert "kube-informer[testing]" in done.stderr
+
+
+def test_with_shards_replicas_join_and_leave(informer):
+    status, out, err = informer("demo", "--shards")
+
+    assert (status, err) == (0, "")
+    rows = re.findall(r"replica-. ([ .\d]+)  reconciled", out)
+    assert [len(re.findall(r"\d+", row)) for row in rows] == [12, 6, 6, 4, 4, 4, 4, 4, 4, 6, 6]
+
+
+def test_with_shards_it_fails_if_a_replica_does_anothers_work(informer, monkeypatch):
+    monkeypatch.setattr("informer._controller.engine.sharding_of", lambda leader: None)
+    monkeypatch.setattr("informer._controller.engine.cast", lambda kind, leader: None)
+
+    status, _, err = informer("demo", "--shards")
+
+    assert status == 1
+    assert "the demo went wrong" in err

@@ -64,7 +64,7 @@ class Link:
         name = path.partition("/leases")[2].removeprefix("/") or None
         body = body and json.loads(body)
         self.linger()
-        if clock.now() < self.cut_until or self.refuses(method, name or body and body["metadata"]["name"]):
+        if clock.now() < self.cut_until or self.refuses(method, name or (body and body["metadata"]["name"])):
             raise Unreachable("no way through")
         try:
             reply = json.dumps(self.server.handle(method, name, query or {}, body)).encode()

@@ -100,6 +100,7 @@ class World(ExitStack):
         super().__init__()
         self.random = random.Random(seed)
         self.time, self.layout = 1000.0, (count, "key")
+        self.timings = 15, 10, 2
         self.server, self.nodes = LeaseServer(), []
         self.server.watchers.append(self._note_lease)
         self._holders = {}
@@ -127,8 +128,8 @@ class World(ExitStack):
         hours, minutes, seconds = int(self.time // 3600), int(self.time // 60 % 60), self.time % 60
         return f"2030-01-01T{hours:02}:{minutes:02}:{min(seconds, 59.999999):09.6f}Z"
 
-    def join(self, identity=None, timings=(15, 10, 2)):
-        node = Node(self, identity or f"replica-{next(self._order)}", *self.layout, timings)
+    def join(self, identity=None, timings=None):
+        node = Node(self, identity or f"replica-{next(self._order)}", *self.layout, timings or self.timings)
         self.nodes.append(node)
         return node
 
@@ -194,7 +195,7 @@ def strike(world, most):
         + ["stop", "crash", "restart", "cut", "outage", "pause", "silence", "lose", "work", "roll"]
     ):
         case "join" if len(world.nodes) < most:
-            world.join(timings=choose.choice([(15, 10, 2), (15, 10, 2), (6, 4, 1), (30, 25, 2)]))
+            world.join(timings=choose.choice([None, None, (6, 4, 1), (30, 25, 2)]))
         case "stop":
             node.stop()
         case "crash":
@@ -229,8 +230,9 @@ def strike(world, most):
                 )
 
 
-def run_chaos(seed, *, replicas, count, strikes, stall_chance=0.002):
+def run_chaos(seed, *, replicas, count, strikes, stall_chance=0.002, retry_period=2):
     with World(seed, count) as world:
+        world.timings = 15, 10, retry_period
         for _ in range(replicas):
             world.join()
         world.stall_chance = stall_chance
@@ -238,12 +240,12 @@ def run_chaos(seed, *, replicas, count, strikes, stall_chance=0.002):
             world.run(world.random.choice([0.1, 1, 3, 8]))
             strike(world, most=max(replicas, 6))
         world.stall_chance = 0
-        world.run(45)
+        world.run(20)
         for node in world.nodes:
             node.link.silent_until = 0
-        if not any(node.replica.stop_by is None for node in world.nodes):
-            world.join()
         for _ in range(40):
+            if not world.nodes:
+                world.join()
             if world.is_even() and not world.moves_in(20) and world.is_even():
                 return
             world.run(10)

@@ -154,9 +154,9 @@ def test_a_stream_that_falls_behind_is_merged_and_says_so(client, maps, new_shar
         obj = client.create(config_map("busy"))
         assert stream.get().object.name == "busy"
         for number in range(10):
-            maps.wait_for_write(client.patch(obj, {"data": {"n": str(number)}}))
+            maps.wait_for_write(client.patch(obj, {"data": {"step": str(number)}}))
 
-        assert (stream.get().object.at("data.n"), stream.merged, stream.backlog) == ("9", 9, 0)
+        assert (stream.get().object.at("data.step"), stream.merged, stream.backlog) == ("9", 9, 0)
         assert eventually(lambda: sum("fallen behind" in each for each in problems(caplog))) == 1
 
 

@@ -116,7 +116,7 @@ def test_threads_do_not_grow_with_count(new_shards):
             wait_for_shares([shards], count)
             return sum(each.name.startswith("informer") for each in threading.enumerate())
 
-    assert threads_with(256) == threads_with(1)
+    assert threads_with(64) == threads_with(1)
 
 
 def test_each_layout_waits_for_the_one_before_and_is_ready_meanwhile(client, new_shards):

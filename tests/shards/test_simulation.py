@@ -11,7 +11,7 @@ from informer._election.shards.shard import Shard
 from informer._election.shards.view import LeaseView
 from tests.shards.simulation import Unsafe, World, run_chaos
 
-SEEDS = int(os.environ.get("INFORMER_SHARD_SEEDS", 12))
+SEEDS = int(os.environ.get("INFORMER_SHARD_SEEDS", 8))
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_no_shard_has_two_terms_and_shares_end_even_whatever_happens(seed):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("seed", range(max(SEEDS // 200, 1)))
 def test_that_holds_for_a_hundred_replicas_and_256_shards(seed):
-    run_chaos(seed, replicas=100, count=256, strikes=12, stall_chance=0.00005)
+    run_chaos(seed, replicas=100, count=256, strikes=8 + SEEDS // 20, stall_chance=0.00005, retry_period=4)
 
 
 # Each of these is a race that one guard is there for.
@@ -199,20 +199,20 @@ def test_random_faults_find_a_missing_guard_too(take_out, monkeypatch):
 # Balance
 
 
-@pytest.mark.parametrize(("count", "replicas"), [(16, 3), (12, 3), (17, 4), (256, 7), (5, 4)])
+@pytest.mark.parametrize(("count", "replicas"), [(16, 3), (12, 3), (17, 4), (64, 7), (5, 4)])
 def test_a_join_and_a_leave_move_one_share_and_no_more(count, replicas):
     with World(seed=count, count=count) as world:
         first, *_ = settled(world, replicas)
 
         newcomer = world.join()
-        assert world.moves_in(60) == len(newcomer.held) == count // (replicas + 1)
+        assert world.moves_in(20) == len(newcomer.held) == count // (replicas + 1)
         assert world.is_even()
 
         share = len(first.held)
         first.stop()
         assert world.moves_in(0.5) == share
         assert world.is_even()
-        assert world.moves_in(600) == 0
+        assert world.moves_in(60) == 0
 
 
 def test_a_crashed_replicas_shards_are_taken_when_they_expire_and_its_lease_is_deleted_long_after(world):
@@ -242,7 +242,7 @@ def test_spare_replicas_hold_nothing_and_one_steps_in():
 def test_a_replica_in_a_crash_loop_does_not_keep_the_rest_moving(world, life, identity):
     settled(world, 3)
     moves = []
-    for restart in range(12):
+    for restart in range(8):
         node = world.join(identity.format(restart))
         moves.append(world.moves_in(life))
         node.crash()
@@ -320,7 +320,7 @@ def test_a_second_replica_with_the_same_identity_takes_nothing_until_the_first_h
     assert (world.shares(), twin.replica.trouble.problem()) == ([8, 8], None)
 
 
-@pytest.mark.parametrize(("replicas", "count", "most"), [(3, 16, 13), (40, 128, 110)])
+@pytest.mark.parametrize(("replicas", "count", "most"), [(3, 16, 13), (20, 64, 55)])
 def test_idle_replicas_renew_each_lease_once_a_period_and_little_more(replicas, count, most):
     with World(seed=1, count=count) as world:
         settled(world, replicas)

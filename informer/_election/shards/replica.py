@@ -171,7 +171,7 @@ class Replica:
         self._review_terms()
         lease, stood_by = self._layout.lease, self._stands_by
         self._stands_by = not lease.ours and lease.holder is not None
-        self.view.has_layout_news |= was_working and lease.is_free
+        self.view.has_layout_news |= was_working and not lease.ours and lease.is_free
         self._has_more_to_do |= self.view.has_layout_news
         if self._stands_by and not stood_by:
             fields = {"lease": self._config.key, "holder": lease.holder, "ours": self._config.layout}

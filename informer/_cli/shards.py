@@ -1,0 +1,96 @@
+"""`informer shards`: who holds which shard, and how long ago each Lease was renewed."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections import Counter
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+
+from informer._cli import tables, terminal
+from informer._cli.arguments import Options
+from informer._cli.connection import connect
+from informer._election.lease import LEASES
+from informer._election.shards import formats
+from informer._model.errors import InformerError, NotFound
+from informer._model.names import is_subdomain
+from informer._model.object import Object
+
+
+@dataclass(frozen=True)
+class _Holding:
+    """One Lease. Its age goes by this machine's clock and the holder's, which may differ."""
+
+    holder: str | None = None
+    renewed_seconds_ago: float | None = None
+    expired: bool = False
+
+    @classmethod
+    def of(cls, lease: Object | None) -> _Holding:
+        if lease is None or not (holder := lease.at("spec.holderIdentity")):
+            return cls()
+        if not (renewed := lease.at("spec.renewTime")):
+            return cls(holder)
+        age = max((datetime.now(UTC) - datetime.fromisoformat(renewed)).total_seconds(), 0)
+        return cls(holder, round(age, 1), age > (lease.at("spec.leaseDurationSeconds") or 0))
+
+    @property
+    def renewed(self) -> str:
+        if self.renewed_seconds_ago is None:
+            return "-"
+        return f"{tables.age(int(self.renewed_seconds_ago))} ago" + " (expired)" * self.expired
+
+
+def run(options: Options) -> int:
+    name = options.name
+    if not is_subdomain(name):
+        raise ValueError(f"{name!r} cannot name a Lease: pass the name that was given to Shards")
+    client = connect(options)
+    namespace = options.namespace or client.namespace
+    with terminal.library_log(logging.WARNING):
+        leases = client.list(LEASES, namespace, label_selector=formats.group_selector(name))
+        try:
+            layout = _Holding.of(client.get(LEASES, name, namespace))
+        except NotFound:
+            if not leases:
+                raise InformerError(
+                    f'there are no shards named "{name}" in namespace "{namespace}": check the name, and -n'
+                ) from None
+            layout = _Holding()
+    count, by = formats.parse_layout(layout.holder or "") or (0, None)
+    found = {
+        n: _Holding.of(each) for each in leases if (n := formats.shard_number(name, each.name)) is not None
+    }
+    # The Leases of a layout that had more shards stay behind, and matter only while they are held.
+    numbers = {*range(count), *(number for number, each in found.items() if each.holder or not count)}
+    shards = {number: found.get(number, _Holding()) for number in sorted(numbers)}
+    members = sorted(
+        (_Holding.of(each) for each in leases if formats.is_member_lease(name, each.name)),
+        key=lambda each: each.holder or "",
+    )
+    held = Counter(each.holder for each in shards.values())
+    if options.output:
+        report = {
+            "layout": {**asdict(layout), "count": count or None, "by": by},
+            "shards": [{"shard": number, **asdict(each)} for number, each in shards.items()],
+            "members": [{**asdict(each), "shards": held[each.holder]} for each in members],
+        }
+        print(json.dumps(report, indent=2))
+        return 0
+    print(terminal.escape(f"{namespace}/{name}: {_describe(layout, count, by)}"))
+    if shards:
+        rows = [[str(number), each.holder or "-", each.renewed] for number, each in shards.items()]
+        print(f"\n{tables.table([['SHARD', 'HOLDER', 'RENEWED'], *rows])}")
+    if members:
+        rows = [[each.holder or "-", str(held[each.holder]), each.renewed] for each in members]
+        print(f"\n{tables.table([['MEMBER', 'SHARDS', 'RENEWED'], *rows])}")
+    return 0
+
+
+def _describe(layout: _Holding, count: int, by: str | None) -> str:
+    if layout.holder is None:
+        return "no replica is at work"
+    if by is None:
+        return f"not sharded, but led by {layout.holder}, renewed {layout.renewed}"
+    return f"{count} shard{'s' * (count > 1)} by {by}, renewed {layout.renewed}"
