@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from informer._cli import tables, terminal
@@ -34,6 +34,9 @@ class _Holding:
             return cls(holder)
         age = max((datetime.now(UTC) - datetime.fromisoformat(renewed)).total_seconds(), 0)
         return cls(holder, round(age, 1), age > (lease.at("spec.leaseDurationSeconds") or 0))
+
+    def to_json(self) -> dict[str, object]:
+        return {"holder": self.holder, "renewedSecondsAgo": self.renewed_seconds_ago, "expired": self.expired}
 
     @property
     def renewed(self) -> str:
@@ -72,9 +75,9 @@ def run(options: Options) -> int:
     held = Counter(each.holder for each in shards.values())
     if options.output:
         report = {
-            "layout": {**asdict(layout), "count": count or None, "by": by},
-            "shards": [{"shard": number, **asdict(each)} for number, each in shards.items()],
-            "members": [{**asdict(each), "shards": held[each.holder]} for each in members],
+            "layout": {**layout.to_json(), "count": count or None, "by": by},
+            "shards": [{"shard": number, **each.to_json()} for number, each in shards.items()],
+            "members": [{**each.to_json(), "shards": held[each.holder]} for each in members],
         }
         print(json.dumps(report, indent=2))
         return 0

@@ -33,7 +33,7 @@ _DELETES_WITHIN = 60  # as for a leader
 
 
 def warn_if_foreign(controller: str, sharding: Sharding, key: str) -> bool:
-    if (shard := sharding.shard_of(key)) in sharding.terms():
+    if (shard := sharding.shard_of(key)) in sharding.terms() or not sharding.has_tried():
         return False
     log.warning(
         "enqueue() was given a key of a shard that this replica does not hold, so it waits until it does; "

@@ -107,6 +107,10 @@ class Sharding(ABC):
         """Whether it has been started, and has yet to make its first try for shards."""
 
     @abstractmethod
+    def has_tried(self) -> bool:
+        """Whether it has been started, and has made that try."""
+
+    @abstractmethod
     def warn_if_not_started(self) -> None: ...
 
 

@@ -17,7 +17,8 @@ working, serve = _Process.working, health.serve
 def has_replayed(parts):
     listeners = [each for cache in parts.caches() for each in cache.subscribers()]
     replayed = all(each.closed or each.replayed() for each in listeners if isinstance(each, HandlerListener))
-    return all(elector.is_leader for elector in parts.electors) and replayed
+    holding = all(shards.held for shards in parts.shards)
+    return holding and all(elector.is_leader for elector in parts.electors) and replayed
 
 
 def end_once_replayed(process):

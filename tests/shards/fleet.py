@@ -49,6 +49,11 @@ class Process:
         recent = itertools.takewhile(lambda call: call[2] > moment, reversed(self.read()))
         return {key for key, term, *_ in recent if term}
 
+    def wait_until_standing(self):
+        eventually(
+            lambda: any(each.path.endswith("/leases/copier") for each in self.proxy.requests), PATIENCE
+        )
+
     def stop(self):
         self.popen.terminate()
         assert self.popen.wait(PATIENCE) == 0

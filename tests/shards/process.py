@@ -1,4 +1,4 @@
-"""One replica of an operator, which writes down the Term of each call. It runs on the released library too."""
+"""One replica of an operator, which notes the Term of each call. It runs on the released library too."""
 
 import json
 import os

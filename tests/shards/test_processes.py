@@ -4,7 +4,6 @@ import pytest
 
 from benchmarks import release
 from tests.shards.fleet import FAULTS, PATIENCE, Fleet
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -30,10 +29,8 @@ def test_a_rolling_update_from_the_released_elector_and_back_never_has_both_at_w
             fleet.wait_for_work_on_every_key(fleet.running)
             for old in list(fleet.running):
                 (new,) = fleet.start(1, count, library)
-                eventually(
-                    lambda: any(each.path.endswith("/copier") for each in new.proxy.requests), PATIENCE
-                )
-                eventually(lambda: any("/leases" in each.path for each in old.proxy.requests), PATIENCE)  # noqa: B023
+                old.wait_until_standing()
+                new.wait_until_standing()
                 fleet.stop(old)
             fleet.wait_for_work_on_every_key(fleet.running)
             fleet.check()

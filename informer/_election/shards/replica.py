@@ -144,14 +144,12 @@ class Replica:
         layout = self._layout.lease
         if layout.ours and look:
             self._keep_membership()
-        elif not layout.ours:
-            self.members = []
-            if layout.holder is not None and self._roster.own.maybe_ours:
-                self._attempt(lambda: self._roster.leave(self._config.deadline()))
+        elif not layout.ours and layout.holder is not None and self._roster.own.maybe_ours:
+            self._attempt(lambda: self._roster.leave(self._config.deadline()))
         if layout.ours and self._roster.is_member:
             to_claim = self._balance()
         else:
-            to_claim = []
+            to_claim, self.members = [], []
             self._give_up(self._own_shards())
         self._tend_shards(to_claim)
         self._begin_terms()

@@ -73,6 +73,10 @@ class Sharder(Sharding):
         driver = self.driver
         return driver is not None and not driver.has_tried
 
+    def has_tried(self) -> bool:
+        driver = self.driver
+        return driver is not None and driver.has_tried
+
     def warn_if_not_started(self) -> None:
         if self.driver is None and not self.expects_start:
             self.expects_start = True
