@@ -27,11 +27,12 @@ These words in signatures are shorthand. `Body`, `FieldPath`, `Handler`, `IndexB
 | `Handler` | An `EventHandler`, an `AsyncEventHandler`, or a plain or async function of a `Delta` |
 | `IndexBy` | A `FieldPath`, or a function of an `Object` |
 | `Key` | Anything hashable |
-| `Part` | A factory, informer, controller, elector or other context manager |
+| `Part` | A factory, informer, controller, elector, `Shards` or other context manager |
 | `RequestRecord` | A record with `method`, `path`, `query`, `verb`, `resource` and `status` |
 | `ResourceLike` | A name as for kubectl, an official model class, or a `Resource` |
 | `Selector` | A string in Kubernetes syntax, or a dict |
 | `Setup` | A function of an `Informer` that returns a context manager or None. Both may be async |
+| `Sharded` | `Shards` |
 | `Timeout` | Seconds, or None for ever. Left out (`...`), it is the factory's `sync_timeout` |
 | `Transform` | A function from dict to dict |"""
 
