@@ -51,6 +51,10 @@ rules:
     resources: [leases]
     resourceNames: [website-operator]
     verbs: [get, update, list, watch]
+  # Only for --shards, whose Leases have names that cannot be known beforehand.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, update, list, watch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

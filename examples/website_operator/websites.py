@@ -8,14 +8,23 @@ import argparse
 import logging
 from typing import Any
 
-from informer import Controller, InformerFactory, LeaderElector, Leadership, Object, run, set_condition
+from informer import (
+    Controller,
+    InformerFactory,
+    LeaderElector,
+    Leadership,
+    Object,
+    Shards,
+    run,
+    set_condition,
+)
 
 FINALIZER = "example.com/directory"
 MANAGED = {"app.kubernetes.io/managed-by": "website-operator"}
 
 
 class Websites(Controller):
-    def __init__(self, factory: InformerFactory, leader: Leadership | None = None) -> None:
+    def __init__(self, factory: InformerFactory, leader: Leadership | Shards | None = None) -> None:
         sites = factory.informer("websites.example.com")
         super().__init__(sites, name="website-operator", workers=4, leader=leader, finalizer=FINALIZER)
         self.owns(factory.informer("configmaps", label_selector=MANAGED))
@@ -51,17 +60,24 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8080, help="for probes and metrics")
     parser.add_argument("--host", default="127.0.0.1", help="where to serve them; '' is every interface")
     parser.add_argument("--lease", type=float, default=15, help="seconds until a dead leader is replaced")
+    parser.add_argument(
+        "--shards", type=int, help="share the work in so many shards, instead of electing a leader"
+    )
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
 
     factory = InformerFactory()
-    elector = LeaderElector(
-        "website-operator",
-        lease_duration=options.lease,
-        renew_deadline=options.lease * 2 / 3,
-        retry_period=options.lease / 7.5,
+    timings = {
+        "lease_duration": options.lease,
+        "renew_deadline": options.lease * 2 / 3,
+        "retry_period": options.lease / 7.5,
+    }
+    leader = (
+        LeaderElector("website-operator", **timings)
+        if options.shards is None
+        else Shards("website-operator", count=options.shards, **timings)
     )
-    run(factory, Websites(factory, elector), elector, port=options.port, host=options.host)
+    run(factory, Websites(factory, leader), port=options.port, host=options.host)
 
 
 if __name__ == "__main__":

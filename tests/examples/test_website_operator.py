@@ -35,8 +35,8 @@ def start(real_cluster, client, tmp_path):
     kubeconfig = real_cluster.kubeconfig_for(NAME, pod["serviceAccountName"])
     args = [*pod["containers"][0]["args"], "--host=127.0.0.1", "--port=0", f"--lease={LEASE_SECONDS}"]
     with contextlib.ExitStack() as stack:
-        yield lambda name: stack.enter_context(
-            Program("website_operator/websites.py", *args, kubeconfig=kubeconfig, log=tmp_path / name)
+        yield lambda name, *more: stack.enter_context(
+            Program("website_operator/websites.py", *args, *more, kubeconfig=kubeconfig, log=tmp_path / name)
         )
 
 
@@ -120,3 +120,39 @@ def test_sigterm_and_sigkill_both_hand_over_with_every_website_published_once(cl
     output = first.output + second.output + third.output
     assert "Traceback" not in output
     assert "forbidden" not in output.lower()
+
+
+@pytest.mark.timeout(400)
+def test_it_goes_from_a_leader_to_shards_in_which_both_replicas_work(client, namespace, start):
+    def published():
+        return sum(bool(site.at("status.page")) for site in client.list("websites.example.com", namespace))
+
+    def holds(replica, shards):
+        return f'informer_shards_held{{name="{NAME}"}} {shards}.0' in get(replica, "/metrics")[1]
+
+    old = start("old")
+    old.wait_for(lambda: leads(old))
+    first, second = start("first", "--shards=4"), start("second", "--shards=4")
+    for replica in (first, second):
+        replica.wait_for(lambda: get(replica, "/readyz")[0] == 200)  # noqa: B023
+        assert holds(replica, 0)
+
+    assert old.terminate() == 0
+    first.wait_for(lambda: holds(first, 2) and holds(second, 2))
+    for number in range(30):
+        client.create(website(f"site{number}", namespace))
+    first.wait_for(lambda: published() == 30)
+    for replica in (first, second):
+        assert (
+            f'workqueue_adds_total{{controller="{NAME}",name="{NAME}"}} 0.0'
+            not in get(replica, "/metrics")[1]
+        )
+        assert f'workqueue_adds_total{{controller="{NAME}",name="{NAME}"}}' in get(replica, "/metrics")[1]
+
+    assert first.terminate() == 0
+    for site in client.list("websites.example.com", namespace):
+        client.delete(site)
+    second.wait_for(lambda: not client.list("websites.example.com", namespace))
+    assert second.terminate() == 0
+    assert "Traceback" not in first.output + second.output
+    assert "forbidden" not in (first.output + second.output).lower()
