@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from informer._cli.tables import age
+from informer._cli.tables import age as _age
 from tests.support.kinds import Account
 from tests.support.objects import config_map, new_namespace
 from tests.support.waiting import eventually
@@ -63,7 +63,7 @@ def test_flags_narrow_the_search(fake_cluster, informer, flags, names):
     ("seconds", "age"), [(0, "0s"), (59, "59s"), (61, "1m1s"), (3601, "1h"), (3 * 86400 + 7260, "3d2h")]
 )
 def test_an_age_has_two_units_at_most(seconds, age):
-    assert age(seconds) == age
+    assert _age(seconds) == age
 
 
 def test_finding_nothing_says_where_it_looked(fake_cluster, informer):

@@ -307,6 +307,21 @@ def test_with_no_watch_it_still_balances(world):
     assert world.moves_in(300) == 0
 
 
+def test_it_recovers_when_the_server_is_restored_from_a_backup(world):
+    node, *_ = settled(world, 3)
+    backup = dict(world.server.leases), world.server.version
+    world.run(100)
+
+    world.server.leases, world.server.version = backup
+    world.run(40)
+    assert world.is_even()
+
+    world.join()
+    node.stop()
+    world.run(30)
+    assert world.shares() == [5, 5, 6]
+
+
 def test_a_second_replica_with_the_same_identity_takes_nothing_until_the_first_has_gone(world):
     first, _ = settled(world, 2)
     twin = world.join(first.identity)

@@ -65,7 +65,7 @@ class Replica:
         self._errors: list[Exception] = []  # of this turn
         self._round_began = -math.inf  # each round renews every Lease once
         self._next_round = self._rest_until = 0.0
-        self._next_expiry = math.inf
+        self._next_expiry, self._listed_at = math.inf, -math.inf
         self._has_more_to_do = self._stands_by = False
 
     def begin_stop(self, stop_by: float) -> None:
@@ -137,7 +137,8 @@ class Replica:
         if not self.has_rights:  # or it might take the layout's Lease from replicas that can work
             self._prove_rights()
         has_expiry = clock.now() >= self._next_expiry
-        if has_expiry:  # it may only be our watch that has gone quiet
+        # It may only be our watch that has gone wrong. One list will do when many Leases expire in a row.
+        if has_expiry and clock.now() >= self._listed_at + self._config.lease_duration:
             self._attempt(self._list)
         if look := new_round or has_expiry or self.view.has_layout_news:
             self._keep_layout()
@@ -162,6 +163,7 @@ class Replica:
 
     def _list(self) -> None:
         self.view.relist(self._config.deadline(), self._cancel)
+        self._listed_at = clock.now()
 
     def _keep_layout(self) -> None:
         self.view.has_layout_news, was_working = False, bool(self.terms)
