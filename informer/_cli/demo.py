@@ -19,7 +19,7 @@ from informer._model.delta import Delta
 from informer.testing import ControlPlane, FakeCluster
 
 
-class _Replica:
+class _DemoReplica:
     """What one process of an operator would hold."""
 
     def __init__(self, name: str, colour: str, client: Client, stack: ExitStack) -> None:
@@ -80,11 +80,11 @@ def _hand_over(cluster: ControlPlane | FakeCluster, stack: ExitStack) -> str:
     print(f"   It has three ConfigMaps: {cart.name}, {checkout.name} and {search.name}.")
 
     step("Start two replicas. Each has a handler that runs only while it leads.")
-    first = _Replica("replica-a", "cyan", Client(cluster.api_client), stack)
+    first = _DemoReplica("replica-a", "cyan", Client(cluster.api_client), stack)
     first.wait_to_lead()
     first.say("is the leader")
     first.receive("ADDED", cart.name, checkout.name, search.name)
-    second = _Replica("replica-b", "magenta", Client(cluster.api_client), stack)
+    second = _DemoReplica("replica-b", "magenta", Client(cluster.api_client), stack)
     second.check_not_called()
     second.say(f"stands by: {len(second.config_maps)} objects in its cache, and no call to its handler")
 

@@ -54,10 +54,10 @@ class ShardedListener(Listener):
         self._deletes: dict[int, RecentDeletes | None] = {}  # for each shard, while it is not running here
         self._in_delivery: _ShardRun | Marker | None = None
         self._next_resync = math.inf
-        self._router = _Router(self)
+        self._shard_sink = _ShardSink(self)
 
     def open(self) -> None:
-        self.cache.store.swap_sink(None, self._router)
+        self.cache.store.swap_sink(None, self._shard_sink)
         self.cache.state_changes.add(self._begin_caught_up)
         self._sharding.changes.add(self._follow_shards)
         self.expect_a_start()
@@ -78,7 +78,7 @@ class ShardedListener(Listener):
         self._sharding.changes.remove(self._follow_shards)
         self.cache.state_changes.remove(self._begin_caught_up)
         with self._shards_lock:
-            self.cache.store.swap_sink(self._router, None)
+            self.cache.store.swap_sink(self._shard_sink, None)
             for table in (self._catching_up, self._running, self._replays, self._ready, self._deletes):
                 table.clear()
 
@@ -293,7 +293,7 @@ def _is_resyncing(run: Run) -> bool:
     return bool(run.queue.outgoing) and isinstance(run.queue.outgoing[-1], Object)
 
 
-class _Router:
+class _ShardSink:
     """The one Sink of a ShardedListener."""
 
     def __init__(self, listener: ShardedListener) -> None:

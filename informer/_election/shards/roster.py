@@ -28,7 +28,7 @@ _FIRST_REMINDER, _LATEST_REMINDER = 1, 256
 
 
 @dataclass
-class _Member:
+class _Peer:
     lease: Lease
     has_moved: bool  # a Lease that has not been seen to change may be that of a process long dead
     layout: str | None = None
@@ -44,7 +44,7 @@ class Roster:
         self.own_name = formats.member_lease(config.name, config.identity)
         self.own = config.labelled_lease(self.own_name)
         self._config = config
-        self._others: dict[str, _Member] = {}
+        self._others: dict[str, _Peer] = {}
         self._has_listed = False
         self._held_until = 0.0
         self._joined_at = math.inf
@@ -64,7 +64,7 @@ class Roster:
             self._others.pop(name, None)
             return
         if (member := self._others.get(name)) is None:
-            member = self._others[name] = _Member(self._config.labelled_lease(name), self._has_listed)
+            member = self._others[name] = _Peer(self._config.labelled_lease(name), self._has_listed)
         before = member.lease.record
         (member.lease.observe if listed else member.lease.observe_if_newer)(stored, at)
         member.has_moved |= bool(before) and member.lease.record is not before
