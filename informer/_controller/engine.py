@@ -42,7 +42,7 @@ from informer._runtime.cancellation import Cancellation
 from informer._runtime.control_loop import ControlLoop
 from informer._runtime.fronts import inner
 from informer._runtime.log import log
-from informer._runtime.stopping import LOOK_AGAIN, stop, stop_at_exit
+from informer._runtime.stopping import LOOK_AGAIN, stop, stop_at_exit, unawaited
 from informer._runtime.term import Leadership, Term, sharding_of
 from informer._runtime.threads import OnDemandThreads, OwnThread, endings
 from informer._runtime.timers import Timers
@@ -225,6 +225,7 @@ class Engine:
     def _on_listener_progress(self) -> None:
         self._changes.notify()
         if any(each.closed for each in self._listeners):
+            unawaited.parts.add(self)  # whoever stops its informer stops the controller, and does not wait
             self._loop.wake()
 
     def _note_progress(self) -> None:

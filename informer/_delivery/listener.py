@@ -19,6 +19,7 @@ from informer._delivery.recent_deletes import RecentDeletes
 from informer._delivery.run import Hidden, ListenerOptions, Run
 from informer._model.delta import Delta
 from informer._runtime import clock
+from informer._runtime.faults import WarningRation
 from informer._runtime.log import log
 from informer._runtime.term import START_PATIENCE, Leadership, NeedsStarting, Term
 from informer._runtime.waiting import Notifier
@@ -54,6 +55,7 @@ class Listener:
         self._delivering: Run | None = None
         self._spell_from = 0  # the count of merged deltas when it had last caught up
         self._warned_of_spell = False
+        self._warnings = WarningRation()
         self._missed = self.new_recent_deletes()
 
     def new_recent_deletes(self) -> RecentDeletes | None:
@@ -83,7 +85,7 @@ class Listener:
             self.expect_a_start()
             self._unsubscribe = leader.subscribe(lambda *_: self._follow(leader.current(), reported=True))
             self._follow(leader.current(), reported=False)
-            if self.closed:  # meanwhile, and so too early to undo the above
+            if self.closed:  # by another thread, before there was a subscription for it to undo
                 self._stop_listening()
         self.wake()
 
@@ -175,13 +177,13 @@ class Listener:
         self.wake()
         if self.merged != self._spell_from and not self._warned_of_spell:
             self._warned_of_spell = True
-            log.warning(
-                "a handler or stream has fallen behind, so its deltas are merged and it misses steps; "
-                "make it faster, or raise max_backlog",
-                handler=self.name,
-                resource=self.cache.scope.name,
-                max_backlog=self._options.max_backlog,
-            )
+            if self._warnings.take():
+                log.warning(
+                    "a handler or stream has fallen behind, so its deltas are merged and it misses steps",
+                    handler=self.name,
+                    resource=self.cache.scope.name,
+                    max_backlog=self._options.max_backlog,
+                )
 
     def _end_run(self) -> None:
         run, self._run = self._run, None

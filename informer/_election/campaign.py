@@ -25,6 +25,7 @@ from informer._runtime.stopping import LOOK_AGAIN, Part, join, stopped_on_failur
 from informer._runtime.term import Term
 from informer._runtime.threads import OwnThread, endings
 from informer._runtime.waiting import Bell
+from informer._runtime.watchdog import Watchdog
 from informer._watch.options import Settings
 
 
@@ -59,7 +60,7 @@ class Campaign:
             )
         )
         self._config = config
-        self._announce = announce
+        self._tell_subscribers = announce
         self._before = before
         self._bell = Bell()
         self._attempt_cancel = Cancellation()
@@ -71,6 +72,7 @@ class Campaign:
         self._watch = private_cache(Settings(config.client), LEASES, selection)
         self._watch.changes.add(self._bell.ring)
         self._callbacks = ElectionCallbacks(config.key, self._watch.timers)
+        self.watchdog = Watchdog(self._watch.timers, "a subscriber to leadership", lease=config.key)
         with stopped_on_failure(self._watch):
             self._thread = OwnThread(f"elector {config.name}", self._run, self._died)
 
@@ -182,6 +184,11 @@ class Campaign:
             log.info("became the leader", lease=self._config.key, identity=self._config.identity)
             self._announce(term)
             self._callbacks.started(self._config.on_started_leading, term)
+
+    def _announce(self, term: Term | None) -> None:
+        self.watchdog.start()
+        self._tell_subscribers(term)
+        self.watchdog.stop()
 
     def _end_term(self) -> None:
         term, self.term = self.term, None

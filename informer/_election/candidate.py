@@ -52,7 +52,7 @@ class Candidate:
 
     def problem(self) -> str | None:
         if (campaign := self.campaign) is not None:
-            return campaign.trouble.problem()
+            return campaign.watchdog.overdue or campaign.trouble.problem()
         return f"the elector of the Lease {self.config.key} is not running: {self._forked or 'not started'}"
 
     def subscribe(self, callback: Callable[[Term | None], None]) -> Callable[[], None]:

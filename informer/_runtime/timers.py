@@ -63,6 +63,7 @@ class Timers:
 
     def __init__(self) -> None:
         global _shared
+        self._was_last = False
         with _lock:
             if _shared is None or not _shared.due:
                 _shared = _Scheduler()
@@ -84,10 +85,10 @@ class Timers:
 
     def close(self) -> None:
         with _lock:
-            self._scheduler.due.pop(self, None)
-            if not self._scheduler.due:
+            if self._scheduler.due.pop(self, None) is not None and not self._scheduler.due:
+                self._was_last = True
                 self._scheduler.bell.ring()
 
     def is_running(self) -> bool:
-        """Whether the thread has yet to end, now that nobody needs it."""
-        return not self._scheduler.due and self._scheduler.thread.is_running()
+        """For the last owner to close: whether the thread has yet to end."""
+        return self._was_last and self._scheduler.thread.is_running()

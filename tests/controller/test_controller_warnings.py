@@ -134,7 +134,20 @@ def test_a_controller_whose_informer_is_removed_says_that_it_has_stopped(factory
     assert ["stopped unasked" in each for each in problems(caplog)] == [True]
 
 
-def test_the_lease_is_held_until_a_controller_that_its_callback_stops_has_ended(client, maps):
+def test_a_subscriber_that_hangs_the_elector_is_a_problem(clock, client, caplog):
+    elector, gate = LeaderElector("lock", client=client), Gate()
+    elector.subscribe(gate)
+    with elector:
+        gate.wait_until_reached()
+        clock.advance(61)
+        try:
+            assert "subscriber" in eventually(lambda: monitoring.problems(elector))[0]
+        finally:
+            gate.open()
+
+
+@pytest.mark.parametrize("stops", ["the controller", "its factory"])
+def test_the_lease_is_held_until_a_controller_that_its_callback_stops_has_ended(client, factory, maps, stops):
     gate, stopped = Gate(), threading.Event()
     client.create(config_map("a"))
     controller = Scripted(maps, gate)
@@ -143,7 +156,10 @@ def test_the_lease_is_held_until_a_controller_that_its_callback_stops_has_ended(
         client=client,
         retry_period=0.05,
         on_started_leading=controller.start,
-        on_stopped_leading=lambda: (controller.stop(), stopped.set()),
+        on_stopped_leading=lambda: (
+            (controller if stops == "the controller" else factory).stop(),
+            stopped.set(),
+        ),
     )
     elector.start()
     gate.wait_until_reached()
