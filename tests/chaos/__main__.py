@@ -24,7 +24,9 @@ def strike_for(run, seconds):
     for count, fault in enumerate(shuffled_for_ever(run.random), 1):
         print(f"{time.monotonic() - began:6.0f} s  {count:4}  {fault}", flush=True)
         run.strike(fault)
-        if run.random.random() < 0.5:  # otherwise the next may strike in mid-recovery
+        if run.hail:
+            time.sleep(_SECONDS_PER_FAULT)
+        if run.random.random() < (0.3 if run.hail else 0.5):  # otherwise the next may strike in mid-recovery
             run.check()
             time.sleep(max(min(count * _SECONDS_PER_FAULT, seconds) - (time.monotonic() - began), 0))
         if time.monotonic() - began >= seconds:
@@ -35,6 +37,8 @@ def strike_for(run, seconds):
 def report(run):
     last = run.samples[-1]
     print(f"\nfaults: {run.struck.total()} {dict(run.struck)}")
+    if run.hail:
+        print(f"small faults: {run.hail.struck.total()} {dict(run.hail.struck)}")
     print(f"writes: {run.writers.writes}; terms of leadership: {last['terms']}")
     print(f"deltas: {sum(last['deltas'].values())} {last['deltas']}; faults of order: {len(last['faults'])}")
     print(f"checks that matched the server: {len(run.samples)}; the slowest took {run.slowest_check:.1f} s")
@@ -65,6 +69,10 @@ def main():
     parser.add_argument(
         "--shard-minutes", type=float, default=5, help="for five sharded replicas, which go first"
     )
+    parser.add_argument(
+        "--dense", action="store_true", help="add a hail of small faults, and an async controller on shards"
+    )
+    parser.add_argument("--busy", action="store_true", help="run a thread that computes beside the informers")
     args = parser.parse_args()
     if not __debug__:
         parser.error("the checks are assertions: run it without -O")
@@ -75,13 +83,13 @@ def main():
         return
     with (
         ControlPlane(controller_manager=False, apiserver_args=APISERVER_ARGS) as cluster,
-        Run(cluster, args.seed) as run,
+        Run(cluster, args.seed, [mode for mode in ("dense", "busy") if getattr(args, mode)]) as run,
     ):
         strike_for(run, args.minutes * 60)
     report(run)
     if growth := run.growth():
         sys.exit(f"FAILED: not flat: {growth}")
-    if run.struck.total() < args.minutes * _LEAST_PER_MINUTE:
+    if not run.hail and run.struck.total() < args.minutes * _LEAST_PER_MINUTE:
         sys.exit(f"FAILED: recovery was so slow that fewer than {_LEAST_PER_MINUTE} faults a minute struck")
     print("passed")
 

@@ -9,7 +9,7 @@ from tests.chaos.subject import KINDS, NAMESPACE, ODD_KIND
 from tests.chaos.tenants import Tenants
 from tests.support.waiting import eventually
 
-_HTML = "<html><head><title>Oops</title></head><body><h1>The upstream is unwell</h1></body></html>"
+HTML = "<html><head><title>Oops</title></head><body><h1>The upstream is unwell</h1></body></html>"
 PATIENCE = 120  # several times the longest backoff
 
 # How often each comes in a long run. Those that restart the server cost seconds of CPU.
@@ -77,7 +77,7 @@ class Faults:
         self._provoke(target)
 
     def html_page(self):
-        self._fail(self._random.choice([200, 403, 404, 502, 503]), body=_HTML)
+        self._fail(self._random.choice([200, 403, 404, 502, 503]), body=HTML)
 
     def too_many_requests(self):
         self._fail(429, headers={"Retry-After": "1"})

@@ -7,9 +7,22 @@ import time
 from collections import Counter, defaultdict
 
 from tests.chaos.faults import PATIENCE, Faults
-from tests.chaos.subject import INDEXES, KINDS, NAMESPACE, ODD_KIND, TENANT_KIND, Subject, is_red, states
+from tests.chaos.hail import NAMESPACES as HAIL_NAMESPACES
+from tests.chaos.hail import Hail
+from tests.chaos.subject import (
+    HAIL_KIND,
+    INDEXES,
+    KINDS,
+    NAMESPACE,
+    ODD_KIND,
+    TENANT_KIND,
+    Subject,
+    is_red,
+    states,
+)
 from tests.chaos.writers import Writers
 from tests.support.proxy import FaultProxy
+from tests.support.waiting import eventually
 
 # One kind comes from the server's watch cache. The other comes from etcd, where a compaction bites.
 APISERVER_ARGS = ["--watch-cache-sizes=secrets#0"]
@@ -39,7 +52,8 @@ def differences(right, found):
 
 
 class Run:
-    def __init__(self, cluster, seed):
+    def __init__(self, cluster, seed, modes=()):
+        self.hail, self._modes = None, modes
         self.random = random.Random(seed)
         self.struck = Counter()
         self.samples = []
@@ -52,8 +66,13 @@ class Run:
         client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}})
         with contextlib.ExitStack() as stack:
             self._proxy = stack.enter_context(FaultProxy(self._cluster))
-            self._subject = stack.enter_context(contextlib.closing(Subject(self._proxy.kubeconfig)))
-            self.writers = stack.enter_context(contextlib.closing(Writers(client, self._seed)))
+            if "dense" in self._modes:
+                self.hail = Hail(client, self._proxy, random.Random(self._seed))
+            self._subject = stack.enter_context(
+                contextlib.closing(Subject(self._proxy.kubeconfig, self._modes))
+            )
+            writers = Writers(client, self._seed, HAIL_NAMESPACES if self.hail else ())
+            self.writers = stack.enter_context(contextlib.closing(writers))
             self._faults = Faults(self._cluster, self._proxy, self._subject, self.writers, self.random)
             self.check()
             self._cleanup = stack.pop_all()
@@ -65,6 +84,21 @@ class Run:
                 self._subject.finish()
 
     def strike(self, fault):
+        if self.hail:
+            self.hail.fall()
+        with self._quiet_namespaces_spared() if fault == "restore_etcd" else contextlib.nullcontext():
+            self._strike(fault)
+
+    @contextlib.contextmanager
+    def _quiet_namespaces_spared(self):
+        """A watch whose own objects lost nothing cannot always tell a restore: see docs/guarantees.md."""
+        with self.writers.paused(self.writers.in_the_hail):
+            self.check()
+            yield
+            self._proxy.forget_faults()
+            eventually(lambda: self._subject.ask("all_watch"), PATIENCE)
+
+    def _strike(self, fault):
         if fault == "failing_creates":
             self.check()  # the recovery from another fault would spoil its timings and counts
         self._unchecked.append(fault)
@@ -83,6 +117,8 @@ class Run:
     def check(self):
         """With the writers held, the cache, its indexes and every handler must come to equal the server."""
         began = time.monotonic()
+        if self.hail:
+            self.hail.let_up()
         with self.writers.paused():
             while wrong := self._differences():
                 assert time.monotonic() - began < PATIENCE, "\n".join(
@@ -93,9 +129,14 @@ class Run:
             self.samples.append(figures := self._subject.ask("figures"))
         assert not figures["faults"], f"faults of order after {self._unchecked}: {figures['faults'][:20]}"
         self._unchecked.clear()
+        if self.hail:
+            self.hail.fall()
 
     def _differences(self):
         right = {kind: right_views(self._cluster.client.list(kind, NAMESPACE)) for kind in KINDS}
+        if self.hail:
+            everywhere = self._cluster.client.list(HAIL_KIND)
+            right["hail"] = right_views([obj for obj in everywhere if obj.namespace in HAIL_NAMESPACES])
         right[ODD_KIND] = dict.fromkeys(("cache", "plain"), self._faults.odd.right_view())
         right[TENANT_KIND] = dict.fromkeys(("cache", "plain", "leader"), self._faults.tenants.right_view())
         found = self._subject.ask("views") | {TENANT_KIND: self._subject.ask("tenants")["views"]}

@@ -3,6 +3,7 @@
 It answers each line on stdin, a command, with a line of JSON.
 """
 
+import asyncio
 import gc
 import json
 import os
@@ -15,13 +16,16 @@ from pathlib import Path
 
 import psutil
 
-from informer import Client, Controller, InformerFactory, LeaderElector, adopt
+from informer import Client, Controller, InformerFactory, LeaderElector, Shards, adopt
 from tests.support.objects import Recorder
+from tests.support.waiting import eventually
 
 KINDS = ("configmaps", "secrets")
 PARENT_KIND, CHILD_KIND, ODD_KIND = "serviceaccounts", "configmaps", "controllerrevisions"
 NAMESPACE = "chaos"
 PAGE_SIZE = 10
+HAIL_KIND, HAIL_LABEL = "secrets", {"hail": "yes"}
+SHARDS = 4
 TENANT_KIND, TENANT_LABEL = "podtemplates", {"tenant": "yes"}
 
 
@@ -68,14 +72,23 @@ def child_of(parent):
 
 
 class OneChildEach(Controller):
-    def __init__(self, factory):
-        self.children = factory.informer(CHILD_KIND, namespace=NAMESPACE)
-        super().__init__(factory.informer(PARENT_KIND, namespace=NAMESPACE), workers=4)
-        self.owns(self.children)
+    def __init__(self, factory, **options):
+        self.brood = factory.informer(CHILD_KIND, namespace=NAMESPACE)
+        super().__init__(factory.informer(PARENT_KIND, namespace=NAMESPACE), workers=4, **options)
+        self.owns(self.brood)
+
+    def lacks_a_child(self, parent):
+        return parent is not None and not self.brood.list(label_selector=f"parent={parent.name}")
 
     def reconcile(self, key, parent):
-        if parent is not None and not self.children.list(label_selector=f"parent={parent.name}"):
+        if self.lacks_a_child(parent):
             self.client.create(child_of(parent))
+
+
+class OneChildEachOnALoop(OneChildEach):
+    async def reconcile(self, key, parent):
+        if self.lacks_a_child(parent):
+            await self.client.create_async(child_of(parent))
 
 
 class Checker(Recorder):
@@ -138,12 +151,14 @@ class Watched:
 
 
 class Commands:
-    def __init__(self, factory, elector, controller):
-        self._elector, self._controller = elector, controller
+    def __init__(self, factory, elector, controller, shards):
+        self._elector, self._controller, self._shards = elector, controller, shards
         self._odd, self._odd_handler = factory.informer(ODD_KIND, namespace=NAMESPACE), Recorder()
         self._odd_handler.deltas = deque(maxlen=0)
         self._odd.add_handler(self._odd_handler)
         self._kinds = {kind: Watched(factory.informer(kind, namespace=NAMESPACE), elector) for kind in KINDS}
+        if shards is not None:
+            self._kinds["hail"] = Watched(factory.informer(HAIL_KIND, namespace_selector=HAIL_LABEL), elector)
         self._tenants = factory.informer(TENANT_KIND, namespace_selector=TENANT_LABEL)
         self._tenant_handlers = {"plain": Recorder(), "leader": Recorder()}
         for name, handler in self._tenant_handlers.items():
@@ -171,7 +186,14 @@ class Commands:
         return obj is not None and obj.resource_version == version
 
     def finish_reconciles(self, timeout):
+        eventually(lambda: self._shards is None or len(self._shards.held) == SHARDS, timeout)
         self._controller.wait_idle(timeout)
+
+    def all_watch(self):
+        return all(
+            each.status.state == "watching"
+            for each in (self._tenants, *(w.informer for w in self._kinds.values()))
+        )
 
     def status(self):
         informers = {kind: watched.informer for kind, watched in self._kinds.items()} | {ODD_KIND: self._odd}
@@ -210,25 +232,52 @@ class Commands:
             watched.follow_leader(not restoring)
 
 
-def main(kubeconfig):
+def compute_for_ever():
+    while True:
+        sum(number * number for number in range(1000))
+
+
+def answer(commands):
+    for line in sys.stdin:
+        name, *args = json.loads(line)
+        print(json.dumps(getattr(commands, name)(*args)), flush=True)
+
+
+async def answer_beside(factory, elector, shards):
+    async with shards, OneChildEachOnALoop(factory, leader=shards) as controller:
+        await asyncio.to_thread(lambda: answer(Commands(factory, elector, controller, shards)))
+
+
+def main(kubeconfig, *modes):
+    """A dense run has the hail's informer too, and its controller is async and sharded."""
     client = Client.from_kubeconfig(kubeconfig)
-    timings = {"lease_duration": 4, "renew_deadline": 3, "retry_period": 0.5}
+    options = {
+        "namespace": NAMESPACE,
+        "client": client,
+        "lease_duration": 4,
+        "renew_deadline": 3,
+        "retry_period": 0.5,
+    }
+    if "busy" in modes:
+        threading.Thread(target=compute_for_ever, daemon=True).start()
     with (
         InformerFactory(client, watch_timeout=2, page_size=PAGE_SIZE) as factory,
-        LeaderElector("chaos", namespace=NAMESPACE, client=client, **timings) as elector,
-        OneChildEach(factory) as controller,
+        LeaderElector("chaos", **options) as elector,
     ):
-        commands = Commands(factory, elector, controller)
-        for line in sys.stdin:
-            name, *args = json.loads(line)
-            print(json.dumps(getattr(commands, name)(*args)), flush=True)
+        if "dense" in modes:
+            asyncio.run(answer_beside(factory, elector, Shards("children", count=SHARDS, **options)))
+        else:
+            with OneChildEach(factory) as controller:
+                answer(Commands(factory, elector, controller, None))
 
 
 class Subject:
     """The other end: starts that process, and asks it."""
 
-    def __init__(self, kubeconfig):
-        self._process = start_module(__name__, kubeconfig, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    def __init__(self, kubeconfig, modes):
+        self._process = start_module(
+            __name__, kubeconfig, *modes, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
 
     def ask(self, *command):
         print(json.dumps(command), file=self._process.stdin, flush=True)
@@ -246,4 +295,4 @@ class Subject:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

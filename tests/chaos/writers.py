@@ -7,22 +7,23 @@ import random
 import threading
 
 from informer import ApiError, NotFound, Unreachable
-from tests.chaos.subject import KINDS, NAMESPACE
+from tests.chaos.subject import HAIL_KIND, KINDS, NAMESPACE
 from tests.support.waiting import eventually
 
-_NAMES = [f"object-{number}" for number in range(40)]
+_NAMES = [f"object-{number}" for number in range(120)]
 _PAUSE = 0.08
 
 
 class Writer:
-    def __init__(self, client, kind, seed):
+    def __init__(self, client, kind, seed, namespaces=(NAMESPACE,)):
+        self._homes = dict(zip(_NAMES[: 40 * len(namespaces)], itertools.cycle(namespaces)))
         self.writes = 0
-        self.turn = threading.Lock()  # held for each write, and by whoever needs the server to stand still
+        self.turn = threading.RLock()  # held for each write, and by whoever needs the server to stand still
         self._client, self._kind = client, kind
         self._random = random.Random(f"{seed} {kind}")
         self._serials = itertools.count()
         self._stop = threading.Event()
-        for name in _NAMES:
+        for name in self._homes:
             self._write(name)
         self._thread = threading.Thread(target=self._run, name="writer")
         self._thread.start()
@@ -34,12 +35,12 @@ class Writer:
     def _run(self):
         while not self._stop.wait(_PAUSE):
             with self.turn, contextlib.suppress(ApiError, Unreachable):
-                self._write(self._random.choice(_NAMES))
+                self._write(self._random.choice(list(self._homes)))
                 self.writes += 1
 
     def _write(self, name):
         try:
-            old = self._client.get(self._kind, name, NAMESPACE)
+            old = self._client.get(self._kind, name, self._homes[name])
         except NotFound:
             self._client.create(self._body(name, ""))
             return
@@ -55,7 +56,7 @@ class Writer:
         """The server takes it only in place of that very version, so a handler can tell if it missed one."""
         metadata = {
             "name": name,
-            "namespace": NAMESPACE,
+            "namespace": self._homes[name],
             "resourceVersion": replaces,
             "labels": {"colour": self._random.choice(["red", "green", "blue"])},
             "annotations": {"serial": str(next(self._serials)), "replaces": replaces},
@@ -66,12 +67,13 @@ class Writer:
 
 
 class Writers:
-    def __init__(self, client, seed):
+    def __init__(self, client, seed, hail_namespaces=()):
         self._writers = [Writer(client, kind, seed) for kind in KINDS]
+        self.in_the_hail = [Writer(client, HAIL_KIND, seed, hail_namespaces)] if hail_namespaces else []
 
     @property
     def writes(self):
-        return sum(writer.writes for writer in self._writers)
+        return sum(writer.writes for writer in self._writers + self.in_the_hail)
 
     def wait_for(self, count):
         """Until each has written so many times more."""
@@ -79,12 +81,12 @@ class Writers:
         eventually(lambda: all(writer.writes >= goal for writer, goal in goals), timeout=120)
 
     @contextlib.contextmanager
-    def paused(self):
+    def paused(self, which=None):
         with contextlib.ExitStack() as stack:
-            for writer in self._writers:
+            for writer in self._writers + self.in_the_hail if which is None else which:
                 stack.enter_context(writer.turn)
             yield
 
     def close(self):
-        for writer in self._writers:
+        for writer in self._writers + self.in_the_hail:
             writer.close()

@@ -171,18 +171,18 @@ class FaultProxy:
         body = body.encode() if isinstance(body, str) else body
         self._plan(_Fault(match, times, reply=(status, {"Content-Type": kind, **(headers or {})}, body)))
 
-    def cut_next(self, after_bytes, match=None):
+    def cut_next(self, after_bytes, match=None, *, times=1):
         """Cut the reply to the next request after so many bytes of body, or a shorter page before its end."""
-        self._plan(_Fault(match, cut_after=after_bytes))
+        self._plan(_Fault(match, times, cut_after=after_bytes))
 
     def junk_next(self, match=None):
         """Answer the next request with 200 and something that is not JSON."""
         self.fail_next(200, match=match, headers={"Content-Type": "application/json"}, body=_JUNK)
 
-    def forget_faults(self):
+    def forget_faults(self, which=lambda match: True):
         """Withdraw what fail_next(), cut_next() and junk_next() have not yet delivered."""
         with self._changed:
-            self._faults.clear()
+            self._faults[:] = [each for each in self._faults if each.times and not which(each.match)]
 
     def _plan(self, fault):
         with self._changed:
