@@ -83,9 +83,10 @@ class KeyQueue(Generic[Key]):
             return delay
 
     def forget(self, key: Key) -> None:
-        with self._lock:
-            self._failures.pop(key, None)
-            _shrink(self._failures)
+        if self._failures:
+            with self._lock:
+                self._failures.pop(key, None)
+                _shrink(self._failures)
 
     def failures(self, key: Key) -> int:
         with self._lock:

@@ -34,9 +34,8 @@ class Outcome(Enum):
     TERMINAL = auto()
 
     def __init__(self, value: int) -> None:
-        self.label = (
-            "error" if self.name == "TERMINAL" else self.name.lower()
-        )  # controller-runtime's, for metrics
+        self.failed = self.name in ("ERROR", "TERMINAL")
+        self.label = "error" if self.failed else self.name.lower()  # controller-runtime's, for metrics
 
 
 @dataclass

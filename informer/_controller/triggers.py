@@ -63,17 +63,18 @@ class Triggers:
     def end(self, work: Work, outcome: Outcome) -> None:
         key = work.key
         # Reversed, so that a write wins over a later one that changed nothing and got the same reply.
-        own = {each.mark: each for each in reversed((*work.any_writes, *work.writes))}
+        writes = work.any_writes + work.writes
+        own = {each.mark: each for each in reversed(writes)} if writes else {}
         with self._lock:
             earlier = self._failing.pop(key, None) or {}
             self._terminal.discard(key)
             self._not_before.pop(key, None)
-            if outcome is Outcome.ERROR and self._queue.failures(key) >= _MANY_FAILURES:
+            if outcome.failed and self._queue.failures(key) >= _MANY_FAILURES:
                 self._not_before[key] = clock.after(_LEAST_BACKOFF)
             if own:
                 self._fights.wrote(key, own.values())
             # A terminal key with no object may never come again, so it is kept only if echoes are due.
-            if outcome is Outcome.ERROR or (outcome is Outcome.TERMINAL and (work.object or own)):
+            if outcome.failed and (outcome is Outcome.ERROR or work.object or own):
                 self._failing[key] = dict(list(earlier.items())[-_MOST_OF_A_FAILING_KEY:]) | own
                 if outcome is Outcome.TERMINAL:
                     self._terminal.add(key)

@@ -18,7 +18,7 @@ from informer._runtime.cancellation import Cancellation
 from informer._runtime.term import Term
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Work:
     key: str
     term: Term | None
