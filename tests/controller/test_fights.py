@@ -4,6 +4,7 @@ import pytest
 
 from informer import InformerFactory, adopt
 from informer._controller.controller import engine_of
+from informer._model.names import is_at_least
 from tests.support.controllers import Scripted, problems
 from tests.support.objects import config_map, new_namespace
 from tests.support.waiting import eventually
@@ -55,6 +56,31 @@ def test_two_controllers_that_fight_over_a_field_name_each_other_and_back_off(
         assert (
             f'object="ConfigMap default/a" fields=data.n other_writer="the controller {other} for' in warning
         )
+
+
+def test_in_a_fight_each_write_waits_twice_as_long_as_the_last(frozen_clock, client, maps):
+    def hear_of(state):
+        eventually(lambda: is_at_least(maps.get(obj.key).resource_version, state.resource_version))
+        eventually(lambda: all(each.is_idle() for each in engine._listeners))
+
+    def wait_until_it_is_ours():
+        hear_of(eventually(lambda: (now := client.get("cm", "a")).at("data.n") == "ours" and now))
+        eventually(lambda: not (len(queue) or queue.working_for()) or frozen_clock.advance(0.0001))
+
+    obj = client.create(config_map("a"))
+    with Scripted(maps, wants("ours", "patch")) as controller:
+        engine = engine_of(controller)
+        queue = engine.queue
+        wait_until_it_is_ours()
+        while longest_delay(controller) == 0:
+            client.patch(obj, {"data": {"n": "theirs"}})
+            wait_until_it_is_ours()
+        for delay in (0.25, 0.5, 1):
+            hear_of(client.patch(obj, {"data": {"n": "theirs"}}))
+            frozen_clock.advance(delay * 0.6)
+            assert (len(queue), queue.working_for(), list(queue._waiting)) == (0, [], [obj.key])
+            frozen_clock.advance(delay * 0.5)
+            wait_until_it_is_ours()
 
 
 def test_a_writer_in_another_process_is_named_by_its_field_manager(real_cluster, caplog):
