@@ -224,7 +224,7 @@ class Engine:
 
     def _on_listener_progress(self) -> None:
         self._changes.notify()
-        if any(each.closed for each in self._listeners):
+        if not self.stopped and any(each.closed for each in self._listeners):
             unawaited.parts.add(self)  # whoever stops its informer stops the controller, and does not wait
             self._loop.wake()
 
