@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from typing import Any
 
@@ -34,7 +35,7 @@ class Replica(Ours):
         if self.work == "wait":
             time.sleep(0.02)
         elif self.work == "compute":
-            sum(number * number for number in range(100_000))
+            sum(number * number for number in range(60_000))
         elif (term := self.shards.term_of(key)) is not None:
             times = self.calls.setdefault(term, {}).setdefault(key, [now, now, 0])
             times[1:] = now, max(times[2], now - times[1])
@@ -46,11 +47,11 @@ class Replica(Ours):
     def settle(self) -> None:
         self.controller.wait_idle()
 
-    def begin(self, work: str) -> None:
-        self.work = work
-        for obj in self.informer:
-            if self.shards.term_of(obj):
-                self.controller.enqueue(obj)
+    def begin(self, work: str, at: float) -> None:
+        """All replicas are given the same moment, so that none has a head start."""
+        self.work, self.last_call = work, at
+        own = [obj.key for obj in self.informer if self.shards.term_of(obj)]
+        threading.Timer(at - time.monotonic(), lambda: list(map(self.controller.enqueue, own))).start()
 
     def end(self) -> float:
         """When its last reconcile ended. All processes share the monotonic clock."""

@@ -15,7 +15,7 @@ from benchmarks.remote import Remote
 from benchmarks.results import OURS, Table
 
 _NAMESPACE = "sharded"
-_WORKERS = 4
+_WORKERS = 2
 _RESYNC = 0.2
 
 
@@ -46,10 +46,9 @@ class _Fleet(ExitStack):
 
     def seconds_for(self, work: str) -> float:
         """To reconcile every object once."""
-        began = time.monotonic()
+        began = time.monotonic() + 0.3
         for each in self.replicas:
-            each.call("begin", work=work)
-        time.sleep(0.1)
+            each.call("begin", work=work, at=began)
         return float(max(each.call("end") for each in self.replicas)) - began
 
 
