@@ -200,18 +200,17 @@ def frame_events(pieces: Iterable[bytes]) -> Iterator[list[Event]]:
     """Split a watch stream, one event to a line, however it was cut into pieces."""
     unfinished = bytearray()
     for piece in pieces:
-        *lines, rest = piece.split(b"\n")
-        if lines and unfinished:
-            unfinished += lines[0]
-            lines[0] = bytes(unfinished)
-            unfinished = bytearray()
-        unfinished += rest
-        events = []
+        events, start = [], 0
         try:
-            for line in lines:
+            while (end := piece.find(b"\n", start)) >= 0:  # `split` looks at one byte at a time
+                line, start = piece[start:end], end + 1
+                if unfinished:
+                    line, unfinished = b"".join((unfinished, line)), bytearray()
                 if line and not line.isspace():
                     events.append(_parse_event(line))
-            _check_size(unfinished)
+            if start < len(piece):
+                unfinished += piece[start:]
+                _check_size(unfinished)
         except Malformed:
             yield events  # what came before the junk is good
             raise

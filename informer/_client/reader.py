@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import msgspec
 
 from informer._model import rawjson
-from informer._model.compression import Packer
 from informer._model.head import repair
 from informer._model.object import Extent, Object, ObjectType, build, object_type, to_wire_json
 from informer._model.rawjson import Malformed, Members, Mended
@@ -32,7 +31,6 @@ class ObjectReader:
         metadata_only: bool = False,
         keep_managed_fields: bool = False,
         transform: Transform | None = None,
-        compress: bool = False,
     ) -> None:
         self.resource = resource
         self.metadata_only = metadata_only
@@ -42,7 +40,6 @@ class ObjectReader:
             resource.api_version, resource.kind, Extent.METADATA if metadata_only else Extent.WHOLE
         )
         self._kind = msgspec.Raw(msgspec.json.encode(resource.kind))
-        self._packer = Packer(confidential=resource.kind == "Secret") if compress else None
 
     def read(self, fields: Members, known: Callable[[str], Object | None] | None = None) -> Object:
         """`known` finds the cached Object of a key, which is returned instead if nothing has changed."""
@@ -54,12 +51,11 @@ class ObjectReader:
         if self.metadata_only and "metadata" in fields:
             fields = {"metadata": fields["metadata"]}  # an aggregated API may send it all regardless
         transform = self._transform
-        packer = None if transform else self._packer
         try:
-            obj = build(fields, kind, packer, self._keep_managed_fields)
+            obj = build(fields, kind, self._keep_managed_fields)
         except Malformed:
             fields, dropped = repair(fields)
-            obj = build(fields, kind, packer, self._keep_managed_fields)
+            obj = build(fields, kind, self._keep_managed_fields)
             was_mended |= not dropped
             if dropped:
                 _warn_once(f"dropped for having the wrong type: metadata.{', '.join(dropped)}", *_names(obj))
@@ -100,7 +96,7 @@ class ObjectReader:
             log_user_error("transform failed, so only the metadata is kept", kind=obj.kind, key=obj.key)
             extent = Extent.METADATA
             fields = {"metadata": rawjson.members(obj.to_json(partial=True))["metadata"]}
-        return build(fields, object_type(obj.api_version, obj.kind, extent), self._packer)
+        return build(fields, object_type(obj.api_version, obj.kind, extent))
 
 
 def _names(obj: Object) -> tuple[str, str, str]:

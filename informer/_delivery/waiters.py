@@ -14,8 +14,9 @@ from contextlib import contextmanager, suppress
 from cachetools import TTLCache
 
 from informer._delivery.cache import AnyCache
+from informer._model.compression import Block
 from informer._model.delta import ADDED, DELETED, Cause, Delta
-from informer._model.object import Object, group_kind
+from informer._model.object import Object, group_kind, held_body
 from informer._runtime import clock
 from informer._runtime.waiting import Notifier
 
@@ -125,4 +126,6 @@ def _now() -> float:
 
 
 def _room_for(delta: Delta) -> int:
-    return min(max(sys.getsizeof(delta.object), _KEEP_BYTES // _KEEP_OBJECTS), _KEEP_BYTES)
+    body = held_body(delta.object)  # it may be the last to keep a whole block
+    size = len(body.frame) if isinstance(body, Block) else sys.getsizeof(delta.object)
+    return min(max(size, _KEEP_BYTES // _KEEP_OBJECTS), _KEEP_BYTES)

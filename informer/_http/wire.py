@@ -25,6 +25,7 @@ from informer._http.headers import check_head
 from informer._runtime.deadline import Deadline
 
 _READ_BYTES = 64 * 1024
+_CAREFUL_READS = 4
 _MAX_WARNING_BYTES = 16 * 1024
 # Events count as a flood after so many reads in a row, each within _GATHER_SECONDS of the last.
 _FLOOD_STREAK = 8
@@ -145,12 +146,13 @@ class Exchange:
     def _receive(self) -> bool:
         """Wait for data, then parse all that has arrived, up to about a piece. False at the end.
 
-        It asks the kernel before each read, because a TLS read that finds nothing costs far more.
+        It asks the kernel before the first few reads, because a TLS read that finds nothing costs far more.
+        After those it is in a backlog, where asking would let go of the GIL once more for each TLS record.
         """
         if self._failure is not None:
             raise self._failure
         message, readable = self._message, self._readable
-        size = 0
+        size = reads = 0
         while True:
             if not size and not self._buffered:
                 self._wait()
@@ -158,13 +160,14 @@ class Exchange:
                 data = self._sock.recv(_READ_BYTES)
                 if not data:
                     break
-                size += len(data)
+                size, reads = size + len(data), reads + 1
                 message.parser.feed_data(data)
                 self._buffered = self._buffers
             except (ssl.SSLWantReadError, BlockingIOError):
-                self._buffered = False
+                self._buffered, reads = False, 0
             except ssl.SSLWantWriteError:
                 wait_for_write(self._sock, self._deadline.left())
+                reads = 0
             except (httptools.HttpParserError, httptools.HttpParserUpgrade):
                 self._failure = BadReply(NOT_HTTP)
                 break
@@ -172,7 +175,9 @@ class Exchange:
                 # What came before the failure is delivered first.
                 self._failure = error.with_traceback(None)
                 break
-            if size and (message.complete or size > PIECE_BYTES - _READ_BYTES or not readable(0)):
+            if (size and message.complete) or size > PIECE_BYTES - _READ_BYTES:
+                break
+            if size and reads <= _CAREFUL_READS and not readable(0):
                 break
         if size:
             self.answered = True

@@ -1,64 +1,106 @@
-"""Compressing cached bodies, with an earlier object of the same informer as the dictionary."""
+"""Compressed blocks of bodies.
+
+zstandard lets go of the GIL in every call, and beside a thread that computes it takes 5 ms to get it back.
+So one call packs many blocks, and one block serves the reads of all the neighbours in it.
+"""
 
 from __future__ import annotations
 
+import functools
+from typing import Any, TypeAlias
+
+import msgspec
 import zstandard
 
-# A compressor costs about as much memory as this saves, so small informers go without.
-_PLAIN_BYTES = 96 * 1024
+# By the id() of each one's Object. An Object then needs no position beside its Block, and so moves to another
+# Block in one assignment, which readers on other threads cannot see half done.
+Bodies: TypeAlias = dict[int, bytes]
+
 _DICTIONARY_BYTES = 16 * 1024
-_MIN_BODY_BYTES = 128
+_LEVEL = 1
 # Negative levels only look for repeats, which is most of the gain with a dictionary, for half the CPU.
 _LEVEL_WITH_DICTIONARY = -5
-_LEVEL_ALONE = 1
+_OPEN_BLOCKS = 8
+# PyPI's wheels have the calls for many frames; a build on the system's zstd does not.
+_IN_BULK = {"multi_compress_to_buffer", "multi_decompress_to_buffer"} <= zstandard.backend_features
+
+_join = msgspec.msgpack.Encoder().encode
+_split = msgspec.msgpack.Decoder(Bodies).decode
+
+
+class Block(msgspec.Struct, eq=False, gc=False):
+    """It never changes, and knows nothing of its Objects: it goes when the last of them does."""
+
+    frame: bytes
+    count: int
+    codec: Codec
+
+    def body(self, owner: int) -> bytes:
+        # A body that is packed alone may be a Secret's, so it is never kept open.
+        return self.codec.decompress(self.frame) if self.count == 1 else _open(self)[owner]
+
+    def plain_bytes(self) -> int:
+        return zstandard.frame_content_size(self.frame)
+
+
+@functools.lru_cache(maxsize=_OPEN_BLOCKS)  # This cache has no lock that a fork could leave held.
+def _open(block: Block) -> Bodies:
+    return _split(block.codec.decompress(block.frame))
 
 
 class Codec:
-    """One thread compresses and any may decompress.
+    """One thread calls `pack` and `unpack`, and any may call `decompress`.
 
     There is no lock: a reader takes a decompressor out of _idle, and list.pop is atomic.
     """
 
-    __slots__ = ("_compress", "_dictionary", "_idle")
+    __slots__ = ("_dictionary", "_for_blocks", "_for_one", "_idle")
 
     def __init__(self, sample: bytes | None) -> None:
-        self._dictionary, level = None, _LEVEL_ALONE
+        """`sample` is a typical body, and serves as the dictionary for those that are packed alone."""
+        self._dictionary = None
+        self._for_blocks = self._for_one = zstandard.ZstdCompressor(_LEVEL)
         if sample is not None:
-            level = _LEVEL_WITH_DICTIONARY
-            self._dictionary = zstandard.ZstdCompressionDict(sample, zstandard.DICT_TYPE_RAWCONTENT)
-            self._dictionary.precompute_compress(level=level)
-        self._compress = zstandard.ZstdCompressor(level, self._dictionary, write_dict_id=False).compress
+            dictionary = zstandard.ZstdCompressionDict(
+                sample[:_DICTIONARY_BYTES], zstandard.DICT_TYPE_RAWCONTENT
+            )
+            dictionary.precompute_compress(level=_LEVEL_WITH_DICTIONARY)
+            self._for_one = zstandard.ZstdCompressor(_LEVEL_WITH_DICTIONARY, dictionary, write_dict_id=False)
+            self._dictionary = dictionary
         self._idle: list[zstandard.ZstdDecompressor] = []
 
-    def compress(self, body: bytes) -> bytes:
-        # The result still sits in a buffer as large as the input; a copy is only as large as itself.
-        return memoryview(self._compress(body)).tobytes()
+    def pack(self, groups: list[Bodies]) -> list[Block]:
+        compressor = self._for_one if max(map(len, groups)) == 1 else self._for_blocks
+        texts: Any = [_join(group) if len(group) > 1 else next(iter(group.values())) for group in groups]
+        bulk = _IN_BULK and len(texts) > 1
+        frames: Any = compressor.multi_compress_to_buffer(texts) if bulk else map(compressor.compress, texts)
+        # A frame still sits in a buffer as large as the input; a copy is only as large as itself.
+        return [
+            Block(memoryview(frame).tobytes(), len(group), self)
+            for frame, group in zip(frames, groups, strict=True)
+        ]
 
-    def decompress(self, packed: bytes) -> bytes:
+    def unpack(self, blocks: dict[int, Block]) -> Bodies:
+        """The body of each owner, from the block that it is in."""
+        distinct = dict.fromkeys(blocks.values())
+        frames: Any = [block.frame for block in distinct]
+        texts: Any = map(self.decompress, frames)
+        if _IN_BULK and len(frames) > 1:
+            texts = zstandard.ZstdDecompressor(self._dictionary).multi_decompress_to_buffer(frames)
+        opened = {
+            block: text.tobytes() if block.count == 1 else _split(text)
+            for block, text in zip(distinct, map(memoryview, texts), strict=True)
+        }
+        return {
+            owner: held if isinstance(held := opened[block], bytes) else held[owner]
+            for owner, block in blocks.items()
+        }
+
+    def decompress(self, frame: bytes) -> bytes:
         try:
             decompressor = self._idle.pop()
         except IndexError:
             decompressor = zstandard.ZstdDecompressor(self._dictionary)
-        body = decompressor.decompress(packed)
+        text = decompressor.decompress(frame)
         self._idle.append(decompressor)
-        return body
-
-
-class Packer:
-    """Decides how one reflector's bodies are held. Not for several threads."""
-
-    def __init__(self, *, confidential: bool) -> None:
-        self._confidential = confidential
-        self._codec: Codec | None = None
-        self._plain_bytes = 0
-
-    def pack(self, body: bytes) -> tuple[bytes, Codec | None]:
-        codec = self._codec
-        if codec is None:
-            self._plain_bytes += len(body)
-            if self._plain_bytes >= _PLAIN_BYTES:
-                # A dictionary outlives the object that it was made from, so Secrets get none.
-                self._codec = Codec(None if self._confidential else body[:_DICTIONARY_BYTES])
-        elif len(body) >= _MIN_BODY_BYTES:
-            return codec.compress(body), codec
-        return memoryview(body).tobytes(), None
+        return text

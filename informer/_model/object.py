@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 import msgspec
 
 from informer._model import official, own_models, rawjson
-from informer._model.compression import Codec, Packer
+from informer._model.compression import Block
 from informer._model.head import Head as Head
 from informer._model.head import decode_head, head_of, repair
 from informer._model.names import split_api_version
@@ -19,6 +19,7 @@ from informer._model.overridable import overridable
 from informer._model.paths import MISSING, FieldPath, compile_path
 from informer._model.rawjson import Malformed, Members
 from informer._model.readonly import ReadOnlyDict, ReadOnlyList
+from informer._model.sharing import shared
 
 T = TypeVar("T")
 
@@ -36,6 +37,9 @@ class Extent(Enum):
     WHOLE = "whole"
     TRANSFORMED = "transformed"
     METADATA = "metadata"
+
+
+_METADATA = Extent.METADATA  # Looking a member up on its enum is slow enough to show in `at`.
 
 
 class ObjectType(NamedTuple):
@@ -73,22 +77,25 @@ class Object(Mapping[str, Any]):
 
     __slots__ = (
         "_body",
-        "_codec",
+        "_created",
         "_deleting",
         "_generation",
         "_key",
         "_labels",
+        "_ties",
         "_type",
         "_uid",
         "_version",
     )
 
-    _body: bytes  # without apiVersion and kind; compressed if there is a _codec
-    _codec: Codec | None
+    # Without apiVersion and kind. A Packer may at any moment put another form of the same text here.
+    _body: bytes | Block
+    _created: bytes
     _deleting: bool
     _generation: int | None
     _key: str
     _labels: bytes
+    _ties: bytes  # its owners and finalizers
     _type: ObjectType
     _uid: str
     _version: str
@@ -162,12 +169,12 @@ class Object(Mapping[str, Any]):
 
     @property
     def finalizers(self) -> Sequence[str]:
-        return ReadOnlyList(self.at("metadata.finalizers") or ())
+        return ReadOnlyList(self._tie("finalizers"))
 
     @property
     def owner_references(self) -> Sequence[Mapping[str, Any]]:
         """In wire spelling: `apiVersion`, `kind`, `name`, `uid`, `controller`."""
-        return ReadOnlyList(map(ReadOnlyDict, self.at("metadata.ownerReferences") or ()))
+        return ReadOnlyList(map(ReadOnlyDict, self._tie("ownerReferences")))
 
     @property
     def deleting(self) -> bool:
@@ -177,7 +184,7 @@ class Object(Mapping[str, Any]):
     @overridable
     def creation_timestamp(self) -> datetime | None:
         """An aware datetime. None for an object that the server has not stored."""
-        return _moment(self.at("metadata.creationTimestamp"))
+        return _moment(rawjson.decode(self._created))
 
     @overridable
     def deletion_timestamp(self) -> datetime | None:
@@ -206,7 +213,8 @@ class Object(Mapping[str, Any]):
         if field in _TYPE_FIELDS:
             value = compiled.walk(self._type_fields())
         else:
-            self._require(field)
+            if self._type.extent is _METADATA:
+                self._require_metadata(field)
             value = compiled.read(self._text())
         return default if value is MISSING else value
 
@@ -246,15 +254,19 @@ class Object(Mapping[str, Any]):
         raise ValueError(f"{self!r} does not fit {cls.__name__}: compare their fields and types")
 
     def _text(self) -> bytes:
-        codec = self._codec
-        return self._body if codec is None else codec.decompress(self._body)
+        body = self._body
+        return body if isinstance(body, bytes) else body.body(id(self))
+
+    def _tie(self, field: str) -> Any:
+        found = compile_path(field).read(self._ties)
+        return found if found and found is not MISSING else ()
 
     def _type_fields(self) -> dict[str, str]:
         fields = {"apiVersion": self.api_version, "kind": self.kind}
         return {field: value for field, value in fields.items() if value}
 
-    def _require(self, field: object) -> None:
-        if field != "metadata" and self._type.extent is Extent.METADATA:
+    def _require_metadata(self, field: object) -> None:
+        if field != "metadata":
             raise ValueError(
                 f"{self!r} has only its metadata, so {field!r} is unknown: it was read with "
                 "metadata_only=True, or its transform failed. Client.get reads all of it"
@@ -280,7 +292,7 @@ class Object(Mapping[str, Any]):
             return NotImplemented
         if (self._version, self._key, self._type) != (other._version, other._key, other._type):
             return False
-        if self._codec is other._codec and self._body == other._body:
+        if self is other:
             return True
         mine, theirs = self._text(), other._text()
         try:
@@ -295,7 +307,10 @@ class Object(Mapping[str, Any]):
         return hash((self._key, self._uid, self._version))
 
     def __sizeof__(self) -> int:
-        return super().__sizeof__() + len(self._body)
+        body = self._body
+        return object.__sizeof__(self) + (
+            len(body) if isinstance(body, bytes) else len(body.frame) // body.count
+        )
 
     def __repr__(self) -> str:
         return f"<{self.kind or 'Object'} {self._key} rv={self._version}>"
@@ -335,9 +350,7 @@ class Object(Mapping[str, Any]):
 Object.__module__ = "informer"  # pickles name the class by its public path
 
 
-def build(
-    fields: Members, kind: ObjectType, packer: Packer | None = None, keep_managed_fields: bool = True
-) -> Object:
+def build(fields: Members, kind: ObjectType, keep_managed_fields: bool = True) -> Object:
     """Make an Object of an object's members, which this uses up. It keeps nothing that they point into."""
     fields.pop("apiVersion", None)
     fields.pop("kind", None)
@@ -354,17 +367,20 @@ def build(
         raise Malformed("the JSON is not UTF-8")
     if managed_fields is not None and not keep_managed_fields:
         fields["metadata"] = msgspec.Raw(text)
-    labels = bytes(metadata.get("labels", _NO_LABELS))
+    labels = shared[bytes(metadata.get("labels", _NO_LABELS))]
+    ties = metadata.get("ownerReferences", b"[]"), metadata.get("finalizers", b"[]")
     body = _encode(fields)
     if not body.isascii() and not rawjson.is_utf8(body):
         raise Malformed("the JSON is not UTF-8")
 
     obj = object.__new__(Object)
-    obj._body, obj._codec = (body, None) if packer is None else packer.pack(body)
+    obj._body = memoryview(body).tobytes()  # the encoder's buffer is larger than its text
+    obj._created = shared[bytes(metadata.get("creationTimestamp", b"null"))]
     obj._deleting = head.deletion_timestamp is not None
     obj._generation = head.generation
     obj._key = f"{head.namespace}/{head.name}" if head.namespace else head.name
     obj._labels = labels if labels[:1] == b"{" else _NO_LABELS
+    obj._ties = shared[b'{"ownerReferences":%b,"finalizers":%b}' % ties]
     obj._type = kind
     obj._uid = head.uid or ""
     obj._version = head.resource_version or ""
@@ -408,6 +424,15 @@ def group_kind(obj: Object) -> tuple[str, str]:
 
 def raw_labels(obj: Object) -> bytes:
     return obj._labels  # noqa: SLF001 - lets a selector be tested once for all objects with equal labels
+
+
+def held_body(obj: Object) -> bytes | Block:
+    return obj._body  # noqa: SLF001 - for the Packer
+
+
+def move_into(block: Block, objects: Iterable[Object]) -> None:
+    for obj in objects:
+        obj._body = block  # noqa: SLF001 - for the Packer
 
 
 def ends_deletion(obj: Object) -> bool:

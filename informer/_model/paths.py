@@ -26,10 +26,11 @@ _STEP = re.compile(
 class CompiledPath:
     """A parsed path, with a decoder that builds what lies on it and skips the rest."""
 
-    __slots__ = ("_decode", "steps")
+    __slots__ = ("_decode", "_only_keys", "steps")
 
     def __init__(self, steps: tuple[str | int, ...]) -> None:
         self.steps = steps
+        self._only_keys = all(isinstance(step, str) and step != _EACH for step in steps)
         shape: Any = Any
         for step in reversed(steps):
             if isinstance(step, int) or step == _EACH:
@@ -41,10 +42,16 @@ class CompiledPath:
     def read(self, text: bytes) -> Any:
         """The value at this path, or MISSING."""
         try:
-            return self.walk(self._decode(text))
+            value = self._decode(text)
         except (msgspec.ValidationError, RecursionError):
             # Something on the way has another type than the path expects, or a neighbour is very deep.
             return self.walk(msgspec.Raw(text))
+        if not self._only_keys:
+            return _walk(value, self.steps)
+        for step in self.steps:  # the decoder has made sure that each is taken from a dict
+            if (value := value.get(step, MISSING)) is MISSING:
+                break
+        return value
 
     def walk(self, value: Any) -> Any:
         return _walk(value, self.steps)

@@ -16,7 +16,7 @@ from typing import Protocol, TypeAlias
 from informer._model.delta import ADDED, DELETED, MODIFIED, Cause, Delta
 from informer._model.object import Object
 from informer._runtime import fork
-from informer._store.index import Index
+from informer._store.index import Bucket, Index
 
 Identity: TypeAlias = Callable[[Object], Hashable]
 Change: TypeAlias = tuple[Object, bool]  # an object, and whether it is gone
@@ -115,9 +115,7 @@ class Indexer:
         if not deltas:
             return ()
         indexes = self._indexes.values()
-        self._indexing = True
-        places = [[index.place(obj) for obj in final.values()] for index in indexes]
-        self._indexing = False
+        places = self._place(final) if indexes else ()
         objects = self._objects
         with self._lock:
             for key, obj in final.items():
@@ -125,7 +123,7 @@ class Indexer:
                     objects.pop(key, None)
                 else:
                     objects[key] = obj
-            for index, placed in zip(indexes, places, strict=True):
+            for index, placed in places:
                 for (key, obj), buckets in zip(final.items(), placed, strict=True):
                     index.move(key, obj, buckets)
             sinks = self._sinks if self._synced else ()
@@ -136,6 +134,18 @@ class Indexer:
         for follower in self._followers:
             follower(changes, cause)
         return sinks
+
+    def _place(self, final: dict[Hashable, Object | None]) -> list[tuple[Index, list[tuple[Bucket, ...]]]]:
+        self._indexing = True
+        # Object by object, so that each block is unpacked once however many indexes there are.
+        places: list[tuple[Index, list[tuple[Bucket, ...]]]] = [
+            (index, []) for index in self._indexes.values()
+        ]
+        for obj in final.values():
+            for index, placed in places:
+                placed.append(index.place(obj))
+        self._indexing = False
+        return places
 
     def _compare(
         self, changes: Iterable[Change], cause: Cause

@@ -5,7 +5,7 @@ The indexer's write lock guards _keys and changes to `version`.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from informer._model.delta import Cause
@@ -30,6 +30,15 @@ class Partition:
         """Its objects by key. They and `version` do not change within the block, which must be brief."""
         with self._indexer.write_lock:
             yield self._own()
+
+    def keys(self) -> list[Hashable]:
+        with self.held_still() as objects:
+            return list(objects)
+
+    def find(self, keys: Iterable[Hashable]) -> list[Object]:
+        """The objects of those keys that it still holds."""
+        with self._indexer.write_lock:
+            return [obj for obj in map(self._indexer.objects.get, keys) if obj is not None]
 
     def _own(self) -> Mapping[Hashable, Object]:
         everything = self._indexer.objects

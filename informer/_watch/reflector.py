@@ -28,6 +28,7 @@ from informer._runtime.retry import Backoff, retry_after
 from informer._runtime.threads import OwnThread
 from informer._runtime.watchdog import Watchdog
 from informer._store.indexer import Change, Indexer
+from informer._store.packer import Packer
 from informer._store.partition import Partition
 from informer._watch.assignment import Assignment
 from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Purpose, Ticket
@@ -71,6 +72,7 @@ class Reflector:
         self._pace = Pace(self.log_fields)
         self._pager = Pager(assignment.settings.page_size)
         self._reader: ObjectReader | None = None
+        self._packer = Packer(partition, confidential=True)  # made again once the kind is known
         self._stop, self._interrupt = Cancellation(), Cancellation()
         self._asked: set[Happened] = set()
         self._listed = False
@@ -177,6 +179,7 @@ class Reflector:
                 return self._stay_absent()
             if self._reader is None or self._reader.resource != self._kind.resource:
                 self._reader = self._new_reader()
+                self._packer = Packer(self._partition, confidential=self._reader.resource.kind == "Secret")
                 return Happened.KIND_FOUND
             outcome = (self._list if self._state.phase is Phase.LISTING else self._watch)(self._reader)
             return self._follow_kind(self._reader, outcome)
@@ -223,7 +226,6 @@ class Reflector:
             metadata_only=spec.metadata_only,
             keep_managed_fields=spec.keep_managed_fields,
             transform=spec.transform,
-            compress=True,
         )
 
     def _list(self, reader: ObjectReader) -> Outcome:
@@ -246,6 +248,7 @@ class Reflector:
                 raise Malformed("an item has no name")
             objects[key] = obj
             self._received = len(objects)
+            self._packer.listed(obj)
 
         def start() -> Callable[[Members], None]:
             objects.clear()
@@ -255,6 +258,8 @@ class Reflector:
             version = self._pager.read_all(self.lister(), start)
         except InformerError as error:
             return Failed(error)
+        finally:
+            self._packer.list_ends()
         self._watchdog.start()
         self._partition.replace(objects, self._list_cause, version)
         self._watchdog.stop()
@@ -262,6 +267,7 @@ class Reflector:
         self._note_live()
         self._kind.listed()
         self._catch_up.listed(number)
+        self._packer.list_stored(len(objects))
         # A watch is opened next. Until one holds, a fault that went before is not over.
         self._show(State.RETRYING if self._faults.count else State.WATCHING, self._shown[1])
         return Happened.LISTED if version else Happened.LISTED_WITHOUT_VERSION
@@ -349,6 +355,7 @@ class Reflector:
                 self._assignment.on_state_change(False)
             else:
                 self._assignment.on_progress()
+            self._packer.watched(changes)
 
     def _note_live(self) -> float:
         self._contact_at = self._live_at = clock.now()

@@ -14,6 +14,7 @@ import pytest
 from informer import Object, Resource
 from informer._client.reader import ObjectReader
 from informer._model import rawjson
+from tests.support.packing import listed
 
 PODS = Resource("", "v1", "pods", "Pod")
 SECRETS = Resource("", "v1", "secrets", "Secret")
@@ -105,11 +106,10 @@ def test_attribute_access_shows_the_right_spelling():
 
 
 def test_objects_compare_by_content_however_they_are_held():
-    reader = ObjectReader(PODS, compress=True)
-    held = [received(pod(f"web-{n}"), reader=reader) for n in range(400)]
+    held = listed([received(pod(f"web-{n}")) for n in range(400)])
     plain = Object.from_dict(dict(reversed(pod("web-399").items())))
 
-    assert len(held[-1]._body) < len(held[0]._body) / 4
+    assert sys.getsizeof(held[-1]) < sys.getsizeof(plain) / 3
     assert held[-1] == plain and hash(held[-1]) == hash(plain)
     assert plain != Object.from_dict({**pod("web-399"), "spec": {}})
     assert [obj.to_dict() for obj in held] == [pod(f"web-{n}") for n in range(400)]
@@ -117,8 +117,7 @@ def test_objects_compare_by_content_however_they_are_held():
 
 
 def test_a_pickle_of_a_compressed_object_opens_in_another_process():
-    reader = ObjectReader(PODS, compress=True)
-    last = [received(pod(), reader=reader) for _ in range(400)][-1]
+    last = listed([received(pod()) for _ in range(400)])[-1]
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).to_json().decode())"
 
     output = subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(last))
@@ -243,13 +242,12 @@ def test_secret_data_is_in_no_repr_and_no_error():
 
 
 def test_no_compression_dictionary_is_made_from_secrets():
-    reader = ObjectReader(SECRETS, compress=True)
     body = {"metadata": {"name": "s"}, "data": {"k": base64.b64encode(os.urandom(3000)).decode()}}
 
-    last = [received(body, reader=reader) for _ in range(100)][-1]
+    last = listed([received(body, SECRETS) for _ in range(100)])[-1]
 
     # With an earlier copy as the dictionary it would shrink to almost nothing.
-    assert 3000 < len(last._body) < 4000
+    assert 3000 < len(last._body.frame) < 4000
 
 
 @pytest.mark.parametrize("body", [{}, {"metadata": {}}, {"metadata": "x"}, {"metadata": {"name": 1}}])

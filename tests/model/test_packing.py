@@ -1,0 +1,238 @@
+"""How cached Objects hold their bodies, which a user must never notice but by the memory saved."""
+
+import base64
+import gc
+import json
+import os
+import pickle
+import random
+import sys
+import threading
+import types
+import warnings
+
+import pytest
+
+from informer import InformerFactory, Object
+from informer._model import compression
+from informer._model.compression import Block, Codec
+from informer._model.object import held_body
+from informer.testing import FakeCluster
+from tests.support.packing import PackedStore, listed
+from tests.support.waiting import eventually
+
+
+def noise(seed, size):
+    return base64.b64encode(random.Random(seed).randbytes(size * 3 // 4)).decode()
+
+
+def body(number, version=1, kind="ConfigMap", own=24, common=1500):
+    """Twenty neighbours have the same `common` text, as the Pods of a workload do."""
+    metadata = {"name": f"n{number:05}", "namespace": "default", "resourceVersion": str(version)}
+    data = {"common": noise(number // 20, common), "own": noise(f"{number} {version}", own)}
+    return {"apiVersion": "v1", "kind": kind, "metadata": metadata, "data": data}
+
+
+def made(*args, **options):
+    return Object.from_dict(body(*args, **options))
+
+
+def pinned(objects):
+    """The bytes of all the bodies and blocks that these keep alive."""
+    held = {id(each): each for each in map(held_body, objects)}
+    return sum(len(each.frame if isinstance(each, Block) else each) for each in held.values())
+
+
+def churn(store, count, changes, **options):
+    rng, versions = random.Random(0), dict.fromkeys(range(count), 1)
+    for version in range(2, 2 + changes):
+        versions[number := rng.randrange(count)] = version
+        store.change(made(number, version, **options))
+    return versions
+
+
+@pytest.mark.parametrize("in_bulk", [compression._IN_BULK, False])
+@pytest.mark.parametrize("whole", [True, False])
+def test_objects_read_the_same_after_any_amount_of_repacking(whole, in_bulk, monkeypatch):
+    monkeypatch.setattr(compression, "_IN_BULK", in_bulk)
+    first = [made(n) for n in range(300)]
+    store = PackedStore(first, whole=whole)
+
+    versions = churn(store, 300, 1500)
+
+    assert [obj.to_dict() for obj in store.indexer.snapshot()] == [body(*each) for each in versions.items()]
+    assert [obj.to_dict() for obj in first] == [body(n) for n in range(300)]
+    assert pickle.loads(pickle.dumps(first)) == first
+
+
+def test_neighbours_share_blocks_and_getsizeof_gives_each_its_share():
+    objects = listed([made(n) for n in range(400)])
+    shells = sum(map(object.__sizeof__, objects))
+
+    assert pinned(objects) < sum(len(obj.to_json()) for obj in objects) / 8
+    assert sum(obj.__sizeof__() for obj in objects) - shells == pytest.approx(pinned(objects), rel=0.01)
+
+
+@pytest.mark.parametrize("how", ["watch", "relist"])
+def test_the_few_that_outlive_their_neighbours_are_packed_together(how):
+    objects = [made(n, own=300, common=0) for n in range(4000)]
+    store, survivors = PackedStore(objects), objects[::16]
+    before = pinned(objects)
+
+    if how == "relist":
+        store.relist(survivors)
+    else:
+        for obj in random.Random(0).sample(sorted(set(objects) - set(survivors)), 3750):
+            store.change(Object.from_dict(obj.to_dict()), gone=True)
+
+    assert store.indexer.snapshot() == survivors
+    assert pinned(survivors) < before / 3
+
+
+def test_changed_objects_return_to_their_neighbours():
+    store = PackedStore([made(n) for n in range(600)])
+
+    versions = churn(store, 600, 1200)
+    for version in range(2000, 4400):  # of another 200, while the first 600 rest
+        store.change(made(600 + version % 200, version))
+
+    rested = store.indexer.snapshot()[: len(versions)]
+    assert pinned(rested) < sum(len(obj.to_json()) for obj in rested) / 6
+
+
+@pytest.mark.parametrize("own", [lambda n: 3000, lambda n: 100_000, lambda n: 8000 if n % 4 else 10])
+def test_a_kept_object_pins_little_more_than_itself(own):
+    for obj in listed([made(n, own=own(n), common=0) for n in range(64)]):
+        assert isinstance(held_body(obj), Block)
+        assert pinned([obj]) <= max(8192, 4 * len(obj.to_json()))
+        assert [each for each in reachable(obj) if isinstance(each, Object)] == [obj]
+
+
+def reachable(*roots):
+    found, todo = {}, list(roots)
+    while todo:
+        each = todo.pop()
+        if id(each) not in found and not isinstance(each, type | types.ModuleType | types.FunctionType):
+            found[id(each)] = each
+            todo += [each.frame, each.codec] if isinstance(each, Block) else gc.get_referents(each)
+            if isinstance(each, Object):
+                todo.append(held_body(each))
+    return found.values()
+
+
+def test_nothing_of_a_deleted_secret_is_left():
+    store = PackedStore([made(n, kind="Secret") for n in range(200)])
+    versions = churn(store, 200, 600, kind="Secret") | {0: 1000}
+    store.change(made(0, 1000, "Secret"))
+    secrets = [obj.at("data.own").encode() for obj in store.indexer.snapshot()]
+
+    for number in range(0, 200, 2):
+        store.change(made(number, versions[number], "Secret"), gone=True)
+
+    left = reachable(store, compression._open)
+    texts = [each for each in left if isinstance(each, bytes)]
+    texts += [each.codec.decompress(each.frame) for each in left if isinstance(each, Block)]
+    everything = b"".join(texts)
+    assert [secret in everything for secret in secrets] == [False, True] * 100
+
+
+@pytest.fixture
+def unpackings(monkeypatch):
+    """Each one lets go of the GIL."""
+    calls, decompress = [], Codec.decompress
+    monkeypatch.setattr(Codec, "decompress", lambda *args: calls.append(1) or decompress(*args))
+    return calls
+
+
+def test_a_scan_unpacks_each_block_once(unpackings):
+    objects = listed([made(n) for n in range(320)])
+
+    assert [obj.at("data.own") for obj in objects] == [body(n)["data"]["own"] for n in range(320)]
+    assert len(unpackings) <= 21
+
+
+def test_what_a_watch_has_just_brought_needs_no_unpacking(unpackings):
+    store, recent = PackedStore([made(n) for n in range(300)]), []
+
+    for number in range(300):
+        recent = [*recent[-10:], made(number, 2)]
+        store.change(recent[-1])
+        unpackings.clear()
+        assert all(obj.at("data.own") for obj in recent) and not unpackings
+
+
+def test_the_common_metadata_needs_no_unpacking_and_is_shared(unpackings):
+    owner = {"kind": "Job", "name": "j", "uid": "u"}
+    more = {"labels": {"a": "b"}, "finalizers": ["f"], "ownerReferences": [owner]}
+    bodies = [body(n) for n in range(100)]
+    for each in bodies:
+        each["metadata"] |= more | {"creationTimestamp": "2026-01-02T03:04:05Z"}
+
+    *_, other, last = listed([Object.from_dict(each) for each in bodies])
+
+    assert (last.labels, last.finalizers, last.owner_references) == tuple(more.values())
+    assert last.creation_timestamp.isoformat() == "2026-01-02T03:04:05+00:00"
+    assert isinstance(held_body(last), Block) and not unpackings
+    assert last._labels is other._labels and last._ties is other._ties
+
+
+def test_threads_read_while_objects_move_between_blocks():
+    steady = [made(n) for n in range(200)]
+    store, done, wrong = PackedStore(steady + [made(n) for n in range(200, 300)]), threading.Event(), []
+    expected = [obj.to_json() for obj in steady]
+
+    def read():
+        while not done.is_set():
+            try:
+                assert [obj.to_json() for obj in steady] == expected
+            except Exception as error:
+                wrong.append(error)
+
+    readers, interval = [threading.Thread(target=read) for _ in range(3)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        for reader in readers:
+            reader.start()
+        for version in range(2, 2000):
+            store.change(made(200 + version % 100, version))
+    finally:
+        done.set()
+        sys.setswitchinterval(interval)
+        for reader in readers:
+            reader.join()
+
+    assert not wrong
+
+
+def test_a_forked_child_reads_packed_objects():
+    objects = listed([made(n) for n in range(200)])
+
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if not child:
+        try:
+            os._exit(int([json.loads(obj.to_json()) for obj in objects] != [body(n) for n in range(200)]))
+        finally:
+            os._exit(2)
+
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(("kind", "most"), [("ConfigMap", 16), ("Secret", 1)])
+def test_an_informer_packs_what_it_lists_and_what_it_watches(kind, most):
+    def create(numbers):
+        for each in (body(n, kind=kind) for n in numbers):
+            del each["metadata"]["resourceVersion"]
+            cluster.client.create(each)
+
+    def counts(objects):
+        return {getattr(held_body(obj), "count", 0) for obj in objects}
+
+    with FakeCluster() as cluster, InformerFactory(cluster.client) as factory:
+        create(range(80))
+        informer = factory.informer(f"{kind.lower()}s", namespace="default")
+        assert max(counts(informer.list())) == most
+
+        create(range(80, 200))
+        eventually(lambda: informer.get("default/n00199") and counts([informer.get("default/n00080")]) != {0})
+        assert informer.get("default/n00080")["data"] == body(80)["data"]
