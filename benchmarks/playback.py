@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import functools
 import gzip
+import io
 import json
+import queue
 import random
 import tempfile
 import threading
@@ -21,6 +23,8 @@ import msgspec
 
 from benchmarks import data
 from benchmarks.server import Server
+
+_LISTED_AT = 1_000_000
 
 
 def _vary(pod: data.Json, number: int, rng: random.Random) -> data.Json:
@@ -39,23 +43,42 @@ _node = functools.cache(data.node)
 
 
 class Playback(ThreadingHTTPServer):
-    def __init__(self, real: Server, kubeconfig: Path) -> None:
+    def __init__(self, real: Server, kubeconfig: Path, in_order: bool) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.real = real
         self.count = 0  # How many Pods a list gives.
         self.page = functools.cache(self._page)
         # Spread out, so that a short list has as many workloads as a long one.
-        self._recorded = random.Random(0).sample(real.pods, len(real.pods))
+        self._recorded = real.pods if in_order else random.Random(0).sample(real.pods, len(real.pods))
+        self.watches: queue.SimpleQueue[io.BufferedIOBase] = queue.SimpleQueue()
         config = json.loads(real.cluster.kubeconfig.read_text())
         config["clusters"][0]["cluster"] = {"server": f"http://127.0.0.1:{self.server_port}"}
         config["users"][0]["user"] = {}
         kubeconfig.write_text(json.dumps(config))
         self.kubeconfig = kubeconfig
 
+    def changes(self, times: int) -> list[bytes]:
+        """Watch events in which each listed Pod gets a new address and containers so many times."""
+        rng, events = random.Random(0), []
+        pods = [self._pod(number) for number in range(self.count)]
+        for version, pod in enumerate(rng.sample(pods * times, len(pods) * times), _LISTED_AT + 1):
+            metadata = pod["metadata"] | {"resourceVersion": str(version)}
+            changed = pod | {"metadata": metadata, "status": _vary(pod, 0, rng)["status"]}
+            events.append(msgspec.json.encode({"type": "MODIFIED", "object": changed}) + b"\n")
+        return events
+
+    def send(self, events: list[bytes]) -> None:
+        """To the next watch that has had none."""
+        watch = self.watches.get(timeout=60)
+        for event in events:
+            watch.write(b"%x\r\n%b\r\n" % (len(event), event))
+
+    def _pod(self, number: int) -> data.Json:
+        return _vary(self._recorded[number % len(self._recorded)], number, random.Random(number))
+
     def _page(self, start: int, end: int, last: bool) -> bytes:
-        rng, recorded = random.Random(start), self._recorded
-        items = [_vary(recorded[number % len(recorded)], number, rng) for number in range(start, end)]
-        metadata = {"resourceVersion": "1000000"} | ({} if last else {"continue": str(end)})
+        items = [self._pod(number) for number in range(start, end)]
+        metadata = {"resourceVersion": str(_LISTED_AT)} | ({} if last else {"continue": str(end)})
         page = {"kind": "PodList", "apiVersion": "v1", "metadata": metadata, "items": items}
         return gzip.compress(msgspec.json.encode(page), compresslevel=1)  # The real server's level.
 
@@ -81,6 +104,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(reply.status, {"Content-Type": reply.headers["Content-Type"]}, reply.data)
         elif "watch" in query:
             self._send(200, {"Transfer-Encoding": "chunked"}, None)
+            self.server.watches.put(self.wfile)
             self.connection.settimeout(float(query.get("timeoutSeconds", 3600)))
             with suppress(TimeoutError):
                 self.connection.recv(1)
@@ -100,8 +124,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def playing(real: Server) -> Iterator[Playback]:
-    with tempfile.TemporaryDirectory() as folder, Playback(real, Path(folder, "kubeconfig")) as playback:
+def playing(real: Server, *, in_order: bool = False) -> Iterator[Playback]:
+    """`in_order` keeps a workload's Pods together, as the real server lists them."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Playback(real, Path(folder, "kubeconfig"), in_order) as playback,
+    ):
         threading.Thread(target=playback.serve_forever, daemon=True).start()
         try:
             yield playback

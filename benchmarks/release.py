@@ -52,10 +52,11 @@ class Comparison:
     released: float
     noise: float
     more_is_better: bool
+    allowed: float = ALLOWED
 
     @property
     def limit(self) -> float:
-        margin = ALLOWED * abs(self.released) + self.noise
+        margin = self.allowed * abs(self.released) + self.noise
         return self.released - margin if self.more_is_better else self.released + margin
 
     @property
@@ -68,4 +69,5 @@ def comparisons(results: Results) -> Iterator[Comparison]:
         for row in table.rows.values():
             if (ours := row.samples.get(OURS)) and (released := row.samples.get(RELEASED)):
                 medians = statistics.median(ours), statistics.median(released)
-                yield Comparison(part, row.label, *medians, max(released) - min(released), row.more_is_better)
+                noise, allowed = max(released) - min(released), row.allowed or ALLOWED
+                yield Comparison(part, row.label, *medians, noise, row.more_is_better, allowed)

@@ -55,7 +55,7 @@ def _beside_the_release(results: Results, *, judge: bool) -> list[str]:
     ]
     rule = (
         f"No row may be more than {release.ALLOWED:.0%} worse than {RELEASED} beyond its noise, which is the "
-        f"range of {RELEASED}'s rounds."
+        f"range of {RELEASED}'s rounds. A random read alone may take twice as long."
     )
     tally = f" Met: {sum(each.met for each in compared)} of {len(compared)}." if judge else ""
     return [rule + tally, _grid(["", OURS, RELEASED, "Noise", "Limit", "Verdict"], rows)]

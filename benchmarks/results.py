@@ -19,6 +19,7 @@ class Row(msgspec.Struct, omit_defaults=True):
     label: str
     samples: dict[str, list[float]] = {}  # For each contender.
     more_is_better: bool = False
+    allowed: float | None = None  # How much worse than the release it may be, if not the usual share.
 
 
 class Table(msgspec.Struct):

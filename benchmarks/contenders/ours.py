@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import random
+import sys
+import threading
 import time
 import uuid
 from typing import Any
 
 from benchmarks.contenders.protocol import Contender, Tally, serve, timed
-from informer import Client, Controller, InformerFactory, LeaderElector, Object
+from informer import Client, Controller, Delta, InformerFactory, LeaderElector, Object
 
 
 class Ours(Contender):
@@ -44,6 +46,53 @@ class Ours(Contender):
             "dict": timed(lambda: sum(1 for pod in pods if pod.to_dict())),
             "model": timed(lambda: sum(1 for pod in pods if pod.to_model())),
         }
+
+    def compute(self, switch_interval: float) -> None:
+        """From now on, keep another thread busy with pure Python."""
+
+        def spin() -> None:
+            while True:
+                sum(number * number for number in range(1000))
+
+        sys.setswitchinterval(switch_interval)
+        threading.Thread(target=spin, daemon=True).start()
+
+    def timed_sync(self, count: int, namespace: str) -> float:
+        return timed(lambda: self.sync(count, namespace))
+
+    def scan_one_field(self) -> float:
+        return timed(lambda: sum(1 for pod in self.informer if pod.at("spec.nodeName"))) / self.count
+
+    def read(self) -> dict[str, float]:
+        """Seconds for each read."""
+        pods = self.informer
+        keys = random.Random(0).choices([pod.key for pod in pods], k=self.count)
+        at_random = timed(
+            lambda: sum(1 for key in keys if (pod := pods.get(key)) and pod.at("spec.nodeName"))
+        )
+        owners = timed(lambda: sum(1 for pod in pods if pod.owner_references))
+        return {
+            "field": self.scan_one_field(),
+            "random": at_random / self.count,
+            "owners": owners / self.count,
+        }
+
+    def expect_and_read(self, count: int) -> None:
+        """Put in a handler that reads a field of each of the next `count` objects."""
+        self.subscriptions.pop().cancel()
+        tally, self.reading, self.reads = self.tally(count), 0.0, count
+
+        def handle(delta: Delta) -> None:
+            began = time.perf_counter()
+            delta.object.at("spec.nodeName")
+            self.reading += time.perf_counter() - began
+            tally()
+
+        self.informer.add_handler(handle, replay=False, max_backlog=None).wait_for_sync()
+
+    def time_of_reads(self) -> float:
+        self.wait()
+        return self.reading / self.reads
 
     def look_up(self, rounds: int) -> list[dict[str, float]]:
         """Seconds for each result, with keys from all over, so that the CPU's caches cannot hide the size."""

@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 from benchmarks.lab import Lab
 from benchmarks.parts import (
+    busy,
     cache,
+    churn,
     crds,
     namespaces,
     operators,
@@ -28,6 +30,8 @@ PARTS: dict[str, Callable[[Lab], Table]] = {
     "waiters": services.waiters,
     "scan": cache.scan,
     "replay": cache.replay,
+    "busy": busy.busy,
+    "churn": churn.churn,
     "scale": scale.scale,
     "lookups": scale.lookups,
     "pages": transfer.pages,

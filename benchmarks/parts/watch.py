@@ -15,7 +15,7 @@ from benchmarks.remote import Remote
 from benchmarks.results import CLIENT_GO, Table
 
 
-def _write(lab: Lab) -> list[float]:
+def write(lab: Lab) -> list[float]:
     """Change Pods one after another, and return when each request was sent."""
     sent = []
     for name in itertools.islice(itertools.cycle(lab.server.few_pods), lab.sizes.events):
@@ -32,9 +32,9 @@ def one_round(lab: Lab, meter: Meter, remote: Remote | None, *, backlog: bool) -
     with meter.measuring() as usage:
         if backlog:
             with meter.paused():
-                sent = _write(lab)
+                sent = write(lab)
         else:
-            sent = _write(lab)
+            sent = write(lab)
         if remote:
             remote.call("wait")
     delays = [(b - a) * 1e3 for a, b in zip(sent, remote.call("arrivals"), strict=True)] if remote else []
