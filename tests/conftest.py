@@ -1,6 +1,7 @@
 """Fixtures for the whole suite. `fake_cluster` and `real_cluster` come from the library's own plugin."""
 
 import contextlib
+import gc
 import os
 import sys
 import tempfile
@@ -68,6 +69,17 @@ def _no_thread_left():
         if time.monotonic() > deadline:
             pytest.fail(f"threads outlived the test: {sorted(t.name for t in left)}", pytrace=False)
         time.sleep(0.005)
+
+
+@pytest.fixture
+def no_collections():
+    """For tests that decode up to the recursion limit.
+
+    Python 3.11 collects garbage inside a decoder too, and there another test's finalizers would have no stack.
+    """
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

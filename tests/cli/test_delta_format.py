@@ -97,6 +97,7 @@ def test_control_characters_are_escaped_in_names_keys_and_values(render, control
 
 
 @pytest.mark.parametrize("render", [as_text, as_json])
+@pytest.mark.usefixtures("no_collections")
 def test_an_object_that_is_nested_too_deeply_is_still_named(render):
     def deep(leaf):
         text = b'{"metadata":{"name":"abyss"},"spec":%b%b%b}' % (b'{"a":' * 9000, leaf, b"}" * 9000)

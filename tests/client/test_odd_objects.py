@@ -69,6 +69,7 @@ ODD = {
 
 
 @pytest.mark.parametrize(("metadata", "members", "repaired"), ODD.values(), ids=ODD)
+@pytest.mark.usefixtures("no_collections")
 def test_an_odd_object_is_cached_with_the_rest(tmp_path, caplog, metadata, members, repaired):
     def odd(name, version):
         plain = body(name, version, uid=uid)

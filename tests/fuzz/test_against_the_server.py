@@ -135,6 +135,7 @@ def test_names_and_selectors_stay_text_in_a_url(real_cluster, namespace):
     assert client.list("roles", namespace) == roles[:1]
 
 
+@pytest.mark.usefixtures("no_collections")
 def test_an_object_9000_levels_deep_does_not_stop_an_informer(real_cluster, namespace):
     client, widgets = real_cluster.client, Widgets().install(real_cluster.client)
 

@@ -81,6 +81,7 @@ def test_a_gateways_page_gives_a_short_printable_excerpt_without_the_token(refus
     ],
     ids=["a list", "deep", "not UTF-8", "wrong types"],
 )
+@pytest.mark.usefixtures("no_collections")
 def test_an_odd_body_still_gives_the_error_of_its_code(refusal, body):
     assert type(refusal(403, body)) is Forbidden
 

@@ -64,7 +64,8 @@ def test_each_gain_is_a_replay_and_a_loss_is_no_delete(client, maps, new_shards)
 
 
 def test_shards_gained_together_share_one_catch_up_which_comes_before_the_replay(fake_cluster, new_shards):
-    shards, diaries = new_shards(count=16), [Diary(), Diary()]
+    # Claims that cannot be begun within one retry_period are left for a second gain.
+    shards, diaries = new_shards(count=16, retry_period=8), [Diary(), Diary()]
     with FaultProxy(fake_cluster) as proxy, InformerFactory(proxy.client) as factory:
         maps = factory.informer("configmaps", namespace="default")
         subscriptions = [maps.add_handler(diary, leader=shards) for diary in diaries]
@@ -74,7 +75,7 @@ def test_shards_gained_together_share_one_catch_up_which_comes_before_the_replay
         before = len(proxy.requests)
         shards.start()
         eventually(lambda: any(not each.is_watch for each in proxy.requests[before:]))
-        assert diaries[0].calls == []
+        assert (len(shards.held), diaries[0].calls) == (16, [])
 
         proxy.heal()
 
