@@ -19,12 +19,13 @@ _PANELS = [
 
 def draw(raw: Path, image: Path) -> None:
     tables = json.loads(raw.read_text())["tables"]
-    figure = Figure(figsize=(12, 3.2), layout="constrained")
+    figure = Figure(figsize=(13, 3.6), layout="constrained")
     for axes, (part, key, title) in zip(figure.subplots(1, len(_PANELS)), _PANELS, strict=True):
         axes.set_title(title, loc="left", fontsize=11)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.tick_params(left=False, bottom=False, labelbottom=False)
-        samples = tables[part]["rows"][key]["samples"] if part in tables else {}
+        measured = tables[part]["rows"][key]["samples"] if part in tables else {}
+        samples = {name.replace(", as ", ", as\n"): each for name, each in measured.items()}
         names = sorted(samples, key=lambda name: -statistics.median(samples[name]))
         # One bar that is far longer than the rest would flatten them, so it is cut.
         limit = 1.4 * max(samples[names[1]]) if len(names) > 1 else math.inf

@@ -12,13 +12,14 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.progress import say
 from benchmarks.remote import ROOT, Remote
-from benchmarks.results import CLOUDCOIL, FLOOR, KOPF, OFFICIAL, OURS, RELEASED
+from benchmarks.results import CLOUDCOIL, FLOOR, FREE_THREADED, KOPF, OFFICIAL, OURS, RELEASED
 from benchmarks.server import Server
 from benchmarks.sizes import Sizes
 
 _MODULES = {
     OURS: "ours",
     RELEASED: "ours",
+    FREE_THREADED: "ours",
     OFFICIAL: "official",
     KOPF: "kopf_index",
     CLOUDCOIL: "coil",
@@ -34,6 +35,7 @@ class Lab:
         self._round = 0
         self._server: Server | None = None
         self.pythons = dict.fromkeys(self.own(), Path(sys.executable))
+        self.free_threaded = peers.free_threaded(install=not quick) if with_peers else None
         if with_peers:
             common = peers.common()
             self.pythons |= {OFFICIAL: common, KOPF: common, FLOOR: Path(sys.executable)}
@@ -73,17 +75,23 @@ class Lab:
     ) -> Iterator[Remote]:
         """A fresh process that has done its imports and its first request, and is idle."""
         kubeconfig = kubeconfig or self.server.cluster.kubeconfig
-        python = self.pythons[name] if name in _MODULES else peers.common()
-        with Remote(python, module or _MODULES[name], self._environment(name)) as remote:
+        with Remote(self._python(name), module or _MODULES[name], self._environment(name)) as remote:
             remote.call("connect", kubeconfig=str(kubeconfig), kind=kind)
             yield remote
 
     def output(self, name: str, script: str) -> str:
         """What a script prints in a fresh interpreter of that contender's."""
-        command = [self.pythons[name], "-P", "-c", script]
+        command = [self._python(name), "-P", "-c", script]
         return subprocess.check_output(command, env=self._environment(name), text=True).strip()
+
+    def _python(self, name: str) -> Path:
+        if name == FREE_THREADED and self.free_threaded:
+            return self.free_threaded
+        return self.pythons[name] if name in _MODULES else peers.common()
 
     def _environment(self, name: str) -> dict[str, str]:
         path = [self._release, ROOT] if name == RELEASED else [ROOT]
         kept = {key: value for key, value in os.environ.items() if not key.upper().endswith("_PROXY")}
+        if name == FREE_THREADED:
+            kept["PYTHON_GIL"] = "0"  # or a compiled module that does not vouch for itself turns the GIL on
         return kept | {"PYTHONPATH": os.pathsep.join(map(str, path))}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,7 @@ _CLOUDCOIL = ["cloudcoil[kubernetes]==0.8.*"]
 
 def _ready(prefix: Path, requirements: list[str]) -> bool:
     stamp = prefix / "requirements.txt"
-    return stamp.exists() and stamp.read_text().split() == requirements
+    return stamp.exists() and stamp.read_text().splitlines() == requirements
 
 
 def _install(prefix: Path, requirements: list[str], make_python: list[str]) -> Path:
@@ -40,13 +41,24 @@ def common() -> Path:
 
 
 def cloudcoil(*, install: bool) -> Path | None:
-    """Python 3.14 from conda-forge with cloudcoil, or None if it cannot be had."""
-    prefix = _HOME / "cloudcoil"
-    if not install and not _ready(prefix, _CLOUDCOIL):
+    return _from_conda_forge("cloudcoil", "python 3.14.* *_cp314", _CLOUDCOIL, install)
+
+
+def free_threaded(*, install: bool) -> Path | None:
+    """Python with no GIL, and the library's dependencies."""
+    needs = [each for each in importlib.metadata.requires("kube-informer") or () if "extra ==" not in each]
+    return _from_conda_forge("free-threaded", "python 3.14.* *_cp314t", needs, install)
+
+
+def _from_conda_forge(name: str, python: str, requirements: list[str], install: bool) -> Path | None:
+    """None if it cannot be had."""
+    prefix = _HOME / name
+    if not install and not _ready(prefix, requirements):
         return None
-    make_python = [sys.executable, "-P", installer.__file__, str(prefix), "python 3.14.* *_cp314", "pip"]
     try:
-        return _install(prefix, _CLOUDCOIL, make_python)
+        return _install(
+            prefix, requirements, [sys.executable, "-P", installer.__file__, str(prefix), python, "pip"]
+        )
     except RuntimeError as error:
-        say(f"leaving cloudcoil out: {error}")
+        say(f"leaving {name} out: {error}")
         return None

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import msgspec
 
-OURS, CLIENT_GO, OFFICIAL = "kube-informer", "client-go", "official"
+OURS, FREE_THREADED, OFFICIAL = "kube-informer", "kube-informer, free-threaded", "official"
+CLIENT_GO = "client-go, as kube-controller-manager"
 CLOUDCOIL, KOPF, FLOOR = "cloudcoil", "kopf", "floor"
 LIGHTKUBE, KUBERNETES_ASYNCIO = "lightkube", "kubernetes_asyncio"
 RELEASED = "d234a3f"  # The commit of the last release.
-CONTENDERS = (OURS, RELEASED, CLIENT_GO, OFFICIAL, CLOUDCOIL, KOPF, LIGHTKUBE, KUBERNETES_ASYNCIO, FLOOR)
+_PEERS = CLIENT_GO, OFFICIAL, CLOUDCOIL, KOPF, LIGHTKUBE, KUBERNETES_ASYNCIO, FLOOR
+CONTENDERS = (OURS, RELEASED, FREE_THREADED, *_PEERS)
 KIB, MIB = 1 << 10, 1 << 20
 
 

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from benchmarks.lab import Lab
-from benchmarks.results import CLOUDCOIL, KOPF, OFFICIAL, OURS
+from benchmarks.results import CLOUDCOIL, FREE_THREADED, KOPF, OFFICIAL, OURS
 from informer.testing._control_plane import programs
 
 _PACKAGES = {OURS: "kube-informer", OFFICIAL: "kubernetes", KOPF: "kopf", CLOUDCOIL: "cloudcoil"}
@@ -29,4 +29,8 @@ def describe(lab: Lab) -> str:
             script = f"import importlib.metadata as m, sys; print(m.version({package!r}), sys.version)"
             version, python, *_ = lab.output(name, script).split()
             versions.append(f"{package} {version} (Python {python})")
+    if lab.free_threaded:
+        versions.append(
+            f"free-threaded Python {lab.output(FREE_THREADED, 'import sys; print(sys.version)').split()[0]}"
+        )
     return f"{machine}, with {', '.join(versions)}."

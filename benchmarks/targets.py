@@ -40,9 +40,30 @@ def verdicts(results: Results) -> Iterator[Verdict]:
         return lambda: median(part, key)
 
     targets = [
-        ("Sync CPU ÷ client-go's", 1, to_peer("pods", "cpu", CLIENT_GO)),
+        ("Sync CPU ÷ the last release's", 0.8, to_peer("pods", "cpu", RELEASED)),
+        ("Sync CPU ÷ kube-controller-manager's", 1, to_peer("pods", "cpu", CLIENT_GO)),
         ("Sync CPU ÷ the official informer's", 0.1, to_peer("pods", "cpu", OFFICIAL)),
-        ("Cache memory ÷ client-go's", 0.125, to_peer("pods", "memory", CLIENT_GO)),
+        ("Cache memory ÷ kube-controller-manager's", 0.05, to_peer("pods", "memory", CLIENT_GO)),
+        (
+            "Cache memory after three changes of each Pod ÷ before",
+            1.5,
+            to_row("churn", "memory aged", "memory new"),
+        ),
+        ("Busy: sync ÷ an idle sync", 4, to_row("busy", "sync busy", "sync idle")),
+        ("Busy: time for an event, ms", 1, lambda: 1000 / median("busy", "events busy")),
+        (
+            "Busy: time for an event ÷ the last release's",
+            0.1,
+            lambda: 1 / to_peer("busy", "events busy", RELEASED)(),
+        ),
+        ("Busy: `at()` in a scan ÷ the last release's", 0.1, to_peer("busy", "field busy", RELEASED)),
+        ("`at()` in a scan ÷ the last release's", 0.5, to_peer("churn", "field new", RELEASED)),
+        (
+            "`at()` on an object just delivered ÷ the last release's",
+            0.5,
+            to_peer("churn", "delivered", RELEASED),
+        ),
+        ("A random `get` and `at()` ÷ the last release's", 2, to_peer("churn", "random new", RELEASED)),
         ("Peak in a sync, less one page ÷ steady memory", 1.5, peak("sync peak")),
         ("Peak in a relist, less one page ÷ steady memory", 1.5, peak("relist peak")),
         ("Event CPU, one at a time ÷ the official informer's", 0.2, to_peer("watch", "single", OFFICIAL)),
@@ -53,7 +74,7 @@ def verdicts(results: Results) -> Iterator[Verdict]:
         ("A new leader's replay ÷ a fresh sync", 0.5, to_row("replay", "leader", "sync")),
         ("Ten times the Pods: growth in CPU for each", 1.3, growth("scale", "cpu")),
         ("Ten times the Pods: growth in memory for each", 1.3, growth("scale", "memory")),
-        ("The whole process with the most Pods, MiB", 600, alone("scale", "total many")),
+        ("The whole process with the most Pods, MiB", 220, alone("scale", "total many")),
         ("Ten times the namespaces: growth in CPU for each", 1.3, growth("namespaces", "cpu")),
         ("Ten times the namespaces: growth in memory for each", 1.3, growth("namespaces", "memory")),
         ("Ten times the namespaces: growth in a catch-up for each", 1.3, growth("namespaces", "catch-up")),

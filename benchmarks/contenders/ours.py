@@ -146,6 +146,18 @@ class Ours(Contender):
             tally.wait()
             return time.perf_counter() - began
 
+    def reconcile_and_compute(self, workers: int, switch_interval: float) -> float:
+        done = threading.Semaphore(0)
+
+        class Computing(Controller):
+            def reconcile(self, key: str, obj: Object | None) -> None:
+                sum(number * number for number in range(20_000))
+                done.release()
+
+        sys.setswitchinterval(switch_interval)
+        with Computing(self.informer, workers=workers):
+            return timed(lambda: [done.acquire() for _ in range(self.count)])
+
     def hand_over(self) -> float:
         """From the leader's stop() until the standby leads."""
         name = f"bench-{uuid.uuid4()}"

@@ -88,8 +88,8 @@ class Codec:
         if _IN_BULK and len(frames) > 1:
             texts = zstandard.ZstdDecompressor(self._dictionary).multi_decompress_to_buffer(frames)
         opened = {
-            block: text.tobytes() if block.count == 1 else _split(text)
-            for block, text in zip(distinct, map(memoryview, texts), strict=True)
+            block: memoryview(text).tobytes() if block.count == 1 else _split(text)
+            for block, text in zip(distinct, texts, strict=True)
         }
         return {
             owner: held if isinstance(held := opened[block], bytes) else held[owner]
