@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 
 from urllib3.util.ssl_match_hostname import match_hostname
-from urllib3.util.ssltransport import SSLTransport
 
 from informer._auth.address import host_and_port
 from informer._auth.background import Background
 from informer._auth.proxy import Proxy
 from informer._http.failures import ProxyRefusal
 from informer._http.route import Route
+from informer._http.tls_stream import Stream, TlsStream
 from informer._http.wire import Exchange, encode_head
 from informer._runtime.deadline import Deadline
 
@@ -26,7 +26,7 @@ STEP_SECONDS = 10.0
 def shut_down(sock: Any) -> None:
     """Wake whoever waits on a socket. It works below TLS, whose state belongs to the reading thread."""
     with suppress(OSError):
-        socket.socket.shutdown(getattr(sock, "socket", sock), socket.SHUT_RDWR)
+        getattr(sock, "socket", sock).shutdown(socket.SHUT_RDWR)
 
 
 def dial(route: Route, deadline: Deadline, limit_lookup: bool) -> Any:
@@ -70,7 +70,7 @@ def _connect(route: Route, deadline: Deadline, until_ready: ExitStack, limit_loo
                 for option in route.socket_options:
                     sock.setsockopt(*option)
                 if deadline.cancel is not None:
-                    # Wrapping a socket in TLS detaches it, so a cancel needs a descriptor of its own.
+                    # A descriptor of its own, as a failed attempt's may be closed and reused meanwhile.
                     twin = until_ready.enter_context(socket.fromfd(sock.fileno(), family, kind))
                     until_ready.enter_context(deadline.on_cancel(partial(shut_down, twin)))
                 sock.settimeout(min(STEP_SECONDS, deadline.left()))
@@ -123,12 +123,10 @@ def tls_name(name: str) -> str:
     return name.strip("[]").rstrip(".").partition("%")[0]
 
 
-def _handshake(sock: Any, context: ssl.SSLContext, name: str, deadline: Deadline) -> Any:
-    name = tls_name(name)
-    sock.settimeout(min(STEP_SECONDS, deadline.left()))
-    if isinstance(sock, ssl.SSLSocket):  # The ssl module cannot put TLS inside TLS.
-        return SSLTransport(sock, context, name)
-    return context.wrap_socket(sock, server_hostname=name)
+def _handshake(sock: Stream, context: ssl.SSLContext, name: str, deadline: Deadline) -> TlsStream:
+    step, stream = Deadline(STEP_SECONDS, None), TlsStream(sock, context, tls_name(name))
+    stream.shake_hands(lambda: min(step.left(), deadline.left()))
+    return stream
 
 
 def address_of(proxy: Proxy) -> tuple[str, int]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 import select
-import socket
 import ssl
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -17,15 +16,16 @@ from contextlib import suppress
 from typing import Any
 
 import httptools
-from urllib3.util import wait_for_read, wait_for_write
+from urllib3.util import wait_for_read
 
 from informer._http.content import MAX_FRAMING_BYTES, PIECE_BYTES, Inflater, WholeBody, inflater_for
 from informer._http.failures import CLOSED, CUT, ENDLESS, NOT_HTTP, BadReply, silence
 from informer._http.headers import check_head
+from informer._http.tls_stream import Stream, receive
 from informer._runtime.deadline import Deadline
 
-_READ_BYTES = 64 * 1024
-_CAREFUL_READS = 4
+# The larger is for a backlog, and leaves room in a piece for what was left of the last TLS record.
+_READ_BYTES, _BACKLOG_READ_BYTES = 64 * 1024, PIECE_BYTES - 40 * 1024
 _MAX_WARNING_BYTES = 16 * 1024
 # Events count as a flood after so many reads in a row, each within _GATHER_SECONDS of the last.
 _FLOOD_STREAK = 8
@@ -78,16 +78,14 @@ class ReplyParser:
 class Exchange:
     """Call `begin`, iterate over `pieces`, and always `finish`. The socket stays the caller's."""
 
-    def __init__(self, sock: Any, deadline: Deadline, idle_timeout: float | None = None) -> None:
+    def __init__(self, sock: Stream, deadline: Deadline, idle_timeout: float | None = None) -> None:
         self._sock = sock
         self._deadline = deadline
         self._idle_timeout = idle_timeout or math.inf
         self._readable = _poller(sock)
         self._message = ReplyParser()
         self._framing_bytes = 0
-        # TLS inside a proxy's TLS reads ahead, so it may hold data that the kernel no longer shows.
-        self._buffers = not isinstance(sock, socket.socket)
-        self._buffered = False
+        self._in_backlog = self._has_ended = False
         self._woke, self._streak = -math.inf, 0
         self._failure: OSError | None = None
         self.answered = False
@@ -119,7 +117,7 @@ class Exchange:
         """Whether the socket can carry another request."""
         message = self._message
         message.parser = None  # They refer to each other, and would wait for the garbage collector.
-        return message.complete and message.keep_alive and self._failure is None
+        return message.complete and message.keep_alive and self._failure is None and not self._has_ended
 
     def _send(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -144,48 +142,34 @@ class Exchange:
                 return
 
     def _receive(self) -> bool:
-        """Wait for data, then parse all that has arrived, up to about a piece. False at the end.
-
-        It asks the kernel before the first few reads, because a TLS read that finds nothing costs far more.
-        After those it is in a backlog, where asking would let go of the GIL once more for each TLS record.
-        """
+        """Wait for data, then parse all that has arrived, up to about a piece. False at the end."""
         if self._failure is not None:
             raise self._failure
-        message, readable = self._message, self._readable
-        size = reads = 0
-        while True:
-            if not size and not self._buffered:
+        message, size = self._message, 0
+        while not (size or self._has_ended or self._failure):
+            # Each system call lets go of the GIL, so a backlog is read in few and without asking first.
+            if self._in_backlog:
+                self._deadline.left()
+            else:
                 self._wait()
             try:
-                data = self._sock.recv(_READ_BYTES)
-                if not data:
-                    break
-                size, reads = size + len(data), reads + 1
-                message.parser.feed_data(data)
-                self._buffered = self._buffers
-            except (ssl.SSLWantReadError, BlockingIOError):
-                self._buffered, reads = False, 0
-            except ssl.SSLWantWriteError:
-                wait_for_write(self._sock, self._deadline.left())
-                reads = 0
+                for data in receive(self._sock, _BACKLOG_READ_BYTES if self._in_backlog else _READ_BYTES):
+                    size += len(data)
+                    self._has_ended |= not data
+                    message.parser.feed_data(data)
+            except BlockingIOError:
+                pass
             except (httptools.HttpParserError, httptools.HttpParserUpgrade):
                 self._failure = BadReply(NOT_HTTP)
-                break
             except OSError as error:
                 # What came before the failure is delivered first.
                 self._failure = error.with_traceback(None)
-                break
-            if (size and message.complete) or size > PIECE_BYTES - _READ_BYTES:
-                break
-            if size and reads <= _CAREFUL_READS and not readable(0):
-                break
+            self._in_backlog = size > _READ_BYTES // 2
         if size:
             self.answered = True
             self._framing_bytes = 0 if message.body else self._framing_bytes + size
             if self._framing_bytes > MAX_FRAMING_BYTES:
                 raise BadReply(ENDLESS)
-        if self._buffered:
-            self._deadline.left()
         return size > 0 or self._failure is not None
 
     def _wait(self) -> None:

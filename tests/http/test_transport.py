@@ -173,7 +173,9 @@ def test_requests_and_finished_streams_share_one_connection_until_close_idle(tal
         transport.request("GET", "/x")
         read_stream(transport)
     assert server.accepted == 1
-    assert transport._pool._idle[0][0].getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+    assert getattr(sock := transport._pool._idle[0][0], "socket", sock).getsockopt(
+        socket.SOL_SOCKET, socket.SO_KEEPALIVE
+    )
 
     transport.close_idle()
 
