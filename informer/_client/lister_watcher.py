@@ -12,6 +12,7 @@ import msgspec
 
 from informer._client.list_parser import ListMeta, ListParser, TooLarge
 from informer._http.channel import BlockingChannel, Channel
+from informer._http.content import PIECE_BYTES
 from informer._http.inline import run_inline
 from informer._http.request import Request
 from informer._http.transport import Transport
@@ -45,6 +46,12 @@ class PageTooLarge(NotKubernetes):
 class Event(msgspec.Struct, gc=False):
     type: str
     object: Members
+
+
+class Batch(list[Event]):
+    """Events that arrived together."""
+
+    is_backlog = False  # so many were waiting that one read could hardly hold them
 
 
 _decode_event = msgspec.json.Decoder(Event).decode
@@ -121,9 +128,7 @@ class ListerWatcher:
             return parser.finish(take_or_leave)
 
     @contextmanager
-    def watch(
-        self, resource_version: str, seconds: int, cancel: Cancellation
-    ) -> Iterator[Iterator[list[Event]]]:
+    def watch(self, resource_version: str, seconds: int, cancel: Cancellation) -> Iterator[Iterator[Batch]]:
         """The events after `resource_version`, in the batches in which they arrive.
 
         With "", the server begins with an ADDED for each object that it has.
@@ -196,11 +201,11 @@ class Pager:
         return await lister.read_pages(channel, None, start())
 
 
-def frame_events(pieces: Iterable[bytes]) -> Iterator[list[Event]]:
+def frame_events(pieces: Iterable[bytes]) -> Iterator[Batch]:
     """Split a watch stream, one event to a line, however it was cut into pieces."""
     unfinished = bytearray()
     for piece in pieces:
-        events, start = [], 0
+        events, start = Batch(), 0
         try:
             while (end := piece.find(b"\n", start)) >= 0:  # `split` looks at one byte at a time
                 line, start = piece[start:end], end + 1
@@ -215,9 +220,11 @@ def frame_events(pieces: Iterable[bytes]) -> Iterator[list[Event]]:
             yield events  # what came before the junk is good
             raise
         if events:
+            if len(piece) > PIECE_BYTES // 2 and len(events) > 1:
+                events.is_backlog = True
             yield events
     if unfinished.strip():
-        yield [_parse_event(bytes(unfinished))]
+        yield Batch([_parse_event(bytes(unfinished))])
 
 
 def _check_size(line: bytes | bytearray) -> None:

@@ -8,11 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from informer._client.lister_watcher import Batch
 from informer._model.errors import InformerError
 from informer._runtime import clock
 from informer._runtime.log import log
 
 _BEHIND_FOR = 10.0
+_SLOWEST_READ = 2.0
 _MANY_BREAKS, _WITHIN = 10, 60.0
 _SPELL_ENDS_AFTER = 60.0  # with no sign of the trouble
 
@@ -26,11 +28,12 @@ class Pace:
         self._breaks: tuple[float, ...] = ()
         self._last_seen = {"behind": -math.inf, "breaks": -math.inf}
 
-    def batch_begins(self, events: int) -> None:
+    def batch_begins(self, events: Batch) -> None:
         now = clock.now()
         waited, worked = now - self._ended_at, self._ended_at - self._began_at
         # Events that were already there cost less to read than the last ones did to apply.
-        if waited >= (worked if events > 1 else worked / 10):
+        # Beside a thread that computes, reading is the slower part, and only their amount tells.
+        if waited >= max(worked if len(events) > 1 else worked / 10, _SLOWEST_READ * events.is_backlog):
             self._behind_since = now
         self._applying, self._began_at = True, now
 
@@ -42,7 +45,7 @@ class Pace:
         if now - self._behind_since >= _BEHIND_FOR and self._begins_a_spell("behind"):
             log.warning(
                 "events come faster than the informer takes them, so its cache is behind; "
-                "select fewer objects, or make transforms and index functions faster",
+                "select fewer objects, or let transforms, index functions and other threads compute less",
                 **self._log_fields(),
             )
 

@@ -297,7 +297,7 @@ class Reflector:
                 if self._shown != (State.WATCHING, None):
                     self._show(State.WATCHING, None)
                 for events in batches:
-                    self._pace.batch_begins(len(events))
+                    self._pace.batch_begins(events)
                     try:
                         rest = iter(events)
                         while self._apply(reader, rest):
