@@ -75,7 +75,7 @@ def _no_thread_left():
 def no_collections():
     """For tests that decode up to the recursion limit.
 
-    Python 3.11 collects garbage inside a decoder too, and there another test's finalizers would have no stack.
+    Python 3.11 collects garbage inside a decoder too, where leftover finalizers would have no stack.
     """
     gc.disable()
     yield

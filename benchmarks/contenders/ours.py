@@ -8,9 +8,11 @@ import sys
 import threading
 import time
 import uuid
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from benchmarks.contenders.protocol import Contender, Tally, serve, timed
+from benchmarks.contenders.protocol import Contender, Tally, best, serve, timed
 from informer import Client, Controller, Delta, InformerFactory, LeaderElector, Object
 
 
@@ -67,15 +69,12 @@ class Ours(Contender):
         """Seconds for each read."""
         pods = self.informer
         keys = random.Random(0).choices([pod.key for pod in pods], k=self.count)
-        at_random = timed(
-            lambda: sum(1 for key in keys if (pod := pods.get(key)) and pod.at("spec.nodeName"))
-        )
-        owners = timed(lambda: sum(1 for pod in pods if pod.owner_references))
-        return {
-            "field": self.scan_one_field(),
-            "random": at_random / self.count,
-            "owners": owners / self.count,
+        reads: dict[str, Callable[[], int]] = {
+            "field": lambda: sum(1 for pod in pods if pod.at("spec.nodeName")),
+            "random": lambda: sum(1 for key in keys if (pod := pods.get(key)) and pod.at("spec.nodeName")),
+            "owners": lambda: sum(1 for pod in pods if pod.owner_references),
         }
+        return {name: best(partial(timed, read)) / self.count for name, read in reads.items()}
 
     def expect_and_read(self, count: int) -> None:
         """Put in a handler that reads a field of each of the next `count` objects."""
@@ -118,6 +117,9 @@ class Ours(Contender):
         self.informer.relist()
         while int(self.informer.status.resource_version or 0) < int(written.resource_version):
             time.sleep(0.02)
+
+    def best_of(self, measure: str) -> float:
+        return best(getattr(self, measure))
 
     def replay(self) -> float:
         tally, began = Tally(self.count), time.perf_counter()

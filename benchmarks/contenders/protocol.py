@@ -67,6 +67,11 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+def best(measure: Callable[[], float]) -> float:
+    """For what takes so little time that one hiccup of the machine would double it."""
+    return min(measure() for _ in range(5))
+
+
 def login(kubeconfig: str) -> tuple[str, str, str]:
     """The server, CA file and token in a ControlPlane's kubeconfig."""
     config = json.loads(Path(kubeconfig).read_text())

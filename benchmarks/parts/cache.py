@@ -43,9 +43,13 @@ def replay(lab: Lab) -> Table:
                 relist_peak = relist.baseline + relist.peak - sync.baseline
                 for key, label, figure in (
                     ("sync", "Fresh sync, ms", sync.wall * 1e3),
-                    ("replay", "Replay to a late handler, ms", own.call("replay") * 1e3),
+                    ("replay", "Replay to a late handler, ms", own.call("best_of", measure="replay") * 1e3),
                     ("leader", "Election, catch-up and replay, ms", own.call("lead") * 1e3),
-                    ("reconciles", "Empty reconciles a second, one worker", count / own.call("reconcile")),
+                    (
+                        "reconciles",
+                        "Empty reconciles a second, one worker",
+                        count / own.call("best_of", measure="reconcile"),
+                    ),
                     ("relist cpu", "Relist, CPU for each Pod, µs", relist.cpu / count * 1e6),
                     ("steady", "Memory after the sync, MiB", sync.memory / MIB),
                     ("sync peak", "Peak in the sync, MiB", sync.peak / MIB),

@@ -435,6 +435,11 @@ def move_into(block: Block, objects: Iterable[Object]) -> None:
         obj._body = block  # noqa: SLF001 - for the Packer
 
 
+def share_key(obj: Object, old: Object) -> None:
+    """A dict keeps the first string of a key, so each later state would hold a second."""
+    obj._key = old.key  # noqa: SLF001 - an equal string
+
+
 def ends_deletion(obj: Object) -> bool:
     """Whether a write that replied with `obj` removed it: it is being deleted, and nothing holds it."""
     return (

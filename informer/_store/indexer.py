@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Protocol, TypeAlias
 
 from informer._model.delta import ADDED, DELETED, MODIFIED, Cause, Delta
-from informer._model.object import Object
+from informer._model.object import Object, share_key
 from informer._runtime import fork
 from informer._store.index import Bucket, Index
 
@@ -167,6 +167,7 @@ class Indexer:
                 deltas.append(Delta(ADDED, obj, None, cause))
                 final[key] = obj
             elif old is not obj and (old.resource_version != obj.resource_version or old != obj):
+                share_key(obj, old)
                 deltas.append(Delta(MODIFIED, obj, old, cause))
                 final[key] = obj
         return deltas, final

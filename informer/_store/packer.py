@@ -10,6 +10,7 @@ A Secret is always packed alone and with no dictionary, so that nothing of it ou
 
 from __future__ import annotations
 
+import time
 from collections.abc import Hashable, Iterator
 from itertools import islice
 
@@ -21,13 +22,15 @@ from informer._store.partition import Partition
 # A compressor costs about as much memory as this saves, so small informers go without.
 _PLAIN_BYTES = 96 * 1024
 # Reading one body unpacks its whole block.
-_BLOCK_OBJECTS = 16
+_BLOCK_OBJECTS = 12
 _BLOCK_BYTES = 64 * 1024
 # An Object that a user keeps pins its block. One that is above both of these is made again, smaller.
 _PINNED_BYTES, _PINNED_TIMES_THE_BODY = 8 * 1024, 4
 # How much plain text gathers before it is packed. For a watch, that grows with the store.
-_BATCH_BYTES, _MIN_BATCH_BYTES, _BATCH_BYTES_FOR_EACH_OBJECT = 512 * 1024, _PLAIN_BYTES // 2, 128
-_CHANGES_FOR_EACH_SWEPT = 3
+_BATCH_BYTES, _MIN_BATCH_BYTES, _BATCH_BYTES_FOR_EACH_OBJECT = 256 * 1024, _PLAIN_BYTES // 2, 128
+_SWEPT_AT_ONCE = 6 * _BLOCK_OBJECTS
+# After a wait for the GIL it rests so many times as long, unless this much gathers.
+_REST_FOR_EACH_WAIT, _MOST_BYTES_IN_A_REST = 10, 1024 * 1024
 
 
 class Packer:
@@ -43,6 +46,7 @@ class Packer:
         self._newer: dict[str, None] = {}
         self._newer_bytes, self._batch_bytes = 0, _MIN_BATCH_BYTES
         self._unswept: Iterator[Hashable] = iter(())
+        self._rest_until = 0.0
         self._dead = 0  # bodies that the sweep has yet to make up for
 
     def listed(self, obj: Object) -> None:
@@ -67,7 +71,7 @@ class Packer:
         replaced = max(0, self._size - self._unchanged)
         self._unchanged = 0
         self._count(size)
-        self._sweep(min(replaced, size) * _CHANGES_FOR_EACH_SWEPT)
+        self._sweep(min(replaced, size))
 
     def watched(self, changes: list[Change]) -> None:
         """These are in the store now."""
@@ -77,10 +81,15 @@ class Packer:
                 self._newer_bytes += len(body)
         if self._newer_bytes < self._batch_bytes:
             return
+        began, cpu = time.monotonic(), time.thread_time()
+        if began < self._rest_until and self._newer_bytes < _MOST_BYTES_IN_A_REST:
+            return
         due = [key for key in self._older if key not in self._newer]
         self._older, self._newer, self._newer_bytes = self._newer, {}, 0
         self._pack_plain(self._partition.find(due), 1)
         self._sweep(len(due))
+        waited = time.monotonic() - began - (time.thread_time() - cpu)
+        self._rest_until = began + _REST_FOR_EACH_WAIT * waited
 
     def _count(self, size: int) -> None:
         self._size = size
@@ -94,16 +103,16 @@ class Packer:
         if self._codec is None:
             return
         self._dead += changes
-        while (due := min(self._dead // _CHANGES_FOR_EACH_SWEPT, 8 * _BLOCK_OBJECTS)) >= _BLOCK_OBJECTS:
+        while (due := min(self._dead, _SWEPT_AT_ONCE)) >= _BLOCK_OBJECTS:
             keys = list(islice(self._unswept, due - due % _BLOCK_OBJECTS))
             if not keys:
                 everything = self._partition.keys()
                 self._unswept = iter(everything)
                 self._count(len(everything))
-                self._dead = min(self._dead, self._size * _CHANGES_FOR_EACH_SWEPT)
+                self._dead = min(self._dead, self._size)
                 continue
             objects = self._partition.find(keys)
-            self._dead -= len(objects) * _CHANGES_FOR_EACH_SWEPT
+            self._dead -= len(objects)
             if not self._confidential:
                 self._repack(objects, self._codec)
 
@@ -138,7 +147,7 @@ class Packer:
                 too_large |= group
             else:
                 move_into(block, map(owners.__getitem__, group))
-        self._pack(objects, too_large, most // 4)
+        self._pack(objects, too_large, max(most // 4, 1))
 
 
 def _group(bodies: Bodies, most: int) -> list[Bodies]:

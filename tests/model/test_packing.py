@@ -17,6 +17,7 @@ from informer import InformerFactory, Object
 from informer._model import compression
 from informer._model.compression import Block, Codec
 from informer._model.object import held_body
+from informer._store import packer
 from informer.testing import FakeCluster
 from tests.support.packing import PackedStore, listed
 from tests.support.waiting import eventually
@@ -69,7 +70,7 @@ def test_neighbours_share_blocks_and_getsizeof_gives_each_its_share():
     objects = listed([made(n) for n in range(400)])
     shells = sum(map(object.__sizeof__, objects))
 
-    assert pinned(objects) < sum(len(obj.to_json()) for obj in objects) / 8
+    assert pinned(objects) < sum(len(obj.to_json()) for obj in objects) / 7
     assert sum(obj.__sizeof__() for obj in objects) - shells == pytest.approx(pinned(objects), rel=0.01)
 
 
@@ -139,16 +140,55 @@ def test_nothing_of_a_deleted_secret_is_left():
 @pytest.fixture
 def unpackings(monkeypatch):
     """Each one lets go of the GIL."""
-    calls, decompress = [], Codec.decompress
-    monkeypatch.setattr(Codec, "decompress", lambda *args: calls.append(1) or decompress(*args))
+    calls = []
+
+    def counted(method):
+        return lambda *args: calls.append(1) or method(*args)
+
+    for name in ("decompress", "decompress_all"):
+        monkeypatch.setattr(Codec, name, counted(getattr(Codec, name)))
     return calls
 
 
-def test_a_scan_unpacks_each_block_once(unpackings):
-    objects = listed([made(n) for n in range(320)])
+@pytest.mark.skipif(not compression._IN_BULK, reason="this build of zstandard opens one frame in a call")
+def test_a_scan_opens_several_blocks_in_a_call_and_a_lookup_only_its_own(unpackings):
+    objects = listed([made(n) for n in range(960)])
 
-    assert [obj.at("data.own") for obj in objects] == [body(n)["data"]["own"] for n in range(320)]
-    assert len(unpackings) <= 21
+    assert [obj.at("data.own") for obj in objects] == [body(n)["data"]["own"] for n in range(960)]
+    assert len(unpackings) <= 16
+
+    compression._open.clear()
+    assert objects[500].at("data.own")
+    assert list(compression._open) == [held_body(objects[500])]
+
+
+def test_packing_that_had_to_wait_for_the_gil_rests_but_not_without_bound(monkeypatch):
+    now, packed, pack = [0.0], [], Codec.pack
+
+    def slow_pack(codec, groups):
+        now[0] += 0.005
+        packed.append(len(groups))
+        return pack(codec, groups)
+
+    store = PackedStore([made(n) for n in range(100)])
+    monkeypatch.setattr(packer, "time", types.SimpleNamespace(monotonic=lambda: now[0], thread_time=float))
+    monkeypatch.setattr(Codec, "pack", slow_pack)
+
+    for number in range(100, 3100):
+        store.change(made(number))
+
+    plain = [each for each in map(held_body, store.indexer.snapshot()) if isinstance(each, bytes)]
+    assert max(packed) > 500
+    assert sum(map(len, plain)) < 2.1 * 1024 * 1024
+
+
+def test_an_updated_object_shares_the_key_that_the_store_holds():
+    store = PackedStore([made(1)])
+
+    store.change(made(1, 2))
+
+    ((key, obj),) = store.indexer.objects.items()
+    assert obj.resource_version == "2" and obj.key is key
 
 
 def test_what_a_watch_has_just_brought_needs_no_unpacking(unpackings):
@@ -218,7 +258,7 @@ def test_a_forked_child_reads_packed_objects():
     assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.parametrize(("kind", "most"), [("ConfigMap", 16), ("Secret", 1)])
+@pytest.mark.parametrize(("kind", "most"), [("ConfigMap", 12), ("Secret", 1)])
 def test_an_informer_packs_what_it_lists_and_what_it_watches(kind, most):
     def create(numbers):
         for each in (body(n, kind=kind) for n in numbers):
