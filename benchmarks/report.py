@@ -45,20 +45,23 @@ def _beside_the_release(results: Results, *, judge: bool) -> list[str]:
     compared = list(release.comparisons(results))
     if not compared:
         return [f"Not measured: that takes a clone with the commit {RELEASED}."]
-    rows = [
-        [
-            f"`{each.part}`: {each.label}",
-            *map(_number, (each.ours, each.released, each.noise, each.limit)),
-            ("met" if each.met else "**missed**") if judge else "not judged",
-        ]
+    if not judge:
+        return [f"{len(compared)} rows were compared with {RELEASED}, and not judged."]
+    missed = [
+        [f"`{each.part}`: {each.label}", *map(_number, (each.ours, each.released, each.noise, each.limit))]
         for each in compared
+        if not each.met
     ]
     rule = (
         f"No row may be more than {release.ALLOWED:.0%} worse than {RELEASED} beyond its noise, which is the "
         f"range of {RELEASED}'s rounds. A random read alone may take twice as long."
     )
-    tally = f" Met: {sum(each.met for each in compared)} of {len(compared)}." if judge else ""
-    return [rule + tally, _grid(["", OURS, RELEASED, "Noise", "Limit", "Verdict"], rows)]
+    tally = f"{rule} Met: {len(compared) - len(missed)} of {len(compared)}."
+    return (
+        [f"{tally} These are **missed**:", _grid(["", OURS, RELEASED, "Noise", "Limit"], missed)]
+        if missed
+        else [tally]
+    )
 
 
 def markdown(results: Results, *, judge: bool) -> str:

@@ -84,6 +84,11 @@ def verdicts(results: Results) -> Iterator[Verdict]:
         ("CPU for an async write ÷ the thriftier peer's", 1, to_async_peers("cpu")),
         ("An event beside many waiters ÷ beside none", 1.2, to_row("waiters", "many", "none")),
         ("Threads for many async reconciles", 9, alone("waiters", "threads")),
+        (
+            "Longest hold of an event loop, ms",
+            50,
+            lambda: max(median("waiters", key) for key in ("cache", "write", "list")),
+        ),
         ("A steady operator's requests", 0, alone("operator", "steady requests")),
         (
             "An empty reconcile ÷ the last release's",

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import random
 import threading
+from functools import partial
+from typing import cast
 
 from benchmarks.contenders.ours import Ours
 from benchmarks.contenders.protocol import serve, timed
-from informer import Controller, InformerFactory, Object
+from informer import Controller, Delta, InformerFactory, Object
 
 
 class Service(Ours):
@@ -53,6 +56,51 @@ class Service(Ours):
                 return threading.active_count()
 
         return asyncio.run(main())
+
+    def longest_holds(self, writes: int) -> dict[str, float]:
+        """For each piece of work, the seconds of the loop's longest callback, as debug mode reports them."""
+        client, holds = self.client, [0.0]
+        body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"generateName": "held-"}}
+
+        def note(record: logging.LogRecord) -> bool:
+            if str(record.msg).startswith("Executing") and isinstance(record.args, tuple):
+                holds.append(cast(float, record.args[-1]))
+            return False
+
+        async def cache() -> None:
+            async def ignore(delta: Delta) -> None:
+                pass
+
+            async with InformerFactory(client) as factory:
+                pods = await factory.informer_async(self.kind)
+                await pods.add_handler(ignore).wait_for_sync_async()
+                await pods.deltas().snapshot_async()
+
+        async def write() -> None:
+            async def some() -> None:
+                for _ in range(writes // 10):
+                    await client.create_async(body, dry_run=True)
+
+            await asyncio.gather(*(some() for _ in range(10)))
+
+        async def main() -> dict[str, float]:
+            await client.list_async(self.kind, "kube-public")  # the first import
+            asyncio.get_running_loop().slow_callback_duration = 0.001
+            found = {}
+            for name, work in (
+                ("cache", cache),
+                ("write", write),
+                ("list", partial(client.list_async, self.kind)),
+            ):
+                await asyncio.sleep(0)
+                holds[:] = [0]
+                await work()
+                await asyncio.sleep(0)
+                found[name] = max(holds)
+            return found
+
+        logging.getLogger("asyncio").addFilter(note)
+        return asyncio.run(main(), debug=True)
 
     def page(self) -> dict[str, float]:
         """Seconds for a page of 100 from a random place, and for the quickest way to it without `limit`."""

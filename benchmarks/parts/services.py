@@ -10,6 +10,11 @@ from benchmarks.slow_writes import slow_writes
 from informer.testing import FakeCluster
 
 _HELD = 0.5
+_ON_THE_LOOP = {
+    "cache": "sync, async handler, snapshot and stop with all Pods",
+    "write": "writes, ten at a time",
+    "list": "`list_async` of all Pods",
+}
 
 
 def writes(lab: Lab) -> Table:
@@ -36,7 +41,7 @@ def writes(lab: Lab) -> Table:
 
 def waiters(lab: Lab) -> Table:
     many, reconciles = lab.sizes.pods, lab.sizes.pods // 10
-    table = Table("Waiters and async reconciles", "Events come one at a time.")
+    table = Table("Waiters, async reconciles and the event loop", "Events come one at a time.")
     for _ in lab.rounds():
         for key, count in (("none", 0), ("many", many)):
             with lab.start(OURS, module="service") as service:
@@ -53,4 +58,7 @@ def waiters(lab: Lab) -> Table:
                         f"Threads in a process with {reconciles:,} async reconciles running",
                         threads,
                     )
+        with lab.start(OURS, module="service") as service:
+            for key, seconds in service.call("longest_holds", writes=lab.sizes.events).items():
+                table.add(key, f"Longest hold of the event loop: {_ON_THE_LOOP[key]}, ms", seconds * 1e3)
     return table
