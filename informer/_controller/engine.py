@@ -100,7 +100,7 @@ class Engine:
         self.reconciler = Reconciler(name, methods, self.cache.store, self.finalizer)
         background_client = work_client(client, list, self._abort)
         self.events = EventRecorder(background_client, name, self._note_progress)
-        self._fights = Fights(name, background_client, options.debounce)
+        self._fights = Fights(name, background_client, options.debounce, self._loop.wake)
         self._outcomes = Outcomes(name, self.queue, self.events)
         self.triggers = Triggers(self.queue, self._fights, options.debounce)
         fork.tell(self)
@@ -163,7 +163,9 @@ class Engine:
             cancel = self.on_loop.cancel if self.on_loop else lambda work: None
             self._time_limit = TimeLimit(self.name, seconds, timers, cancel)
         if self._sharding is not None:
-            self._shard_gate = ShardGate(self.name, self._sharding, self.queue, self._note_progress)
+            self._shard_gate = ShardGate(
+                self.name, self._sharding, self.queue, self.triggers.failing, self._note_progress
+            )
         for source in self._sources:
             self._subscribe(source)
         for _ in range(1 if self.on_loop else self.workers):
@@ -263,6 +265,8 @@ class Engine:
                 if work is None:
                     self.queue.refund(key)
                     if self._shard_gate is not None:  # which keeps the key until its shard opens
+                        self.triggers.forget(key)
+                        self._outcomes.forget(key)
                         self._release(key)
                         continue
                     self._put_back(key)
@@ -312,7 +316,7 @@ class Engine:
                 self.begin_stop()
             elif listener.closed:
                 self._fail(listener.error or InformerError(f"{listener.cache!r} was stopped"))
-        due = self._expectations.sweep(self._put_back)
+        due = min(self._expectations.sweep(self._put_back), self._fights.sweep())
         if self.on_loop is not None and self._running:
             self.on_loop.abandon_if_halted(stopping=False)
             return min(due, clock.after(LOOK_AGAIN))

@@ -4,7 +4,7 @@ It goes by the echoes of the key's writes, which show what each really changed. 
 or sets a new value each time, is no round of a fight. In a fight, news of that object reaches the key later
 and later, while news of anything else comes at once.
 
-_lock guards _tallies and their contents. No other lock is taken under it.
+_lock guards _tallies, their contents and _sweep_at. No other lock is taken under it.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -66,7 +66,9 @@ class _Tally:
 
 
 class Fights:
-    def __init__(self, controller: str, client: Client, debounce: float) -> None:
+    def __init__(self, controller: str, client: Client, debounce: float, wake: Callable[[], object]) -> None:
+        """`wake` asks for a call of `sweep`."""
+        self._wake, self._sweep_at = wake, math.inf
         self.controller = controller
         self._client = client
         self._gap = _GAP + 2 * debounce
@@ -96,10 +98,22 @@ class Fights:
                 tally.expires = now + self._gap + 4 * tally.delay  # the other side may be backing off too
                 if tally.writes > _UNEXAMINED:
                     tally.awaited = dict(list(tally.awaited.items())[-_MOST_AWAITED:]) | {write.mark: write}
+                    if tally.expires < self._sweep_at:
+                        self._sweep_at = tally.expires
+                        self._wake()
             while self._tallies and (
                 len(self._tallies) > _MOST_TALLIES or next(iter(self._tallies.values())).expires < now
             ):
                 self._tallies.popitem(last=False)
+
+    def sweep(self) -> float:
+        """Drop the writes whose echoes never came, which may hold Secret data. Returns when to call again."""
+        with self._lock:
+            if (now := clock.now()) >= self._sweep_at:
+                self._tallies = OrderedDict(each for each in self._tallies.items() if each[1].expires > now)
+                due = [tally.expires for tally in self._tallies.values() if tally.awaited]
+                self._sweep_at = max(min(due, default=math.inf), now + _GAP)
+            return self._sweep_at
 
     def hold_until(self, key: str, delta: Delta, *, is_own: bool) -> float:
         """The moment before which `delta` must not bring `key` on. `is_own`: it is about the key's object."""

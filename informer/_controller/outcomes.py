@@ -88,6 +88,9 @@ class Outcomes:
                 self._log_failure(key, result, retry_in)
         return Outcome.ERROR
 
+    def forget(self, key: str) -> None:
+        self._spells.pop(key, None)
+
     def _count_failure(self, key: str) -> _Spell:
         spell = self._spells.setdefault(key, _Spell(clock.now()))
         spell.failures += 1

@@ -4,7 +4,7 @@ An object in any shard may map to a key of ours, so the controller's listeners h
 keys are sorted out after the mapping. A shard that is gained opens once each informer has caught up and
 has been gone through for that shard's keys. That happens on the gate's own thread, beside the listeners.
 
-_lock guards _known, _gains, _open and _parked. The queue's lock is taken under it.
+_lock guards _known, _gains, _open, _parked and _owed. The queue's lock is taken under it.
 """
 
 from __future__ import annotations
@@ -48,7 +48,9 @@ def warn_if_foreign(controller: str, sharding: Sharding, key: str) -> bool:
 class _GatedSource:
     def __init__(self, source: Source, sharding: Sharding) -> None:
         self.cache = source.cache
-        self.deletes = RecentDeletes(self.cache.store.identity, _DELETES_WITHIN, leaves=source.replay_leaves)
+        self.deletes = RecentDeletes(
+            self.cache.store.identity, _DELETES_WITHIN, self.cache.timers, leaves=source.replay_leaves
+        )
         self._source = source
         self._sharding = sharding
         self._one_call = threading.Lock()  # guards nothing of ours: a user's mapping gets one call at a time
@@ -75,11 +77,17 @@ class _Gain:
 
 class ShardGate:
     def __init__(
-        self, controller: str, sharding: Sharding, queue: KeyQueue[str], on_progress: Callable[[], None]
+        self,
+        controller: str,
+        sharding: Sharding,
+        queue: KeyQueue[str],
+        failing: Callable[[], list[str]],
+        on_progress: Callable[[], None],
     ) -> None:
         self._controller = controller
         self._sharding = sharding
         self._queue = queue
+        self._failing = failing
         self._on_progress = on_progress
         self._lock = fork.lock()
         self._sources: list[_GatedSource] = []
@@ -87,6 +95,7 @@ class ShardGate:
         self._gains: list[_Gain] = []
         self._open: dict[int, ShardTerm] = {}
         self._parked: defaultdict[int, dict[str, Lane]] = defaultdict(dict)
+        self._owed: defaultdict[int, set[str]] = defaultdict(set)  # keys that a delete has queued
         self._loop = ControlLoop("a controller's shards", controller=controller)
         self._check_start_at = clock.after(START_PATIENCE)
 
@@ -101,7 +110,10 @@ class ShardGate:
                 gated.deletes.put([delta])
                 gated.deletes.wake()
             held = self._sharding.terms()
-            return gated.keys_in(held, delta) if held else ()
+            keys = gated.keys_in(held, delta) if held else []
+            if delta.type is DELETED:
+                self._owe(keys)
+            return keys
 
         subscribe(keys_of)
         source.cache.state_changes.add(self._wake_if_gaining)
@@ -113,10 +125,12 @@ class ShardGate:
 
     def start(self, on_death: Callable[[Exception], object]) -> OwnThread:
         self._sharding.changes.add(self._loop.wake)
+        self._sharding.debtors[self._deletes_owed] = None
         return self._loop.start(f"controller shards {self._controller}", self._turn, ExitStack(), on_death)
 
     def begin_stop(self) -> None:
         self._sharding.changes.remove(self._loop.wake)
+        self._sharding.debtors.pop(self._deletes_owed, None)
         for source in self._sources:
             source.cache.state_changes.remove(self._wake_if_gaining)
         self._loop.end()
@@ -126,6 +140,7 @@ class ShardGate:
         shard = self._sharding.shard_of(key)
         with self._lock:
             if (term := self._open.get(shard)) is not None and term.enter():
+                self._owed[shard].discard(key)
                 return Work(key, term, clock.now())
             self._park(shard, key, self._queue.lane_of(key))
         self._queue.forget(key)
@@ -136,6 +151,15 @@ class ShardGate:
             return False
         with self._lock:
             return self._open == self._sharding.terms()
+
+    def _owe(self, keys: list[str]) -> None:
+        with self._lock:
+            for key in keys:
+                self._owed[self._sharding.shard_of(key)].add(key)
+
+    def _deletes_owed(self, shard: int) -> list[str]:
+        with self._lock:
+            return list(self._owed[shard])
 
     def _park(self, shard: int, key: str, lane: Lane) -> None:
         parked = self._parked[shard]
@@ -166,12 +190,13 @@ class ShardGate:
             lost = {shard for shard, term in before.items() if self._known.get(shard) is not term}
             for shard in lost:
                 self._open.pop(shard, None)
+                self._owed.pop(shard, None)
                 for gain in self._gains:
                     gain.terms.pop(shard, None)
             self._gains = [gain for gain in self._gains if gain.terms]
             gained = {shard: term for shard, term in self._known.items() if before.get(shard) is not term}
             self._begin_gains(gained, self._sources)
-        for key in self._queue.failing() if lost else ():
+        for key in self._failing() if lost else ():
             if self._sharding.shard_of(key) in lost:  # its retry would count as work until it fell due
                 self._queue.add(key, Lane.AGAIN)
 
@@ -191,7 +216,9 @@ class ShardGate:
             if self._loop.cancel.cancelled:
                 return
             try:
-                keys += source.keys_in(gain.terms, delta)
+                keys += (found := source.keys_in(gain.terms, delta))
+                if delta.type is DELETED:
+                    self._owe(found)
             except BaseException:
                 log_user_error("to_keys failed", controller=self._controller, key=delta.object.key)
         shards = [self._sharding.shard_of(key) for key in keys]

@@ -85,6 +85,18 @@ class Triggers:
             for arrival in self._arrived.pop(key):
                 self._judge(key, *arrival)
 
+    def failing(self) -> list[str]:
+        """Also those for which no retry is coming."""
+        with self._lock:
+            return list(self._failing)
+
+    def forget(self, key: str) -> None:
+        """For a key that is another replica's now. Its writes may hold Secret data."""
+        with self._lock:
+            self._failing.pop(key, None)
+            self._terminal.discard(key)
+            self._not_before.pop(key, None)
+
     def _judge(self, key: str, delta: Delta, is_own: bool, arrived_at: float) -> None:
         if delta.cause is Cause.REPLAY:
             self._queue.add(key, Lane.BACKGROUND)

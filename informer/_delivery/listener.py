@@ -63,7 +63,10 @@ class Listener:
         if options.leader is None or not options.replay or not options.replay_deletes_within:
             return None
         return RecentDeletes(
-            self._indexer.identity, options.replay_deletes_within, leaves=options.replay_leaves
+            self._indexer.identity,
+            options.replay_deletes_within,
+            self.cache.timers,
+            leaves=options.replay_leaves,
         )
 
     def wake(self) -> None:

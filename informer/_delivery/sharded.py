@@ -60,6 +60,7 @@ class ShardedListener(Listener):
         self.cache.store.swap_sink(None, self._shard_sink)
         self.cache.state_changes.add(self._begin_caught_up)
         self._sharding.changes.add(self._follow_shards)
+        self._sharding.debtors[self._deletes_owed] = None
         self.expect_a_start()
         self._follow_shards()
         if self.closed:  # meanwhile, and so too early to undo the above
@@ -73,9 +74,11 @@ class ShardedListener(Listener):
         super().abandon(error)
         self._shards_lock, self._in_delivery = threading.RLock(), None
         self._sharding.changes.remove(self._follow_shards)
+        self._sharding.debtors.pop(self._deletes_owed, None)
 
     def _let_go(self) -> None:
         self._sharding.changes.remove(self._follow_shards)
+        self._sharding.debtors.pop(self._deletes_owed, None)
         self.cache.state_changes.remove(self._begin_caught_up)
         with self._shards_lock:
             self.cache.store.swap_sink(self._shard_sink, None)
@@ -116,7 +119,8 @@ class ShardedListener(Listener):
             objects: dict[Hashable, Object] = {}
 
             def begin(cached: Mapping[Hashable, Object]) -> None:
-                objects.update(cached)
+                if self._shard_options.replay or self._shard_options.where is not None:
+                    objects.update(cached)
                 self._running.update(gained)
 
             self.cache.store.between_changes(begin)
@@ -137,6 +141,14 @@ class ShardedListener(Listener):
                 deletes.put(ended.run.queue.undelivered())
             if ended.is_announced:
                 self._lost.append(shard)
+
+    def _deletes_owed(self, shard: int) -> list[Hashable]:
+        """It takes no lock of ours, which the renewal of Leases would have to wait for."""
+        recent = self._deletes.get(shard) if shard in self._catching_up else None
+        deltas = recent.peek() if recent else []
+        if (running := self._running.get(shard)) is not None:
+            deltas += running.run.queue.undelivered()
+        return [delta.object.uid for delta in deltas if delta.type is DELETED]
 
     def _stop_routing(self, shard: int) -> None:
         del self._running[shard]

@@ -53,9 +53,14 @@ class TlsStream:
                     self._incoming.write_eof()
 
     def send(self, data: memoryview) -> int:
-        sent = self._tls.write(data[:_PLAIN_BYTES])
+        self.sendall(record := data[:_PLAIN_BYTES])
+        return len(record)
+
+    def sendall(self, data: bytes | memoryview) -> None:
+        """The socket's timeout covers all of it."""
+        while data:
+            data = data[self._tls.write(data) :]
         self._flush()
-        return sent
 
     def records(self, size: int) -> Iterator[bytes]:
         began = time.monotonic()
@@ -63,8 +68,7 @@ class TlsStream:
             if not data:
                 yield b""
             yield from self._decrypt(memoryview(data), began)
-        if self._outgoing.pending:  # the other side has asked for new keys
-            self._flush()
+        self._flush()  # the other side may have asked for new keys
 
     def _decrypt(self, rest: memoryview, began: float) -> Iterator[bytes]:
         incoming, read = self._incoming, self._tls.read
@@ -86,9 +90,8 @@ class TlsStream:
                     pass
 
     def _flush(self) -> None:
-        rest = memoryview(self._outgoing.read())
-        while rest:
-            rest = rest[self._below.send(rest) :]
+        if self._outgoing.pending:
+            self._below.sendall(self._outgoing.read())
 
 
 Stream = socket.socket | TlsStream

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Protocol, runtime_checkable
 
 from informer._runtime import clock, fork
@@ -94,6 +94,8 @@ class Sharding(ABC):
     """What stands behind `Shards`, as far as listeners and controllers need to know."""
 
     changes: Notifier  # told after `terms` or `is_starting` has changed
+    # Each gives the deletes in a shard that a handler or controller has yet to deal with. Any thread asks.
+    debtors: dict[Callable[[int], Iterable[Hashable]], None]
 
     @abstractmethod
     def terms(self) -> Mapping[int, ShardTerm]:

@@ -10,12 +10,14 @@ A Secret is always packed alone and with no dictionary, so that nothing of it ou
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Hashable, Iterator
 from itertools import islice
 
 from informer._model.compression import Block, Bodies, Codec
 from informer._model.object import Object, held_body, move_into
+from informer._runtime import clock
 from informer._store.indexer import Change
 from informer._store.partition import Partition
 
@@ -40,7 +42,7 @@ class Packer:
         self._codec: Codec | None = None
         self._size = 0  # of the partition, when it was last counted
         self._listed: list[Object] = []
-        self._listed_bytes = self._unchanged = 0
+        self._listed_bytes = self._unchanged = self._kept = 0
         # Keys, so as to keep nothing that has left the store. The older are packed once the newer are many.
         self._older: dict[str, None] = {}
         self._newer: dict[str, None] = {}
@@ -65,11 +67,11 @@ class Packer:
         if self._codec is not None or self._listed_bytes >= _PLAIN_BYTES:
             self._pack_listed()
         self._listed, self._listed_bytes = [], 0
+        self._kept, self._unchanged = self._unchanged, 0
 
     def list_stored(self, size: int) -> None:
         """The partition now holds the list's `size` objects."""
-        replaced = max(0, self._size - self._unchanged)
-        self._unchanged = 0
+        replaced = max(0, self._size - self._kept)
         self._count(size)
         self._sweep(min(replaced, size))
 
@@ -81,19 +83,28 @@ class Packer:
                 self._newer_bytes += len(body)
         if self._newer_bytes < self._batch_bytes:
             return
-        began, cpu = time.monotonic(), time.thread_time()
+        began, cpu = clock.now(), time.thread_time()
         if began < self._rest_until and self._newer_bytes < _MOST_BYTES_IN_A_REST:
             return
         due = [key for key in self._older if key not in self._newer]
         self._older, self._newer, self._newer_bytes = self._newer, {}, 0
-        self._pack_plain(self._partition.find(due), 1)
-        self._sweep(len(due))
-        waited = time.monotonic() - began - (time.thread_time() - cpu)
+        if self._codec is None:
+            self._pack_if_grown()
+        else:
+            self._pack_plain(self._partition.find(due), 1)
+            self._sweep(len(due))
+        waited = clock.now() - began - (time.thread_time() - cpu)
         self._rest_until = began + _REST_FOR_EACH_WAIT * waited
 
     def _count(self, size: int) -> None:
         self._size = size
         self._batch_bytes = min(max(size * _BATCH_BYTES_FOR_EACH_OBJECT, _MIN_BATCH_BYTES), _BATCH_BYTES)
+
+    def _pack_if_grown(self) -> None:
+        keys = self._partition.keys()
+        rested = self._partition.find(key for key in keys if key not in self._older)
+        if sum(map(sys.getsizeof, rested)) >= _PLAIN_BYTES:
+            self._pack_plain(rested, _BLOCK_OBJECTS)
 
     def _pack_listed(self) -> None:
         listed, self._listed, self._listed_bytes = self._listed, [], 0

@@ -3,6 +3,7 @@
 import socket
 import ssl
 import threading
+import types
 
 import pytest
 
@@ -94,3 +95,12 @@ def test_a_dripping_server_cannot_stretch_a_handshake(contexts):
     drips = []
     with near, far, pytest.raises(TimeoutError):
         TlsStream(near, contexts[0], "localhost").shake_hands(drip_and_ask)
+
+
+def test_a_record_is_one_send_so_that_a_slow_reader_cannot_stretch_its_timeout(pair):
+    stream, _ = pair
+    sends = []
+    stream._below = types.SimpleNamespace(sendall=sends.append)
+
+    assert stream.send(memoryview(bytes(100_000))) == 16 * 1024
+    assert len(sends) == 1

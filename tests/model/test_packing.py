@@ -22,6 +22,9 @@ from informer.testing import FakeCluster
 from tests.support.packing import PackedStore, listed
 from tests.support.waiting import eventually
 
+# On a clock that runs, a busy machine would make the Packer rest.
+pytestmark = pytest.mark.usefixtures("frozen_clock")
+
 
 def noise(seed, size):
     return base64.b64encode(random.Random(seed).randbytes(size * 3 // 4)).decode()
@@ -162,16 +165,16 @@ def test_a_scan_opens_several_blocks_in_a_call_and_a_lookup_only_its_own(unpacki
     assert list(compression._open) == [held_body(objects[500])]
 
 
-def test_packing_that_had_to_wait_for_the_gil_rests_but_not_without_bound(monkeypatch):
-    now, packed, pack = [0.0], [], Codec.pack
+def test_packing_that_had_to_wait_for_the_gil_rests_but_not_without_bound(frozen_clock, monkeypatch):
+    packed, pack = [], Codec.pack
 
     def slow_pack(codec, groups):
-        now[0] += 0.005
+        frozen_clock.advance(0.005)
         packed.append(len(groups))
         return pack(codec, groups)
 
     store = PackedStore([made(n) for n in range(100)])
-    monkeypatch.setattr(packer, "time", types.SimpleNamespace(monotonic=lambda: now[0], thread_time=float))
+    monkeypatch.setattr(packer, "time", types.SimpleNamespace(thread_time=float))
     monkeypatch.setattr(Codec, "pack", slow_pack)
 
     for number in range(100, 3100):
@@ -276,3 +279,13 @@ def test_an_informer_packs_what_it_lists_and_what_it_watches(kind, most):
         create(range(80, 200))
         eventually(lambda: informer.get("default/n00199") and counts([informer.get("default/n00080")]) != {0})
         assert informer.get("default/n00080")["data"] == body(80)["data"]
+
+
+def test_a_small_store_gets_no_compressor_however_long_it_is_watched():
+    store = PackedStore([made(n) for n in range(3)])
+
+    store.change(made(0, 2))
+    for version in range(3, 500):
+        store.change(made(1, version))
+
+    assert {type(held_body(obj)) for obj in store.indexer.snapshot()} == {bytes}

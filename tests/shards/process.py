@@ -34,7 +34,12 @@ def main(kubeconfig, namespace, identity, count, timings):
     else:
         leader = informer.Shards("copier", count=int(count), **options)
     factory = informer.InformerFactory(client, sync_timeout=None)
-    maps = factory.informer("configmaps", namespace=namespace, label_selector="copy")
+    maps = None
+    while maps is None:
+        try:
+            maps = factory.informer("configmaps", namespace=namespace, label_selector="copy")
+        except informer.InformerError:  # it began while the server was down, and a kubelet would restart it
+            time.sleep(0.5)
     informer.run(factory, Copier(maps, leader, getattr(leader, "term_of", lambda key: leader.current())))
 
 

@@ -1,9 +1,12 @@
 """Controllers, for_each and run() with `leader=shards`."""
 
 import asyncio
+import gc
 import threading
 
-from informer import Controller, InformerFactory, NotLeader, adopt, monitoring, run
+import pytest
+
+from informer import Controller, InformerFactory, NotLeader, Object, TerminalError, adopt, monitoring, run
 from tests.shards.conftest import name_in, wait_for_shares
 from tests.support.controllers import FINALIZER, Scripted, problems
 from tests.support.objects import config_map
@@ -235,3 +238,92 @@ def test_run_starts_a_controllers_shards_and_releases_them(client, factory, maps
 
     running.join()
     assert client.get("leases", "app", "default").at("spec.holderIdentity") == ""
+
+
+@pytest.mark.parametrize("told", ["controller", "handler"])
+def test_deletes_that_a_newcomer_never_saw_are_dealt_with_before_their_shards_move(
+    client, maps, new_shards, told
+):
+    a, b, go_on, gone = new_shards(), new_shards(), threading.Event(), set()
+    doomed = [client.create(config_map(name_in(a, {shard}))) for shard in range(4)]
+    inside = threading.Event()
+
+    def work(_, key, obj):
+        if obj is None:
+            gone.add(key)
+        elif obj.name == "slow":
+            inside.set()
+            go_on.wait(60)
+
+    def handle(delta):
+        work(None, delta.object.key, None if delta.type == "DELETED" else delta.object)
+
+    with (
+        Scripted(maps, work, leader=a) if told == "controller" else maps.add_handler(handle, leader=a)
+    ) as part:
+        a.start()
+        wait_for_shares([a], 4)
+        part.wait_idle() if told == "controller" else part.wait_for_sync()
+        client.create(config_map("slow"))
+        assert inside.wait(20)
+        for obj in doomed:
+            client.delete(obj)
+        maps.wait_for_delete(doomed[-1])
+        b.start()
+        # By then the holder has had several turns with the newcomer's ask before it.
+        eventually(lambda: has_asked(client, b))
+        renewals = set()
+        eventually(lambda: renewals.add(member_lease(client, a).resource_version) or len(renewals) > 5)
+        assert (b.held, gone) == (frozenset(), set())
+
+        go_on.set()
+
+        wait_for_shares([a, b], 2, 2)
+        eventually(lambda: gone == {obj.key for obj in doomed})
+
+
+def member_lease(client, shards):
+    members = (each for each in client.list("leases") if "-member-" in each.name)
+    return next((each for each in members if each.at("spec.holderIdentity") == shards.identity), None)
+
+
+def has_asked(client, shards):
+    return (lease := member_lease(client, shards)) and lease.annotations["kube-informer/asks"] != "0"
+
+
+def is_in_memory(name):
+    gc.collect()
+    return any(type(each) is Object and each.name == name for each in gc.get_objects())
+
+
+def test_a_deleted_secret_is_let_go_though_nothing_follows_it(clock, client, factory, new_shards):
+    shards = new_shards(lease_duration=1500, renew_deadline=1000)
+    with shards, Scripted(factory.informer("secrets"), leader=shards) as controller:
+        client.delete(client.create(secret("short-lived")))
+        client.create(secret("last"))
+        controller.wait_idle()
+        controller.calls.clear()
+        assert is_in_memory("short-lived")
+
+        clock.advance(61)
+
+        eventually(lambda: not is_in_memory("short-lived"))
+
+
+def test_the_writes_of_a_failing_key_are_let_go_when_it_moves(client, maps, new_shards):
+    a, b, tries = new_shards(count=2), new_shards(count=2), []
+
+    def write_and_fail(controller, key, obj):
+        tries.append(controller.client.apply(secret("written-in-vain"), field_manager="test").name)
+        raise TerminalError("no") if len(tries) > 4 else RuntimeError()
+
+    client.create(config_map(name_in(a, {1})))
+    with Scripted(maps, write_and_fail, leader=a) as controller:
+        a.start()
+        eventually(lambda: len(tries) == 5)
+        controller.wait_idle()
+        assert is_in_memory("written-in-vain")
+
+        b.start()
+
+        eventually(lambda: b.held == {1} and not is_in_memory("written-in-vain"))

@@ -1,5 +1,6 @@
 """Safety and balance, on simulated replicas. INFORMER_SHARD_SEEDS=1000 makes it a long run."""
 
+import logging
 import math
 import os
 
@@ -344,3 +345,16 @@ def test_idle_replicas_renew_each_lease_once_a_period_and_little_more(replicas, 
         world.run(20)
 
         assert (world.server.requests - before) / 20 < most
+
+
+def test_a_shard_whose_deletes_are_never_dealt_with_moves_after_a_minute_with_a_warning(world, caplog):
+    (first,) = settled(world, 1)
+    first.replica._deletes_owed = lambda shard: {"a delete"}
+    world.join()
+
+    world.run(55)
+    assert world.shares() == [0, 16]
+
+    logging.disable(logging.NOTSET)
+    world.run(20)
+    assert (world.shares(), caplog.text.count("a shard moves with deletes")) == ([8, 8], 8)

@@ -9,7 +9,7 @@ from informer._delivery.cache import AnyCache
 from informer._election.lease import LEASES
 from informer._election.shards import formats
 from informer._election.shards.crew import Crew
-from informer._election.shards.replica import Replica
+from informer._election.shards.replica import DeletesOwed, Replica
 from informer._election.shards.settings import ShardsConfig
 from informer._election.shards.view import LeaseView
 from informer._informers.one_kind import OneKind
@@ -28,7 +28,9 @@ from informer._watch.served_kind import ServedKind
 
 
 class Driver:
-    def __init__(self, config: ShardsConfig, announce: Callable[[], object], before: Driver | None) -> None:
+    def __init__(
+        self, config: ShardsConfig, announce: Callable[[], object], owed: DeletesOwed, before: Driver | None
+    ) -> None:
         """Starts at once, but takes part only when the one `before` it is over."""
         self.has_tried = False
         self._config = config
@@ -42,7 +44,7 @@ class Driver:
             held.callback(config.client.transport.close)
             held.callback(crew.close)
             held.callback(self._stop_watching)
-            self.replica = Replica(config, crew.run_all, self._bell.ring, announce)
+            self.replica = Replica(config, crew.run_all, self._bell.ring, announce, owed)
             # A LeaderElector may have made the Lease of that name, and then it has no label.
             self._watch(Selection.of(config.namespace, None, {"metadata.name": config.name}))
             self._watch(Selection.of(config.namespace, formats.group_selector(config.name), None))

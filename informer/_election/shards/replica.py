@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from informer._election.config import RELEASE_TIMEOUT
@@ -33,6 +33,7 @@ from informer._runtime.term import ShardTerm, Term
 
 # Runs jobs that never raise, in any order or at once, and returns when all are done.
 RunAll: TypeAlias = Callable[[Sequence[Callable[[], None]]], None]
+DeletesOwed: TypeAlias = Callable[[int], set[Hashable]]  # in a shard, by its handlers and controllers
 
 VERBS = '"get", "list", "watch", "create", "update" and "delete"'
 
@@ -44,6 +45,7 @@ class Replica:
         run_all: RunAll,
         wake: Callable[[], object],
         announce: Callable[[], object],
+        deletes_owed: DeletesOwed = lambda shard: set(),
     ) -> None:
         """`wake` asks for a turn. `announce` is called after `terms` has changed."""
         self.terms: Mapping[int, ShardTerm] = {}
@@ -57,6 +59,7 @@ class Replica:
         self._run_all = run_all
         self._wake = wake
         self._announce = announce
+        self._deletes_owed = deletes_owed
         self._layout = Layout(config)
         self._roster = self.view.roster
         self._shards = self.view.shards
@@ -192,9 +195,18 @@ class Replica:
         own = self._own_shards()
         kept = [shard for shard in own if not shard.giving_up]
         if (too_many := plan.surplus - (len(own) - len(kept))) > 0:
+            movable = [each for each in kept if each.may_move(self._deletes_owed(each.number), self.members)]
             # A busy shard would start nothing new for as long as its slowest work takes.
-            kept.sort(key=lambda shard: (shard.term is not None, not shard.is_idle, -shard.number))
-            self._give_up(kept[:too_many])
+            movable.sort(
+                key=lambda shard: (bool(shard.owed), shard.term is not None, not shard.is_idle, -shard.number)
+            )
+            for shard in movable[:too_many]:
+                if shard.owed:
+                    fields = {"lease": self._config.key, "shard": shard.number, "deletes": len(shard.owed)}
+                    log.warning(
+                        "a shard moves with deletes that its next holder may never have seen", **fields
+                    )
+            self._give_up(movable[:too_many])
         return [self._shards[number] for number in plan.claim]
 
     def _plan(self) -> tuple[Plan, bool]:

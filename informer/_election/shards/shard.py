@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from informer._election.shards import formats
 from informer._election.shards.settings import ShardsConfig
 from informer._runtime import clock
 from informer._runtime.cancellation import Cancellation
 from informer._runtime.term import ShardTerm
+
+_DRAIN_SECONDS = 60.0
 
 
 class Shard:
@@ -18,6 +22,9 @@ class Shard:
         self.giving_up = False  # it starts no more work, and is released once the last has left
         self.tried_at = -1.0  # when a request for it was last made
         self.has_failed = False  # in that request
+        self.owed: set[Hashable] = set()  # deletes from before the latest member came
+        self._owed_to: list[str] = []
+        self._owed_until = 0.0
         self._config = config
         self._terms_at_work: list[ShardTerm] = []  # also those that are over
 
@@ -31,7 +38,14 @@ class Shard:
 
     def begin(self, term: ShardTerm) -> None:
         self._terms_at_work = [each for each in self._terms_at_work if not each.is_idle] + [term]
-        self.term = term
+        self.term, self._owed_to = term, []
+
+    def may_move(self, deletes_owed: set[Hashable], members: list[str]) -> bool:
+        """A newcomer has not seen the deletes from before its start, so those are dealt with here first."""
+        if members != self._owed_to:
+            self.owed, self._owed_to, self._owed_until = deletes_owed, members, clock.after(_DRAIN_SECONDS)
+        self.owed &= deletes_owed
+        return not self.owed or clock.now() >= self._owed_until
 
     def end_term(self) -> None:
         term, self.term = self.term, None

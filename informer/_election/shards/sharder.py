@@ -5,7 +5,7 @@ _lock guards `driver`.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from informer._election.shards import formats
 from informer._election.shards.driver import Driver
@@ -24,6 +24,7 @@ class Sharder(Sharding):
         self.config = config.with_identity()
         self.driver: Driver | None = None
         self.changes = Notifier()
+        self.debtors = {}
         self.expects_start = False  # run() will start it, or a warning has said that nobody has
         self._forked: Exception | None = None
         self._lock = fork.lock()
@@ -89,7 +90,7 @@ class Sharder(Sharding):
     def start(self) -> None:
         with self._lock:
             if self.driver is None or self.driver.replica.stop_by is not None:
-                self.driver = Driver(self.config, self._announce, self.driver)
+                self.driver = Driver(self.config, self._announce, self._deletes_owed, self.driver)
 
     def begin_stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
         with self._lock:
@@ -101,6 +102,9 @@ class Sharder(Sharding):
         with self._lock:
             driver = self.driver
         return driver is not None and driver.is_running()
+
+    def _deletes_owed(self, shard: int) -> set[Hashable]:
+        return {(debtor, each) for debtor in self.debtors.copy() for each in debtor(shard)}
 
     def _announce(self) -> None:
         with self._lock:  # waits for start() to have noted the driver that is calling
