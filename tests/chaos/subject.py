@@ -244,6 +244,7 @@ def answer(commands):
 
 
 async def answer_beside(factory, elector, shards):
+    await factory.client.get_async("namespaces", NAMESPACE)  # a late import of aiohttp would pass for a leak
     async with shards, OneChildEachOnALoop(factory, leader=shards) as controller:
         await asyncio.to_thread(lambda: answer(Commands(factory, elector, controller, shards)))
 
