@@ -9,15 +9,13 @@ from __future__ import annotations
 
 import socket
 import ssl
-import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
+from informer._http.spacing import Spacing
+
 _PLAIN_BYTES = 16 * 1024  # the most that a record holds
 _RECORD_BYTES = _PLAIN_BYTES + 512
-# Longer than a thread takes to wake up, find the GIL taken and go back to sleep.
-_GAP_SECONDS = 50e-6
 
 
 class TlsStream:
@@ -34,6 +32,7 @@ class TlsStream:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=name)
         self.getpeercert = self._tls.getpeercert
+        self._spacing = Spacing()
 
     def shake_hands(self, seconds_left: Callable[[], float]) -> None:
         while True:
@@ -63,16 +62,15 @@ class TlsStream:
         self._flush()
 
     def records(self, size: int) -> Iterator[bytes]:
-        began = time.monotonic()
+        self._spacing.begin()
         for data in receive(self._below, size):
             if not data:
                 yield b""
-            yield from self._decrypt(memoryview(data), began)
+            yield from self._decrypt(memoryview(data))
         self._flush()  # the other side may have asked for new keys
 
-    def _decrypt(self, rest: memoryview, began: float) -> Iterator[bytes]:
+    def _decrypt(self, rest: memoryview) -> Iterator[bytes]:
         incoming, read = self._incoming, self._tls.read
-        contended = time.monotonic() - began > sys.getswitchinterval() / 2
         while rest or incoming.pending:
             if rest and incoming.pending < _RECORD_BYTES:  # a little at a time, as its buffer never shrinks
                 rest = rest[incoming.write(rest[:_RECORD_BYTES]) :]
@@ -83,11 +81,8 @@ class TlsStream:
             yield plain
             if not plain:
                 return
-            if contended and incoming.pending:
-                # Each read wakes the other thread. Right after the last, it would find the GIL free.
-                until = time.monotonic() + _GAP_SECONDS
-                while time.monotonic() < until:
-                    pass
+            if incoming.pending:
+                self._spacing.before_next()
 
     def _flush(self) -> None:
         if self._outgoing.pending:
