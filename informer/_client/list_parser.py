@@ -45,8 +45,8 @@ _decode_page = msgspec.json.Decoder(Page).decode
 class ListParser:
     """Reads one reply after another, and holds at most `limit` bytes. It does no I/O."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, limit: int, window: int | None = None) -> None:
+        self._limit, self._window = limit, window or WINDOW_BYTES
         self._buffer: Any = bytearray()
         self.begin()
 
@@ -56,14 +56,14 @@ class ListParser:
         return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
 
     def begin(self) -> None:
-        self._size, self._full_at = 0, min(WINDOW_BYTES, self._limit)
+        self._size, self._full_at = 0, min(self._window, self._limit)
 
     def feed(self, piece: bytes, take: Callable[[Members], object]) -> None:
         """`take` must copy what it keeps of an item, which points into the buffer."""
         if self._size + len(piece) > self._full_at:
             self._hand_out(take)
             # Doubling keeps an item that is larger than the window from being searched again and again.
-            self._full_at = min(max(WINDOW_BYTES, 2 * self._size), self._limit)
+            self._full_at = min(max(self._window, 2 * self._size), self._limit)
         end = self._size + len(piece)
         if end > self._limit:
             raise TooLarge

@@ -69,7 +69,7 @@ class ListerWatcher:
     async def read_pages(self, channel: Channel, page_size: int | None, take: Take) -> str:
         """Give each item of a consistent list to `take`. Returns its resourceVersion, or ""."""
         query = {"limit": str(page_size)} if page_size else {}
-        tokens, parser = set(), ListParser(MAX_PAGE_BYTES)
+        tokens, parser = set(), ListParser(MAX_PAGE_BYTES, channel.bytes_at_once)
         meta = await self._read_page(channel, query, take, parser)
         while meta.token:
             if meta.token in tokens:

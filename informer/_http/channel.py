@@ -13,6 +13,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TypeVar
 
 from informer._http.async_transport import Consume
+from informer._http.content import PIECE_BYTES
 from informer._http.request import Request
 from informer._http.transport import Transport
 from informer._model.errors import ConfigError, TimedOut, UnknownResource, Unreachable
@@ -26,6 +27,8 @@ T = TypeVar("T")
 
 class Channel(ABC):
     """`timeout` counts from now, and covers everything that is done through it."""
+
+    bytes_at_once: int | None = None  # the most of a list to work on in one go, if others have to wait
 
     def __init__(
         self, transport: Transport, cancel: Cancellation | None = None, timeout: float | None = None
@@ -110,6 +113,8 @@ class BlockingChannel(Channel):
 
 
 class AsyncChannel(Channel):
+    bytes_at_once = 2 * PIECE_BYTES
+
     def behind_first(self, key: Hashable) -> AbstractAsyncContextManager[None]:
         return self.transport.twin.behind_first(key, self.deadline or Deadline(math.inf, self.cancel))
 

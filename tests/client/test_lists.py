@@ -1,9 +1,11 @@
 """Lists that are long, large or interrupted."""
 
+import asyncio
 import contextlib
 import json
 import subprocess
 import sys
+from collections import Counter
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -14,6 +16,7 @@ from informer import ApiError
 from informer._client import list_parser, lister_watcher
 from informer._client.list_parser import ListParser
 from informer._client.lister_watcher import ListerWatcher, Pager
+from informer._http.channel import AsyncChannel
 from informer._model.object import read_head
 from informer._runtime.cancellation import Cancellation
 from informer._runtime.fronts import inner
@@ -105,6 +108,27 @@ def test_items_taken_before_a_page_broke_are_not_taken_twice(tmp_path, monkeypat
     with contextlib.closing(player := Player(tmp_path)):
         player.list = reply
         assert names_in(lister_of(player.client)) == names
+
+
+def test_other_tasks_get_turns_while_a_large_page_is_read_on_a_loop(tmp_path):
+    text = page(1, [body(f"n{number}", 1, data=b'"%b"' % (b"x" * 6000)) for number in range(1000)])
+    turn, taken_in = [0], Counter()
+
+    async def count_turns():
+        while True:
+            turn[0] += 1
+            await asyncio.sleep(0)
+
+    async def main(lister):
+        counting = asyncio.create_task(count_turns())
+        await lister.read_pages(AsyncChannel(lister.transport), None, lambda item: taken_in.update(turn))
+        counting.cancel()
+
+    with contextlib.closing(player := Player(tmp_path)):
+        player.list = lambda call: [text]
+        asyncio.run(main(lister_of(player.client)))
+
+    assert taken_in.total() == 1000 and max(taken_in.values()) < 200
 
 
 def test_a_list_with_no_version_gives_none_and_its_watch_names_none(tmp_path):
