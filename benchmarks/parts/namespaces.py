@@ -9,7 +9,7 @@ from http.client import HTTPConnection
 
 from benchmarks.lab import Lab
 from benchmarks.progress import say
-from benchmarks.results import KIB, OURS, Table
+from benchmarks.results import KIB, OURS, RELEASED, Table
 from informer.testing import FakeCluster
 
 _TENANTS = "kubernetes.io/metadata.name notin (default, kube-node-lease, kube-public, kube-system)"
@@ -43,7 +43,11 @@ def many(lab: Lab) -> Table:
 
     each = lab.sizes.in_each_namespace
     names = [f"tenant-{number}" for number in range(lab.sizes.namespaces[1])]
-    table = Table(f"Many namespaces, of {each} ConfigMaps each", "From a FakeCluster, over plain HTTP.")
+    note = (
+        "From a FakeCluster, over plain HTTP. With the most namespaces, "
+        f"{RELEASED} can lose the Lease in every catch-up, so it does not stand for election."
+    )
+    table = Table(f"Many namespaces, of {each} ConfigMaps each", note)
     with FakeCluster() as cluster:
         _fill(cluster, names, each)
         for _ in lab.rounds():
@@ -51,17 +55,16 @@ def many(lab: Lab) -> Table:
                 for name in lab.own():
                     with lab.start(name, "configmaps", cluster.kubeconfig) as own:
                         sync = own.sync(count * each, namespace=names[:count])
-                        with own.meter.measuring() as lead:
-                            own.call("lead")
-                    for row, label, figure in (
-                        ("cpu", "CPU of the sync for each, ms", sync.cpu * 1e3),
-                        ("memory", "memory for each, KiB", sync.memory / KIB),
-                        (
-                            "catch-up",
-                            "CPU of a new leader's catch-up and replay for each, ms",
-                            lead.cpu * 1e3,
-                        ),
-                    ):
+                        rows = [
+                            ("cpu", "CPU of the sync for each, ms", sync.cpu * 1e3),
+                            ("memory", "memory for each, KiB", sync.memory / KIB),
+                        ]
+                        if name == OURS or key == "few":
+                            with own.meter.measuring() as lead:
+                                own.call("lead")
+                            label = "CPU of a new leader's catch-up and replay for each, ms"
+                            rows.append(("catch-up", label, lead.cpu * 1e3))
+                    for row, label, figure in rows:
                         table.add(f"{row} {key}", f"{count} namespaces: {label}", figure / count, name)
             with lab.start(OURS, "configmaps", cluster.kubeconfig, module="service") as service:
                 with service.meter.measuring() as by_label:
