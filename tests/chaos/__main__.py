@@ -7,7 +7,7 @@ import time
 
 from informer.testing import ControlPlane
 from tests.chaos.faults import WEIGHTS
-from tests.chaos.run import APISERVER_ARGS, Run
+from tests.chaos.run import ALLOWED_GROWTH, APISERVER_ARGS, Run
 from tests.shards.fleet import FAULTS, Fleet
 
 _SECONDS_PER_FAULT = 4  # when behind this, as after a restart, faults come without a pause
@@ -28,6 +28,7 @@ def strike_for(run, seconds):
             time.sleep(_SECONDS_PER_FAULT)
         if run.random.random() < (0.3 if run.hail else 0.5):  # otherwise the next may strike in mid-recovery
             run.check()
+            print("          checked:", {name: run.samples[-1][name] for name in ALLOWED_GROWTH}, flush=True)
             time.sleep(max(min(count * _SECONDS_PER_FAULT, seconds) - (time.monotonic() - began), 0))
         if time.monotonic() - began >= seconds:
             break
