@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from informer import SyncError, adopt
+from informer import SyncError, adopt, finalizers
 from tests.support.controllers import FINALIZER, Scripted
 from tests.support.kinds import Account, filled, kinds_of, names, own_label, recorded, uninstall
 from tests.support.objects import ManualLeadership, Recorder, config_map, new_namespace
@@ -55,7 +55,9 @@ def test_namespaces_join_with_a_replay_leave_by_filter_and_are_deleted_for_real(
     eventually(lambda: informer.namespaces == sorted([first, later]))
     tenants.select(first, False)
     recorder.wait_for(3)
-    tenants.delete(later)
+    # Held until its object's delete has come: the two watches have no order, and it could overtake that.
+    held = finalizers.add(cluster.client, cluster.client.get("namespaces", later), FINALIZER)
+    cluster.client.delete(held)
 
     assert recorder.wait_for(4) == [
         ("ADDED", "a", "replay"),
@@ -63,9 +65,24 @@ def test_namespaces_join_with_a_replay_leave_by_filter_and_are_deleted_for_real(
         ("DELETED", "a", "filter"),
         ("DELETED", "b", "watch"),
     ]
+    finalizers.remove(cluster.client, cluster.client.get("namespaces", later), FINALIZER)
     eventually(lambda: informer.namespaces == [])
     eventually(lambda: not any("reflector configmaps" in each.name for each in threading.enumerate()))
     assert (informer.status.state, informer.list()) == ("watching", [])
+
+
+def test_a_namespace_whose_deletion_overtakes_its_objects_deletes_them_by_relist(
+    fake_cluster, tenants, factory_for
+):
+    name = tenants.new("a")
+    with FaultProxy(fake_cluster) as proxy, factory_for(proxy) as factory:
+        proxy.fail_next(500, times=1000, match=lambda request: request.is_watch and name in request.path)
+        recorder = recorded(informer := tenants.informer(factory))
+
+        tenants.delete(name)
+
+        eventually(lambda: informer.namespaces == [])
+        assert recorder.wait_for(2) == [("ADDED", "a", "replay"), ("DELETED", "a", "relist")]
 
 
 def test_what_happens_to_namespaces_during_an_outage_is_told_apart_afterwards(
