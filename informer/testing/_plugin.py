@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
@@ -57,10 +57,14 @@ def start_or_skip(cluster: ControlPlane) -> ControlPlane:
     try:
         return cluster.start()
     except Unavailable as error:
-        # In CI a skip would pass for success, and nobody would notice that these tests never run.
-        if os.environ.get("CI", "").lower() in ("true", "1"):
-            raise
-        pytest.skip(str(error))
+        skip_or_fail(error)
+
+
+def skip_or_fail(error: Exception) -> NoReturn:
+    """In CI a skip would pass for success, and nobody would notice that these tests never run."""
+    if os.environ.get("CI", "").lower() in ("true", "1"):
+        raise error
+    pytest.skip(str(error))
 
 
 @contextmanager

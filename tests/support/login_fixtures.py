@@ -7,6 +7,7 @@ import pytest
 import trustme
 
 from informer.testing._control_plane import programs
+from informer.testing._plugin import skip_or_fail
 from tests.support.scripted import FakePlugin, Server, document, replace, transport_for
 
 
@@ -51,7 +52,7 @@ def kubectl_reaches():
     try:
         kubectl = programs.find("kubectl")
     except programs.Unavailable as error:
-        pytest.skip(str(error))
+        skip_or_fail(error)
 
     def reaches(path):
         command = [kubectl, "--kubeconfig", path, "get", "--raw", "/x"]
