@@ -6,7 +6,7 @@ Names are imported on first use, so that the pytest plugin costs nothing where n
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from informer import finalizers as finalizers

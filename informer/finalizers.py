@@ -95,7 +95,7 @@ async def _edit_async(client: Client | ApiClient, obj: Object, decide: _patch.De
     try:
         return await _patch.edit_finalizers_async(own, obj, decide)
     finally:
-        inner(own).transport.close_idle()
+        own.close()
 
 
 def find_stuck(

@@ -12,6 +12,7 @@ import uuid
 import platformdirs
 import pytest
 
+from informer._http import connections
 from informer._runtime import clock as library_clock
 from informer.testing._plugin import start_or_skip
 from tests.support.clock import ManualClock
@@ -60,6 +61,19 @@ def _nothing_ambient():
             module.KUBE_CONFIG_DEFAULT_LOCATION = "~/.kube/config"
 
 
+def _close_idle_connections():
+    """Those of a client that nobody has closed would keep their thread for a few seconds more."""
+
+    async def close(thread):
+        for user in list(thread._life().users):
+            if isinstance(user, connections.Connections):
+                user.close_idle()
+
+    for thread in (connections.IO_THREAD, connections.REFLECTOR_THREAD):
+        if thread._current is not None:
+            thread.submit(close(thread)).block()
+
+
 @pytest.fixture(autouse=True)
 def _no_thread_left():
     before = set(threading.enumerate())
@@ -68,6 +82,7 @@ def _no_thread_left():
     while left := [t for t in set(threading.enumerate()) - before if t.name.startswith("informer")]:
         if time.monotonic() > deadline:
             pytest.fail(f"threads outlived the test: {sorted(t.name for t in left)}", pytrace=False)
+        _close_idle_connections()
         time.sleep(0.005)
 
 

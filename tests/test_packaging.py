@@ -53,10 +53,8 @@ def imported(files):
 
 def test_the_library_imports_only_what_it_declares():
     testing, metrics = sources("informer/testing"), [ROOT / "informer/_manager/metrics.py"]
-    socks = [ROOT / "informer/_http/async_dial.py"]
 
-    assert imported(set(sources("informer")) - {*testing, *metrics, *socks}) - declared() == set()
-    assert imported(socks) - declared("socks") == set()
+    assert imported(set(sources("informer")) - {*testing, *metrics}) - declared() == set()
     assert imported(metrics) - declared("metrics") == set()
     assert imported(testing) - declared("testing") == set()
 

@@ -37,7 +37,8 @@ class Websites(Controller):
         self.set_entry(site, site.at("spec.host"))
         if site.at("status.observedGeneration") != site.generation:
             self.record(site, "Published", f"The page is in {page.name}")
-        conditions = set_condition(site.at("status.conditions"), "Ready", True, "Published")
+        ours = [each for each in site.at("status.conditions", []) if each["type"] == "Ready"]
+        conditions = set_condition(ours, "Ready", True, "Published")
         self.set_status(
             site, {"page": page.name, "observedGeneration": site.generation, "conditions": conditions}
         )

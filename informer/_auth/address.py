@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -29,3 +30,16 @@ def host_and_port(url: str) -> tuple[str, int]:
     """As a socket takes them: the host in ASCII and lower case, an IPv6 address without its brackets."""
     parts = parse_url(url)
     return (parts.host or "").strip("[]"), parts.port or _DEFAULT_PORTS.get(parts.scheme or "", _SOCKS_PORT)
+
+
+def is_loopback(url: str) -> bool:
+    host = host_and_port(url)[0]
+    address = ip_address(host)
+    return host == "localhost" or (address is not None and address.is_loopback)
+
+
+def ip_address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    with suppress(ValueError):
+        address = ipaddress.ip_address(text.partition("%")[0])
+        return getattr(address, "ipv4_mapped", None) or address
+    return None

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from informer._runtime.deadline import Deadline
+from informer._runtime.threads import OwnThread
 from informer._runtime.waiting import Notifier, Wait
 
 T = TypeVar("T")
@@ -23,9 +23,9 @@ class Background(Generic[T]):
         self.done = False
         self._changes = Notifier()
         self._pid = os.getpid()
-        self._thread = threading.Thread(target=self._run, args=(work,), name=f"informer {name}", daemon=True)
+        self._thread: OwnThread | None = None
         try:
-            self._thread.start()
+            self._thread = OwnThread(name, lambda: self._run(work))
         except RuntimeError:  # at a limit of threads, or while the interpreter exits
             self._run(work)
 
@@ -43,7 +43,7 @@ class Background(Generic[T]):
 
     def join(self) -> None:
         """Give a thread that is ending a moment to go."""
-        if self._thread.is_alive():
+        if self._thread is not None:
             self._thread.join(0.5)
 
     def result(self) -> T:

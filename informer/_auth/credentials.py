@@ -13,6 +13,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from informer._auth.pem import PemFile, TlsFiles
 from informer._model.errors import ConfigError
 from informer._runtime import clock, fork
 from informer._runtime.deadline import Deadline
@@ -45,16 +46,15 @@ def monotonic_expiry(timestamp: float) -> float:
 
 def read_token(path: str) -> str:
     try:
-        with open(path, "rb") as file:
-            data = file.read()
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        if token := data.decode(encoding).strip():
+        with open(path, encoding="utf-8-sig") as file:
+            token = file.read().strip()
+        if token:
             return token
         problem = "it is empty"
     except OSError as error:
         problem = str(error.strerror)
     except ValueError:
-        problem = "it is not text"
+        problem = "it is not UTF-8 text"
     raise ConfigError(f"The token file {path} cannot be used: {problem}. Restore it, or log in again.")
 
 
@@ -78,19 +78,17 @@ class Credentials:
     """What a request presents and trusts. It holds until `expires`, or until one of `files` changes."""
 
     authorization: str | None = None
-    ca_file: str | None = None
-    cert_file: str | None = None
-    key_file: str | None = None
+    ca_file: PemFile | None = None
+    cert_file: PemFile | None = None
+    key_file: PemFile | None = None
     expires: float = math.inf
     files: dict[str, Stamp] = field(default_factory=dict)
-    owner: object = None  # A temporary file among the above lasts as long as this does.
-    has_fallback: bool = False  # A plugin is next, should the server ignore these.
 
     def __post_init__(self) -> None:
-        paths = (self.ca_file, self.cert_file, self.key_file)
-        stamps = {path: stamp(path) for path in paths if path}
+        tls_files = TlsFiles(self.ca_file, self.cert_file, self.key_file)
+        stamps = {path: stamp(path) for path in tls_files if path and isinstance(path, str)}
         self.files.update(stamps)
-        self.tls = (paths, stamps)
+        self.tls = (tls_files, stamps)
 
     def hold(self) -> bool:
         return clock.now() < self.expires and all(stamp(p) == s for p, s in self.files.items())

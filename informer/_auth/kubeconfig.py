@@ -11,8 +11,9 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+from urllib.parse import quote
 
 from informer._model.errors import ConfigError
 
@@ -25,7 +26,15 @@ _TYPES: dict[str, type] = {
     **dict.fromkeys(("exec", "auth-provider", "as-user-extra"), dict),
     "as-groups": list,
 }
-_TLS_SETTINGS = {"certificate-authority", "certificate-authority-data", "insecure-skip-tls-verify"}
+_IMPERSONATION_KEYS = ("as", "as-uid", "as-groups", "as-user-extra")
+# The pairs of fields that kubectl refuses together.
+_RIVALS = (
+    *((key, f"{key}-data") for key in ("certificate-authority", "client-certificate", "client-key")),
+    ("token", "username"),
+    ("token", "password"),
+    ("tokenFile", "username"),
+    ("exec", "auth-provider"),
+)
 _WANTED = {str: "text, in quotes", bool: "true or false, unquoted", dict: "a mapping", list: "a list"}
 # Booleans to Go's YAML, and text to PyYAML.
 _SHORT_BOOLEANS = {"y": True, "Y": True, "n": False, "N": False}
@@ -56,8 +65,29 @@ class Entry:
                 value = _SHORT_BOOLEANS.get(value, value)
             if not isinstance(value, kind):
                 raise ConfigError(f"The {self} has an unusable {key}: make it {_WANTED[kind]}.")
+            if key == "server" and "://" not in str(value):  # To kubectl, `localhost:8001` is plain HTTP.
+                value = f"http://{value}"
             result[key] = self.resolve(str(value)) if key in _PATH_KEYS else value
         return result
+
+    def check_unambiguous(self) -> None:
+        settings = self.settings()
+        for one, other in _RIVALS:
+            if one in settings and other in settings:
+                raise ConfigError(f"The {self} has both {one} and {other}. Remove one of them.")
+
+    def impersonation(self) -> list[tuple[str, str]]:
+        """The headers for a user's `as` fields."""
+        settings = replace(self, value={key: self.value.get(key) for key in _IMPERSONATION_KEYS}).settings()
+        if "as" not in settings and (given := [key for key in settings if settings[key]]):
+            raise ConfigError(f"The {self} has {given[0]} but no `as`. Name the user to impersonate.")
+        names = {"as": "Impersonate-User", "as-uid": "Impersonate-Uid"}
+        headers = [(header, settings[key]) for key, header in names.items() if key in settings]
+        headers += [("Impersonate-Group", str(group)) for group in settings.get("as-groups", ())]
+        for key, values in settings.get("as-user-extra", {}).items():
+            for value in values if isinstance(values, list) else [values]:
+                headers.append((f"Impersonate-Extra-{quote(str(key), safe='')}", str(value)))
+        return headers
 
     def resolve(self, path: str) -> str:
         return os.path.abspath(os.path.join(os.path.dirname(self.path or ""), os.path.expanduser(path)))
@@ -77,7 +107,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Context:
-    namespace: str
+    name: str
+    namespace: str  # empty if the context names none
     cluster: Entry
     user: Entry
 
@@ -116,10 +147,7 @@ class Kubeconfig:
         # kubectl sends no credentials without TLS, so there it does not mind if the user is missing.
         if user_name in self.entries["user"] or (user_name and server.lower().startswith("https:")):
             user = self._entry("user", user_name)
-        # To kubectl, `localhost:8001` is plain HTTP. Beside a CA or credentials it is surely a slip.
-        if "://" not in server and not user.settings() and not _TLS_SETTINGS & cluster.settings().keys():
-            cluster = Entry("cluster", cluster.name, None, cluster.value | {"server": f"http://{server}"})
-        return Context(settings.get("namespace", "default"), cluster, user)
+        return Context(name, settings.get("namespace", ""), cluster, user)
 
     def namespace_only(self, name: str | None) -> str | None:
         """The namespace of a context that names no cluster and no user, "" if it has none. Else None."""
@@ -127,6 +155,9 @@ class Kubeconfig:
         if context is None or {"cluster", "user"} & context.settings().keys():
             return None
         return str(context.settings().get("namespace", ""))
+
+    def chooses_no_context(self) -> bool:
+        return not self.current and "" not in self.entries["context"]
 
     def _entry(self, kind: str, name: str) -> Entry:
         if name not in self.entries[kind]:
@@ -151,51 +182,69 @@ def existing(paths: Sequence[str]) -> list[str]:
     return [path for path in absolute if os.path.exists(path)]
 
 
-def parse_document(text: str) -> Any:
+def parse_document(data: bytes) -> Any:
     import yaml
 
     with suppress(ValueError):
-        return json.loads(text)  # Not all JSON is YAML to PyYAML: it refuses tabs.
-    return next(yaml.load_all(text, _yaml_loader()), None)
+        return json.loads(data)  # Not all JSON is YAML to PyYAML: without libyaml it refuses tabs.
+    return next(yaml.load_all(data, _yaml_loader()), None)
 
 
 @functools.cache
 def _yaml_loader() -> Any:
-    """To Go's YAML, `=` and `12:30` are text. PyYAML would refuse the first, and read the second as 750."""
+    """Reads as text what Go's YAML does: dates, `=`, `12:30`, and values with a tag that it does not know."""
     import yaml
+
+    def untagged(loader: Any, node: Any) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return loader.construct_mapping(node, deep=True)
+        return (
+            loader.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else node.value
+        )
 
     def number_or_text(loader: Any, node: Any) -> Any:
         return node.value if ":" in node.value else yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
 
     loader: Any = type("KubeconfigLoader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
-    loader.add_constructor("tag:yaml.org,2002:value", yaml.SafeLoader.construct_yaml_str)
+    loader.add_constructor(None, untagged)
+    loader.add_constructor("tag:yaml.org,2002:timestamp", untagged)
     loader.add_constructor("tag:yaml.org,2002:int", number_or_text)
     loader.add_constructor("tag:yaml.org,2002:float", number_or_text)
+    loader.add_constructor(
+        "tag:yaml.org,2002:binary", lambda loader, node: loader.construct_yaml_binary(node).decode()
+    )
     return loader
 
 
 def read_document(path: str) -> dict[str, Any]:
     import yaml
 
-    # No error is chained or quoted: YAML's and the codecs' errors hold the text, and so the tokens.
+    # No error is chained or quoted: YAML's errors hold the text, and so the tokens.
     try:
         with open(path, "rb") as file:
             data = file.read()
-        text = data.decode(json.detect_encoding(data))
-        document = parse_document(text)
-        if document is None or isinstance(document, dict):
-            return document or {}
-        problem = "it is not a mapping of clusters, users and contexts"
+        document = parse_document(data)
+        if document is None:
+            return {}
+        if not isinstance(document, dict):
+            problem = "it is not a mapping of clusters, users and contexts"
+        elif document.get("kind") not in (None, "", "Config"):
+            problem = "its kind is not Config"
+        elif document.get("apiVersion") not in (None, "", "v1"):
+            problem = "its apiVersion is not v1"
+        else:
+            return document
     except OSError as error:
         problem = str(error.strerror)
-    except UnicodeError:
-        problem = "it is neither UTF-8 nor UTF-16 text"
+    except yaml.reader.ReaderError as error:
+        problem = f"it has a character that YAML forbids near byte {error.position}, so save it as UTF-8 text"
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         problem = "it is not valid YAML or JSON"
         if mark := getattr(error, "problem_mark", None):
             problem += f" at line {mark.line + 1}, column {mark.column + 1}"
-            character = "".join(text.split("\n")[mark.line : mark.line + 1])[mark.column : mark.column + 1]
-            problem += {"\t": " (a tab)", "`": " (a Markdown fence)"}.get(character, "")
+            line = b"".join(data.splitlines()[mark.line : mark.line + 1])
+            hints = {b"\t": " (a tab)", b"`": " (a Markdown fence)"}
+            problem += hints.get(line[mark.column : mark.column + 1], "")
     raise ConfigError(f"The kubeconfig {path} cannot be read: {problem}. Correct it, or name another file.")
 
 

@@ -3,98 +3,217 @@
 from __future__ import annotations
 
 import copy
-import filecmp
 import os
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
-from urllib.parse import quote
 
+from informer._auth import confinement, package_loaders
 from informer._auth.address import plain_url
 from informer._auth.credentials import Keeper, read_token
-from informer._auth.kubeconfig import Context, Entry, Kubeconfig, default_paths, existing
+from informer._auth.kubeconfig import Context, Kubeconfig, default_paths, existing
 from informer._auth.official_client import official_client, plain_client
-from informer._auth.package_loaders import TLS_FILES, context_behind, token_file_behind
-from informer._auth.proxy import set_proxy
+from informer._auth.pem import TlsFiles
+from informer._auth.proxy import credentials_in_clear, is_private, set_proxy
 from informer._auth.sources import (
     ConfigurationSource,
     KubeconfigSource,
     ServiceAccountSource,
-    has_login_before_plugin,
-    load_settings,
+    check_verification,
+    tls_files,
 )
 from informer._model.errors import ConfigError
+from informer._runtime import fork
 from informer._runtime.log import log
 
 _HOME_KUBECONFIG = "~/.kube/config"
+_api_client_lock = fork.lock()  # guards the making of each Login's ApiClient
 
 
 @dataclass(repr=False, eq=False)
 class Login:
-    api_client: Any
     namespace: str
     configuration: Any  # A private copy: the address, proxy and TLS options, which never change.
     keeper: Keeper
     impersonation: Sequence[tuple[str, str]] = ()
     compression: bool = True
+    is_default: bool = False  # the program did not name the cluster
+    # The program's own ApiClient, or ours once the program has asked for it.
+    known_api_client: Any = None
+    first_tls_files: TlsFiles = field(default_factory=TlsFiles)  # what our ApiClient begins with
+
+    def __post_init__(self) -> None:
+        self._is_private = is_private(self.configuration)
+
+    @property
+    def api_client(self) -> Any:
+        """It is made at first use, because the kubernetes package needs inline keys to be on disk."""
+        with _api_client_lock:
+            if self.known_api_client is None:
+                api_client = official_client(self.configuration, self.keeper, self.first_tls_files)
+                api_client.default_headers.update(self.impersonation)
+                # So that a Client made from it, or from a copy of its Configuration, finds this Login.
+                api_client.configuration.refresh_api_key_hook.login = self
+                self.known_api_client = api_client
+            return self.known_api_client
+
+    def extra_headers(self) -> dict[str, str]:
+        """The headers and the cookie that are set on the ApiClient, named in lower case. It never waits."""
+        if (api_client := self.known_api_client) is None:
+            return {}
+        headers = {name.lower(): str(value) for name, value in api_client.default_headers.copy().items()}
+        if headers.get("user-agent", "").startswith("OpenAPI-Generator"):  # the package's, not the program's
+            del headers["user-agent"]
+        if api_client.cookie:
+            headers["cookie"] = api_client.cookie
+        if "authorization" in headers and not self._is_private:
+            raise credentials_in_clear(self.server)
+        return headers
+
+    @property
+    def server(self) -> str:
+        return plain_url(self.configuration.host)
+
+    def is_refused(self) -> bool:
+        return self.is_default and confinement.is_off_limits(self.configuration.host)
+
+    def check_allowed(self) -> None:
+        """Call before each request. It raises if a test is running, and this login leads out of it."""
+        if self.is_refused():
+            raise confinement.refusal(self.server)
+
+
+_defaults_lock = fork.lock()  # guards _defaults
+_defaults: weakref.WeakSet[Login] = weakref.WeakSet()
+# The ApiClients that a program has pointed at a cluster, as far as that is known. Tests may use them.
+chosen_api_clients: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def default_logins() -> list[Login]:
+    with _defaults_lock:
+        return list(_defaults)
+
+
+def _as_default(login: Login) -> Login:
+    login.is_default = True
+    with _defaults_lock:
+        _defaults.add(login)
+    return login
+
+
+def default_servers() -> set[str]:
+    """The server of each cluster in the default kubeconfig."""
+    servers = set()
+    with suppress(ConfigError):
+        for cluster in Kubeconfig(_paths(None)).entries["cluster"].values():
+            servers.add(str(cluster.value.get("server", "")).rstrip("/"))
+    return servers
 
 
 def default_login() -> Login:
-    from kubernetes.client import Configuration
+    return _as_default(_find_login())
 
-    # Merely asking the package for its default can create one, with this placeholder for an address.
-    loaded = Configuration.get_default_copy()
-    if loaded.host and loaded.host != "http://localhost":
-        return api_client_login(plain_client(loaded))
-    if default_paths() is not None:
-        return kubeconfig_login(None, None)
-    at_home = existing([_HOME_KUBECONFIG])
-    # A Pod with no service account token may well bring a kubeconfig instead.
-    if _has_service_account() or (_in_pod() and not at_home):
-        login = _in_cluster_login()
-        with suppress(ConfigError):
-            if Kubeconfig(at_home).namespace_only(None) not in (None, "", login.namespace):
-                log.warning(
-                    f"Unlike kubectl, this client ignores the namespace in {_HOME_KUBECONFIG}. "
-                    "Name that file in KUBECONFIG to use it",
-                    namespace=login.namespace,
-                )
+
+def _find_login() -> Login:
+    if loaded := package_loaders.loaded_default("kubernetes"):
+        login = _login_of(plain_client(loaded))
+        login.api_client.default_headers.update(login.impersonation)
         return login
-    if at_home:
-        return kubeconfig_login(None, None)
+    if loaded_async := package_loaders.async_default():
+        return _login_like(*loaded_async)
+    if default_paths() is not None or existing([_HOME_KUBECONFIG]):
+        return _read_kubeconfig(None, None)
+    if _in_pod():
+        return _in_cluster_login()
     raise ConfigError(
         f"No cluster is configured: KUBECONFIG is not set, this is not a Pod, and {_HOME_KUBECONFIG} does "
         "not exist. Set KUBECONFIG, or use Client.from_kubeconfig(path)."
     )
 
 
+def _login_like(package: str, loaded: Any) -> Login:
+    """The login of an async package. Its Configuration needs an event loop, so we go back to its origin."""
+    from kubernetes.config.incluster_config import SERVICE_CERT_FILENAME
+
+    if _has_service_account() and loaded.ssl_ca_cert == SERVICE_CERT_FILENAME:
+        login = _in_cluster_login()
+        if login.server == plain_url(loaded.host):
+            return login
+    contexts, current = _default_contexts_like(loaded)
+    if contexts and (contexts[0].name == current or all(each.user == contexts[0].user for each in contexts)):
+        package_loaders.check_same_impersonation(contexts[0], contexts)
+        return _context_login(contexts[0])
+    raise ConfigError(
+        f"{package} has been configured for {plain_url(loaded.host)}, but no one context of the default "
+        "kubeconfig is known to have that server and those credentials. Say which cluster to use, with "
+        "Client.from_kubeconfig(path, context)."
+    )
+
+
 def kubeconfig_login(path: str | os.PathLike[str] | None, context: str | None) -> Login:
     """With no path: KUBECONFIG, else ~/.kube/config. A path may list several files, as KUBECONFIG does."""
+    login = _read_kubeconfig(path, context)
+    return _as_default(login) if path is None else login
+
+
+def _read_kubeconfig(path: str | os.PathLike[str] | None, context: str | None) -> Login:
     kubeconfig = Kubeconfig(_paths(path))
-    if _has_service_account() and (namespace := kubeconfig.namespace_only(context)) is not None:
-        return _in_cluster_login(namespace)
-    chosen = kubeconfig.context(context)
-    cluster = chosen.cluster.settings()
-    configuration = load_settings(chosen.cluster, chosen.user)
+    if _has_service_account():
+        if (namespace := kubeconfig.namespace_only(context)) is not None:
+            return _in_cluster_login(namespace)
+        # A file that the program names is meant for some cluster, which the Pod's must not stand in for.
+        if path is None and not context and kubeconfig.chooses_no_context():
+            return _in_cluster_login()
+    return _context_login(kubeconfig.context(context))
+
+
+def _context_login(context: Context) -> Login:
+    from kubernetes.client import Configuration
+
+    cluster, configuration = context.cluster.settings(), Configuration()
+    configuration.host = plain_url(cluster["server"])
+    configuration.verify_ssl = not cluster.get("insecure-skip-tls-verify")
+    configuration.tls_server_name = cluster.get("tls-server-name")
     set_proxy(configuration, cluster.get("proxy-url"))
+    login = Login(
+        context.namespace or (_pods_namespace() if _has_service_account() else "default"),
+        configuration,
+        Keeper(KubeconfigSource(context, configuration)),
+        context.user.impersonation(),
+        compression=not cluster.get("disable-compression"),
+        first_tls_files=tls_files(context.cluster, context.user),
+    )
     if not configuration.verify_ssl:
-        _warn_of_no_verification(configuration)
-    keeper = for_api_client = Keeper(KubeconfigSource(chosen))
-    if has_login_before_plugin(chosen.user, configuration):
-        # We never see the replies to the official API classes, so they could not fall back to the plugin.
-        for_api_client = Keeper(KubeconfigSource(chosen, plugin_first=True))
-    login = _own_login(configuration, chosen.namespace, keeper, for_api_client)
-    login.compression = not cluster.get("disable-compression")
-    login.impersonation = _impersonation(chosen.user)
-    login.api_client.default_headers.update(login.impersonation)
+        log.warning("The kubeconfig turns TLS verification off", server=login.server)
     return login
 
 
 def api_client_login(api_client: Any) -> Login:
-    """Use the caller's ApiClient without changing it.
+    """Use the caller's ApiClient without changing it."""
+    login = _login_of(api_client)
+    if login.is_default or (api_client not in chosen_api_clients and _has_default_login(api_client)):
+        return _as_default(login)
+    chosen_api_clients.add(api_client)
+    return login
 
-    The package's loaders leave a hook on the Configuration, through which we learn where the
+
+def _has_default_login(api_client: Any) -> bool:
+    """Whether it is the ApiClient of a default Client, or has the credentials of the package's default."""
+    from kubernetes.client import Configuration
+
+    if any(login.known_api_client is api_client for login in default_logins()):
+        return True
+    theirs, loaded = (
+        (each.host, each.refresh_api_key_hook, each.cert_file)
+        for each in (api_client.configuration, Configuration.get_default_copy())
+    )
+    return theirs == loaded and any(loaded[1:])
+
+
+def _login_of(api_client: Any) -> Login:
+    """The package's loaders leave a hook on the Configuration, through which we learn where the
     credentials came from. We then follow that origin ourselves, which the hook does only in part.
     """
     from kubernetes.client import ApiClient
@@ -107,37 +226,67 @@ def api_client_login(api_client: Any) -> Login:
     configuration, hook = copy.copy(theirs), theirs.refresh_api_key_hook
     plain_url(configuration.host or "")
     if isinstance(ours := getattr(hook, "login", None), Login):
-        return Login(
-            api_client, ours.namespace, configuration, ours.keeper, ours.impersonation, ours.compression
-        )
+        return replace(ours, known_api_client=api_client, configuration=configuration)
 
-    if token_file := token_file_behind(theirs):
-        source = ServiceAccountSource(token_file, configuration)
-        return Login(api_client, _namespace_beside(token_file), configuration, Keeper(source))
+    if any(theirs.api_key.values()) and not is_private(configuration):
+        raise credentials_in_clear(configuration.host)
 
-    context, fixed = context_behind(theirs)
-    if hook is None and theirs.cert_file and not theirs.api_key:
-        context, fixed = _context_with_certificate(theirs)
+    if token_file := package_loaders.token_file_behind(theirs):
+        keeper = Keeper(ServiceAccountSource(token_file, configuration))
+        return Login(_pods_namespace(token_file), configuration, keeper, known_api_client=api_client)
+
+    context, fixed = package_loaders.context_behind(theirs)
+    if hook is None and not theirs.api_key:
+        context, fixed = _context_with_no_token(theirs)
     if context is not None:
-        if (
-            context.cluster.value.get("insecure-skip-tls-verify")
-            and not theirs.verify_ssl
-            and theirs.ssl_ca_cert
-        ):
-            _warn_of_no_verification(theirs)
-        if not configuration.proxy and (proxy_url := context.cluster.value.get("proxy-url")):
-            set_proxy(configuration, proxy_url)
-        try:
-            load_settings(context.cluster, context.user)
-            keeper = Keeper(KubeconfigSource(context, fixed))
-        except ConfigError:
-            # The package accepts some files that kubectl does not. What works for it must work here.
-            keeper = Keeper(ConfigurationSource(theirs))
-        return Login(api_client, context.namespace, configuration, keeper)
+        return _loaded_context_login(api_client, configuration, context, fixed)
 
     in_cluster = theirs.ssl_ca_cert == incluster_config.SERVICE_CERT_FILENAME
-    namespace = _namespace_beside(theirs.ssl_ca_cert) if in_cluster else "default"
-    return Login(api_client, namespace, configuration, Keeper(ConfigurationSource(theirs)))
+    namespace = _pods_namespace() if in_cluster else "default"
+    return Login(namespace, configuration, Keeper(ConfigurationSource(theirs)), known_api_client=api_client)
+
+
+def _loaded_context_login(
+    api_client: Any, configuration: Any, context: Context, fixed: dict[str, Any]
+) -> Login:
+    cluster = context.cluster.value
+    if not configuration.proxy and cluster.get("proxy-url"):
+        set_proxy(configuration, cluster["proxy-url"])
+    if configuration.ssl_ca_cert and not configuration.verify_ssl:
+        check_verification(context.cluster)
+    try:
+        keeper = Keeper(KubeconfigSource(context, configuration, fixed))
+    except ConfigError:
+        # The package accepts some files that kubectl does not. What works for it must work here.
+        keeper = Keeper(ConfigurationSource(api_client.configuration))
+    compression = cluster.get("disable-compression") is not True
+    login = Login(
+        context.namespace or "default", configuration, keeper, (), compression, known_api_client=api_client
+    )
+    # The package ignores the `as` fields, and would act with the user's own, wider rights.
+    if "impersonate-user" not in login.extra_headers():
+        login.impersonation = context.user.impersonation()
+    return login
+
+
+def _context_with_no_token(configuration: Any) -> tuple[Context | None, dict[str, Any]]:
+    """The context that a Configuration with no hook came from, and the TLS files that differ from its own."""
+    contexts, _ = _default_contexts_like(configuration)
+    # A certificate that a plugin may have given could as well be the program's own.
+    certain = [each for each in contexts if not each.user.value.get("exec")]
+    chosen = certain[0] if certain else None
+    package_loaders.check_same_impersonation(chosen, certain or contexts)
+    if chosen is None or not (configuration.cert_file or chosen.user.impersonation()):
+        return None, {}
+    return chosen, package_loaders.files_set_by_hand(configuration, chosen)
+
+
+def _default_contexts_like(configuration: Any) -> tuple[list[Context], str]:
+    """The contexts that it may have been loaded from, and the name of the current context."""
+    with suppress(ConfigError):
+        kubeconfig = Kubeconfig(_paths(None))
+        return package_loaders.contexts_like(configuration, kubeconfig), kubeconfig.current
+    return [], ""
 
 
 def _paths(path: str | os.PathLike[str] | None) -> list[str]:
@@ -155,16 +304,6 @@ def _paths(path: str | os.PathLike[str] | None) -> list[str]:
     if "\n" in named or len(named) > 1000:
         raise ConfigError("The kubeconfig was given as text. Write it to a file, and give the path.")
     raise ConfigError(f"The kubeconfig {named} does not exist. Correct the path.")
-
-
-def _warn_of_no_verification(configuration: Any) -> None:
-    message = "The kubeconfig turns TLS verification off"
-    if configuration.ssl_ca_cert:
-        message += (
-            ": insecure-skip-tls-verify applies, and the certificate-authority beside it is ignored. "
-            "kubectl refuses the two together, so remove one"
-        )
-    log.warning(message, server=plain_url(configuration.host))
 
 
 def _in_pod() -> bool:
@@ -192,53 +331,14 @@ def _in_cluster_login(namespace: str = "") -> Login:
     set_proxy(configuration, None)
     token_file = incluster_config.SERVICE_TOKEN_FILENAME
     keeper = Keeper(ServiceAccountSource(token_file, configuration))
-    return _own_login(configuration, namespace or _namespace_beside(token_file), keeper, keeper)
+    files = TlsFiles(configuration.ssl_ca_cert)
+    return Login(namespace or _pods_namespace(), configuration, keeper, first_tls_files=files)
 
 
-def _own_login(configuration: Any, namespace: str, keeper: Keeper, for_api_client: Keeper) -> Login:
-    login = Login(official_client(configuration, for_api_client), namespace, configuration, keeper)
-    # So that a Client made from this ApiClient, or from a copy of its Configuration, finds this Login.
-    login.api_client.configuration.refresh_api_key_hook.login = login
-    return login
+def _pods_namespace(token_file: str = "") -> str:
+    from kubernetes.config.incluster_config import SERVICE_TOKEN_FILENAME
 
-
-def _impersonation(user: Entry) -> list[tuple[str, str]]:
-    """The kubernetes package ignores these fields, and would act with the user's own, wider rights."""
-    settings = user.settings()
-    names = {"as": "Impersonate-User", "as-uid": "Impersonate-Uid"}
-    headers = [(header, settings[key]) for key, header in names.items() if key in settings]
-    headers += [("Impersonate-Group", str(group)) for group in settings.get("as-groups", ())]
-    for key, values in settings.get("as-user-extra", {}).items():
-        for value in values if isinstance(values, list) else [values]:
-            headers.append((f"Impersonate-Extra-{quote(str(key), safe='')}", str(value)))
-    return headers
-
-
-def _namespace_beside(service_account_file: str) -> str:
+    folder = os.path.dirname(token_file or SERVICE_TOKEN_FILENAME)
     with suppress(ConfigError):
-        return read_token(os.path.join(os.path.dirname(service_account_file), "namespace"))
+        return os.environ.get("POD_NAMESPACE") or read_token(os.path.join(folder, "namespace"))
     return "default"
-
-
-def _context_with_certificate(configuration: Any) -> tuple[Context | None, dict[str, Any]]:
-    """The package leaves no hook for a client certificate, so look for a context with this very one."""
-    with suppress(ConfigError):
-        kubeconfig = Kubeconfig(_paths(None))
-        for name in dict.fromkeys([kubeconfig.current, *kubeconfig.entries["context"]]):
-            with suppress(ConfigError):
-                context = kubeconfig.context(name)
-                if plain_url(context.cluster.settings()["server"]) != plain_url(configuration.host):
-                    continue
-                if not all(str(key).startswith("client-") for key in context.user.settings()):
-                    continue
-                loaded = load_settings(context.cluster, context.user)
-                other = [n for n in TLS_FILES if not _same(getattr(configuration, n), getattr(loaded, n))]
-                if "cert_file" not in other:
-                    return context, {name: getattr(configuration, name) for name in other}
-    return None, {}
-
-
-def _same(path: str | None, other: str | None) -> bool:
-    with suppress(OSError):
-        return path == other or bool(path and other and filecmp.cmp(path, other, shallow=False))
-    return False

@@ -6,6 +6,7 @@ import copy
 from typing import Any
 
 from informer._auth.credentials import LOGIN_SECONDS, Credentials, Keeper
+from informer._auth.pem import InlineFile, TlsFiles
 from informer._auth.proxy import Proxy, proxy_of
 from informer._auth.tls import tls_context
 from informer._runtime.deadline import Deadline
@@ -22,8 +23,10 @@ def plain_client(configuration: Any) -> Any:
     return api_client
 
 
-def official_client(configuration: Any, keeper: Keeper) -> Any:
+def official_client(configuration: Any, keeper: Keeper, files: TlsFiles) -> Any:
     """It shares the Keeper's credentials as they rotate, and trusts what our own connections trust."""
+    configuration = copy.copy(configuration)
+    _set_paths(configuration, files)
     api_client = plain_client(configuration)
     in_use: Credentials | None = None
 
@@ -32,14 +35,22 @@ def official_client(configuration: Any, keeper: Keeper) -> Any:
         credentials = keeper.current(Deadline(LOGIN_SECONDS))
         # The key's name differs between versions of the package, and 37 fails on an empty value.
         target.api_key = dict.fromkeys(("authorization", "BearerToken"), credentials.authorization or " ")
-        if target is api_client.configuration and (in_use is None or in_use.tls != credentials.tls):
-            target.ssl_ca_cert, target.cert_file, target.key_file = credentials.tls[0]
+        if target is not api_client.configuration:
+            return
+        _set_paths(target, credentials.tls[0])
+        if in_use is None or in_use.tls != credentials.tls:
             api_client.rest_client = _rest_client(target)
             in_use = credentials
 
     api_client.configuration.api_key = {"authorization": "", "BearerToken": ""}
     api_client.configuration.refresh_api_key_hook = refresh
     return api_client
+
+
+def _set_paths(configuration: Any, files: TlsFiles) -> None:
+    """The package reads these itself for exec and port-forward, so inline data has to be on disk."""
+    for name, file in files._asdict().items():
+        setattr(configuration, name, file.lasting_path() if isinstance(file, InlineFile) else file)
 
 
 def _rest_client(configuration: Any) -> Any:

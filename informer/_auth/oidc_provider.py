@@ -14,8 +14,9 @@ from requests.adapters import HTTPAdapter
 
 from informer._auth.address import plain_url
 from informer._auth.kubeconfig import Entry
+from informer._auth.pem import PemFile, inline_file
 from informer._auth.proxy import Proxy, proxy_from_variables
-from informer._auth.tls import inline_file, tls_context
+from informer._auth.tls import tls_context
 from informer._model.errors import ConfigError
 
 _MAX_REPLY_BYTES = 1024 * 1024
@@ -105,7 +106,7 @@ class OidcProvider:
             return response.status_code, {}
         raise ConfigError(f"Renewing the OIDC token of the {self._user}: no answer from {server}: {cause}.")
 
-    def _ca_file(self) -> str | None:
+    def _ca_file(self) -> PemFile | None:
         if data := self._config.get("idp-certificate-authority-data"):
             with suppress(ValueError):
                 return inline_file(base64.b64decode(str(data)))

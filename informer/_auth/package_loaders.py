@@ -3,6 +3,9 @@
 This is the one place that reads the package's private parts. Its refresh hook does not follow a changed
 kubeconfig or certificate, or a 401, and only the loader inside that hook knows the files. If a version
 keeps them elsewhere, the answer is None, and the hook is used as it is.
+
+A login with no token has no hook, and neither have the async packages' logins. For those, the default
+kubeconfig is searched for the contexts that would have given the same Configuration.
 """
 
 from __future__ import annotations
@@ -10,12 +13,33 @@ from __future__ import annotations
 import copy
 import inspect
 import os
+import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from informer._auth.kubeconfig import Context, Entry
+from informer._auth.address import plain_url
+from informer._auth.kubeconfig import Context, Entry, Kubeconfig
+from informer._auth.pem import PemFile, TlsFiles, content
+from informer._auth.sources import tls_file, tls_files
+from informer._model.errors import ConfigError
 
-TLS_FILES = ("ssl_ca_cert", "cert_file", "key_file")
+_ASYNC_PACKAGES = ("kubernetes.aio", "kubernetes_asyncio")
+
+
+def loaded_default(package: str) -> Any:
+    """A copy of the Configuration that has been loaded into this package, or None."""
+    if client := sys.modules.get(f"{package}.client"):
+        loaded = client.Configuration.get_default_copy()
+        # Merely asking a package for its default can create one, with this placeholder for an address.
+        if loaded.host and loaded.host != "http://localhost":
+            return loaded
+    return None
+
+
+def async_default() -> tuple[str, Any] | None:
+    """The name and the Configuration of an async package that has been configured."""
+    return next(((name, loaded) for name in _ASYNC_PACKAGES if (loaded := loaded_default(name))), None)
 
 
 def token_file_behind(configuration: Any) -> str | None:
@@ -32,10 +56,59 @@ def context_behind(configuration: Any) -> tuple[Context | None, dict[str, Any]]:
         names = loader.current_context["context"]
         cluster = _entry("cluster", names, loader._cluster)  # noqa: SLF001 - only this knows its file
         user = _entry("user", names, loader._user)  # noqa: SLF001 - only this knows its file
-        files = {name: getattr(configuration, name) for name in TLS_FILES}
+        files = {name: getattr(configuration, name) for name in TlsFiles._fields}
         by_hand = {name: path for name, path in files.items() if path != getattr(loader, name, None)}
-        return Context(str(names.get("namespace") or "default"), cluster, user), by_hand
+        name = str(loader.current_context.get("name"))
+        return Context(name, str(names.get("namespace") or ""), cluster, user), by_hand
     return None, {}
+
+
+def contexts_like(configuration: Any, kubeconfig: Kubeconfig) -> list[Context]:
+    """The contexts that this Configuration may have been loaded from, with the current one first."""
+    found = []
+    for name in dict.fromkeys([kubeconfig.current, *kubeconfig.entries["context"]]):
+        with suppress(ConfigError):
+            if _would_give(context := kubeconfig.context(name), configuration):
+                found.append(context)
+    return found
+
+
+def check_same_impersonation(chosen: Context | None, candidates: Sequence[Context]) -> None:
+    """Raise if one of the contexts that may have been loaded impersonates otherwise than the chosen one."""
+    expected = chosen.user.impersonation() if chosen else []
+    if any(context.user.impersonation() != expected for context in candidates):
+        names = ", ".join(context.name for context in candidates)
+        raise ConfigError(
+            "It is not known whom to impersonate, because load_kube_config() does not record which context "
+            f"it loaded. It may have been: {names}. Use Client.from_kubeconfig(path, context)."
+        )
+
+
+def files_set_by_hand(configuration: Any, context: Context) -> dict[str, Any]:
+    theirs = {name: getattr(configuration, name) for name in TlsFiles._fields}
+    with suppress(ConfigError):
+        files = tls_files(context.cluster, context.user)._asdict()
+        return {name: path for name, path in theirs.items() if not _same(path, files[name])}
+    return theirs
+
+
+def _would_give(context: Context, configuration: Any) -> bool:
+    if plain_url(context.cluster.settings()["server"]) != plain_url(configuration.host):
+        return False
+    user, header = context.user.settings(), next(iter(configuration.api_key.values()), "")
+    if user.keys() & {"exec", "auth-provider", "tokenFile"}:  # What these gave cannot be compared.
+        return bool(header or ("exec" in user and configuration.cert_file))
+    if "token" in user:
+        return bool(header == f"Bearer {user['token']}")
+    if "username" in user:
+        return str(header).startswith("Basic ")
+    return not header and _same(configuration.cert_file, tls_file(context.user, "client-certificate"))
+
+
+def _same(path: Any, other: PemFile | None) -> bool:
+    with suppress(OSError):
+        return path == other or bool(path and other and content(path) == content(other))
+    return False
 
 
 def _loader(configuration: Any) -> Any:

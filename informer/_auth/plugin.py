@@ -21,7 +21,7 @@ from typing import Any
 from informer._auth.background import Background
 from informer._auth.credentials import PLUGIN_SECONDS, monotonic_expiry
 from informer._auth.kubeconfig import Entry, parse_document
-from informer._auth.tls import PemFile
+from informer._auth.pem import InlineFile
 from informer._model.errors import ConfigError
 from informer._model.text import printable
 from informer._runtime import clock
@@ -34,7 +34,7 @@ _WARN_AFTER_SECONDS = 30.0
 @dataclass(repr=False)
 class Issued:
     token: str | None
-    pem: PemFile | None
+    pem: InlineFile | None
     expires: float
 
 
@@ -87,7 +87,7 @@ class Plugin:
             self._running = None
         if self._running is None:
             issued = self._issued
-            if issued is not None and not refused and _is_usable(issued):
+            if issued is not None and not refused and clock.now() < issued.expires:
                 return issued
             run = self._start()
             self._running = run, Background("login", lambda: self._parse(self._output(run)))
@@ -153,7 +153,7 @@ class Plugin:
 
         problem = "printed something other than an ExecCredential"
         with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError, yaml.YAMLError):
-            reply = parse_document(output.decode(json.detect_encoding(output)))
+            reply = parse_document(output)
             status = reply["status"]
             token, cert, key = (
                 (status.get(name) or "").strip()
@@ -167,7 +167,9 @@ class Plugin:
             elif bool(cert) != bool(key) or not (token or cert):
                 problem = "gave neither a token nor a certificate with its key"
             else:
-                return Issued(token or None, PemFile(f"{cert}\n{key}\n".encode()) if cert else None, expires)
+                return Issued(
+                    token or None, InlineFile(f"{cert}\n{key}\n".encode()) if cert else None, expires
+                )
         raise self._error(problem)
 
     def _error(
@@ -176,11 +178,6 @@ class Plugin:
         return ConfigError(
             f"The credential plugin {self._spec['command']} of the {self._user} {problem}. {remedy}"
         )
-
-
-def _is_usable(issued: Issued) -> bool:
-    # A cleaner of /tmp may have removed the certificate's file.
-    return clock.now() < issued.expires and (issued.pem is None or os.path.exists(issued.pem.path))
 
 
 def _text(value: Any) -> Any:

@@ -13,11 +13,10 @@ from urllib.parse import unquote, urlsplit
 
 from urllib3.util import make_headers
 
-from informer._auth.address import host_and_port
+from informer._auth.address import host_and_port, ip_address, is_loopback, plain_url
 from informer._model.errors import ConfigError
-from informer._runtime.log import log
 
-_SCHEMES = ("http", "https", "socks5", "socks5h", "socks4", "socks4a")
+_SCHEMES = ("http", "https", "socks5", "socks5h")
 _ENTRY_WITH_PORT = re.compile(r"(\[.*\]|[^:]*):(\d*)")
 
 
@@ -66,16 +65,7 @@ class Proxy:
 
 def set_proxy(configuration: Any, proxy_url: str | None) -> None:
     """Record the choice on a Configuration: `proxy-url`, else the variables."""
-    server = configuration.host
-    if not proxy_url:
-        proxy_url = proxy_from_variables(server)
-        if proxy_url != _kubectls_proxy(server):
-            log.warning(
-                "The proxy variables send kubectl another way: it ignores ALL_PROXY, and lets upper case "
-                "win. Set HTTPS_PROXY, HTTP_PROXY and NO_PROXY alike in both cases",
-                server=server,
-                proxy=Proxy.parse(proxy_url).address if proxy_url else "none",
-            )
+    proxy_url = proxy_url or proxy_from_variables(configuration.host)
     configuration.proxy = None
     # Left empty, this would make the kubernetes package consult NO_PROXY, and overrule the choice.
     configuration.no_proxy = "none.invalid"
@@ -99,31 +89,42 @@ def proxy_of(configuration: Any) -> Proxy | None:
 
 
 def proxy_from_variables(server: str) -> str | None:
-    """As kubectl, except that lower case wins and ALL_PROXY is the fallback, as is usual in Python."""
-    proxy = _lower_case_first(f"{urlsplit(server).scheme}_proxy") or _lower_case_first("all_proxy")
-    no_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
-    return proxy if proxy and not _is_exempt(server, no_proxy) else None
+    scheme = urlsplit(server).scheme
+    proxy = _variable(f"{scheme}_proxy")
+    if not proxy or _is_exempt(server, _variable("no_proxy")):
+        return None
+    if scheme == "http" and os.environ.get("REQUEST_METHOD"):
+        raise ConfigError(
+            "HTTP_PROXY is not trusted under CGI, where any visitor can set it. Use an https:// server, or "
+            "set proxy-url in the kubeconfig."
+        )
+    return proxy
 
 
-def _lower_case_first(name: str) -> str | None:
-    # Under CGI, HTTP_PROXY is whatever the visitor has put in a header.
-    if name in os.environ or (name == "http_proxy" and os.environ.get("REQUEST_METHOD")):
-        return os.environ.get(name)
-    return os.environ.get(name.upper())
+def is_private(configuration: Any) -> bool:
+    """Whether the requests to this server use TLS, or else never leave this machine."""
+    server = plain_url(configuration.host)
+    if server.startswith("https:"):
+        return True
+    proxy = proxy_of(configuration)
+    return is_loopback(server) and (proxy is None or is_loopback(f"http://{proxy.address}"))
 
 
-def _kubectls_proxy(server: str) -> str | None:
-    proxy, no_proxy = (
-        os.environ.get(name.upper()) or os.environ.get(name, "")
-        for name in (f"{urlsplit(server).scheme}_proxy", "no_proxy")
+def credentials_in_clear(server: str) -> ConfigError:
+    return ConfigError(
+        f"The credentials for {plain_url(server)} would cross the network in plain HTTP, where anybody could "
+        "read them. Write the server's address with https://, or remove the credentials."
     )
-    return proxy if proxy and not _is_exempt(server, no_proxy) else None
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name.upper()) or os.environ.get(name, "")
 
 
 def _is_exempt(server: str, no_proxy: str) -> bool:
-    host, port = host_and_port(server)
-    if host == "localhost" or ((address := _ip(host)) and address.is_loopback):
+    if is_loopback(server):
         return True
+    host, port = host_and_port(server)
     return any(_matches(entry.strip(), host, port) for entry in no_proxy.lower().split(","))
 
 
@@ -131,7 +132,7 @@ def _matches(entry: str, host: str, port: int) -> bool:
     """Whether one entry of NO_PROXY covers this server."""
     if entry == "*":
         return True
-    address = _ip(host)
+    address = ip_address(host)
     if "/" in entry:
         with suppress(ValueError):
             return address is not None and address in ipaddress.ip_network(entry, strict=False)
@@ -141,17 +142,10 @@ def _matches(entry: str, host: str, port: int) -> bool:
             return False
         entry = with_port[1].strip("[]")
     if address is not None:
-        return address == _ip(entry)
+        return address == ip_address(entry)
     # "corp" covers that name and those below it; ".corp" and "*.corp" only those below.
     below_only = entry.startswith((".", "*."))
     domain = entry.partition(".")[2] if below_only else entry
     with suppress(UnicodeError):
         domain = domain.encode("idna").decode()
     return bool(domain) and (host.endswith(f".{domain}") or (host == domain and not below_only))
-
-
-def _ip(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    with suppress(ValueError):
-        address = ipaddress.ip_address(text.partition("%")[0])
-        return getattr(address, "ipv4_mapped", None) or address
-    return None

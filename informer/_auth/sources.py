@@ -22,11 +22,15 @@ from informer._auth.credentials import (
 )
 from informer._auth.kubeconfig import Context, Entry
 from informer._auth.oidc import Oidc
+from informer._auth.pem import PemFile, TlsFiles, inline_file
 from informer._auth.plugin import Issued, Plugin
-from informer._auth.tls import inline_file
+from informer._auth.proxy import credentials_in_clear, is_private
 from informer._model.errors import ConfigError
 from informer._runtime.deadline import Deadline
 from informer._runtime.log import log
+
+_CERTIFICATE_KEYS = {"client-certificate", "client-certificate-data"}
+_CREDENTIAL_KEYS = {"token", "tokenFile", "username", "exec", "auth-provider", *_CERTIFICATE_KEYS}
 
 
 class ConfigurationSource(CredentialSource):
@@ -34,6 +38,7 @@ class ConfigurationSource(CredentialSource):
 
     def __init__(self, configuration: Any) -> None:
         self._configuration = configuration
+        self._server, self._is_private = configuration.host, is_private(configuration)
 
     def fetch(self, deadline: Deadline, *, refused: Refused) -> Credentials:
         return self._consult()
@@ -58,6 +63,8 @@ class ConfigurationSource(CredentialSource):
         paths = (configuration.ssl_ca_cert, configuration.cert_file, configuration.key_file)
         ca_file, cert_file, key_file = (path and os.fspath(path) for path in paths)
         authorization = next((value.strip() for value in values if value), None)
+        if authorization and not self._is_private:
+            raise credentials_in_clear(self._server)
         return Credentials(authorization, ca_file, cert_file, key_file, expires=-math.inf)
 
 
@@ -78,62 +85,42 @@ class ServiceAccountSource(CredentialSource):
 class KubeconfigSource(CredentialSource):
     """One cluster and one user, followed by name in their files, whatever becomes of the contexts.
 
-    `fixed` holds attributes of the Configuration that the user set by hand, and that must not follow.
-    With `plugin_first`, a plugin outranks a certificate or password, as in the kubernetes package.
+    `fixed` holds the TLS files that the user set by hand, and that must not follow.
+    `configuration` has the address and the proxy that the client uses.
     """
 
-    def __init__(
-        self, context: Context, fixed: dict[str, Any] | None = None, *, plugin_first: bool = False
-    ) -> None:
-        self._plugin_first = plugin_first
+    def __init__(self, context: Context, configuration: Any, fixed: dict[str, Any] | None = None) -> None:
+        self._is_private = is_private(configuration)
         self._cluster, self._user = context.cluster, context.user
         self._server = plain_url(self._cluster.settings()["server"])
         self._fixed = fixed or {}
         self._complaint = ""
         self._file_token = ""
         self._plugin: Plugin | None = None
-        # How the server refused a certificate or password that stands before the user's plugin.
-        self._first_choice_refused = Refused.NO
         self._oidc = Oidc(self._user) if self._provider() == "oidc" else None
         self._provided: dict[str, Any] | None = None
+        self._check(self._cluster, self._user)  # so that a mistake shows when the client is made
 
     def fetch(self, deadline: Deadline, *, refused: Refused) -> Credentials:
         files = {path: stamp(path) for path in (self._cluster.path, self._user.path) if path}
         self._reread()
-        loaded = load_settings(self._cluster, self._user)
-        for name, value in self._fixed.items():
-            setattr(loaded, name, value)
-        has_fallback = not self._plugin_first and has_login_before_plugin(self._user, loaded)
-        if has_fallback and refused:
-            if not self._first_choice_refused:
-                log.warning(
-                    "The server did not accept the user's certificate or password, so its plugin is used",
-                    user=str(self._user),
-                )
-            self._first_choice_refused = max(self._first_choice_refused, refused)
-        has_fallback = has_fallback and not self._first_choice_refused
-        issued = Issued(None, None, math.inf) if has_fallback else self._issue(deadline, bool(refused), files)
-        cert_file, key_file = loaded.cert_file, loaded.key_file
+        ca_file, cert_file, key_file = tls_files(self._cluster, self._user)._replace(**self._fixed)
+        issued = self._issue(deadline, bool(refused), files, has_certificate=bool(cert_file))
         if issued.pem:
-            cert_file = key_file = issued.pem.path
-        elif self._first_choice_refused is Refused.HANDSHAKE:
-            # After a 401 the certificate stays, since a gateway may demand it beside the token.
-            cert_file = key_file = None
+            cert_file = key_file = issued.pem
         authorization = f"Bearer {issued.token}" if issued.token else self._basic()
-        return Credentials(
-            authorization,
-            loaded.ssl_ca_cert,
-            cert_file,
-            key_file,
-            issued.expires,
-            files,
-            issued,
-            has_fallback,
-        )
+        return Credentials(authorization, ca_file, cert_file, key_file, issued.expires, files)
 
     def abandon(self) -> None:
         if self._plugin is not None:
             self._plugin.abandon()
+
+    def _check(self, cluster: Entry, user: Entry) -> None:
+        cluster.check_unambiguous()
+        user.check_unambiguous()
+        if _CREDENTIAL_KEYS & user.settings().keys() and not self._is_private:
+            raise credentials_in_clear(self._server)
+        tls_files(cluster, user)
 
     def _reread(self) -> None:
         cluster, user = self._cluster.reread(), self._user.reread()
@@ -143,7 +130,10 @@ class KubeconfigSource(CredentialSource):
             if plain_url(cluster.settings().get("server", "")) != self._server:
                 # The new credentials are for that server, and must not be shown to this one.
                 raise ConfigError(f"The {cluster} now names another server. Restart to follow it.")
-            load_settings(cluster, user)
+            if user.impersonation() != self._user.impersonation():
+                # The new credentials may have wider rights, which only the impersonation holds back.
+                raise ConfigError(f"The {user} now impersonates somebody else. Restart to follow it.")
+            self._check(cluster, user)
         except ConfigError as error:
             if self._complaint != str(error):
                 self._complaint = str(error)
@@ -151,28 +141,32 @@ class KubeconfigSource(CredentialSource):
             return
         self.abandon()
         self._plugin = self._provided = None
-        self._first_choice_refused = Refused.NO
         self._cluster, self._user, self._complaint = cluster, user, ""
 
     def _provider(self) -> object:
         return self._user.settings().get("auth-provider", {}).get("name")
 
-    def _issue(self, deadline: Deadline, refused: bool, files: dict[str, Stamp]) -> Issued:
+    def _issue(
+        self, deadline: Deadline, refused: bool, files: dict[str, Stamp], *, has_certificate: bool
+    ) -> Issued:
+        """In client-go's order: a token file, a token, a password, and only then a provider or a plugin."""
         user = self._user.settings()
-        if self._provider() == "oidc":
-            self._oidc = self._oidc or Oidc(self._user)
-            return self._oidc.issue(self._user, deadline, refused=refused)
-        if self._provider():
-            return self._issue_by_package(refused)
         if path := user.get("tokenFile"):
             files[path] = stamp(path)
             last = "" if refused else self._file_token
             self._file_token = _token_or_last(path, last or user.get("token", ""))
             return Issued(self._file_token, None, math.inf)
-        if "exec" in user and "token" not in user:
+        if "token" in user or "username" in user:
+            return Issued(user.get("token", "").strip(), None, math.inf)
+        if self._provider() == "oidc":
+            self._oidc = self._oidc or Oidc(self._user)
+            return self._oidc.issue(self._user, deadline, refused=refused)
+        if self._provider():
+            return self._issue_by_package(refused)
+        if "exec" in user and not has_certificate:
             self._plugin = self._plugin or Plugin(self._user, self._cluster_info())
             return self._plugin.issue(deadline, refused=refused)
-        return Issued(user.get("token", "").strip(), None, math.inf)
+        return Issued(None, None, math.inf)
 
     def _issue_by_package(self, refused: bool) -> Issued:
         """The gcp and azure providers, which kubectl itself has dropped for plugins."""
@@ -218,32 +212,27 @@ class KubeconfigSource(CredentialSource):
         return info
 
 
-def has_login_before_plugin(user: Entry, configuration: Any) -> bool:
-    """client-go runs no plugin for a user who has a certificate or a password."""
-    settings = user.settings()
-    if "exec" not in settings or settings.keys() & {"token", "tokenFile"} or settings.get("auth-provider"):
-        return False
-    return bool(configuration.cert_file or "username" in settings)
+def tls_files(cluster: Entry, user: Entry) -> TlsFiles:
+    if not plain_url(cluster.settings()["server"]).startswith("https:"):
+        return TlsFiles()
+    check_verification(cluster)
+    ca_file, cert_file = tls_file(cluster, "certificate-authority"), tls_file(user, "client-certificate")
+    key_file = tls_file(user, "client-key") if cert_file else None
+    if cert_file and not key_file:
+        raise ConfigError(f"The {user} has a client certificate but no client-key. Add its key.")
+    return TlsFiles(ca_file, cert_file, key_file)
 
 
-def load_settings(cluster: Entry, user: Entry) -> Any:
-    """A Configuration with the address and the TLS settings, and with no token."""
-    from kubernetes.client import Configuration
-
-    settings, configuration = cluster.settings(), Configuration()
-    configuration.host = plain_url(settings.get("server", ""))
-    configuration.verify_ssl = not settings.get("insecure-skip-tls-verify")
-    configuration.tls_server_name = settings.get("tls-server-name")
-    # Checked even where it is not used, so that a mistake shows when the client is made.
-    user.settings()
-    if configuration.host.startswith("https:"):
-        configuration.ssl_ca_cert = _tls_file(cluster, "certificate-authority")
-        configuration.cert_file = _tls_file(user, "client-certificate")
-        configuration.key_file = _tls_file(user, "client-key")
-    return configuration
+def check_verification(cluster: Entry) -> None:
+    has_ca = cluster.value.get("certificate-authority") or cluster.value.get("certificate-authority-data")
+    if has_ca and cluster.settings().get("insecure-skip-tls-verify"):
+        raise ConfigError(
+            f"The {cluster} has both a certificate-authority and insecure-skip-tls-verify. Remove "
+            "insecure-skip-tls-verify to have the server verified, or else remove the certificate-authority."
+        )
 
 
-def _tls_file(entry: Entry, key: str) -> str | None:
+def tls_file(entry: Entry, key: str) -> PemFile | None:
     settings = entry.settings()
     if f"{key}-data" in settings:
         with suppress(ValueError):

@@ -1,63 +1,24 @@
-"""TLS contexts that trust what kubectl trusts, on every Python, and files for inline certificates.
-
-_inline_lock guards _inline.
-"""
+"""TLS contexts that trust what kubectl trusts, on every Python."""
 
 from __future__ import annotations
 
 import os
 import re
 import ssl
-import tempfile
-import weakref
 from contextlib import suppress
 from pathlib import Path
 
+from informer._auth.pem import PemFile, content, on_disk
 from informer._model.errors import ConfigError
-from informer._runtime import fork
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\w+/=\s]+-----END CERTIFICATE-----")
 
 
-class PemFile:
-    """Certificates or keys, on disk because `ssl` reads keys only from files. It goes with this object."""
-
-    def __init__(self, data: bytes) -> None:
-        try:
-            descriptor, self.path = tempfile.mkstemp(prefix="informer-", suffix=".pem")
-            weakref.finalize(self, _remove, self.path, os.getpid())
-            with open(descriptor, "wb") as file:
-                file.write(data)
-        except OSError as error:
-            raise ConfigError(
-                f"A certificate cannot be prepared ({error.strerror}). Inline data needs a writable "
-                "temporary directory: set TMPDIR."
-            ) from None
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child leaves its parent's files alone.
-        with suppress(OSError):
-            os.remove(path)
-
-
-_inline_lock = fork.lock()
-_inline: dict[bytes, PemFile] = {}
-
-
-def inline_file(data: bytes) -> str:
-    """A file with this content. It lasts until exit, as users may copy its path from a Configuration."""
-    with _inline_lock:
-        if data not in _inline or not os.path.exists(_inline[data].path):
-            _inline[data] = PemFile(data)
-        return _inline[data].path
-
-
 def tls_context(
     server: str,
-    ca_file: str | None,
-    cert_file: str | None = None,
-    key_file: str | None = None,
+    ca_file: PemFile | None,
+    cert_file: PemFile | None = None,
+    key_file: PemFile | None = None,
     *,
     ca_data: str | bytes | None = None,
     verify: bool = True,
@@ -79,12 +40,13 @@ def tls_context(
         elif not (ca_file or ca_data):
             _trust_system(context)
         if verify and ca_file:
-            _trust_file(context, ca_file)
+            _trust(context, ca_file)
         if verify and ca_data:
             context.load_verify_locations(cadata=ca_data)
         if cert_file:
-            # With no password given, OpenSSL would ask the terminal for that of an encrypted key.
-            context.load_cert_chain(cert_file, key_file or None, password="")
+            with on_disk(cert_file) as cert_path, on_disk(key_file or cert_path) as key_path:
+                # With no password given, OpenSSL would ask the terminal for that of an encrypted key.
+                context.load_cert_chain(cert_path, key_path, password="")
         return context
     except OSError as error:
         cause = error.strerror or str(error)
@@ -105,16 +67,13 @@ def _allow_gos_key_sizes(context: ssl.SSLContext) -> None:
         context.set_ciphers(":".join([*names, "@SECLEVEL=1"]))
 
 
-def _trust_file(context: ssl.SSLContext, path: str) -> None:
-    try:
-        context.load_verify_locations(path)
-    except ssl.SSLError:
-        # One damaged certificate makes OpenSSL refuse a whole bundle. Go uses the others.
-        for certificate in _CERTIFICATE.findall(Path(path).read_bytes()):
-            with suppress(ssl.SSLError):
-                context.load_verify_locations(cadata=certificate.decode())
-        if not context.cert_store_stats()["x509"]:
-            raise
+def _trust(context: ssl.SSLContext, bundle: PemFile) -> None:
+    """Like Go, take each certificate that can be read, and skip whatever else the bundle holds."""
+    for certificate in _CERTIFICATE.findall(content(bundle)):
+        with suppress(ssl.SSLError):
+            context.load_verify_locations(cadata=certificate.decode())
+    if not context.cert_store_stats()["x509"]:
+        raise OSError("the CA holds no certificate")
 
 
 def _trust_system(context: ssl.SSLContext) -> None:
@@ -124,11 +83,3 @@ def _trust_system(context: ssl.SSLContext) -> None:
     for path in {file.resolve() for folder in folders for file in Path(folder).glob("*")}:
         with suppress(OSError):
             context.load_verify_locations(path)
-    if folders or os.environ.get("SSL_CERT_FILE") or context.cert_store_stats()["x509"]:
-        return
-    folder = ssl.get_default_verify_paths().capath
-    if not (folder and any(Path(folder).glob("*"))):
-        # A Python that sees no roots at all, such as python.org's for macOS, gets Mozilla's.
-        import certifi
-
-        context.load_verify_locations(certifi.where())

@@ -11,6 +11,8 @@ from typing import NoReturn
 from informer._cli import terminal
 
 SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+# As for find_stuck. A younger deletion may be going well, and --remove would cut its clean-up off.
+_STUCK_AFTER = 300
 
 _WATCH = """\
 Print each object as an add, then every add, update and delete until Ctrl-C.
@@ -55,7 +57,7 @@ class Options(argparse.Namespace):
     field_selector: str | None = None
     output: str | None = None
     resource: str = ""
-    older_than: int = 0
+    older_than: int = 0  # with --remove, the default is _STUCK_AFTER
     remove: str | None = None
     yes: bool = False
     real: bool = False
@@ -83,6 +85,8 @@ def parse(argv: Sequence[str] | None) -> Options:
         parser.error("--yes goes with --remove FINALIZER")
     if options.remove == "":
         parser.error("--remove needs the name of a finalizer, such as example.com/cleanup")
+    if options.remove is not None and "older_than" not in vars(options):
+        options.older_than = _STUCK_AFTER
     return options
 
 
@@ -117,7 +121,10 @@ def _parser() -> _Parser:
 
     stuck = command("stuck", "list the objects that finalizers hold", _STUCK, "[flags]")
     stuck.add_argument(
-        "--older-than", metavar="AGE", type=_seconds, help="only those held this long: 90s, 5m, 2h, 1d"
+        "--older-than",
+        metavar="AGE",
+        type=_seconds,
+        help="only those held this long: 90s, 5m, 2h, 1d (with --remove, 5m by default)",
     )
     stuck.add_argument(
         "--remove", metavar="FINALIZER", help="take it off them, after asking; its clean-up is skipped"

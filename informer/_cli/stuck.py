@@ -51,14 +51,23 @@ def run(options: Options) -> int:
     client = connect(options)
     namespace = namespace_of(options, client)
     with terminal.library_log(logging.WARNING):
-        found = [each for each in _search(client, namespace) if _is_selected(each, selection, options)]
-    shown = [each for each in found if options.remove in (None, *each.obj.finalizers)]
+        found = [each for each in _search(client, namespace) if _is_selected(each, selection)]
+    if options.remove is None:
+        found = [each for each in found if each.seconds >= options.older_than]
+    held = [each for each in found if options.remove in (None, *each.obj.finalizers)]
+    shown = [each for each in held if each.seconds >= options.older_than]
     if options.output:
         print(json.dumps([_as_dict(each) for each in shown], indent=2))
     elif shown:
         print(_table(shown))
     sys.stdout.flush()
-    if not shown:
+    if younger := len(held) - len(shown):
+        terminal.tell(
+            f"Left out {_objects(younger)} that {options.remove} has held for less than "
+            f"{tables.age(options.older_than)}, counted from the end of any grace period, because the "
+            "clean-up may still be running. To include every age, pass --older-than 0."
+        )
+    elif not shown:
         where = "the cluster" if namespace is None else f'namespace "{namespace}" (-A looks everywhere)'
         terminal.tell(f"Nothing is held by {options.remove or 'a finalizer'} in {where}.")
     for each in found:
@@ -76,11 +85,13 @@ def _check_fields(selection: Selection) -> None:
             )
 
 
-def _is_selected(held: _StuckObject, selection: Selection, options: Options) -> bool:
-    return (
-        held.seconds >= options.older_than
-        and selection.labels.matches(held.obj.labels)
-        and selection.fields.matches(lambda field: held.obj.at(field, ""))
+def _objects(count: int) -> str:
+    return f"{count} object{'s' * (count > 1)}"
+
+
+def _is_selected(held: _StuckObject, selection: Selection) -> bool:
+    return selection.labels.matches(held.obj.labels) and selection.fields.matches(
+        lambda field: held.obj.at(field, "")
     )
 
 
@@ -139,7 +150,7 @@ def _table(found: list[_StuckObject]) -> str:
 
 
 def _remove(client: Client, found: list[_StuckObject], finalizer: str, confirmed: bool) -> int:
-    plan = f"{finalizer} from {len(found)} object{'s' * (len(found) > 1)}"
+    plan = f"{finalizer} from {_objects(len(found))}"
     if not confirmed and not (sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()):
         terminal.tell(f"Nothing was changed: there is no terminal to ask on. Add --yes to remove {plan}.")
         return 1

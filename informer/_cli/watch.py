@@ -13,6 +13,8 @@ from informer._cli.arguments import Options
 from informer._cli.connection import connect, namespace_of
 from informer._cli.delta_format import as_json, as_text
 from informer._client.client import Client
+from informer._http.channel import BlockingChannel
+from informer._http.inline import run_inline
 from informer._informers.factory import InformerFactory
 from informer._informers.informer import Informer
 from informer._model.delta import Delta
@@ -47,7 +49,7 @@ def run(options: Options) -> int:
 def _resolve(client: Client, spelling: ResourceName) -> Resource:
     with suppress(ApiError):  # that is tried again below, but a server that does not answer gets one try
         inner(client).discovery.refresh()
-    return inner(client).discovery.resolve(spelling)
+    return run_inline(inner(client).call(BlockingChannel).resolve(spelling))
 
 
 def _wait_for_sync(informer: Informer, faults: _FaultTeller) -> None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from informer._client import advice, bodies
 from informer._client.discovery import Discovery
@@ -24,28 +23,11 @@ from informer._model.resource import Resource, ResourceName, url_path
 from informer._model.selection import Selection
 from informer._model.write import Write
 from informer._runtime import clock
+from informer._runtime.fence import Fence
 from informer._runtime.retry import retry_after
 
 _PAGE_SIZE = 500
 _RECENT_DISCOVERY = 10.0  # seconds for which a reading is believed when a subresource gives 404
-
-# Told of each write in this context, through whichever client. A reconcile sets it.
-on_any_write: ContextVar[Callable[[Write], None] | None] = ContextVar("informer_on_write", default=None)
-
-
-class WriteObserver(Protocol):
-    """How a controller fences the writes of its own client, and keeps track of them."""
-
-    def time_left(self) -> float | None:
-        """The most seconds that a call may take from now, reads included. Raises if there are none."""
-
-    def before_write(self, request: str) -> None:
-        """Raise to keep the request from being sent. It is asked again after any wait for a connection."""
-
-    def wrote(self, write: Write) -> None: ...
-
-    def may_have_created(self, resource: Resource, namespace: str | None) -> None:
-        """A create with `generateName` got no answer, so an object may exist whose name we do not know."""
 
 
 def _do_nothing() -> None:
@@ -57,8 +39,10 @@ class ApiCall:
     channel: Channel
     discovery: Discovery
     namespace: str  # for what names none
-    observer: WriteObserver | None = None
+    fence: Fence | None = None
     dry_run: bool = False
+    strict: bool = True  # whether the server is to refuse unknown fields, rather than drop them
+    field_manager: str | None = None  # for the writes that name none themselves
     written_metadata: Any = (
         None  # of the last write's reply, as JSON; it has the managedFields that Objects lack
     )
@@ -85,9 +69,9 @@ class ApiCall:
             path, query = url_path(reader.resource, namespace), selection.query()
             # The caller's timeout replaces the usual patience.
             patience = None if channel.deadline else ListerWatcher.idle_timeout
-            lister = ListerWatcher(channel.transport, path, query, reader.metadata_only, None, patience)
+            lister = ListerWatcher(channel, path, query, reader.metadata_only, patience)
             await channel.with_retries(
-                lambda: Pager(_PAGE_SIZE).read_through(channel, lister, start),
+                lambda: Pager(_PAGE_SIZE).read_all(lister, start),
                 when=is_worth_repeating,
                 tries=4,
             )
@@ -111,10 +95,13 @@ class ApiCall:
         subresource: str | None = None,
     ) -> Object:
         unanswered: Callable[[], object] = _do_nothing
-        if self.observer and method == "POST" and not body["metadata"].get("name"):
+        if self.fence and method == "POST" and not body["metadata"].get("name"):
             namespace = body["metadata"].get("namespace") or self.namespace
             unanswered = partial(
-                self.observer.may_have_created, resource, namespace if resource.namespaced else None
+                self.fence.may_have_created,
+                self.channel.transport.host,
+                resource,
+                namespace if resource.namespaced else None,
             )
         try:
             reply = await self.send(method, resource, path, body, content_type, query, unanswered)
@@ -131,10 +118,8 @@ class ApiCall:
         return written
 
     def wrote(self, write: Write) -> None:
-        if self.observer is not None:
-            self.observer.wrote(write)
-        if not self.dry_run and (note := on_any_write.get()) is not None:
-            note(write)
+        if self.fence is not None:
+            self.fence.wrote(self.channel.transport.host, write)
 
     async def send(
         self,
@@ -150,12 +135,17 @@ class ApiCall:
         text = None if body is None else bodies.encode(body, content_type)
         if self.dry_run and method != "GET":
             query = {**(query or {}), "dryRun": "All"}
+        if method in ("POST", "PUT", "PATCH"):
+            if self.strict:
+                query = {**(query or {}), "fieldValidation": "Strict"}
+            if self.field_manager:
+                query = {"fieldManager": self.field_manager, **(query or {})}
 
         async def attempt() -> Members:
             request = Request(method, path, query, text, content_type)
-            if self.observer is not None and method != "GET":
-                request.before_send = partial(self.observer.before_write, str(request))
-                request.before_send()
+            if self.fence is not None and method != "GET":
+                self.fence.before_write(str(request))
+                request.before_send = partial(self.fence.before_send, str(request))
             try:
                 reply = await self.channel.fetch(request)
                 try:

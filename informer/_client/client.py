@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import builtins
 import os
 from collections.abc import Mapping, Sequence
@@ -20,6 +19,7 @@ from informer._model.resource import ResourceLike
 from informer._model.selection import Selection
 from informer._model.selectors import Selector
 from informer._runtime.fronts import inner
+from informer._runtime.stopping import stop, stop_async
 
 ApiClient: TypeAlias = Any  # the kubernetes package's, which is not imported until it is needed
 
@@ -28,21 +28,27 @@ class Client:
     """Reads and writes objects of any kind. Safe to share between threads and event loops.
 
     With no argument it uses the configuration already loaded into the kubernetes package, else
-    `KUBECONFIG`, the Pod's service account, or `~/.kube/config`. Bodies are Objects, dicts or
+    `KUBECONFIG`, `~/.kube/config`, or the Pod's service account. Bodies are Objects, dicts or
     models. A request that the server turns away with `Retry-After` is sent again a few times.
 
     `timeout` is for a whole call, retries included. Past it the call raises an `Unreachable` that is also a
     TimeoutError. With `dry_run` the server checks a write and stores nothing.
+
+    The server refuses a write that has a field which it does not know. With `strict=False` it drops that
+    field instead, for a program that sends newer fields to older servers on purpose.
     """
 
-    def __init__(self, api_client: ApiClient | None = None) -> None:
-        self._inner_ = RestClient.of(default_login() if api_client is None else api_client_login(api_client))
+    def __init__(self, api_client: ApiClient | None = None, *, strict: bool = True) -> None:
+        login = default_login() if api_client is None else api_client_login(api_client)
+        self._inner_ = RestClient.of(login, strict)
 
     @classmethod
-    def from_kubeconfig(cls, path: str | os.PathLike[str] | None = None, context: str | None = None) -> Self:
+    def from_kubeconfig(
+        cls, path: str | os.PathLike[str] | None = None, context: str | None = None, *, strict: bool = True
+    ) -> Self:
         """Use this kubeconfig file (else `KUBECONFIG` or `~/.kube/config`) and context."""
         client = cls.__new__(cls)
-        client._inner_ = RestClient.of(kubeconfig_login(path, context))
+        client._inner_ = RestClient.of(kubeconfig_login(path, context), strict)
         return client
 
     @property
@@ -120,7 +126,10 @@ class Client:
         timeout: float | None = None,
         dry_run: bool = False,
     ) -> Object:
-        """Replace an object. Raises `Conflict` if it has changed since the body's resourceVersion."""
+        """Replace an object. Raises `Conflict` if it has changed since the body's resourceVersion.
+
+        Pass an edited `obj.to_dict()`. An Object as it was read, and any partial body, is a ValueError.
+        """
         call = _begin(self, BlockingChannel, timeout, dry_run)
         return run_inline(verbs.update(call, body, subresource))
 
@@ -148,7 +157,7 @@ class Client:
     ) -> Object:
         """Server-side apply. `force` takes over fields that other managers own, instead of a `Conflict`."""
         call = _begin(self, BlockingChannel, timeout, dry_run)
-        return run_inline(verbs.apply(call, body, field_manager, force, subresource))
+        return run_inline(verbs.apply_by_name(call, body, field_manager, force, subresource))
 
     async def apply_async(
         self,
@@ -162,7 +171,7 @@ class Client:
     ) -> Object:
         """`apply` for a coroutine."""
         call = _begin(self, AsyncChannel, timeout, dry_run)
-        return await verbs.apply(call, body, field_manager, force, subresource)
+        return await verbs.apply_by_name(call, body, field_manager, force, subresource)
 
     def patch(
         self,
@@ -232,21 +241,20 @@ class Client:
 
     def close(self) -> None:
         """Close its connections. Calls in flight finish, and a later one opens new connections."""
-        self._inner_.transport.close()
+        stop(self._inner_.transport)
 
     # These do not call `close`, which a subclass may have defined for a purpose of its own.
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._inner_.transport.close()
+        stop(self._inner_.transport)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        self._inner_.transport.close()
-        await asyncio.sleep(0)  # The loop closes the sockets on its next turn.
+        await stop_async(self._inner_.transport)
 
     def __repr__(self) -> str:
         return f"<Client {self._inner_.transport.host}>"

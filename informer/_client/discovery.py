@@ -12,7 +12,7 @@ from cachetools import TTLCache
 
 from informer._client.rest_mapper import OnlySubresource
 from informer._client.rest_mapper import RESTMapper as RESTMapper
-from informer._http.channel import AsyncChannel, BlockingChannel, Channel
+from informer._http.channel import BlockingChannel, Channel
 from informer._http.inline import run_inline
 from informer._http.request import JSON, Request
 from informer._http.transport import Transport
@@ -20,7 +20,6 @@ from informer._model import rawjson
 from informer._model.errors import InformerError, NotFound, TimedOut, UnknownResource, Unreachable
 from informer._model.resource import Resource, ResourceName, Subresource
 from informer._runtime import clock, fork
-from informer._runtime.cancellation import Cancellation
 from informer._runtime.retry import is_passing
 
 _AGGREGATED = (
@@ -36,17 +35,6 @@ class Discovery:
         self._transport = transport
         self._lock = fork.lock()
         self._cache: TTLCache[None, RESTMapper] = TTLCache(1, _CACHE_SECONDS, lambda: clock.now())
-
-    def resolve(
-        self, spelling: ResourceName, cancel: Cancellation | None = None, *, wait: bool = True
-    ) -> Resource:
-        """With `wait`, allow for a CRD that was made a moment ago, which discovery shows a little late."""
-        return run_inline(self.resolve_through(BlockingChannel(self._transport, cancel), spelling, wait=wait))
-
-    async def resolve_async(
-        self, spelling: ResourceName, cancel: Cancellation | None = None, *, wait: bool = True
-    ) -> Resource:
-        return await self.resolve_through(AsyncChannel(self._transport, cancel), spelling, wait=wait)
 
     async def resolve_through(
         self, channel: Channel, spelling: ResourceName, *, wait: bool = True
@@ -88,8 +76,8 @@ class Discovery:
         with self._lock:
             return self._cache.get(None)
 
-    def refresh(self, cancel: Cancellation | None = None) -> RESTMapper:
-        return run_inline(self.refresh_through(BlockingChannel(self._transport, cancel)))
+    def refresh(self) -> RESTMapper:
+        return run_inline(self.refresh_through(BlockingChannel(self._transport)))
 
     async def refresh_through(self, channel: Channel) -> RESTMapper:
         mapper = RESTMapper(clock.now())

@@ -16,7 +16,7 @@ import msgspec
 from informer._model import rawjson
 from informer._model.rawjson import Malformed, Members
 
-# A page of ordinary objects fits, so its connection is free before any transform runs.
+# A page of ordinary objects fits, so the next page is asked for before any of its items is taken.
 WINDOW_BYTES = 8 * 1024 * 1024
 _SMALL_BYTES = 256 * 1024
 _CLOSING = b"]}"
@@ -74,8 +74,12 @@ class ListParser:
         self._buffer[self._size : end] = piece
         self._size = end
 
-    def finish(self, take: Callable[[Members], object]) -> ListMeta:
+    def finish(
+        self, take: Callable[[Members], object], on_metadata: Callable[[ListMeta], object] = id
+    ) -> ListMeta:
+        """`on_metadata` is called before the last items are taken, so that the next page can be asked for."""
         page = _parse(memoryview(self._buffer)[: self._size])
+        on_metadata(page.metadata)
         for item in page.items or ():
             take(item)
         return page.metadata

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import msgspec
 
 from informer._client.list_parser import ListMeta, ListParser, TooLarge
-from informer._http.channel import BlockingChannel, Channel
-from informer._http.content import PIECE_BYTES
-from informer._http.inline import run_inline
+from informer._http.channel import Channel, Download
+from informer._http.content import PIECE_BYTES, inflater_for
+from informer._http.failures import was_cut_short
 from informer._http.request import Request
-from informer._http.transport import Transport
+from informer._http.transport import Reply
 from informer._model import rawjson
 from informer._model.errors import ApiError, Unreachable
 from informer._model.rawjson import Malformed, Members
-from informer._runtime.cancellation import Cancellation
+from informer._runtime.cancellation import Cancellation, Cancelled
 from informer._runtime.log import log
 from informer._runtime.retry import is_passing
 
@@ -33,6 +34,7 @@ _UNPAGED_TIMEOUT = 3600.0
 _PAGE_TRIES = 4
 # How long after `timeoutSeconds` a watch that has not ended counts as dead.
 _WATCH_GRACE = 2.0
+_NEVER_CANCELLED = Cancellation()
 
 
 class NotKubernetes(Unreachable):
@@ -59,77 +61,55 @@ _decode_event = msgspec.json.Decoder(Event).decode
 
 @dataclass(frozen=True)
 class ListerWatcher:
-    transport: Transport
+    channel: Channel
     path: str
     query: Mapping[str, str]
     metadata_only: bool = False
-    cancel: Cancellation | None = None
     idle_timeout: float | None = 60
 
-    async def read_pages(self, channel: Channel, page_size: int | None, take: Take) -> str:
-        """Give each item of a consistent list to `take`. Returns its resourceVersion, or ""."""
-        query = {"limit": str(page_size)} if page_size else {}
-        tokens, parser = set(), ListParser(MAX_PAGE_BYTES, channel.bytes_at_once)
-        meta = await self._read_page(channel, query, take, parser)
-        while meta.token:
-            if meta.token in tokens:
-                raise NotKubernetes(f"GET {self.path}: the server sends the same page again and again")
-            tokens.add(meta.token)
-            meta = await self._read_later_page(channel, {**query, "continue": meta.token}, take, parser)
-        return meta.resource_version
+    def ask_for_page(self, query: Mapping[str, str]) -> Download:
+        request = Request("GET", self.path, {**self.query, **query}, idle_timeout=self.idle_timeout)
+        request.accept = self._accept("PartialObjectMetadataList")
+        if self.channel.deadline is None:
+            request.server_timeout = _PAGE_TIMEOUT if "limit" in query else _UNPAGED_TIMEOUT
+        return Download(self.channel, request)
 
-    async def _read_later_page(
-        self, channel: Channel, query: Mapping[str, str], take: Take, parser: ListParser
+    async def read_page(
+        self,
+        page: Download,
+        take: Take,
+        parser: ListParser | None = None,
+        on_metadata: Callable[[ListMeta], object] = id,
     ) -> ListMeta:
-        """A passing fault costs only this page, or a long list might never get through."""
-        taken = 0
-
-        async def attempt() -> ListMeta:
-            seen = 0
-
-            def take_new(item: Members) -> None:
-                nonlocal seen, taken
-                seen += 1
-                if seen > taken:  # a token always gives the same items, in the same order
-                    taken = seen
-                    take(item)
-
-            return await self._read_page(channel, query, take_new, parser)
-
-        return await channel.with_retries(
-            attempt,
-            when=lambda error: is_passing(error) and not isinstance(error, NotKubernetes),
-            tries=_PAGE_TRIES,
-        )
-
-    def read_page(self, query: Mapping[str, str], take: Take) -> ListMeta:
         """`take` must copy what it keeps of an item. If it raises Malformed, that item is left out."""
-        channel = BlockingChannel(self.transport, self.cancel)
-        return run_inline(self._read_page(channel, query, take, ListParser(MAX_PAGE_BYTES)))
-
-    async def _read_page(
-        self, channel: Channel, query: Mapping[str, str], take: Take, parser: ListParser
-    ) -> ListMeta:
+        cancel, found = self.channel.cancel or _NEVER_CANCELLED, []
+        parser = parser or ListParser(MAX_PAGE_BYTES)
         parser.begin()
 
         def take_or_leave(item: Members) -> None:
+            if cancel.cancelled:
+                raise Cancelled
             try:
                 take(item)
             except Malformed as error:
-                _warn_of_item(self.transport.host, self.path, str(error))
+                _warn_of_item(self.channel.transport.host, self.path, str(error))
 
-        request = Request("GET", self.path, {**self.query, **query}, idle_timeout=self.idle_timeout)
-        request.accept = self._accept("PartialObjectMetadataList")
-        if channel.deadline is None:
-            request.server_timeout = _PAGE_TIMEOUT if "limit" in query else _UNPAGED_TIMEOUT
+        def note(metadata: ListMeta) -> None:
+            found.append(metadata)
+            on_metadata(metadata)
+
         with self._blame_server("list"):
-            # Not a lambda: in the traceback of an error that is kept, its closure would keep the page.
-            await channel.download(request, functools.partial(parser.feed, take=take_or_leave))
-            return parser.finish(take_or_leave)
+            # Not lambdas: in the traceback of an error that is kept, their closures would keep the page.
+            await page.pass_to(
+                partial(parser.feed, take=take_or_leave), partial(parser.finish, take_or_leave, note)
+            )
+        return found[0]
 
-    @contextmanager
-    def watch(self, resource_version: str, seconds: int, cancel: Cancellation) -> Iterator[Iterator[Batch]]:
-        """The events after `resource_version`, in the batches in which they arrive.
+    @asynccontextmanager
+    async def watch(
+        self, resource_version: str, seconds: int, cancel: Cancellation
+    ) -> AsyncIterator[AsyncIterator[Batch]]:
+        """The events after `resource_version`, in the batches in which they arrive. Use it on the loop.
 
         With "", the server begins with an ADDED for each object that it has.
         """
@@ -140,14 +120,14 @@ class ListerWatcher:
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(seconds),
         }
-        accept, timeout = self._accept("PartialObjectMetadata"), seconds + _WATCH_GRACE
-        with (
-            self.transport.stream(
-                self.path, query=query, accept=accept, timeout=timeout, cancel=cancel
-            ) as pieces,
-            self._blame_server("watch event"),
-        ):
-            yield frame_events(pieces)
+        request = Request("GET", self.path, query, accept=self._accept("PartialObjectMetadata"), gzip=False)
+        request.cancel, request.server_timeout = cancel, seconds + _WATCH_GRACE
+        transport = self.channel.transport
+        reply = await transport.open(self.channel.thread, request)
+        with closing(reply), self._blame_server("watch event"):
+            transport.warnings.report(request.warnings, str(request))
+            async with reply.reading(), aclosing(_batches_of(reply)) as batches:
+                yield batches
 
     def _accept(self, kind: str) -> str:
         if self.metadata_only:
@@ -161,12 +141,12 @@ class ListerWatcher:
         except TooLarge:
             raise PageTooLarge(
                 f"GET {self.path}: an item is larger than the limit of {MAX_PAGE_BYTES >> 20} MiB. "
-                f"Check what stands between here and {self.transport.host}"
+                f"Check what stands between here and {self.channel.transport.host}"
             ) from None
         except Malformed as error:
             raise NotKubernetes(
                 f"GET {self.path}: the reply is not a Kubernetes {expected}: {error}. "
-                f"Check what stands between here and {self.transport.host}"
+                f"Check what stands between here and {self.channel.transport.host}"
             ) from None
 
 
@@ -176,21 +156,20 @@ def _warn_of_item(host: str, path: str, reason: str) -> None:
 
 
 class Pager:
-    """Reads whole lists, in pages where the server can manage that. For one thread."""
+    """Reads whole lists, in pages where the server can manage that, and one list at a time."""
 
     def __init__(self, page_size: int) -> None:
-        self._size = page_size
+        self._most = self._size = page_size
 
-    def read_all(self, lister: ListerWatcher, start: Callable[[], Take]) -> str:
+    async def read_all(self, lister: ListerWatcher, start: Callable[[], Take]) -> str:
         """Read a consistent list, and return its resourceVersion, or "" if it has none.
 
         `start` is called each time that the list begins from the top, and returns what takes its items.
         """
-        return run_inline(self.read_through(BlockingChannel(lister.transport, lister.cancel), lister, start))
-
-    async def read_through(self, channel: Channel, lister: ListerWatcher, start: Callable[[], Take]) -> str:
         try:
-            return await lister.read_pages(channel, self._size, start())
+            version = await self._read_pages(lister, start())
+            self._size = min(2 * self._size, self._most)
+            return version
         except PageTooLarge:
             self._size = max(1, self._size // 8)  # for a reply in which no items could be told apart
             raise
@@ -198,24 +177,95 @@ class Pager:
             if error.status != 410:
                 raise
         log.info("paging took longer than the server keeps history; listing in one reply", path=lister.path)
-        return await lister.read_pages(channel, None, start())
+        parser = ListParser(MAX_PAGE_BYTES, lister.channel.bytes_at_once)
+        return (await lister.read_page(lister.ask_for_page({}), start(), parser)).resource_version
+
+    async def _read_pages(self, lister: ListerWatcher, take: Take) -> str:
+        """Each page is asked for while the items of the one before are being taken."""
+        parser = ListParser(MAX_PAGE_BYTES, lister.channel.bytes_at_once)
+        token: str | None = None
+        tokens: set[str] = set()
+        asked_for: list[Download] = []
+        to_skip = 0  # the items from this token on that a failed try has taken; they come in the same order
+
+        def ask(token: str | None) -> Download:
+            return lister.ask_for_page({"limit": str(self._size)} | ({"continue": token} if token else {}))
+
+        def ask_for_next(metadata: ListMeta) -> None:
+            if metadata.token in tokens:
+                raise NotKubernetes(f"GET {lister.path}: the server sends the same page again and again")
+            if metadata.token:
+                tokens.add(metadata.token)
+                asked_for.append(ask(metadata.token))
+
+        async def read_page() -> ListMeta:
+            nonlocal to_skip
+            seen = 0
+
+            def take_if_new(item: Members) -> None:
+                nonlocal seen
+                seen += 1
+                if seen > to_skip:
+                    take(item)  # noqa: F821 - it is deleted only at the end
+
+            page = asked_for.pop() if asked_for else ask(token)
+            try:
+                metadata = await lister.read_page(page, take_if_new, parser, ask_for_next)  # noqa: F821
+            except Unreachable as error:
+                to_skip = max(to_skip, seen)
+                if was_cut_short(error):  # as the server does with any reply that takes a minute
+                    self._size = max(1, self._size // 4)
+                raise
+            to_skip = max(0, to_skip - seen)
+            return metadata
+
+        def is_worth_repeating(error: BaseException) -> bool:
+            if token is None:  # Another first page would be another list, so its items must be the first.
+                return was_cut_short(error) and not to_skip
+            return is_passing(error) and not isinstance(error, NotKubernetes)
+
+        try:
+            while True:
+                metadata = await lister.channel.with_retries(
+                    read_page, when=is_worth_repeating, tries=_PAGE_TRIES
+                )
+                if not (token := metadata.token):
+                    return metadata.resource_version
+        finally:
+            for page in asked_for:
+                page.abandon()
+            # An error's traceback keeps the functions above alive, and with them a page and half a list.
+            del parser, take
 
 
-def frame_events(pieces: Iterable[bytes]) -> Iterator[Batch]:
-    """Split a watch stream, one event to a line, however it was cut into pieces."""
-    unfinished = bytearray()
-    for piece in pieces:
+async def _batches_of(reply: Reply) -> AsyncGenerator[Batch]:
+    framer, inflater = EventFramer(), inflater_for(reply.headers)
+    while data := await reply.read():
+        for piece in inflater.feed(data) if inflater else (data,):
+            for events in framer.feed(piece):
+                yield events
+    for events in framer.finish():
+        yield events
+
+
+class EventFramer:
+    """Splits a watch stream, one event to a line, however it was cut into pieces."""
+
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+
+    def feed(self, piece: bytes) -> Iterator[Batch]:
         events, start = Batch(), 0
         try:
             while (end := piece.find(b"\n", start)) >= 0:  # `split` looks at one byte at a time
                 line, start = piece[start:end], end + 1
-                if unfinished:
-                    line, unfinished = b"".join((unfinished, line)), bytearray()
+                if self._unfinished:
+                    line, self._unfinished = b"".join((self._unfinished, line)), bytearray()
                 if line and not line.isspace():
                     events.append(_parse_event(line))
             if start < len(piece):
-                unfinished += piece[start:]
-                _check_size(unfinished)
+                self._unfinished += piece[start:]
+                _check_size(self._unfinished)
         except Malformed:
             yield events  # what came before the junk is good
             raise
@@ -223,8 +273,10 @@ def frame_events(pieces: Iterable[bytes]) -> Iterator[Batch]:
             if len(piece) > PIECE_BYTES // 2 and len(events) > 1:
                 events.is_backlog = True
             yield events
-    if unfinished.strip():
-        yield Batch([_parse_event(bytes(unfinished))])
+
+    def finish(self) -> Iterator[Batch]:
+        if self._unfinished.strip():
+            yield Batch([_parse_event(bytes(self._unfinished))])
 
 
 def _check_size(line: bytes | bytearray) -> None:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from informer._auth.login import Login
 from informer._client.api_call import ApiCall
-from informer._client.api_call import WriteObserver as WriteObserver
-from informer._client.api_call import on_any_write as on_any_write
 from informer._client.discovery import Discovery
 from informer._http.channel import BlockingChannel, Channel
 from informer._http.inline import run_inline
@@ -19,6 +17,7 @@ from informer._model.rawjson import Members
 from informer._model.resource import Resource
 from informer._model.write import Write
 from informer._runtime.cancellation import Cancellation
+from informer._runtime.fence import Fence, current_fence
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,12 +26,18 @@ class RestClient:
     transport: Transport
     discovery: Discovery
     cancel: Cancellation | None = None
-    observer: WriteObserver | None = None
+    fence: Fence | None = None  # a controller's client has one, which stands before the caller's own
+    strict: bool = True
+    field_manager: str | None = None
 
     @classmethod
-    def of(cls, login: Login) -> Self:
+    def of(cls, login: Login, strict: bool = True) -> Self:
         transport = Transport(login)
-        return cls(login, transport, Discovery(transport))
+        return cls(login, transport, Discovery(transport), strict=strict)
+
+    def sibling(self, *, for_leases: bool = False) -> Self:
+        """For a factory or an elector, which must leave the connections of its given client alone."""
+        return replace(self, transport=self.transport.sibling(for_leases=for_leases), fence=None)
 
     def call(
         self,
@@ -43,11 +48,20 @@ class RestClient:
     ) -> ApiCall:
         """Begin one call, whose `timeout` counts from now."""
         timeout = checks.optional_seconds("timeout", timeout)
-        if self.observer is not None and (left := self.observer.time_left()) is not None:
+        fence = self.fence or current_fence.get()
+        if fence is not None and (left := fence.time_left()) is not None:
             timeout = min(timeout or left, left)
         channel = way(self.transport, self.cancel, timeout)
-        observer = None if dry_run else self.observer
-        return ApiCall(channel, self.discovery, namespace or self.login.namespace, observer, dry_run)
+        namespace = namespace or self.login.namespace
+        return ApiCall(
+            channel,
+            self.discovery,
+            namespace,
+            None if dry_run else fence,
+            dry_run,
+            self.strict,
+            self.field_manager,
+        )
 
     def send(
         self, method: str, resource: Resource, path: str, body: object = None, content_type: str = JSON
@@ -55,6 +69,5 @@ class RestClient:
         return run_inline(self.call(BlockingChannel).send(method, resource, path, body, content_type))
 
     def wrote(self, write: Write) -> None:
-        # Not through `call`: a write that has happened is noted even if the time for calls is over.
-        channel = BlockingChannel(self.transport)
-        ApiCall(channel, self.discovery, self.login.namespace, self.observer).wrote(write)
+        if (fence := self.fence or current_fence.get()) is not None:
+            fence.wrote(self.transport.host, write)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from informer._client import bodies
+from informer._client import bodies, refusals
 from informer._client.api_call import ApiCall
 from informer._client.reader import ObjectReader
 from informer._client.rest_mapper import OnlySubresource
-from informer._model import checks, own_models, rawjson
+from informer._model import checks, rawjson
 from informer._model.body import Body, as_object, spelling_of, wire_dict
 from informer._model.errors import ApiError, Conflict, NotFound, Unreachable
 from informer._model.names import path_segment
-from informer._model.object import Object, PartialMetadata, ends_deletion, to_wire_json
+from informer._model.object import Object, ends_deletion, wire_copy
 from informer._model.ownership import check_owners_of_cluster_scoped
 from informer._model.rawjson import Members
 from informer._model.resource import Resource, ResourceLike, ResourceName, Subresource, url_path
@@ -55,19 +55,20 @@ async def _create_on(call: ApiCall, subresource: Subresource, wire: dict[str, An
 
 
 async def update(call: ApiCall, body: Body, subresource: str | None) -> Object:
-    if own_models.is_own_model(body):
-        raise TypeError(
-            f"update replaces the whole object, and would wipe the fields that {type(body).__name__} lacks: "
-            "use apply or patch"
-        )
-    if isinstance(body, dict) and isinstance(body.get("metadata"), PartialMetadata):
-        raise ValueError(
-            "this dict was made from a partial Object, and writing it back would wipe the fields that it "
-            "lacks: use patch, or update what get returns"
-        )
+    refusals.refuse_incomplete(body)
     resource, namespace, wire = await _prepare(call, body)
+    await refusals.refuse_unedited(call, resource, body, subresource)
+    await refusals.refuse_old_model(call, resource, namespace, body, wire, subresource)
     path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
     return await call.write("PUT", resource, path, wire, subresource=subresource)
+
+
+async def apply_by_name(
+    call: ApiCall, body: Body, field_manager: str, force: bool, subresource: str | None
+) -> Object:
+    """`apply` for a Client, which has not looked at what has the body's name, as a controller has."""
+    refusals.refuse_adopted(body)
+    return await apply(call, body, field_manager, force, subresource)
 
 
 async def apply(
@@ -76,6 +77,7 @@ async def apply(
     if not isinstance(field_manager, str) or not field_manager:
         raise ValueError("field_manager names your program, such as 'my-operator', and cannot be empty")
     resource, namespace, wire = await _prepare(call, body)
+    await refusals.refuse_unedited(call, resource, body, subresource)
     wire["metadata"].pop("managedFields", None)
     if str(resource) == "secrets":
         bodies.fold_string_data(wire)
@@ -87,7 +89,7 @@ async def apply(
 async def patch(
     call: ApiCall, obj: Body, patch: Patch, subresource: str | None = None, if_unchanged: bool = False
 ) -> Object:
-    change = rawjson.decode(to_wire_json(patch))
+    change = wire_copy(patch)
     if not isinstance(change, list) and not (
         isinstance(change, dict) and isinstance(change.get("metadata", {}), dict)
     ):
@@ -172,6 +174,7 @@ async def delete(
 
 async def _prepare(call: ApiCall, body: Body, *, named: bool = True) -> tuple[Resource, str, dict[str, Any]]:
     wire = wire_dict(body)
+    refusals.refuse_partial_copy(wire)
     metadata = wire["metadata"]
     resource = await call.resolve(spelling_of(body, wire.get("apiVersion"), wire.get("kind")))
     # What is not stored, such as an access review, needs no name.

@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -43,9 +43,18 @@ def digest(value: object) -> bytes:
     return hashlib.blake2b(_encode(value), digest_size=16).digest()
 
 
+class Stamp(NamedTuple):
+    """For a kind with no status subresource: what observedGeneration was last written for."""
+
+    spec: bytes  # the digest of the object's spec
+    since: int  # the earliest generation that is known to have had that spec
+    status: bytes  # the digest of our status, without observedGeneration
+    was_repeated: bool  # it has been written once more since the spec or our status last changed
+
+
 @dataclass(slots=True)
 class Applied:
-    body: bytes  # its digest
+    body: bytes  # its digest; empty if the apply's outcome is unknown
     uid: str
     version: str  # the latest that is known to be as the apply left it
     generation: int | None
@@ -53,7 +62,11 @@ class Applied:
     values: bytes  # the digest of those fields
     metadata: bytes  # of those of them that are in the metadata
     term: Term | None
-    own_since: int | None = None  # every generation after this one was raised by a write of our status
+    stamp: Stamp | None = None
+
+    @property
+    def is_outcome_unknown(self) -> bool:
+        return not self.body
 
     def would_change_nothing(self, body: bytes, obj: Object) -> bool:
         if body != self.body or obj.uid != self.uid or is_before(obj.resource_version, self.version):
@@ -78,11 +91,11 @@ class AppliedByKey:
         self._entries: dict[tuple[Resource, str], Applied] = {}
         self._sweep_at = 1000
 
-    def get(self, resource: Resource, key: str) -> Applied | None:
+    def get(self, resource: Resource, key: str, *, in_any_term: bool = False) -> Applied | None:
         """Not from an earlier term: the leader in between applied under the same name, and may own more."""
         with self._lock:
             found = self._entries.get((resource, key))
-        return found if found is not None and found.term is _term() else None
+        return found if found is not None and (in_any_term or found.term is _term()) else None
 
     def forget(self, resource: Resource, key: str) -> None:
         with self._lock:
@@ -101,11 +114,18 @@ class AppliedByKey:
             metadata,
             _term(),
         )
+        self._put(resource, result.key, entry)
+        return entry
+
+    def note_unknown_outcome(self, resource: Resource, obj: Object) -> None:
+        """An apply to that state has failed, and may have taken effect all the same."""
+        self._put(resource, obj.key, Applied(b"", obj.uid, obj.resource_version, None, {}, b"", b"", _term()))
+
+    def _put(self, resource: Resource, key: str, entry: Applied) -> None:
         with self._lock:
             if len(self._entries) >= self._sweep_at:
                 self._sweep()
-            self._entries[resource, result.key] = entry
-        return entry
+            self._entries[resource, key] = entry
 
     def _sweep(self) -> None:
         """Drop what no cache holds. The newest entries stay, as their objects may be on their way."""
@@ -117,7 +137,7 @@ class AppliedByKey:
 
 
 def _term() -> Term | None:
-    work = current_work.get()
+    work = current_work()
     return None if work is None else work.term
 
 
@@ -148,7 +168,7 @@ def fields_in(body: dict[str, Any]) -> FieldSet:
         False,
     )
     if references := metadata.get("ownerReferences"):
-        owned["f:ownerReferences"] = {_item("uid", each): {} for each in references}
+        owned["f:ownerReferences"] = {item_field("uid", each): {} for each in references}
     return fields | ({"f:metadata": owned} if owned else {})
 
 
@@ -156,11 +176,11 @@ def _fields_of(value: Any, built_in: bool, name: str = "") -> FieldSet:
     if isinstance(value, dict) and name not in _WHOLE_MAPS:
         return {f"f:{key}": _fields_of(each, built_in, key) for key, each in value.items()}
     if isinstance(value, list) and built_in and (key := _LIST_KEYS.get(name)):
-        return {_item(key, each): _fields_of(each, built_in) for each in value if isinstance(each, dict)}
+        return {item_field(key, each): _fields_of(each, built_in) for each in value if isinstance(each, dict)}
     return {}
 
 
-def _item(key: str, item: dict[str, Any]) -> str:
+def item_field(key: str, item: dict[str, Any]) -> str:
     return f"k:{_encode({key: item.get(key)}).decode()}"
 
 

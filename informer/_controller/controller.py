@@ -7,9 +7,11 @@ from typing import Literal, Self
 
 from informer._client.api_call import ApiCall
 from informer._client.client import Client
+from informer._controller.authorship import Authorship
 from informer._controller.children import Children
 from informer._controller.engine import Engine
 from informer._controller.options import ControllerOptions, Source
+from informer._controller.pruning import Pruner
 from informer._controller.reconciler import Requeue
 from informer._controller.references import References
 from informer._controller.status import StatusWriter
@@ -26,12 +28,15 @@ from informer._model.errors import SyncError
 from informer._model.names import object_key, split_api_version
 from informer._model.object import Object
 from informer._model.resource import ResourceLike
+from informer._runtime import fork
 from informer._runtime.fronts import inner
-from informer._runtime.log import log
+from informer._runtime.log import log_user_error
 from informer._runtime.stopping import STOP_TIMEOUT, stop, stop_async
 from informer._runtime.term import Leadership, Sharded
 from informer._runtime.waiting import Default, Demand, Timeout, resolve_timeout, running_loop
 from informer._store.index import IndexBy
+
+_CALLBACKS = {name: name for name in ("reconcile", "finalize", "needs_finalizer")}
 
 
 class Controller:
@@ -40,8 +45,8 @@ class Controller:
     A key is never in two of the `workers` at once, and is not reconciled again until the informers show what
     its last reconcile wrote through `self.client`. With `leader` it works only while leading, and each term
     starts with every key. `predicate` and `resync` are as for `add_handler`. With `restore_finalizer=False`,
-    a `finalizer` that a person took off stays off. `name` is for logs, Events and metrics, and is the
-    field manager of `ensure`.
+    a `finalizer` that a person took off stays off. `name` is for logs, Events and metrics. `ensure`,
+    `prune` and `set_status` require it, since what they write is recorded under that name.
 
     A reconcile that takes longer than `reconcile_timeout` has failed. A changed key waits `debounce` seconds
     from its first change. At most `max_per_second` reconciles begin each second.
@@ -73,23 +78,27 @@ class Controller:
         if not isinstance(name, str | None):
             raise TypeError(f"name is a string, not {type(name).__name__}")
         own = type(self)
+        checks.callback_names(own, Controller, _CALLBACKS)
         if own.reconcile is Controller.reconcile and (
             finalizer is None or own.finalize is Controller.finalize
         ):
             raise TypeError(f"{own.__name__} does not override reconcile(self, key, obj): check the spelling")
         if finalizer is not None and own.finalize is Controller.finalize:
             raise TypeError(f"{own.__name__} has a finalizer but does not override finalize(self, obj)")
+        if finalizer is None and own.finalize is not Controller.finalize:
+            raise TypeError(
+                f'{own.__name__}.finalize would never be called: pass finalizer="your.domain/name" too. '
+                "If your own code calls that method, give it another name"
+            )
         engine = Engine(self, informer, name or own.__name__.lower(), options)
         self.__engine = engine
-        self.__children = Children(engine.name)
-        self.__status = StatusWriter(engine.name, engine.caches)
-        self.__has_warned_of_a_key = False
+        authorship = Authorship(
+            engine.name, bool(name), engine.cache, leader, lambda: engine.started and not engine.stopped
+        )
+        self.__children = Children(authorship, engine.running_work)
+        self.__pruner = Pruner(authorship, self.__children, inner(engine.client))
+        self.__status = StatusWriter(authorship, engine.caches)
         keeper = engine.finalizer
-        if finalizer is None and own.finalize is not Controller.finalize:
-            log.warning(
-                'finalize() is never called without a finalizer; pass finalizer="your.domain/name"',
-                controller=engine.name,
-            )
 
         def own_key(delta: Delta) -> Iterable[str]:
             if keeper is not None:
@@ -121,7 +130,7 @@ class Controller:
         return None
 
     def needs_finalizer(self, obj: Object, /) -> bool:
-        """Whether this object gets the finalizer. False also takes it off."""
+        """Whether this object gets the finalizer. False takes it off, once `reconcile` has returned."""
         return True
 
     @property
@@ -147,6 +156,7 @@ class Controller:
                     resource
                     and owner.get("controller")
                     and (group, owner["kind"]) == (resource.group, resource.kind)
+                    and (child.namespace or not resource.namespaced)
                 ):
                     yield object_key(child.namespace if resource.namespaced else None, owner["name"])
 
@@ -171,13 +181,22 @@ class Controller:
         checks.plain_function("to_keys", to_keys)
         checks.plain_function("predicate", predicate)
 
+        scope = self.__engine.cache.scope
+        one_call = fork.lock()  # so that the user's to_keys need not be thread-safe
+
         def keys_of(delta: Delta) -> Iterable[str]:
             keys: dict[str, None] = {}
             for obj in (delta.object,) if delta.old is None else (delta.object, delta.old):
-                found = to_keys(obj)
-                several = [found] if isinstance(found, str | Object) else found or ()
-                keys.update(dict.fromkeys(map(self.__key_of, several)))
-            return keys
+                with one_call:
+                    found = to_keys(obj)
+                    several = [found] if isinstance(found, str | Object) else list(found or ())
+                for each in several:
+                    try:
+                        keys[self.__key_of(each)] = None
+                    except (TypeError, ValueError):  # the other keys are still good
+                        log_user_error("to_keys failed", controller=self.__engine.name, key=obj.key)
+            # `informer` may cover more namespaces than the controller does.
+            return [key for key in keys if scope.spec.covers(key.rpartition("/")[0])]
 
         self.__engine.add_source(Source(cache, keys_of, predicate))
         return self
@@ -218,22 +237,29 @@ class Controller:
         return self.__children.of(owner, resource)
 
     def prune(
-        self, owner: Body, *, keep: Iterable[Body], resource: ResourceLike | None = None
+        self, owner: Body, *, keep: Iterable[Body], resource: ResourceLike | None = None, now: bool = False
     ) -> list[Object]:
-        """Delete and return the `children` that this controller's `ensure` made, but for those in `keep`."""
-        return run_inline(self.__children.prune(self.__call(BlockingChannel), owner, keep, resource))
+        """Delete the `children` that this controller's `ensure` made, but for those in `keep`.
+
+        Inside a reconcile, the deletes are made when the reconcile returns, and spare whatever it ensured.
+        If the reconcile raises, nothing is deleted. With `now=True`, in `finalize`, and outside a reconcile,
+        the deletes are made at once, and spare what was ensured so far.
+
+        Returns the children that go. A child in that list is still spared if the reconcile ensures it later.
+        """
+        return run_inline(self.__pruner.prune(self.__call(BlockingChannel), owner, keep, resource, now))
 
     async def prune_async(
-        self, owner: Body, *, keep: Iterable[Body], resource: ResourceLike | None = None
+        self, owner: Body, *, keep: Iterable[Body], resource: ResourceLike | None = None, now: bool = False
     ) -> list[Object]:
         """`prune` for a coroutine."""
-        return await self.__children.prune(self.__call(AsyncChannel), owner, keep, resource)
+        return await self.__pruner.prune(self.__call(AsyncChannel), owner, keep, resource, now)
 
     def set_status(self, obj: Body, status: Body) -> Object:
         """Make this controller's part of the status equal to `status`, and return the object.
 
-        Fields that others wrote stay. Nothing is sent if nothing would change. Raises `NotFound` if `obj` is
-        gone, and `Conflict` if its name now belongs to a successor.
+        Others' fields and conditions stay. Nothing is sent if nothing would change. Raises `NotFound` if
+        `obj` is gone, and `Conflict` if its name now belongs to a successor.
         """
         return run_inline(self.__status.set(self.__call(BlockingChannel), obj, status))
 
@@ -245,8 +271,13 @@ class Controller:
         return inner(self.__engine.client).call(way)
 
     def enqueue(self, key: str | Object) -> None:
-        """Ask for a reconcile of this key. On a standby it waits for the next term, or for its shard."""
-        self.__engine.enqueue(self.__key_of(key))
+        """Ask for a reconcile of this key. On a standby it waits for the next term, or for its shard.
+
+        A bare name is resolved as by `Informer.get`. A key that the informer can never hold is a ValueError.
+        """
+        key, scope = self.__key_of(key), self.__engine.cache.scope
+        scope.spec.check_covers(key.rpartition("/")[0], scope.name)
+        self.__engine.enqueue(key)
 
     def record(
         self, obj: Body, reason: str, message: str, *, type: Literal["Normal", "Warning"] = "Normal"
@@ -287,7 +318,7 @@ class Controller:
 
     def __idleness(self, timeout: Timeout) -> list[Demand]:
         engine = self.__engine
-        if current_work.get() in engine.running_work():
+        if current_work() in engine.running_work():
             raise SyncError(
                 "a reconcile cannot wait for its own controller to be idle: return Requeue instead"
             )
@@ -300,17 +331,12 @@ class Controller:
             raise TypeError(
                 f"a key is a string like 'namespace/name', or an Object, not {type(key).__name__}"
             )
-        resource = self.__engine.cache.scope.kind.resource
-        if resource is not None and resource.namespaced != ("/" in key) and not self.__has_warned_of_a_key:
-            self.__has_warned_of_a_key = True
-            form = "namespace/name" if resource.namespaced else "name"
-            log.warning(
-                f"no object of this kind has such a key, so reconcile gets None for it; write '{form}'",
-                controller=self.__engine.name,
-                resource=str(resource),
-                key=key,
+        scope = self.__engine.cache.scope
+        if "/" in key and (resource := scope.kind.resource) is not None and not resource.namespaced:
+            raise ValueError(
+                f"{resource} are cluster-scoped, so {key!r} is not the key of one: give the name"
             )
-        return key
+        return scope.key_of(key)
 
     def __enter__(self) -> Self:
         self.start()

@@ -13,22 +13,25 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import cast
 
+from informer._client.client import client_over
 from informer._controller.events import EventRecorder
 from informer._controller.expectations import Expectations
-from informer._controller.fights import Fights
 from informer._controller.finalizer_keeper import FinalizerKeeper
 from informer._controller.histogram import RECONCILE_BOUNDS, Histogram
+from informer._controller.hot_loops import HotLoops
 from informer._controller.key_queue import KeyQueue
 from informer._controller.options import ControllerOptions, Source
 from informer._controller.outcomes import Outcomes
 from informer._controller.reconciler import Methods, Reconciler
 from informer._controller.runners import LoopEnded, LoopRunner, TurnResult, run_here
 from informer._controller.shard_gate import ShardGate, warn_if_foreign
+from informer._controller.stale_gate import StaleGate
 from informer._controller.time_limit import TimeLimit
 from informer._controller.triggers import Triggers
-from informer._controller.work import Work, work_client
+from informer._controller.work import ControllerFence, Work
 from informer._delivery.cache import AnyCache
 from informer._delivery.delivery import ThreadListener
 from informer._delivery.handlers import Callbacks
@@ -40,6 +43,7 @@ from informer._model.errors import InformerError, SyncError
 from informer._runtime import clock, fork
 from informer._runtime.cancellation import Cancellation
 from informer._runtime.control_loop import ControlLoop
+from informer._runtime.fence import OPEN
 from informer._runtime.fronts import inner
 from informer._runtime.log import log
 from informer._runtime.stopping import LOOK_AGAIN, stop, stop_at_exit, unawaited
@@ -60,6 +64,11 @@ _running_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 def running_engines() -> list[Engine]:
     with _running_lock:
         return [each for each in _running_engines if not each.stopped]
+
+
+def _as_field_manager(name: str) -> str:
+    """The server takes up to 128 bytes of printable text."""
+    return "".join(filter(str.isprintable, name)).encode()[:128].decode(errors="ignore")
 
 
 class Engine:
@@ -89,20 +98,23 @@ class Engine:
         self._loop = ControlLoop("a controller", controller=name)
         self._time_limit: TimeLimit | None = None
         self._expectations = Expectations(name, self.caches, self._release, self._loop.wake)
-        client = self.cache.scope.settings.client
-        self.client = work_client(client, self.running_work)
+        self._stale_gate = StaleGate(name, self._sources, self.caches, self._loop.wake)
+        client = replace(self.cache.scope.settings.client, field_manager=_as_field_manager(name))
+        fence = ControllerFence(self.running_work, self._may_work)
+        self.client = client_over(replace(client, fence=fence))
+        self._host = client.transport.host
         self.finalizer = None
         if options.finalizer is not None:
-            own_client = work_client(client, self.running_work, self._abort)
+            own_client = client_over(replace(client, cancel=self._abort, fence=fence))
             self.finalizer = FinalizerKeeper(
                 options.finalizer, options.restore_finalizer, self.cache, own_client
             )
-        self.reconciler = Reconciler(name, methods, self.cache.store, self.finalizer)
-        background_client = work_client(client, list, self._abort)
+        self.reconciler = Reconciler(name, methods, self.cache.store, self.finalizer, self._stale_gate.holds)
+        background_client = client_over(replace(client, cancel=self._abort, fence=OPEN))
         self.events = EventRecorder(background_client, name, self._note_progress)
-        self._fights = Fights(name, background_client, options.debounce, self._loop.wake)
+        self._hot_loops = HotLoops(name, background_client, options.debounce, self._loop.wake)
         self._outcomes = Outcomes(name, self.queue, self.events)
-        self.triggers = Triggers(self.queue, self._fights, options.debounce)
+        self.triggers = Triggers(self.queue, self._hot_loops, options.debounce)
         fork.tell(self)
 
     def __repr__(self) -> str:
@@ -111,6 +123,12 @@ class Engine:
     def running_work(self) -> list[Work]:
         with self._lock:
             return list(self._running)
+
+    def _may_work(self) -> bool:
+        """Whether it holds a term, or needs none."""
+        if self._sharding is not None:
+            return any(term.active for term in self._sharding.terms().values())
+        return self._elector is None or ((term := self._elector.current()) is not None and term.active)
 
     def caches(self) -> list[AnyCache]:
         return self._caches
@@ -121,6 +139,7 @@ class Engine:
                 self._subscribe(source)
             self._sources.append(source)
             self._caches = list(dict.fromkeys([*self._caches, source.cache]))
+        self._stale_gate.on_state_change()
 
     def enqueue(self, key: str) -> None:
         self.triggers.on_enqueue(key)
@@ -205,7 +224,9 @@ class Engine:
 
     def _listen(self, source: Source, keys_of: Callable[[Delta], Iterable[str]]) -> None:
         def enqueue(delta: Delta) -> None:
-            for key in keys_of(delta):
+            keys = tuple(keys_of(delta))
+            self._stale_gate.note(source.cache, delta, keys)
+            for key in keys:
                 self.triggers.on_delta(key, delta, source.cache is self.cache and key == delta.object.key)
 
         options = ListenerOptions(
@@ -220,7 +241,8 @@ class Engine:
         listener.downstream_idle = self.is_idle
         listener.progress.add(self._on_listener_progress)
         source.cache.changes.add(self._expectations.on_change)
-        source.cache.state_changes.add(self._expectations.on_state_change)
+        source.cache.state_changes.add(self._stale_gate.on_state_change)
+        self._stale_gate.on_state_change()
         self._listeners += (listener,)
         self._on_listener_progress()
 
@@ -259,7 +281,7 @@ class Engine:
 
         while Wait(self._changes, lambda: is_over() or self.gate_is_open()).block() and not is_over():
             while len(self._running) < self.workers and (key := self.queue.get()) is not None:
-                if self._expectations.park_if_unsettled(key):
+                if self._stale_gate.park_if_held(key):
                     continue
                 work = self._admit(key) if self._shard_gate is None else self._shard_gate.admit(key)
                 if work is None:
@@ -271,23 +293,46 @@ class Engine:
                         continue
                     self._put_back(key)
                     break
+                work.host, work.caches = self._host, self._caches
+                work.is_stale_in = self._stale_gate.is_stale_in
                 with self._lock:
                     self._running[work] = None
-                self.triggers.begin(key)
-                if self._time_limit is not None:
-                    self._time_limit.begin(work)
-                if self.on_loop is None:
-                    run_here(self.reconciler, work, watchdog, self._finish)
-                else:
-                    self.on_loop.begin(work)
-                    if len(self._running) == 1:
-                        self._loop.wake()
+                try:
+                    self.triggers.begin(work)
+                    if self._time_limit is not None:
+                        self._time_limit.begin(work)
+                    if self.on_loop is None:
+                        run_here(self.reconciler, work, watchdog, self._finish)
+                    else:
+                        self.on_loop.begin(work)
+                        if len(self._running) == 1:
+                            self._loop.wake()
+                except BaseException:
+                    self._leave(work)
+                    raise
 
     def _put_back(self, key: str) -> None:
         self.queue.add(key, self.queue.lane_of(key))
         self._release(key)
 
     def _finish(self, work: Work, result: TurnResult) -> None:
+        try:
+            self._settle(work, result)
+        except BaseException as error:  # on an event loop, no thread would die of it
+            self._fail(InformerError(f"the reconcile of {work.key} was not settled: {type(error).__name__}"))
+            self._leave(work)
+            raise
+
+    def _leave(self, work: Work) -> None:
+        """Work that never left its term would keep the Lease from being released. It leaves only once."""
+        with self._lock:
+            if work not in self._running:
+                return
+            del self._running[work]
+        if work.term is not None:
+            work.term.leave()
+
+    def _settle(self, work: Work, result: TurnResult) -> None:
         work.finished = True
         if self._time_limit is not None:
             result = self._time_limit.end(work, result)
@@ -296,13 +341,13 @@ class Engine:
         outcome = self._outcomes.settle(work, result)
         self.triggers.end(work, outcome)
         work.object = None
-        work.any_writes.clear()
+        work.writes_elsewhere.clear()
+        work.ensured.clear()
+        work.pending_prunes.clear()
         with self._lock:
-            del self._running[work]
             self.results[outcome.label] += 1
             self.durations.observe(clock.now() - work.began)
-        if work.term is not None:
-            work.term.leave()
+        self._leave(work)
         self._expectations.hold(work)
         self._changes.notify()
 
@@ -316,7 +361,7 @@ class Engine:
                 self.begin_stop()
             elif listener.closed:
                 self._fail(listener.error or InformerError(f"{listener.cache!r} was stopped"))
-        due = min(self._expectations.sweep(self._put_back), self._fights.sweep())
+        due = min(self._expectations.sweep(), self._stale_gate.sweep(self._put_back), self._hot_loops.sweep())
         if self.on_loop is not None and self._running:
             self.on_loop.abandon_if_halted(stopping=False)
             return min(due, clock.after(LOOK_AGAIN))
@@ -358,6 +403,7 @@ class Engine:
         def why() -> SyncError:
             failing = self.queue.failing()
             cause = f"{', '.join(failing[:3])} keeps failing; see the log" if failing else "it still has work"
+            cause = self._stale_gate.why_waiting() or cause
             return SyncError(f"the controller {self.name} was not idle within {timeout:g} s: {cause}")
 
         request = CatchUpRequest(Purpose.WAIT)
@@ -375,6 +421,7 @@ class Engine:
                 return
             self.error = error
             self.begin_stop()
+        endings.notify()  # for run(), as every worker may be in a long reconcile
         log.warning("a controller has stopped unasked", controller=self.name, reason=str(error))
 
     def begin_stop(self) -> None:
@@ -391,7 +438,7 @@ class Engine:
         for listener in self._listeners:
             listener.begin_stop()
             listener.cache.changes.remove(self._expectations.on_change)
-            listener.cache.state_changes.remove(self._expectations.on_state_change)
+            listener.cache.state_changes.remove(self._stale_gate.on_state_change)
 
     def _wind_up(self, workers: list[OwnThread]) -> None:
         abort_at = clock.after(_GRACE)
@@ -404,7 +451,7 @@ class Engine:
                 abort_at = math.inf
             elif clock.now() >= (abort_at := min(abort_at, clock.after(_GRACE))):
                 self._abort.cancel()
-            helpers = self.on_loop, self.events, self._fights
+            helpers = self.on_loop, self.events, self._hot_loops
             return not any(each is not None and each.is_running() for each in (*workers, *helpers))
 
         self.begin_stop()
@@ -413,8 +460,7 @@ class Engine:
             self._timers.close()
         for source in self._sources:
             source.close()
-        self._fights.close()
-        inner(self.client).transport.close()
+        self._hot_loops.close()
 
     def is_running(self) -> bool:
         parts: list[OwnThread | Listener | Timers | None] = [*self._threads, *self._listeners, self._timers]

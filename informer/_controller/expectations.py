@@ -1,7 +1,10 @@
 """Keeps a key from its next reconcile until the caches show what its last one wrote.
 
-A waiting key is simply not given back to the queue, so it takes no worker. So is one whose namespace is
-joining or leaving a cache. _lock guards _held and _parked.
+A waiting key is simply not given back to the queue, so it takes no worker. If a write has not shown after
+MAX_WAIT, the cache is made to catch up with the server, and the key waits until the write shows or the
+catch-up ends. A reconcile that ran before then would create its children a second time.
+
+_lock guards _held.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ from dataclasses import dataclass
 from informer._controller.work import Work
 from informer._delivery.cache import AnyCache
 from informer._runtime import clock, fork
+from informer._runtime.faults import WarningRation
 from informer._runtime.log import log
 from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Purpose, Ticket
 
@@ -31,7 +35,7 @@ class _Expectation:
 @dataclass
 class _Held:
     expectations: deque[_Expectation]  # to be met in this order
-    deadline: float
+    catch_up_at: float
 
 
 class Expectations:
@@ -49,8 +53,7 @@ class Expectations:
         self._wake = wake
         self._lock = fork.lock()
         self._held: dict[str, _Held] = {}
-        self._parked: dict[str, tuple[list[str], float]] = {}  # by namespace: its keys, and when to warn
-        self._warned_of_a_slow_list = False
+        self._warnings = WarningRation()
 
     def hold(self, work: Work) -> None:
         if not work.writes and not work.unanswered:
@@ -75,83 +78,43 @@ class Expectations:
             self._held[work.key] = _Held(expectations, clock.after(MAX_WAIT))
         self._wake()
 
-    def park_if_unsettled(self, key: str) -> bool:
-        namespace = key.rpartition("/")[0]
-        if self._is_settled(namespace):
-            return False
-        with self._lock:
-            self._parked.setdefault(namespace, ([], clock.after(MAX_WAIT)))[0].append(key)
-        self._wake()
-        return True
-
     def on_change(self) -> None:
         if self._held:
             self._wake()
 
-    def on_state_change(self) -> None:
-        if self._parked:
-            self._wake()
-
-    def sweep(self, requeue: Callable[[str], None]) -> float:
+    def sweep(self) -> float:
         """Release the keys that need wait no longer. Returns when the next sweep is due at the latest."""
         with self._lock:
-            held, parked = list(self._held.items()), list(self._parked)
-        moments = [self._look_at_held(key, each) for key, each in held]
-        moments += [self._look_at_parked(namespace, requeue) for namespace in parked]
-        return min(moments, default=math.inf)
+            held = list(self._held.items())
+        return min((self._look_at(key, each) for key, each in held), default=math.inf)
 
-    def _look_at_held(self, key: str, held: _Held) -> float:
-        if not _are_met(held.expectations):
-            if clock.now() < held.deadline:
-                return held.deadline
-            first = held.expectations[0]
-            # To go on without a list that is on its way would be to create every child again.
-            if first.cache.is_joining(first.request):
-                if not self._warned_of_a_slow_list:
-                    self._warn(
-                        "a key waits for the first list of a kind that it wrote to", first.cache, key=key
-                    )
-                self._warned_of_a_slow_list, held.deadline = True, clock.after(MAX_WAIT)
-                return held.deadline
-            self._warn(
-                "the cache does not show a reconcile's writes yet; going on without them",
-                first.cache,
-                key=key,
-            )
+    def _look_at(self, key: str, held: _Held) -> float:
+        if clock.now() >= held.catch_up_at and not _are_met(held.expectations):
+            held.catch_up_at = math.inf
+            self._warn(key, held.expectations[0].cache)
+        if not _are_met(held.expectations, or_caught_up=held.catch_up_at == math.inf):
+            return held.catch_up_at
         with self._lock:
             del self._held[key]
         self._release(key)
         return math.inf
 
-    def _look_at_parked(self, namespace: str, requeue: Callable[[str], None]) -> float:
-        settled = self._is_settled(namespace)
-        with self._lock:
-            keys, warn_at = self._parked.pop(namespace) if settled else self._parked[namespace]
-            overdue = clock.now() >= warn_at
-            if not settled:
-                self._parked[namespace] = keys, math.inf if overdue else warn_at
-        if settled:
-            for key in keys:
-                requeue(key)
-        elif overdue:
-            for cache in self._caches():
-                if not cache.scope.is_settled_in(namespace):
-                    self._warn("keys wait until their namespace can be listed", cache, namespace=namespace)
-        return math.inf if settled or overdue else warn_at
-
-    def _is_settled(self, namespace: str) -> bool:
-        for cache in self._caches() if namespace else ():  # noqa: SIM110 - all() is slower, on a hot path
-            if not cache.scope.is_settled_in(namespace):
-                return False
-        return True
-
-    def _warn(self, message: str, cache: AnyCache, **fields: str) -> None:
-        log.warning(
-            message, controller=self._controller, **fields, resource=cache.scope.name, seconds=MAX_WAIT
-        )
+    def _warn(self, key: str, cache: AnyCache) -> None:
+        if self._warnings.take():
+            log.warning(
+                "the cache does not show a reconcile's writes yet; the key waits until it has caught up",
+                controller=self._controller,
+                key=key,
+                resource=cache.scope.name,
+                seconds=MAX_WAIT,
+            )
 
 
-def _are_met(expectations: deque[_Expectation]) -> bool:
-    while expectations and expectations[0].is_met():
+def _are_met(expectations: deque[_Expectation], *, or_caught_up: bool = False) -> bool:
+    """A restore from a backup may have undone a write, and then only a catch-up can end the wait."""
+    while expectations:
+        first = expectations[0]
+        if not first.is_met() and not (or_caught_up and first.cache.catch_up(first.request)()):
+            return False
         expectations.popleft()
-    return not expectations
+    return True

@@ -5,7 +5,6 @@ _lock guards _departed.
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from collections.abc import Callable
 
@@ -58,27 +57,24 @@ class FinalizerKeeper:
         return taken_off and self._addition(delta.object) is not None
 
     def notice(self, delta: Delta) -> None:
-        # Also one that shows no finalizer: we may be putting it on just now, going by a stale copy.
+        # Note the object even if it shows no finalizer. A worker that has an older copy may be adding one.
         if delta.type is DELETED and (self._has_selectors or delta.cause is Cause.FILTER):
             with self._lock:
                 self._departed[delta.object.key] = delta.object
 
-    def is_settled(self, obj: Object, needed: bool) -> bool:
+    async def put_on(self, obj: Object) -> bool:
+        """Put the finalizer on a live object. False if the cache has yet to show the outcome."""
         # A transform may have dropped the mark, which we write together with the finalizer.
-        transformed = self._scope.spec.transform is not None
-        return self._change(obj, needed) is None or (needed and transformed and self.is_on(obj))
-
-    async def settle(self, obj: Object, needed: bool) -> bool:
-        """Put it on or take it off a live object. False if the cache has yet to show the outcome."""
-        decide = functools.partial(self._change, needed=needed)
-        result = await self._edit(obj, decide)
-        if result is not None and decide(result) is not None:
-            raise InformerError(
-                f"the server undid the change to the finalizer {self._name}: check its webhooks"
-            )
+        if self._addition(obj) is None or (self._scope.spec.transform is not None and self.is_on(obj)):
+            return True
+        result = await self._edit_while_live(obj, self._addition)
         return result is not None and result.resource_version == obj.resource_version
 
-    async def remove(self, obj: Object) -> None:
+    async def release(self, obj: Object) -> Object | None:
+        """Take the finalizer off unless a deletion has begun, and return the object."""
+        return await self._edit_while_live(obj, self._removal) if self.is_on(obj) else obj
+
+    async def remove_after_finalize(self, obj: Object) -> None:
         await self._edit(obj, self._removal)
 
     def departed(self, key: str) -> Object | None:
@@ -101,10 +97,16 @@ class FinalizerKeeper:
             if self._departed.get(departed.key) is departed:
                 del self._departed[departed.key]
 
-    def _change(self, obj: Object, needed: bool) -> Edit | None:
-        if obj.deleting:  # the copy was stale, and only finalize may take it off now
-            return None
-        return self._addition(obj) if needed else self._removal(obj)
+    async def _edit_while_live(self, obj: Object, edit: Callable[[Object], Edit | None]) -> Object | None:
+        def decide(current: Object) -> Edit | None:
+            return None if current.deleting else edit(current)  # only `finalize` may end a deletion
+
+        result = await self._edit(obj, decide)
+        if result is not None and decide(result) is not None:
+            raise InformerError(
+                f"the server undid the change to the finalizer {self._name}: check its webhooks"
+            )
+        return result
 
     def _addition(self, obj: Object) -> Edit | None:
         marked = obj.annotations.get(self._mark) == obj.uid
@@ -125,7 +127,8 @@ class FinalizerKeeper:
             result = await edit_finalizers_async(self._client, obj, decide)
         else:
             result = edit_finalizers(self._client, obj, decide)
-        # Also where it was only read: the next reconcile must not start from the same stale copy.
+        # Count the result as a write even if the object was only read again. The next reconcile then waits
+        # for the cache to show that state, and does not start from the same stale copy.
         assert self._scope.kind.resource is not None
         inner(self._client).wrote(Write(self._scope.kind.resource, result or obj, gone=result is None))
         return result

@@ -39,7 +39,7 @@ class Outcome(Enum):
 
 
 @dataclass
-class _Spell:
+class _Streak:
     """The failures of one key since it last worked."""
 
     began: float
@@ -54,7 +54,7 @@ class Outcomes:
         self._controller = controller
         self._queue = queue
         self._events = events
-        self._spells: dict[str, _Spell] = {}
+        self._streaks: dict[str, _Streak] = {}
 
     def settle(self, work: Work, result: TurnResult) -> Outcome:
         """Call it while the key is still in its worker."""
@@ -66,8 +66,8 @@ class Outcomes:
             return Outcome.REQUEUE
         if result is None or isinstance(result, Requeue):
             self._queue.forget(key)
-            if (spell := self._spells.pop(key, None)) is not None:
-                log.info("reconcile works again", **self._about(key, spell))
+            if (streak := self._streaks.pop(key, None)) is not None:
+                log.info("reconcile works again", **self._about(key, streak))
             if result is None:
                 return Outcome.SUCCESS
             self._queue.add_after(key, result.after)
@@ -85,57 +85,77 @@ class Outcomes:
                     "a reconcile was cancelled", controller=self._controller, key=key, retry_in=retry_in
                 )
             else:
-                self._log_failure(key, result, retry_in)
+                self._log_failure(work, result, retry_in)
         return Outcome.ERROR
 
     def forget(self, key: str) -> None:
-        self._spells.pop(key, None)
+        self._streaks.pop(key, None)
 
-    def _count_failure(self, key: str) -> _Spell:
-        spell = self._spells.setdefault(key, _Spell(clock.now()))
-        spell.failures += 1
-        return spell
+    def _count_failure(self, key: str) -> _Streak:
+        streak = self._streaks.setdefault(key, _Streak(clock.now()))
+        streak.failures += 1
+        return streak
 
-    def _log_failure(self, key: str, error: BaseException, retry_in: float) -> None:
-        spell = self._count_failure(key)
-        spell.terminal = None
+    def _log_failure(self, work: Work, error: BaseException, retry_in: float) -> None:
+        key, about_prune = work.key, _about_dropped_prune(work)
+        streak = self._count_failure(key)
+        streak.terminal = None
         text = "".join(traceback.format_exception_only(error)).strip()
         # Numbers and IDs in a message change from one try to the next, and make no new failure of it.
         places = frozenset((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
-        way = places, _WORD_WITH_A_DIGIT.sub("", text)
-        if way not in spell.ways and len(spell.ways) < _MOST_TRACEBACKS:
-            spell.ways.add(way)
+        way = places, _WORD_WITH_A_DIGIT.sub("", text), bool(about_prune)
+        if way not in streak.ways and len(streak.ways) < _MOST_TRACEBACKS:
+            streak.ways.add(way)
             log.error(
-                "reconcile failed", exc_info=error, controller=self._controller, key=key, retry_in=retry_in
+                "reconcile failed",
+                exc_info=error,
+                controller=self._controller,
+                key=key,
+                retry_in=retry_in,
+                **about_prune,
             )
-        elif spell.failures >= spell.next_count:
-            spell.next_count = 2 * spell.failures
-            log.error("reconcile keeps failing", **self._about(key, spell), error=text, retry_in=retry_in)
+        elif streak.failures >= streak.next_count:
+            streak.next_count = 2 * streak.failures
+            log.error(
+                "reconcile keeps failing",
+                **self._about(key, streak),
+                error=text,
+                retry_in=retry_in,
+                **about_prune,
+            )
         else:
             log.debug("reconcile failed", controller=self._controller, key=key, retry_in=retry_in)
 
     def _give_up(self, work: Work, error: TerminalError) -> None:
-        obj, spell = work.object, self._count_failure(work.key)
+        obj, streak = work.object, self._count_failure(work.key)
         if obj is None:
-            del self._spells[work.key]  # nothing may ever come for this key again
+            del self._streaks[work.key]  # nothing may ever come for this key again
         terminal = error.reason, str(error), obj and (obj.uid, obj.generation)
         # A kind with no generation cannot show that its spec is new, so any change may be that.
         changed = obj is not None and obj.generation is None and self._queue.lane_of(work.key) is Lane.FRESH
-        if terminal != spell.terminal or changed:
-            spell.terminal = terminal
+        if terminal != streak.terminal or changed:
+            streak.terminal = terminal
             log.error(
                 "reconcile cannot succeed; waiting for a change",
                 controller=self._controller,
                 key=work.key,
                 reason=error.reason,
                 error=str(error),
+                **_about_dropped_prune(work),
             )
             if obj is not None:
                 self._events.record(obj, "Warning", error.reason, str(error))
 
-    def _about(self, key: str, spell: _Spell) -> dict[str, object]:
-        seconds = round(clock.now() - spell.began)
-        return {"controller": self._controller, "key": key, "failures": spell.failures, "seconds": seconds}
+    def _about(self, key: str, streak: _Streak) -> dict[str, object]:
+        seconds = round(clock.now() - streak.began)
+        return {"controller": self._controller, "key": key, "failures": streak.failures, "seconds": seconds}
+
+
+def _about_dropped_prune(work: Work) -> dict[str, str]:
+    """The reconcile may have failed for want of a node port or a quota that the prune would have freed."""
+    if not any(each.unwanted() for each in work.pending_prunes):
+        return {}
+    return {"prune": "it deleted nothing, as the reconcile failed; to make room first, pass now=True"}
 
 
 def _terminal_in(error: BaseException) -> TerminalError | None:

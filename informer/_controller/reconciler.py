@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeAlias
 from informer._controller.finalizer_keeper import FinalizerKeeper
 from informer._controller.work import Work
 from informer._model import checks
-from informer._model.errors import NotLeader
+from informer._model.errors import ApiError, NotLeader
 from informer._model.object import Object
 from informer._runtime import clock
 from informer._runtime.cancellation import Cancelled
@@ -33,7 +33,8 @@ class Requeue:
         checks.seconds("after", self.after, zero=True)
 
 
-# The turn only saw to the finalizer, so the key comes again as urgently as it came this time.
+# Only the finalizer was changed, or a cache went stale before the user's method could begin. The key is
+# queued again at the same priority.
 NOT_RECONCILED_YET = Requeue()
 
 
@@ -45,8 +46,15 @@ class Methods(Protocol):
 
 class Reconciler:
     def __init__(
-        self, name: str, methods: Methods, store: Indexer, finalizer: FinalizerKeeper | None
+        self,
+        name: str,
+        methods: Methods,
+        store: Indexer,
+        finalizer: FinalizerKeeper | None,
+        is_held: Callable[[str], bool],
     ) -> None:
+        """`is_held` tells whether a key must wait for a stale cache."""
+        self._is_held = is_held
         self.name = name
         self.stopping = False
         self._methods = methods
@@ -60,22 +68,37 @@ class Reconciler:
 
     async def turn(self, work: Work, blocking: Blocking) -> Requeue | None:
         if (keeper := self._finalizer) is None:
-            return await self._call(
-                work, blocking, self._methods.reconcile, work.key, self._store.get(work.key)
-            )
+            return await self._reconcile(work, blocking, self._store.get(work.key))
         unfinished = await self._release_departed(work, blocking, keeper)
         obj = self._store.get(work.key)
         if obj is not None and obj.deleting:
-            if keeper.is_on(obj):
-                if (again := await self._call(work, blocking, self._methods.finalize, obj)) is not None:
-                    return unfinished or again
-                await keeper.remove(obj)
-            return unfinished
-        if obj is not None:
-            needed = self._methods.needs_finalizer(obj)
-            if not keeper.is_settled(obj, needed) and not await keeper.settle(obj, needed):
-                return NOT_RECONCILED_YET
-        return unfinished or await self._call(work, blocking, self._methods.reconcile, work.key, obj)
+            again = await self._finalize(work, blocking, keeper, obj) if keeper.is_on(obj) else None
+            return unfinished or again
+        needed = obj is not None and self._methods.needs_finalizer(obj)
+        if obj is not None and needed and not await keeper.put_on(obj):
+            return NOT_RECONCILED_YET
+        result = unfinished or await self._reconcile(work, blocking, obj)
+        # Only now, since it is `reconcile` that cleans up after an object which stops needing the finalizer.
+        if obj is not None and not needed and not unfinished and result is not NOT_RECONCILED_YET:
+            await keeper.release(obj)
+        return result
+
+    async def _reconcile(self, work: Work, blocking: Blocking, obj: Object | None) -> Requeue | None:
+        work.is_reconciling = True
+        try:
+            result = await self._call(work, blocking, self._methods.reconcile, work.key, obj)
+        finally:
+            work.is_reconciling = False
+        if work.pending_prunes:
+            await _run_pending_prunes(work)
+        return result
+
+    async def _finalize(
+        self, work: Work, blocking: Blocking, keeper: FinalizerKeeper, obj: Object
+    ) -> Requeue | None:
+        if (again := await self._call(work, blocking, self._methods.finalize, obj)) is None:
+            await keeper.remove_after_finalize(obj)
+        return again
 
     async def _release_departed(
         self, work: Work, blocking: Blocking, keeper: FinalizerKeeper
@@ -83,13 +106,16 @@ class Reconciler:
         """Take the finalizer off an object that has left the cache but not the cluster."""
         if (departed := keeper.departed(work.key)) is None:
             return None
-        if (live := await keeper.stranded(departed)) is not None:
-            # If its deletion began while it was ours, its clean-up is still ours.
-            if departed.deleting and (
-                again := await self._call(work, blocking, self._methods.finalize, live)
-            ):
-                return again
-            await keeper.remove(live)
+        live = await keeper.stranded(departed)
+        if live is not None and not live.deleting:
+            live = await keeper.release(live)
+        # Its deletion began while it had our finalizer, so its clean-up is still ours.
+        if (
+            live is not None
+            and keeper.is_on(live)
+            and (again := await self._finalize(work, blocking, keeper, live))
+        ):
+            return again
         keeper.forget(departed)
         return None
 
@@ -112,6 +138,8 @@ class Reconciler:
                 raise NotLeader(f"leadership was lost before {method.__name__} could begin")
             if clock.now() >= work.deadline:
                 raise TimeoutError(f"the time was up before {method.__name__} could begin")
+            if self._is_held(work.key):  # an informer has failed since the key left the queue
+                return NOT_RECONCILED_YET
             return method(*args)
 
         work.in_callback, work.object = True, args[-1]
@@ -124,3 +152,19 @@ class Reconciler:
                 f"{method.__name__} returns None or Requeue(after=...), not {type(result).__name__}"
             )
         return result
+
+
+async def _run_pending_prunes(work: Work) -> None:
+    """A refused delete fails the reconcile, after the deletes of the other prunes have been made."""
+    prunes, work.pending_prunes, refusals = work.pending_prunes, [], []
+    work.in_callback = True  # so that a stop waits for these requests as it would for the reconcile's own
+    try:
+        for prune in prunes:
+            try:
+                await prune.take_effect()
+            except ApiError as error:
+                refusals.append(error)
+    finally:
+        work.in_callback = False
+    if refusals:
+        raise refusals[0]

@@ -13,11 +13,11 @@ from typing import Any, TypeAlias
 
 from structlog.contextvars import bind_contextvars
 
-from informer._client.rest_client import on_any_write
 from informer._controller.reconciler import Reconciler, Requeue
-from informer._controller.work import Work, current_work
+from informer._controller.work import Work
 from informer._runtime import fork
 from informer._runtime.cancellation import Cancelled
+from informer._runtime.fence import current_fence
 from informer._runtime.threads import OnDemandThreads, endings
 from informer._runtime.watchdog import Watchdog
 
@@ -38,7 +38,7 @@ async def _at_once(call: Callable[[], Any]) -> Any:
 
 
 def run_here(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Finish) -> None:
-    tokens = current_work.set(work), on_any_write.set(work.note_any_write)
+    token = current_fence.set(work)
     bind_contextvars(controller=reconciler.name, key=work.key)  # until this worker's next turn
     watchdog.start(work.key)
     try:
@@ -50,8 +50,7 @@ def run_here(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Fin
         # Python wraps a StopIteration that passes through a coroutine.
         result = error.__cause__ if isinstance(error.__cause__, StopIteration) else error
     watchdog.stop()
-    current_work.reset(tokens[0])
-    on_any_write.reset(tokens[1])
+    current_fence.reset(token)
     finish(work, result)
 
 
@@ -132,8 +131,7 @@ class LoopRunner:
 
     async def _fly(self, work: Work, flight: _Flight) -> None:
         flight.begun = True
-        current_work.set(work)
-        on_any_write.set(work.note_any_write)
+        current_fence.set(work)
         bind_contextvars(controller=self._reconciler.name, key=work.key)
         flight.watchdog.task = asyncio.current_task()
         flight.watchdog.start(work.key)

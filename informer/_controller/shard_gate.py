@@ -3,6 +3,7 @@
 An object in any shard may map to a key of ours, so the controller's listeners hear of every change, and
 keys are sorted out after the mapping. A shard that is gained opens once each informer has caught up and
 has been gone through for that shard's keys. That happens on the gate's own thread, beside the listeners.
+While a shard pauses for a handover its keys are parked, and if the shard stays they are queued again.
 
 _lock guards _known, _gains, _open, _parked and _owed. The queue's lock is taken under it.
 """
@@ -10,7 +11,6 @@ _lock guards _known, _gains, _open, _parked and _owed. The queue's lock is taken
 from __future__ import annotations
 
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 from contextlib import ExitStack
@@ -53,15 +53,13 @@ class _GatedSource:
         )
         self._source = source
         self._sharding = sharding
-        self._one_call = threading.Lock()  # guards nothing of ours: a user's mapping gets one call at a time
 
     def keys_in(self, shards: Container[int], delta: Delta) -> list[str]:
         shard_of = self._sharding.shard_of
         # For the controller's own informer the mapping also makes a note, which only a reconcile clears.
         if self._source.is_own and shard_of(delta.object.key) not in shards:
             return []
-        with self._one_call:
-            keys = list(self._source.keys_of(delta))
+        keys = list(self._source.keys_of(delta))
         return keys if self._source.is_own else [key for key in keys if shard_of(key) in shards]
 
 
@@ -106,7 +104,8 @@ class ShardGate:
         gated = _GatedSource(source, self._sharding)
 
         def keys_of(delta: Delta) -> Iterable[str]:
-            if delta.type is DELETED:  # first, so that either a gain finds it here or we find the gain
+            # Record a delete before reading our shards, so that a shard gained in between still sees it.
+            if delta.type is DELETED:
                 gated.deletes.put([delta])
                 gated.deletes.wake()
             held = self._sharding.terms()
@@ -139,9 +138,12 @@ class ShardGate:
         """For a key that a worker has taken: work that has entered its Term. Else the key waits here."""
         shard = self._sharding.shard_of(key)
         with self._lock:
-            if (term := self._open.get(shard)) is not None and term.enter():
-                self._owed[shard].discard(key)
-                return Work(key, term, clock.now())
+            if (term := self._open.get(shard)) is not None:
+                if term.begin_call(work := Work(key, term, clock.now())):
+                    self._owed[shard].discard(key)
+                    return work
+                if shard not in self._parked:
+                    self._loop.wake()  # so that the gate's thread waits for the end of the pause
             self._park(shard, key, self._queue.lane_of(key))
         self._queue.forget(key)
         return None
@@ -150,7 +152,7 @@ class ShardGate:
         if self._sharding.is_starting():
             return False
         with self._lock:
-            return self._open == self._sharding.terms()
+            return self._open == self._sharding.terms() and self._open.keys().isdisjoint(self._parked)
 
     def _owe(self, keys: list[str]) -> None:
         with self._lock:
@@ -176,13 +178,14 @@ class ShardGate:
             if gain.source.cache.store.synced and gain.caught_up():
                 self._find_keys(gain)
         self._open_what_is_ready()
+        next_pause_ends = self._queue_parked_keys()
         self._on_progress()
         if clock.now() >= self._check_start_at:
             synced = all(source.cache.store.synced for source in self._sources)
             self._check_start_at = math.inf if synced else clock.after(START_PATIENCE)
             if synced:  # programs often wait for that before they start their Shards
                 self._sharding.warn_if_not_started()
-        return self._check_start_at
+        return min(self._check_start_at, next_pause_ends)
 
     def _follow(self) -> None:
         with self._lock:
@@ -232,5 +235,16 @@ class ShardGate:
             waiting = {shard for gain in self._gains for shard in gain.terms}
             for shard in sorted(self._known.keys() - waiting - self._open.keys()):
                 self._open[shard] = self._known[shard]
-                for key, lane in self._parked.pop(shard, {}).items():
-                    self._queue.add(key, lane)
+
+    def _queue_parked_keys(self) -> float:
+        """Queue the keys of the shards that admit work, and return when the next pause ends."""
+        due = math.inf
+        with self._lock:
+            for shard in sorted(self._open.keys() & self._parked.keys()):
+                term = self._open[shard]
+                if clock.now() < (paused_until := term.paused_until):
+                    due = min(due, paused_until)
+                elif term.is_open:
+                    for key, lane in self._parked.pop(shard).items():
+                        self._queue.add(key, lane)
+        return due

@@ -39,7 +39,7 @@ class Sightings:
         """The newest state under that key. The server may have a newer one still."""
         found, work, kind = (
             [*self.cached(resource, key), *others],
-            current_work.get(),
+            current_work(),
             (resource.group, resource.kind),
         )
         for write in reversed(work.writes if work else ()):

@@ -1,33 +1,77 @@
 """StatusWriter: a controller's own part of an object's status.
 
-There is no lock: a race on _subresources costs only a repeated look at discovery.
+The status is written by a forced apply that is guarded by the resourceVersion. Three things need care.
+
+1. Nothing is sent if nothing would change. That is judged by the last apply, or by the stored status. After
+   an apply whose outcome is unknown, neither can be trusted, and the next apply is always sent.
+2. If the schema makes `conditions` a plain list, an apply replaces it whole. The stored conditions of other
+   types are then sent along with ours.
+3. Without a status subresource, writing the status raises the generation. So observedGeneration is written
+   as the generation that the write will produce. Another writer's status raises the generation too, and
+   leaves ours behind. We then stamp it again, but only once, or two controllers would chase each other.
+
+There is no lock. Each entry of the tables is set in one step, and a race costs only a repeated request.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from informer._client import verbs
 from informer._client.api_call import ApiCall
 from informer._controller import guarded
-from informer._controller.applied import Applied, AppliedByKey, digest, fields_in, owned_fields
+from informer._controller.applied import (
+    Applied,
+    AppliedByKey,
+    FieldSet,
+    Stamp,
+    digest,
+    fields_in,
+    item_field,
+    owned_fields,
+)
+from informer._controller.authorship import Authorship
 from informer._controller.sightings import Sightings
+from informer._controller.status_content import (
+    Status,
+    conditions_by_type,
+    holds,
+    stamped,
+    with_conditions_as_stored,
+    with_other_conditions,
+)
 from informer._delivery.cache import AnyCache
 from informer._model.body import Body, as_object, plain_dict, spelling_of
-from informer._model.errors import Conflict, NotFound
+from informer._model.errors import ApiError, Conflict, NotFound
 from informer._model.names import is_before, object_key
 from informer._model.object import Object
 from informer._model.resource import Resource
+from informer._runtime import clock
+
+_SCHEMA_TRUSTED_FOR = 60.0  # seconds; a CRD can be upgraded while the controller runs
+_MOST_OWN_TYPES = 1000
+
+_next_number = itertools.count(1).__next__
 
 
 class StatusWriter:
-    def __init__(self, controller: str, caches: Callable[[], Sequence[AnyCache]]) -> None:
-        self._manager = f"{controller}-status"
+    def __init__(self, authorship: Authorship, caches: Callable[[], Sequence[AnyCache]]) -> None:
+        self.authorship = authorship
+        self.first_use = 0  # of two writers with one name, the one that was used first may go on
+        self._manager = f"{authorship.name}-status"
         self._sightings = Sightings(caches)
         self._applied = AppliedByKey(self._sightings)
-        self._subresources: dict[Resource, bool] = {}  # whether the kind has one for its status
+        self._subresources: dict[Resource, bool] = {}  # whether each kind has a status subresource
+        # For each kind: whether `conditions` is a plain list, and until when that answer is trusted.
+        self._plain_lists: dict[Resource, tuple[bool, float]] = {}
+        self._own_types: set[str] = set()  # of the conditions that the controller has been seen to change
+        authorship.writers.append(self)
 
     async def set(self, call: ApiCall, obj: Body, status: Body) -> Object:
+        self.authorship.require_a_name("set_status")
         target, wanted = as_object(obj), plain_dict(status, "the status")
         resource = await self._sightings.resolve(call, spelling_of(obj, target.api_version, target.kind))
         key = object_key((target.namespace or call.namespace) if resource.namespaced else None, target.name)
@@ -41,77 +85,181 @@ class StatusWriter:
                     409,
                     "Conflict",
                 )
-            return await self._write(call, resource, current, wanted)
+            self._check_namesakes(resource, current)
+            return await self._write(call, resource, target if target is obj else None, current, wanted)
 
         # A dict or a model may have been edited, so it does not show what the server has.
         seen = self._sightings.latest(resource, key, *([target] if target is obj and target.uid else []))
         read_first = seen is None or not seen.resource_version or target.uid not in ("", seen.uid)
         return await guarded.decide_and_write(call, resource, key, seen, act, read_first=read_first)
 
-    async def _write(
-        self, call: ApiCall, resource: Resource, current: Object, wanted: dict[str, Any]
-    ) -> Object:
-        last = self._applied.get(resource, current.key)
-        if self._is_so(resource, current, wanted, last):
-            return current
-        if await self._has_subresource(call, resource):
-            try:
-                return (await self._apply(call, resource, current, wanted, "status"))[0]
-            except NotFound:
-                self._subresources.pop(resource, None)  # it may be the subresource that is gone
-                raise
+    def has_written(self, resource: Resource, obj: Object) -> bool:
+        last = self._applied.get(resource, obj.key, in_any_term=True)
+        return last is not None and last.uid == obj.uid
 
-        # Here each write of the status raises the generation. To report that in turn would never end.
-        if current.partial:
+    def _check_namesakes(self, resource: Resource, obj: Object) -> None:
+        self.first_use = self.first_use or _next_number()
+        for other in self.authorship.namesakes(StatusWriter):
+            if 0 < other.first_use < self.first_use and (
+                other.authorship.cache is self.authorship.cache or other.has_written(resource, obj)
+            ):
+                raise self.authorship.clash(f"erase each other's status of {obj.kind} {obj.key}")
+
+    async def _write(
+        self, call: ApiCall, resource: Resource, given: Object | None, current: Object, wanted: Status
+    ) -> Object:
+        """`given` is the state that the caller went by, if known, and `current` the newest that we know."""
+        if self._is_stored(resource, current, wanted):
+            return current
+        has_subresource = await self._has_subresource(call, resource)
+        if current.partial and (not has_subresource or self._known_plain_list(resource) is not False):
             whole = await guarded.read(call, resource, current.key)
             if whole is None or whole.uid != current.uid:
                 raise guarded.Outdated("it is gone")
             current = whole
-        generation, stored = current.generation or 0, current.at("status")
-        own_since = (
-            last.own_since if last and (last.uid, last.generation) == (current.uid, generation) else None
-        )
-        # A stored generation that is one behind shows by itself that its own write raised the last.
-        ours = range(generation - 1 if own_since is None else own_since, generation + 1)
-        standing = _with_stored_generations(wanted, stored, ours)
-        if self._is_so(resource, current, standing, last):
+        if given is not None and not given.partial and not current.partial:
+            wanted = self._without_stale_copies(resource, given, current, wanted)
+        if not has_subresource:
+            return await self._write_and_stamp(call, resource, given, current, wanted)
+        if self._is_stored(resource, current, wanted):
             return current
-        result, applied = await self._apply(
-            call, resource, current, standing if _holds(stored, standing) else wanted
-        )
-        applied.own_since = generation if own_since is None else own_since
-        if result.generation == current.generation:
-            applied.own_since = own_since
-            # A kind that has gained the subresource ignores a status that is sent this way.
-            if not _holds(result.at("status"), standing) and await self._has_subresource(
-                call, resource, afresh=True
-            ):
-                self._applied.forget(resource, current.key)
-                raise guarded.Outdated("its kind has gained a status subresource")
-        return result
+        try:
+            return await self._apply(call, resource, current, wanted, "status")
+        except NotFound:
+            self._subresources.pop(resource, None)  # it may be the subresource that is gone
+            raise
 
-    def _is_so(
-        self, resource: Resource, current: Object, status: dict[str, Any], last: Applied | None
-    ) -> bool:
-        wanted = digest(status)
+    # Telling that there is nothing to write
+
+    def _last(self, resource: Resource, obj: Object) -> Applied | None:
+        last = self._applied.get(resource, obj.key)
+        return last if last is not None and last.uid == obj.uid else None
+
+    def _is_stored(self, resource: Resource, current: Object, status: Status) -> bool:
+        last, wanted = self._last(resource, current), digest(status)
         if last is not None and last.would_change_nothing(wanted, current):
             return True
-        is_stale = last is not None and is_before(current.resource_version, last.version)
-        if is_stale or current.partial or digest(current.at("status") or {}) != wanted:
+        if (
+            current.partial
+            or not _shows_our_writes(current, last)
+            or digest(current.at("status") or {}) != wanted
+        ):
             return False
-        if last is None or last.own_since is None:  # so that it stays quiet once others add their fields
-            self._applied.note(resource, wanted, current, fields_in(_body(resource, current, status)))
+        self._remember(resource, current, status)  # so that it stays quiet once others add their fields
         return True
+
+    def _remember(
+        self, resource: Resource, obj: Object, status: Status, fields: FieldSet | None = None
+    ) -> None:
+        last = self._last(resource, obj)
+        fields = _with_conditions_by_type(fields or fields_in(_body(resource, obj, status)), status)
+        self._applied.note(resource, digest(status), obj, fields).stamp = None if last is None else last.stamp
+
+    # Others' conditions
+
+    def _without_stale_copies(
+        self, resource: Resource, given: Object, current: Object, wanted: Status
+    ) -> Status:
+        """A caller may hand back every condition that it read, and must not undo others' later changes."""
+        read, passed = conditions_by_type(given.at("status")), conditions_by_type(wanted)
+        if len(self._own_types) < _MOST_OWN_TYPES:
+            self._own_types.update(name for name, each in passed.items() if each != read.get(name))
+        copies = {name for name, each in passed.items() if each == read.get(name)} - self._own_types
+        if not copies or given == current or not _shows_our_writes(given, self._last(resource, given)):
+            return wanted
+        return with_conditions_as_stored(wanted, current.at("status"), copies)
+
+    async def _with_what_would_be_erased(
+        self, call: ApiCall, resource: Resource, current: Object, status: Status, subresource: str | None
+    ) -> Status:
+        stored = None if current.partial else current.at("status")
+        if conditions_by_type(stored).keys() <= conditions_by_type(status).keys():
+            return status
+        if not isinstance(status.get("conditions") or [], list):  # the server will say what is wrong with it
+            return status
+
+        async def keeps_conditions(trial: Status, manager: str) -> bool:
+            body = _body(resource, current, trial)
+            body["metadata"] |= {"uid": current.uid, "resourceVersion": current.resource_version}
+            try:
+                result = await verbs.apply(
+                    replace(call, dry_run=True, fence=None), body, manager, True, subresource
+                )
+            except Conflict as error:
+                raise guarded.Outdated(error) from None
+            except ApiError as error:
+                if error.status != 422:  # which is how a schema refuses to lose them
+                    raise
+                return False
+            return bool(conditions_by_type(result.at("status")))
+
+        if (is_plain := self._known_plain_list(resource)) is None:
+            # A manager that owns nothing applies an empty list. Only a plain list is emptied by that.
+            is_plain = not await keeps_conditions({"conditions": []}, "kube-informer-dry-run")
+            self._plain_lists[resource] = is_plain, clock.after(_SCHEMA_TRUSTED_FOR)
+        # If `status` has no conditions, the apply removes the stored list only if we own that list. If we
+        # do not, sending the list along would make us its owner for no reason.
+        if not is_plain or ("conditions" not in status and await keeps_conditions(status, self._manager)):
+            return status
+        return with_other_conditions(status, stored)
+
+    def _known_plain_list(self, resource: Resource) -> bool | None:
+        is_plain, until = self._plain_lists.get(resource, (False, 0.0))
+        return is_plain if clock.now() < until else None
+
+    # A kind with no status subresource
+
+    async def _write_and_stamp(
+        self, call: ApiCall, resource: Resource, given: Object | None, current: Object, wanted: Status
+    ) -> Object:
+        last, generation, spec = self._last(resource, current), current.generation or 0, _spec_digest(current)
+        before = (
+            last.stamp if last is not None and last.stamp is not None and last.stamp.spec == spec else None
+        )
+        # The generations that had the present spec. A caller that observed any of them is up to date.
+        since = generation if before is None else min(before.since, generation)
+        if given is not None and not given.partial and _spec_digest(given) == spec:
+            since = min(given.generation or since, since)
+        observed, stored = range(since, generation + 1), current.at("status")
+        standing, unstamped = stamped(wanted, observed, generation), stamped(wanted, observed, None)
+        if self._is_stored(resource, current, standing):
+            return current
+        has_stamps, content = standing != unstamped, digest(unstamped)
+        is_repeat = (
+            has_stamps and before is not None and before.status == content and holds(stored, unstamped)
+        )
+        if is_repeat and before is not None and before.was_repeated and _shows_our_writes(current, last):
+            self._remember(resource, current, standing)
+            return current
+
+        result = current
+        # The write may change nothing, and then it raises no generation. Only the server can tell.
+        if holds(stored, standing) or not has_stamps:
+            result = await self._apply(call, resource, current, standing)
+        if has_stamps and (result.generation != generation or not holds(stored, standing)):
+            following = stamped(wanted, observed, (result.generation or 0) + 1)
+            result = await self._apply(call, resource, result, following)
+        if (applied := self._last(resource, result)) is not None:
+            applied.stamp = Stamp(spec, since, content, is_repeat and result.generation != generation)
+        # A kind that has gained the subresource ignores a status that is sent this way.
+        is_ignored = result.generation == current.generation and not holds(result.at("status"), standing)
+        if is_ignored and await self._has_subresource(call, resource, afresh=True):
+            self._applied.forget(resource, current.key)
+            raise guarded.Outdated("its kind has gained a status subresource")
+        return result
+
+    # Requests
 
     async def _apply(
         self,
         call: ApiCall,
         resource: Resource,
         current: Object,
-        status: dict[str, Any],
+        status: Status,
         subresource: str | None = None,
-    ) -> tuple[Object, Applied]:
-        body = _body(resource, current, status)
+    ) -> Object:
+        sent = await self._with_what_would_be_erased(call, resource, current, status, subresource)
+        body = _body(resource, current, sent)
         try:
             result = await guarded.apply(
                 call, resource, current.key, current, body, self._manager, subresource
@@ -119,10 +267,10 @@ class StatusWriter:
         except guarded.Outdated:
             raise
         except BaseException:
-            self._applied.forget(resource, current.key)  # it may have taken effect all the same
+            self._applied.note_unknown_outcome(resource, current)
             raise
-        fields = owned_fields(call.written_metadata, self._manager, body)
-        return result, self._applied.note(resource, digest(status), result, fields)
+        self._remember(resource, result, status, owned_fields(call.written_metadata, self._manager, body))
+        return result
 
     async def _has_subresource(self, call: ApiCall, resource: Resource, *, afresh: bool = False) -> bool:
         if not afresh and (known := self._subresources.get(resource)) is not None:
@@ -136,54 +284,29 @@ class StatusWriter:
         return found
 
 
-def _body(resource: Resource, obj: Object, status: dict[str, Any]) -> dict[str, Any]:
+def _body(resource: Resource, obj: Object, status: Status) -> dict[str, Any]:
     metadata = {"name": obj.name, **({"namespace": obj.namespace} if obj.namespace else {})}
     body = {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata}
     return {**body, "status": status} if status else body
 
 
-def _with_stored_generations(wanted: Any, stored: Any, ours: range, name: str = "") -> Any:
-    """`wanted`, but each field such as `observedGeneration` stays as it is if both values are in `ours`."""
-    if isinstance(wanted, dict) and isinstance(stored, dict):
-        return {
-            key: _with_stored_generations(each, stored.get(key), ours, key) for key, each in wanted.items()
-        }
-    if isinstance(wanted, list) and isinstance(stored, list):
-        return [
-            _with_stored_generations(each, _counterpart(each, at, stored), ours)
-            for at, each in enumerate(wanted)
-        ]
-    return (
-        stored
-        if "generation" in name.lower() and _is_among(wanted, ours) and _is_among(stored, ours)
-        else wanted
-    )
+def _shows_our_writes(obj: Object, last: Applied | None) -> bool:
+    """False if our last apply is newer than that state, or may be."""
+    return last is None or not (last.is_outcome_unknown or is_before(obj.resource_version, last.version))
 
 
-def _is_among(value: object, generations: range) -> bool:
-    return isinstance(value, int | str) and str(value).isdecimal() and int(value) in generations
+def _spec_digest(obj: Object) -> bytes:
+    """A digest of all that raises the generation, such as the start of a deletion, except the status."""
+    content = {name: value for name, value in obj.to_dict().items() if name not in ("metadata", "status")}
+    return digest([content, obj.deleting])
 
 
-def _counterpart(item: Any, position: int, stored: list[Any]) -> Any:
-    """Conditions go by their type, since others' may stand between ours."""
-    if isinstance(item, dict) and "type" in item:
-        return next(
-            (each for each in stored if isinstance(each, dict) and each.get("type") == item["type"]), None
-        )
-    return stored[position] if position < len(stored) else None
-
-
-def _holds(stored: Any, wanted: Any) -> bool:
-    if isinstance(wanted, Mapping):
-        return all(
-            _holds(stored.get(key) if isinstance(stored, dict) else None, each)
-            for key, each in wanted.items()
-        )
-    if isinstance(wanted, list) and isinstance(stored, list):
-        same_kind = len(stored) == len(wanted) or all(
-            isinstance(each, dict) and "type" in each for each in wanted
-        )
-        return same_kind and all(
-            _holds(_counterpart(each, at, stored), each) for at, each in enumerate(wanted)
-        )
-    return bool(stored == wanted)
+def _with_conditions_by_type(fields: FieldSet, status: Status) -> FieldSet:
+    """The server records a plain list as one value, but only a change to our own conditions is drift."""
+    ours = conditions_by_type(status)
+    if fields.get("f:status", {}).get("f:conditions") != {} or len(ours) != len(
+        status.get("conditions") or ()
+    ):
+        return fields
+    items: FieldSet = {".": {}} | {item_field("type", each): {} for each in ours.values()}
+    return {**fields, "f:status": {**fields["f:status"], "f:conditions": items}}

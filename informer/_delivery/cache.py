@@ -13,12 +13,12 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
-from informer._delivery.feeding import EveryFeeder, Feeder, Scope
+from informer._delivery.feeding import JOINING, EveryFeeder, Feeder, Scope
 from informer._model.delta import Cause
 from informer._model.errors import Forbidden, SyncError
 from informer._model.names import version_order
 from informer._runtime import clock, fork
-from informer._runtime.log import log
+from informer._runtime.fence import current_fence
 from informer._runtime.stopping import Part
 from informer._runtime.term import Term
 from informer._runtime.threads import endings, role
@@ -26,7 +26,7 @@ from informer._runtime.timers import Timers
 from informer._runtime.waiting import Default, Demand, Notifier, Timeout, Wait, on_event_loop, resolve_timeout
 from informer._store.indexer import Identity, Indexer
 from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Purpose, Ticket, at_once
-from informer._watch.status import InformerStatus, ReflectorStatus, State
+from informer._watch.status import CATCHING_UP, InformerStatus, ReflectorStatus, State
 
 _WORST_FIRST = (State.STOPPED, State.RETRYING, State.STARTING, State.WATCHING, State.ABSENT)
 
@@ -73,7 +73,7 @@ class SharedCache(Generic[S]):
         self._subscribers: dict[Subscriber, None] = {}
         self._wins: weakref.WeakKeyDictionary[Term, Ticket] = weakref.WeakKeyDictionary()
         self._all_listed = EveryFeeder(lambda: self._awaited, lambda feeder: feeder.is_listed)
-        self._is_snapshot = self._warned_of_snapshot = False
+        self._is_inherited = False  # this process was forked from the one in which the cache runs
         self.timers = Timers()
         fork.tell(self)
 
@@ -120,8 +120,8 @@ class SharedCache(Generic[S]):
 
     # Reading and waiting
 
-    def read(self) -> Indexer:
-        """The store, once it has synced."""
+    def read(self, namespace: str | None = None) -> Indexer:
+        """The store, once it has synced. With `namespace`, also once that namespace has been listed."""
         if self.stopped or not self.store.synced:
             if on_event_loop() and not self.stopped:
                 raise SyncError(
@@ -129,7 +129,40 @@ class SharedCache(Generic[S]):
                     "`await wait_for_sync_async()`, or in a notebook call `wait_for_sync()`"
                 )
             self.block(self.first_sync())
+        if namespace is not None and self.scope.why_unlisted(namespace) is not None:
+            self._wait_until_listed(namespace)
+        if (fence := current_fence.get()) is not None:
+            fence.before_read(self, namespace)
         return self.store
+
+    def wait_until_current(self, namespace: str, remedy: str) -> None:
+        """For a reconcile in that namespace: wait for a catch-up after a fault, or raise during the fault."""
+
+        def is_current() -> bool:
+            parts = [each for each in self.scope.stale_parts() if each.affects(namespace)]
+            for part in parts:
+                if part.reason != JOINING and (part.reason != CATCHING_UP or on_event_loop()):
+                    raise SyncError(
+                        f"the cache of {part.kind} is stale, so a reconcile may not act on it: "
+                        f"{part.reason.removesuffix('.')}. {remedy}"
+                    )
+            return all(part.reason == JOINING for part in parts)
+
+        if not is_current():
+            self.block(self.demand(is_current, Default.TIMEOUT, "catch up", self.state_changes))
+
+    def _wait_until_listed(self, namespace: str) -> None:
+        def is_listed() -> bool:
+            reason = self.scope.why_unlisted(namespace)
+            if reason is None or (reason == JOINING and not on_event_loop()):
+                return reason is None
+            remedy = ", and waiting would block the event loop: try again shortly" * (reason == JOINING)
+            raise SyncError(
+                f'{self.scope.name} in namespace "{namespace}" have not been listed, so it is not known what '
+                f"is there: {reason}{remedy}"
+            )
+
+        self.block(self.demand(is_listed, Default.TIMEOUT, f'list "{namespace}"', self.state_changes))
 
     def first_sync(self, timeout: Timeout = Default.TIMEOUT) -> Demand:
         return self.demand(at_once, timeout, "sync", self.state_changes)
@@ -141,9 +174,6 @@ class SharedCache(Generic[S]):
         seconds = resolve_timeout(timeout, self.sync_timeout)
 
         def reached() -> bool:
-            if self._is_snapshot and self.store.synced and done():
-                self._warn_of_snapshot()
-                return True
             self.check_running()
             return self.store.synced and done()
 
@@ -198,11 +228,13 @@ class SharedCache(Generic[S]):
         feeder = self._feeder_to_wait_for(self.scope.place_of(write.resource, write.request.namespace))
         return feeder is None or feeder.has_seen(write, store or self.store)
 
-    def is_joining(self, request: CatchUpRequest) -> bool:
-        """Whether the first list of that kind and namespace is under way, and has not failed."""
-        place = request.resource and self.scope.place_of(request.resource, request.namespace)
-        statuses = feeder.statuses() if (feeder := self.feeders.get(place)) else []
-        return any(each.state is State.STARTING for each in statuses)
+    def may_gain(self, request: CatchUpRequest) -> bool:
+        """Whether that kind or namespace has a first list to come, or may yet turn out to belong here."""
+        assert request.resource is not None
+        if not self.scope.catch_up(request)():
+            return True
+        feeder = self._awaited.get(self.scope.place_of(request.resource, request.namespace))
+        return feeder is not None and not feeder.is_listed()
 
     def _feeder_to_wait_for(self, place: Hashable) -> Feeder | None:
         feeder = self.feeders.get(place)
@@ -243,7 +275,6 @@ class SharedCache(Generic[S]):
         return self.scope.statuses() + [each for feeder in feeders.values() for each in feeder.statuses()]
 
     def status(self) -> InformerStatus:
-        self._warn_of_snapshot()
         statuses, now = self.statuses(), clock.now()
         state, error = worst_of(statuses)
         return InformerStatus(
@@ -270,6 +301,8 @@ class SharedCache(Generic[S]):
     # Stopping
 
     def check_running(self) -> None:
+        if self._is_inherited:
+            raise SyncError(f"the informer of {self.scope.describe()} is stopped: {self.error}")
         if self.stopped:
             cause = "" if self.error is None else f" ({self.error})"
             raise SyncError(
@@ -279,7 +312,7 @@ class SharedCache(Generic[S]):
 
     def begin_stop(self, error: Exception | None = None) -> None:
         with self._lock:
-            if self._is_snapshot:  # all that there is to stop belongs to the parent
+            if self._is_inherited:  # all that there is to stop belongs to the parent
                 return
             self.error, self.stopped = self.error or error, True
         for subscriber in self.subscribers():  # first, or they would see a set's objects leave
@@ -297,19 +330,13 @@ class SharedCache(Generic[S]):
 
     def after_fork(self) -> None:
         if not self.stopped:
-            self.stopped = self._is_snapshot = True
-            self.error = SyncError("this process was forked, and the informer runs only in the parent")
+            self.stopped = self._is_inherited = True
+            self.error = SyncError(
+                "this process was forked, and the informer runs only in the parent. Ask the factory again in "
+                "the child, for instance in gunicorn's post_fork or Celery's worker_process_init"
+            )
             for subscriber in self._subscribers:
                 subscriber.abandon(self.error)
-
-    def _warn_of_snapshot(self) -> None:
-        if self._is_snapshot and not self._warned_of_snapshot:
-            self._warned_of_snapshot = True
-            log.warning(
-                "this informer was inherited in a fork, and is a snapshot that never changes; "
-                "for a live one, ask a factory for it in the child",
-                resource=self.scope.name,
-            )
 
 
 AnyCache: TypeAlias = SharedCache[Scope]

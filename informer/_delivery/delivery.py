@@ -17,6 +17,7 @@ from informer._delivery.sharded import ShardedListener
 from informer._model.delta import Delta
 from informer._model.errors import SyncError
 from informer._runtime import clock
+from informer._runtime.fence import current_fence
 from informer._runtime.log import log
 from informer._runtime.stopping import stop_at_exit
 from informer._runtime.term import sharding_of
@@ -57,6 +58,8 @@ class HandlerListener(Listener):
     def _call(self, item: Delta | Marker) -> Any:
         assert self._callbacks is not None
         self._watchdog.start(item)
+        if self._options.leader is not None:
+            current_fence.set(self.fence())
         if isinstance(item, Delta):
             return self._callbacks.on_delta(item)
         if item is Marker.SHARD_GAINED:
@@ -171,6 +174,7 @@ class LoopListener(HandlerListener):
             )
 
     async def _deliver(self) -> None:
+        current_fence.set(None)  # the task has inherited the context of whoever woke it
         take, yield_at = self._take if self.filters else self.take, clock.after(LOOP_SLICE)
         try:
             while (item := take()) is not None:

@@ -3,14 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from informer._model.delta import Cause
+from informer._model.object import Object, group_kind
 from informer._model.resource import Resource
 from informer._runtime.stopping import Part
 from informer._store.indexer import Indexer
 from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Ticket
 from informer._watch.status import ReflectorStatus
+
+# What `Scope.why_unlisted` says of a namespace that has not failed, so that a read can wait for it.
+JOINING = "its first list is under way"
+
+
+class StalePart(NamedTuple):
+    """A part of a cache that is known not to match the server: one kind, in one namespace or in all."""
+
+    kind: str
+    resource: Resource | None  # None if the kind has never been found
+    namespace: str | None
+    reason: str
+    # True for a skipped kind that a set has found by itself. The program never asked for that kind by name.
+    is_dispensable: bool = False
+
+    def affects(self, namespace: str) -> bool:
+        """Whether work on that namespace must wait. Work on a cluster-scoped object has the empty string."""
+        return not self.is_dispensable and (self.namespace in (None, namespace) or not namespace)
+
+    def covers(self, obj: Object) -> bool:
+        return (
+            self.resource is not None
+            and group_kind(obj) == (self.resource.group, self.resource.kind)
+            and self.namespace in (None, obj.namespace)
+        )
 
 
 class Feeder(Part, Protocol):
@@ -56,6 +82,18 @@ class Scope(Part, Protocol):
 
     def is_settled_in(self, namespace: str) -> bool:
         """False while that namespace is joining or leaving, so that its objects are not all there."""
+
+    def why_unlisted(self, namespace: str) -> str | None:
+        """None if an object that is not cached in that namespace is really absent, or is not selected.
+
+        Raises ValueError if the cache can never hold that namespace.
+        """
+
+    def stale_parts(self) -> list[StalePart]:
+        """What is failing or has not caught up since it failed, and the namespaces that are joining.
+
+        Asking begins those catch-ups. The cache's `state_changes` is told when the answer may have changed.
+        """
 
     def statuses(self) -> list[ReflectorStatus]:
         """Of the reflectors that it cannot do without, apart from the feeders."""

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import reduce
+from itertools import groupby
 
+from informer._client.transform import as_if_transform_failed, transform_failed
+from informer._delivery.delta_queue import MergedSteps, merge
 from informer._model.delta import ADDED, DELETED, MODIFIED, Cause, Delta
 from informer._model.object import Object
 from informer._runtime.log import log_user_error
+from informer._store.index import attempt
 from informer._store.indexer import Identity
 
 
@@ -28,6 +33,16 @@ class Filter:
             return seen
         return seen if _ask(self._predicate, seen, "predicate", seen.object, otherwise=True) else None
 
+    def turning_points(self, steps: MergedSteps) -> list[Delta]:
+        """Merge the steps, except where the answer of `where` changes."""
+        where = self._where
+        assert where is not None
+
+        def answer(step: Delta) -> tuple[bool | None, bool]:
+            return _answer(where, step.object), transform_failed(step.object)
+
+        return [reduce(merge, alike) for _, alike in groupby(steps.deltas, answer)]
+
     def _through_where(self, where: Callable[[Object], object], delta: Delta) -> Delta | None:
         obj = delta.object
         key = self._identity(obj)
@@ -37,11 +52,24 @@ class Filter:
             if delta.cause is Cause.REPLAY:  # it went before this term, so there is no earlier answer
                 matched = _ask(where, obj, "where", obj, otherwise=False)
             return delta if matched else None
-        if _ask(where, obj, "where", obj, otherwise=matched):
+        if transform_failed(obj) and _is_misled(where, delta.old, matched):
+            matches = matched
+        else:
+            matches = _ask(where, obj, "where", obj, otherwise=matched)
+        if matches:
             self._matching.add(key)
             return delta if matched or delta.type is ADDED else Delta(ADDED, obj, None, Cause.FILTER)
         self._matching.discard(key)
         return Delta(DELETED, obj, None, Cause.FILTER) if matched else None
+
+
+def _answer(where: Callable[[Object], object], obj: Object) -> bool | None:
+    return attempt(lambda each: bool(where(each)), obj)
+
+
+def _is_misled(where: Callable[[Object], object], old: Object | None, matched: bool) -> bool:
+    """Whether `where` reads, without raising, something that a failed transform has taken away."""
+    return old is not None and _answer(where, as_if_transform_failed(old)) is (not matched)
 
 
 def _may_be_hidden(delta: Delta) -> bool:

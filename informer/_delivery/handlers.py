@@ -73,6 +73,14 @@ Handler: TypeAlias = EventHandler | AsyncEventHandler | Callable[[Delta], object
 # Without shards these are never looked at, as older subclasses may use the names for something else.
 _SHARD_METHODS = ("on_shard_gained", "on_shard_lost")
 _METHODS = tuple(name for name in vars(EventHandler) if name.startswith("on_") and name not in _SHARD_METHODS)
+# Each callback by its own name, and by those that other libraries and the deltas' types suggest.
+_SPELLINGS = {
+    **{name: name for name in _METHODS + _SHARD_METHODS},
+    **dict.fromkeys(("on_create", "on_creation", "on_adding"), "on_add"),
+    **dict.fromkeys(("on_modify", "on_modified", "on_change"), "on_update"),
+    **dict.fromkeys(("on_remove", "on_deletion"), "on_delete"),
+    "on_left": "on_leave",
+}
 
 
 def _dispatch(handler: EventHandler | AsyncEventHandler, delta: Delta) -> Any:
@@ -127,6 +135,7 @@ def _name(handler: object) -> str:
 
 def _check_overrides(handler: object, base: type, sharded: bool) -> None:
     name = type(handler).__name__
+    checks.callback_names(type(handler), base, _SPELLINGS)
     own = [
         method
         for method in _METHODS + _SHARD_METHODS * sharded

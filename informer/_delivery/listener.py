@@ -12,6 +12,7 @@ import math
 import threading
 from collections.abc import Callable
 
+from informer._delivery.backlog_limit import BacklogLimit
 from informer._delivery.cache import AnyCache
 from informer._delivery.delta_queue import DeltaQueue, Marker
 from informer._delivery.filters import Filter
@@ -20,8 +21,9 @@ from informer._delivery.run import Hidden, ListenerOptions, Run
 from informer._model.delta import Delta
 from informer._runtime import clock
 from informer._runtime.faults import WarningRation
+from informer._runtime.fence import Fence
 from informer._runtime.log import log
-from informer._runtime.term import START_PATIENCE, Leadership, NeedsStarting, Term
+from informer._runtime.term import START_PATIENCE, Leadership, NeedsStarting, OwnSubscriber, Term
 from informer._runtime.waiting import Notifier
 from informer._store.indexer import Sink
 from informer._watch.awaited import Ticket, at_once
@@ -33,6 +35,7 @@ class Listener:
     def __init__(self, cache: AnyCache, options: ListenerOptions, name: str) -> None:
         self.cache = cache
         self.name = name  # for the log
+        self.leader = options.leader
         self.closed = False
         self.error: Exception | None = None  # why it closed, unless it was asked to
         self.merged = 0
@@ -56,6 +59,9 @@ class Listener:
         self._spell_from = 0  # the count of merged deltas when it had last caught up
         self._warned_of_spell = False
         self._warnings = WarningRation()
+        # What merging keeps: objects that came and went, and the states that `where` has yet to test.
+        self._short_lived = BacklogLimit()
+        self._steps = None if options.where is None else BacklogLimit()
         self._missed = self.new_recent_deletes()
 
     def new_recent_deletes(self) -> RecentDeletes | None:
@@ -86,7 +92,9 @@ class Listener:
                 self._use_sink(self._missed)
             self.cache.state_changes.add(self._begin_if_caught_up)
             self.expect_a_start()
-            self._unsubscribe = leader.subscribe(lambda *_: self._follow(leader.current(), reported=True))
+            self._unsubscribe = leader.subscribe(
+                OwnSubscriber(lambda: self._follow(leader.current(), reported=True))
+            )
             self._follow(leader.current(), reported=False)
             if self.closed:  # by another thread, before there was a subscription for it to undo
                 self._stop_listening()
@@ -166,7 +174,14 @@ class Listener:
         options, identity = self._options, self._indexer.identity
         snapshot = options.replay or options.where is not None
         queue = DeltaQueue(
-            identity, options.max_backlog, self.on_deltas, self._count, snapshot=snapshot, missed=missed
+            identity,
+            options.max_backlog,
+            self.on_deltas,
+            self._count,
+            snapshot=snapshot,
+            missed=missed,
+            short_lived=self._short_lived.share(term),
+            steps=None if self._steps is None else self._steps.share(term),
         )
         filters = Filter(identity, options.where, options.predicate) if self.filters else None
         return Run(term, queue, filters, options, self.progress.notify)
@@ -252,6 +267,11 @@ class Listener:
     @property
     def delivering(self) -> bool:
         return self._delivering is not None
+
+    def fence(self) -> Fence | None:
+        """For the call that is being delivered: what refuses its writes once its term is over."""
+        run = self._delivering
+        return None if run is None or run.term is None else Fence(run.term)
 
     def resync_at(self) -> float:
         run = self._run

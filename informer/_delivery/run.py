@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from informer._delivery.delta_queue import DeltaQueue, Marker
+from informer._delivery.delta_queue import DeltaQueue, Item, Marker, MergedSteps
 from informer._delivery.filters import Filter
 from informer._model import checks
-from informer._model.delta import ADDED, MODIFIED, Cause, Delta
+from informer._model.delta import ADDED, DELETED, MODIFIED, Cause, Delta
 from informer._model.object import Object
 from informer._runtime import clock
 from informer._runtime.term import Leadership, Sharded, Term, check_leadership
@@ -55,15 +55,22 @@ class Run:
     replayed: bool = False
     resync_at: float = math.inf
 
-    def visible(self, item: Delta | Object | Marker) -> Delta | Marker | Hidden:
+    def visible(self, item: Item) -> Delta | Marker | Hidden:
+        """What the handler sees of the item at the head of the queue, which the caller then removes."""
         if type(item) is Delta:
             delta = item
+            if delta.type is DELETED:
+                self.queue.short_lived.release(delta)
         elif isinstance(item, Marker):
             self.markers_left -= 1
             if self.options.replay:
                 return item
             if item is Marker.REPLAY_ENDS:
                 self.end_replay()
+            return Hidden.HIDDEN
+        elif type(item) is MergedSteps:
+            assert self.filter is not None
+            self.queue.unfold(item, self.filter.turning_points(item))
             return Hidden.HIDDEN
         else:
             assert isinstance(item, Object)

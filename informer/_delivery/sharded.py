@@ -1,7 +1,8 @@
 """ShardedListener: a Listener that has one Run for each shard that this replica holds.
 
 Shards take turns, so the replay of a new one does not stop the others. Replays come one after another, so
-that each `on_synced` belongs to the `on_shard_gained` before it.
+that each `on_synced` belongs to the `on_shard_gained` before it. While a shard pauses for a handover, its
+Run keeps its queue and is passed over, so a shard that stays goes on exactly where it was.
 
 _shards_lock guards the tables and queues of shards. It is taken before the indexer's lock, and no user code
 runs while it is held. The cache's writer does without it: it only reads _running, and appends to _ready.
@@ -23,6 +24,7 @@ from informer._delivery.run import Hidden, ListenerOptions, Run
 from informer._model.delta import DELETED, Delta
 from informer._model.object import Object
 from informer._runtime import clock
+from informer._runtime.fence import OPEN, Fence
 from informer._runtime.term import ShardTerm, Term, sharding_of
 from informer._watch.awaited import Ticket, at_once
 
@@ -35,6 +37,14 @@ class _ShardRun:
     has_begun: bool = False  # the replays before its own are over
     is_announced: bool = False  # so its loss has to be announced too
     is_ready: bool = True  # it is in _ready, or must not be put there yet
+    # The head of its queue as the handler is to see it. A pause keeps it, since filters must run only once.
+    next_item: Delta | Marker | Hidden | None = None
+
+
+@dataclass(slots=True)
+class _HandlerCall:
+    began: float
+    finished: bool = False
 
 
 class ShardedListener(Listener):
@@ -50,9 +60,11 @@ class ShardedListener(Listener):
         self._running: dict[int, _ShardRun] = {}
         self._replays: deque[_ShardRun] = deque()
         self._ready: deque[_ShardRun] = deque()
+        self._paused: set[_ShardRun] = set()
         self._lost: deque[int] = deque()
         self._deletes: dict[int, RecentDeletes | None] = {}  # for each shard, while it is not running here
         self._in_delivery: _ShardRun | Marker | None = None
+        self._latest_call = _HandlerCall(0.0, finished=True)
         self._next_resync = math.inf
         self._shard_sink = _ShardSink(self)
 
@@ -84,6 +96,7 @@ class ShardedListener(Listener):
             self.cache.store.swap_sink(self._shard_sink, None)
             for table in (self._catching_up, self._running, self._replays, self._ready, self._deletes):
                 table.clear()
+            self._paused.clear()
 
     # Gains and losses
 
@@ -203,16 +216,21 @@ class ShardedListener(Listener):
             return None
         outgoing = each.run.queue.outgoing
         begins = outgoing[0] is Marker.REPLAY_BEGINS
-        item = each.run.visible(outgoing[0])
+        item = each.run.visible(outgoing[0]) if each.next_item is None else each.next_item
         if isinstance(item, Hidden) and not begins:
             outgoing.popleft()
             return item
         with self._shards_lock:
             if self._running.get(each.shard) is not each:
                 return Hidden.HIDDEN
-            if not each.term.enter():
-                self._end(each.shard)
+            if not each.term.begin_call(call := _HandlerCall(clock.now())):
+                if each.term.is_open:
+                    each.next_item = item
+                    self._paused.add(each)
+                else:
+                    self._end(each.shard)
                 return Hidden.HIDDEN
+            each.next_item, self._latest_call = None, call
             self.shard, self._in_delivery, each.is_announced = each.shard, each, True
             outgoing.popleft()
         return Marker.SHARD_GAINED if begins else item
@@ -220,6 +238,7 @@ class ShardedListener(Listener):
     def finish(self) -> None:
         each, self._in_delivery = self._in_delivery, None
         if isinstance(each, _ShardRun):
+            self._latest_call.finished = True
             each.term.leave()
             if not each.run.replayed and not each.run.markers_left:
                 each.run.end_replay()
@@ -233,8 +252,12 @@ class ShardedListener(Listener):
             self._ready.append(replays[0])
         if clock.now() >= self._next_resync:
             self._resync()
+        if self._paused:
+            self._resume()
         while self._ready:
             each = self._ready.popleft()
+            if each in self._paused:  # it stays marked as ready, so that only _resume brings it back
+                continue
             each.is_ready = False  # before looking, so that a delta which comes just now is not overlooked
             if self._running.get(each.shard) is not each:
                 continue
@@ -244,6 +267,12 @@ class ShardedListener(Listener):
                 self._make_ready(each)
                 return each
         return None
+
+    def _resume(self) -> None:
+        for each in list(self._paused):
+            if clock.now() >= each.term.paused_until or self._running.get(each.shard) is not each:
+                self._paused.remove(each)
+                self._ready.append(each)
 
     def _resync(self) -> None:
         """One pass over the cache serves all shards, except those still busy with their last one."""
@@ -269,8 +298,14 @@ class ShardedListener(Listener):
     def delivering(self) -> bool:
         return self._in_delivery is not None
 
+    def fence(self) -> Fence | None:
+        """`on_shard_lost` comes after its term, and is never refused."""
+        each = self._in_delivery
+        return Fence(each.term) if isinstance(each, _ShardRun) else OPEN
+
     def resync_at(self) -> float:
-        return self._next_resync
+        """When time alone gives it something to deliver: a resync, or the end of a shard's pause."""
+        return min([self._next_resync, *(each.term.paused_until for each in self._paused.copy())])
 
     def _runs(self) -> list[Run]:
         return [each.run for each in list(self._running.values())]

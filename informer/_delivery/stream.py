@@ -93,7 +93,8 @@ class StreamListener(Listener):
         await asyncio.sleep(0)  # before taking, so that a reader who is cancelled here loses nothing
         found: list[Delta] = []
         if not self._take(found, LOOP_SLICE):
-            await Wait(self._arrivals, lambda: self._take(found, LOOP_SLICE), timeout, self._due).suspend()
+            wait = Wait(self._arrivals, lambda: self._take(found, LOOP_SLICE), timeout, self.resync_at)
+            await wait.suspend()
         return found[0] if found else None
 
     def require(self, delta: Delta | None, seconds: float | None) -> Delta:
@@ -109,9 +110,6 @@ class StreamListener(Listener):
                 resource=self.cache.scope.name,
             )
         raise StreamClosed(f"{self!r} is closed, and nothing more can come: {self.why_closed()}")
-
-    def _due(self) -> float:
-        return 0 if self.backlog() else self.resync_at()
 
     def _take(self, found: list[Delta], within: float) -> bool:
         """True once there is a delta in `found`, or there never will be."""
@@ -131,6 +129,7 @@ class StreamListener(Listener):
                     self.settling.notify()
                     return True
                 if clock.now() > give_way_at and self.backlog():
+                    self.wake()  # so that the reader comes back once its event loop has had a turn
                     break
         return self.closed
 

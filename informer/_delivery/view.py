@@ -43,7 +43,7 @@ class CacheView:
         """The cached objects, in no promised order, narrowed by `namespace` and `label_selector`."""
         selector = selectors.label_selector(label_selector)
         prefix = None if namespace is None else f"{check_namespace(namespace)}/"
-        objects = self._inner_.read().snapshot()
+        objects = self._inner_.read(namespace).snapshot()
         if prefix is not None:
             objects = [obj for obj in objects if obj.key.startswith(prefix)]
         if selector.requirements:

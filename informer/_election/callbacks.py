@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from informer._runtime import clock
+from informer._runtime.fence import Fence, current_fence
 from informer._runtime.log import log
 from informer._runtime.stopping import Part, unawaited
 from informer._runtime.term import Term
@@ -79,6 +80,7 @@ class ElectionCallbacks:
         def call() -> None:
             if earlier:
                 earlier[-1].join(_WAIT_FOR_STARTED if term is None else None)
+            current_fence.set(Fence(term))  # with no term, as for on_stopped_leading, it refuses nothing
             try:
                 if term is None:
                     watchdog.start()

@@ -21,11 +21,10 @@ from informer._runtime import clock
 from informer._runtime.cancellation import Cancellation, Cancelled
 from informer._runtime.log import log
 from informer._runtime.retry import retry_after
-from informer._runtime.stopping import LOOK_AGAIN, Part, join, stopped_on_failure
+from informer._runtime.stopping import LOOK_AGAIN, STOP_TIMEOUT, Part, join, stopped_on_failure
 from informer._runtime.term import Term
-from informer._runtime.threads import OwnThread, endings
-from informer._runtime.waiting import Bell
-from informer._runtime.watchdog import Watchdog
+from informer._runtime.threads import OwnThread, endings, log_sideline
+from informer._runtime.waiting import Bell, Wait
 from informer._watch.options import Settings
 
 
@@ -60,7 +59,7 @@ class Campaign:
             )
         )
         self._config = config
-        self._tell_subscribers = announce
+        self._announce = announce
         self._before = before
         self._bell = Bell()
         self._attempt_cancel = Cancellation()
@@ -72,9 +71,8 @@ class Campaign:
         self._watch = private_cache(Settings(config.client), LEASES, selection)
         self._watch.changes.add(self._bell.ring)
         self._callbacks = ElectionCallbacks(config.key, self._watch.timers)
-        self.watchdog = Watchdog(self._watch.timers, "a subscriber to leadership", lease=config.key)
         with stopped_on_failure(self._watch):
-            self._thread = OwnThread(f"elector {config.name}", self._run, self._died)
+            self._thread = OwnThread(f"elector {config.name}", self._run, self._died, cannot_wait=True)
 
     def begin_stop(self, timeout: float | None, also_stopping: Iterable[Part] = ()) -> None:
         """The Lease is held until what is `also_stopping` has ended too."""
@@ -88,7 +86,7 @@ class Campaign:
             self._bell.ring()
 
     def is_running(self) -> bool:
-        return self._thread.is_running()
+        return self._thread.is_running() or log_sideline.is_ending()
 
     def join(self) -> None:
         self._thread.join()
@@ -96,6 +94,15 @@ class Campaign:
     def _died(self, error: Exception) -> None:
         self.trouble.died(error)
         self.begin_stop(0)
+        endings.notify()  # so that run() stops the other parts while their work is waited for here
+        try:
+            for term in self._terms_at_work:
+                term.awaited = True
+            if self.lease.maybe_ours:  # nobody renews it now, so waiting beyond its expiry is pointless
+                Wait(endings, self._is_quiet, min(self._config.lease_duration, STOP_TIMEOUT)).block()
+            self._wind_up()
+        except Exception:
+            log.exception("the Lease is left to expire", lease=self._config.key)
 
     def _run(self) -> None:
         try:
@@ -106,9 +113,13 @@ class Campaign:
         finally:
             self._end_term()
             self._watch.begin_stop()
+        self._wind_up()
+
+    def _wind_up(self) -> None:
         self._release()
         join(self._watch)
-        self._config.client.transport.close()
+        self._config.client.transport.begin_stop()
+        join(self._config.client.transport)
 
     def _stand(self) -> None:
         next_try = 0.0
@@ -184,11 +195,6 @@ class Campaign:
             log.info("became the leader", lease=self._config.key, identity=self._config.identity)
             self._announce(term)
             self._callbacks.started(self._config.on_started_leading, term)
-
-    def _announce(self, term: Term | None) -> None:
-        self.watchdog.start()
-        self._tell_subscribers(term)
-        self.watchdog.stop()
 
     def _end_term(self) -> None:
         term, self.term = self.term, None

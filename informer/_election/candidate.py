@@ -6,7 +6,7 @@ _lock guards `campaign` and _subscribers. No callback runs while it is held.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from informer._election.campaign import Campaign, ElectionConfig
 from informer._model import checks
@@ -14,7 +14,8 @@ from informer._model.errors import InformerError
 from informer._runtime import clock, fork
 from informer._runtime.log import log
 from informer._runtime.stopping import STOP_TIMEOUT, unawaited
-from informer._runtime.term import START_PATIENCE, Term
+from informer._runtime.term import START_PATIENCE, OwnSubscriber, Term, elector_is_missing
+from informer._runtime.threads import Sideline
 from informer._runtime.waiting import Notifier, Wait
 
 
@@ -24,11 +25,13 @@ class Candidate:
         self._given = config
         self.config = config.with_identity()
         self.campaign: Campaign | None = None
-        self.expects_start = False  # run() will start it, or a warning has said that nobody has
+        self.expects_start = False  # run() will start it
+        self._has_warned = False
         self._forked: Exception | None = None
         self._lock = fork.lock()
         self._subscribers: dict[object, Callable[[Term | None], None]] = {}
         self._changes = Notifier()
+        self._sideline = Sideline("elector subscribers")
         fork.tell(self)
 
     def __repr__(self) -> str:
@@ -50,9 +53,14 @@ class Candidate:
         campaign = self.campaign
         return self._forked if campaign is None else campaign.trouble.error
 
+    def failure(self) -> Exception | None:
+        """Why it has stopped unasked."""
+        campaign = self.campaign
+        return None if campaign is None else campaign.trouble.death
+
     def problem(self) -> str | None:
         if (campaign := self.campaign) is not None:
-            return campaign.watchdog.overdue or campaign.trouble.problem()
+            return campaign.trouble.problem()
         return f"the elector of the Lease {self.config.key} is not running: {self._forked or 'not started'}"
 
     def subscribe(self, callback: Callable[[Term | None], None]) -> Callable[[], None]:
@@ -87,9 +95,15 @@ class Candidate:
             self._changes, settled, checks.optional_seconds("timeout", timeout, zero=True), lambda: warn_at
         )
 
+    def is_forgotten(self) -> bool:
+        """Whether it has never been started, and no run() is about to start it."""
+        return self.campaign is None and not self.expects_start
+
     def warn_if_not_started(self) -> None:
-        if self.campaign is None and not self.expects_start:
-            self.expects_start = True
+        if self.is_forgotten():
+            elector_is_missing.notify()
+        if self.is_forgotten() and not self._has_warned:
+            self._has_warned = True
             log.warning(
                 "something waits for an elector that has not been started, and can do no work until it is; "
                 "use `with elector:` or elector.start(), or pass it to run()",
@@ -106,14 +120,19 @@ class Candidate:
     def is_running(self) -> bool:
         with self._lock:
             campaign = self.campaign
-        return campaign is not None and campaign.is_running()
+        return (campaign is not None and campaign.is_running()) or self._sideline.is_running()
 
     def _announce(self, term: Term | None) -> None:
         with self._lock:  # also waits for start() to have noted the campaign that is calling
             subscribers = list(self._subscribers.values())
+        self._tell([each for each in subscribers if isinstance(each, OwnSubscriber)], term)
+        if others := [each for each in subscribers if not isinstance(each, OwnSubscriber)]:
+            self._sideline.run(lambda: self._tell(others, term))
+        self._changes.notify()
+
+    def _tell(self, subscribers: Sequence[Callable[[Term | None], None]], term: Term | None) -> None:
         for subscriber in subscribers:
             try:
                 subscriber(term)
             except BaseException:
                 log.exception("a subscriber to leadership failed", lease=self.config.key)
-        self._changes.notify()

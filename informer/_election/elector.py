@@ -44,7 +44,7 @@ class LeaderElector(Stoppable):
         checks.plain_function("on_stopped_leading", on_stopped_leading)
         api = as_client(client)
         config = ElectionConfig(
-            inner(api),
+            inner(api).sibling(for_leases=True),
             check_namespace(api.namespace if namespace is None else namespace),
             name,
             identity or "",
@@ -86,7 +86,7 @@ class LeaderElector(Stoppable):
     def subscribe(self, callback: Callable[[Term | None], None], /) -> Callable[[], None]:
         """Call `callback(term or None)` after each change, and return what unsubscribes.
 
-        It runs on the thread that renews the Lease, so it must not block.
+        An elector's subscribers run one at a time, on a thread that does not renew the Lease.
         """
         checks.plain_function("callback", callback)
         return self._inner_.subscribe(callback)

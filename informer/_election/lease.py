@@ -14,6 +14,9 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from informer._http.channel import BlockingChannel
+from informer._http.inline import run_inline
+from informer._http.request import Request
 from informer._http.transport import Transport
 from informer._model.errors import AlreadyExists, Conflict, NotFound, Unreachable
 from informer._model.names import is_at_least
@@ -242,8 +245,11 @@ class Lease:
         query: Mapping[str, str] | None = None,
     ) -> bytes:
         path, text = self._path(method), None if body is None else msgspec.json.encode(body)
-        timeout = _time_left(deadline, f"{method} {path}")
-        return self._transport.request(method, path, query=query, body=text, timeout=timeout, cancel=cancel)
+        return _fetch(self._transport, Request(method, path, query, text), deadline, cancel)
+
+
+def _fetch(transport: Transport, request: Request, deadline: float, cancel: Cancellation | None) -> bytes:
+    return run_inline(BlockingChannel(transport, cancel, _time_left(deadline, str(request))).fetch(request))
 
 
 def list_leases(
@@ -251,8 +257,7 @@ def list_leases(
 ) -> dict[str, Stored]:
     """By name, from a consistent read."""
     path = url_path(LEASES, namespace, None)
-    timeout = _time_left(deadline, f"GET {path}")
-    reply = transport.request("GET", path, query={"labelSelector": selector}, timeout=timeout, cancel=cancel)
+    reply = _fetch(transport, Request("GET", path, {"labelSelector": selector}), deadline, cancel)
     items = _decode(reply, "LeaseList", f"GET {path}").get("items") or ()
     return {item["metadata"]["name"]: item for item in items}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from informer._election.config import LeaseConfig
 from informer._election.lease import LEASES
-from informer._model.errors import ApiError, ConfigError, Forbidden, NotFound, Unreachable
+from informer._model.errors import ApiError, ConfigError, Forbidden, NotFound
 from informer._runtime import clock
 from informer._runtime.faults import Faults, drop_locals
 from informer._runtime.retry import Backoff
@@ -22,15 +22,13 @@ class Trouble:
 
     def __init__(self, activity: str, config: LeaseConfig, verbs: str) -> None:
         self.error: Exception | None = None  # of the last try
+        self.death: Exception | None = None  # why the thread that holds the Leases has ended unasked
         self._config = config
         self._verbs = verbs
         self._faults = Faults(activity, Backoff())
         self._refused_since: float | None = None
-        self._has_died = False
 
     def failed(self, error: Exception) -> None:
-        if isinstance(error, Unreachable):
-            self._config.client.transport.close_idle()
         refused = isinstance(error, IdentityInUse) or (
             isinstance(error, ApiError) and 400 <= error.status < 500 and error.status not in (408, 429)
         )
@@ -44,12 +42,12 @@ class Trouble:
         self._faults.recovered(lease=self._config.key)
 
     def died(self, error: Exception) -> None:
-        self.error, self._has_died = error, True
+        self.error = self.death = error
 
     def problem(self) -> str | None:
         """Why no replica that is set up like this one can ever work. An outage is not that."""
         error, since = self.error, self._refused_since
-        if self._has_died or (since is not None and clock.now() - since >= _LASTING_REFUSAL):
+        if self.death is not None or (since is not None and clock.now() - since >= _LASTING_REFUSAL):
             return f"cannot use the Lease {self._config.key}: {error}{self.remedy(error)}"
         return None
 

@@ -1,26 +1,31 @@
-"""What one call of the client needs from the outside world: requests, and pauses between them.
+"""Channel: how one call, or one reflector, reaches the loop on which its requests run.
 
-Each operation is written once, as a coroutine over a Channel. An AsyncChannel suspends it. A BlockingChannel
-blocks instead, so that `run_inline` can run the same coroutine with no loop.
+Each operation of the client is written once, as a coroutine over a Channel. An AsyncChannel suspends that
+coroutine. A BlockingChannel blocks instead, so that `run_inline` can run it with no loop. Either way, only
+the exchange with the server runs on the library's loop. The caller inflates and parses the reply.
 """
 
 from __future__ import annotations
 
+import asyncio
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Hashable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import TypeVar
 
-from informer._http.async_transport import Consume
-from informer._http.content import PIECE_BYTES
+from informer._http import content
+from informer._http.connections import IO_THREAD
+from informer._http.content import MAX_REPLY_BYTES, PIECE_BYTES, Inflater, WholeBody, inflater_for
+from informer._http.failures import BadReply
 from informer._http.request import Request
-from informer._http.transport import Transport
-from informer._model.errors import ConfigError, TimedOut, UnknownResource, Unreachable
+from informer._http.transport import Reply, Transport
+from informer._model.errors import ConfigError, TimedOut, Unreachable
 from informer._runtime import clock
 from informer._runtime.cancellation import Cancellation
 from informer._runtime.deadline import Deadline
-from informer._runtime.retry import Backoff, Retries, sleep_async
+from informer._runtime.loop_thread import Job
+from informer._runtime.retry import sleep_async, with_retries
 
 T = TypeVar("T")
 
@@ -28,11 +33,13 @@ T = TypeVar("T")
 class Channel(ABC):
     """`timeout` counts from now, and covers everything that is done through it."""
 
+    thread = IO_THREAD
     bytes_at_once: int | None = None  # the most of a list to work on in one go, if others have to wait
 
     def __init__(
         self, transport: Transport, cancel: Cancellation | None = None, timeout: float | None = None
     ) -> None:
+        transport.check_allowed()  # also for a call that needs no request, as discovery is cached
         self.transport = transport
         self.cancel = cancel
         self.deadline = None if timeout is None else Deadline(timeout, cancel)
@@ -40,11 +47,9 @@ class Channel(ABC):
 
     async def fetch(self, request: Request) -> bytes:
         """The body of a successful reply."""
-        return await self._in_time(request, self._fetch(request))
-
-    async def download(self, request: Request, consume: Consume) -> None:
-        """Give the body to `consume` as it arrives."""
-        await self._in_time(request, self._download(request, consume))
+        body = WholeBody(MAX_REPLY_BYTES)
+        await Download(self, request).pass_to(body.add, is_light=True)
+        return body.join()
 
     async def with_retries(
         self,
@@ -55,74 +60,171 @@ class Channel(ABC):
         first: float = 0.1,
         longest: float = 1.0,
     ) -> T:
-        retries = None
-        while True:
-            try:
-                return await call()
-            except TimedOut:
-                raise
-            except Exception as error:
-                retries = retries or Retries(when, tries, Backoff(first, longest), self._until)
-                if (delay := retries.delay_after(error)) is None:
-                    if retries.out_of_time and self.deadline and not isinstance(error, UnknownResource):
-                        raise TimedOut(
-                            f"the timeout of {self.deadline.seconds:g} s leaves no time to try again. "
-                            f"Allow more. The last try gave: {error}"
-                        ) from error
-                    raise
-            await self._sleep(delay)
+        limit = None if self.deadline is None or self._until is None else (self.deadline.seconds, self._until)
+        return await with_retries(call, self._sleep, when, tries, (first, longest), limit)
 
     @abstractmethod
     def behind_first(self, key: Hashable) -> AbstractAsyncContextManager[None]:
         """For work that a crowd of tasks would otherwise all begin at once. The first goes ahead alone."""
 
     @abstractmethod
-    async def _fetch(self, request: Request) -> bytes: ...
+    async def wait_for(self, job: Job[T]) -> T: ...
 
     @abstractmethod
-    async def _download(self, request: Request, consume: Consume) -> None: ...
+    async def work_through(self, steps: Iterator[None], *, is_light: bool) -> None:
+        """Take the steps of working on a reply. `is_light` says that they run no user code, and are few."""
 
     @abstractmethod
     async def _sleep(self, seconds: float) -> None: ...
-
-    async def _in_time(self, request: Request, exchange: Awaitable[T]) -> T:
-        request.cancel, request.whole = self.cancel, self.deadline
-        try:
-            return await exchange
-        except (Unreachable, ConfigError) as error:
-            if self.deadline is None or not self.deadline.ends_within(0):
-                raise
-            message = str(error)
-        raise TimedOut(message)
 
 
 class BlockingChannel(Channel):
     def behind_first(self, key: Hashable) -> AbstractAsyncContextManager[None]:
         return nullcontext()  # Threads are few.
 
-    async def _fetch(self, request: Request) -> bytes:
-        return self.transport.fetch(request)
+    async def wait_for(self, job: Job[T]) -> T:
+        try:
+            return job.block()
+        except KeyboardInterrupt:
+            with suppress(Exception, asyncio.CancelledError):
+                job.block()  # It has been cancelled, and must have let go of a login that it was waiting for.
+            self.transport.abandon_login()
+            raise
 
-    async def _download(self, request: Request, consume: Consume) -> None:
-        with self.transport.pieces(request) as pieces:
-            for piece in pieces:
-                consume(piece)
+    async def work_through(self, steps: Iterator[None], *, is_light: bool) -> None:
+        for _ in steps:
+            pass
 
     async def _sleep(self, seconds: float) -> None:
         (self.cancel or Cancellation()).sleep(seconds)
 
 
+# For each loop and key, what tells that the first task has left. Each use of the dict is one atomic step.
+_first_tasks: dict[Hashable, asyncio.Event] = {}
+
+
 class AsyncChannel(Channel):
-    bytes_at_once = 2 * PIECE_BYTES
+    bytes_at_once: int | None = 2 * PIECE_BYTES
 
-    def behind_first(self, key: Hashable) -> AbstractAsyncContextManager[None]:
-        return self.transport.twin.behind_first(key, self.deadline or Deadline(math.inf, self.cancel))
+    @asynccontextmanager
+    async def behind_first(self, key: Hashable) -> AsyncIterator[None]:
+        key = (asyncio.get_running_loop(), key)
+        if (left := _first_tasks.get(key)) is not None:
+            with suppress(TimeoutError):  # its first request will say so
+                async with (self.deadline or Deadline(math.inf, self.cancel)).enforced():
+                    await left.wait()
+            yield
+            return
+        left = _first_tasks[key] = asyncio.Event()
+        try:
+            yield
+        finally:
+            del _first_tasks[key]
+            left.set()
 
-    async def _fetch(self, request: Request) -> bytes:
-        return await self.transport.twin.fetch(request)
+    async def wait_for(self, job: Job[T]) -> T:
+        return await job.suspend()
 
-    async def _download(self, request: Request, consume: Consume) -> None:
-        await self.transport.twin.download(request, consume)
+    async def work_through(self, steps: Iterator[None], *, is_light: bool) -> None:
+        for _ in steps:
+            await asyncio.sleep(0)
 
     async def _sleep(self, seconds: float) -> None:
         await sleep_async(seconds, self.cancel)
+
+
+class Download:
+    """A request that is sent at once, and whose reply is read ahead of whoever works on it.
+
+    The reply is held as it came, compressed. So slow work on it does not keep the server waiting, unless the
+    reply is larger than READ_AHEAD_BYTES.
+    """
+
+    def __init__(self, channel: Channel, request: Request) -> None:
+        request.cancel, request.whole = channel.cancel, channel.deadline
+        self._channel = channel
+        self._request = request
+        self._reply: Reply | None = None
+        self._inflater: Inflater | None = None
+        self._is_open = False  # the reply is waiting for the next `_read`, and so has to be closed
+        self._job = channel.thread.submit(self._read())
+
+    async def pass_to(
+        self,
+        consume: Callable[[bytes], object],
+        finish: Callable[[], object] = lambda: None,
+        *,
+        is_light: bool = False,
+    ) -> None:
+        """Call `consume` with each piece of the inflated body, and then `finish`."""
+        channel, request = self._channel, self._request
+        try:
+            while True:
+                portion = await channel.wait_for(self._job)
+                is_last = not self._is_open
+                await channel.work_through(self._steps(portion, consume, finish, is_last), is_light=is_light)
+                if is_last:
+                    return
+                self._job = channel.thread.submit(self._read())
+        except BadReply as error:
+            failure = request.broken(error, channel.transport.host, sent=True)
+        except (Unreachable, ConfigError) as error:
+            if channel.deadline is None or not channel.deadline.ends_within(0):
+                raise
+            failure = TimedOut(str(error))
+        finally:
+            self.abandon()
+            if request.warnings:
+                channel.transport.warnings.report(request.warnings, str(request))
+        raise failure
+
+    def abandon(self) -> None:
+        if not self._job.done:
+            self._job.cancel()
+        if not self._job.done or self._is_open:
+            self._channel.thread.submit(self._close())
+
+    def _steps(
+        self,
+        portion: list[bytes],
+        consume: Callable[[bytes], object],
+        finish: Callable[[], object],
+        is_last: bool,
+    ) -> Iterator[None]:
+        inflater, since_pause = self._inflater, 0
+        portion.reverse()
+        while portion:
+            data = portion.pop()
+            for piece in inflater.feed(data) if inflater else (data,):
+                if since_pause >= PIECE_BYTES:
+                    since_pause = 0
+                    yield
+                consume(piece)
+                since_pause += len(piece)
+        if is_last:
+            if inflater:
+                inflater.finish()
+            finish()
+
+    # On the library's loop
+
+    async def _read(self) -> list[bytes]:
+        channel, self._is_open = self._channel, False
+        reply = self._reply or await channel.transport.open(channel.thread, self._request)
+        try:
+            if self._reply is None:
+                self._reply, self._inflater = reply, inflater_for(reply.headers)
+            if reply.has_arrived():
+                return await reply.gather(content.READ_AHEAD_BYTES)
+            async with reply.reading():
+                portion = await reply.gather(content.READ_AHEAD_BYTES)
+            self._is_open = not reply.is_whole
+            return portion
+        finally:
+            if not self._is_open:
+                reply.close()
+
+    async def _close(self) -> None:
+        if self._is_open and self._reply is not None:
+            self._is_open = False
+            self._reply.close()

@@ -17,8 +17,8 @@ PIECE_BYTES = 256 * 1024
 MAX_REPLY_BYTES = 256 * 1024 * 1024
 # A refusal can quote the whole request, which the server limits to 3 MiB, with escapes.
 MAX_REFUSAL_BYTES = 16 * 1024 * 1024
-# Headers, chunk sizes and trailers that may come in a row with no byte of body.
-MAX_FRAMING_BYTES = 1024 * 1024
+# The most of one reply that is held, as it came, before any of it is worked on.
+READ_AHEAD_BYTES = 64 * 1024 * 1024
 
 
 class Inflater:

@@ -30,6 +30,11 @@ class ProxyRefusal(OSError):
     """The proxy would not connect us."""
 
 
+def was_cut_short(error: BaseException) -> bool:
+    """Whether a reply began well and did not end, so that asking for less may help."""
+    return bool(vars(error).get("_was_cut_short"))
+
+
 def silence(seconds: float) -> TimeoutError:
     return TimeoutError(f"timed out after {seconds:g} s of silence")
 
@@ -47,20 +52,25 @@ def refusal(
 def blames_credentials(error: BaseException, credentials: Credentials) -> Refused:
     """Whether other credentials might do. If so the request was not carried out, and can be sent again."""
     if isinstance(error, ApiError):
-        # Where TLS ends at a gateway, the server never sees a certificate, and takes us for nobody.
-        ignored = credentials.has_fallback and error.status == 403 and "system:anonymous" in str(error)
-        return Refused.REQUEST if error.status == 401 or ignored else Refused.NO
+        return Refused.REQUEST if error.status == 401 else Refused.NO
     alert = (getattr(error, "reason", None) or "") if isinstance(error, ssl.SSLError) else ""
     alert = alert.partition("_ALERT_")[2]  # An alert is the other side's verdict.
     about_ours = "CERTIFICATE" in alert or alert == "UNKNOWN_CA"
     return Refused.HANDSHAKE if about_ours and credentials.cert_file else Refused.NO
 
 
-def explain(error: BaseException, context: str, server: str, *, maybe_applied: bool = False) -> Unreachable:
+def explain(
+    error: BaseException, context: str, server: str, *, maybe_applied: bool = False, had_begun: bool = False
+) -> Unreachable:
     cause = printable(getattr(error, "strerror", None) or str(error) or type(error).__name__, 300)
     if isinstance(error, ssl.SSLCertVerificationError | CertificateError):
         cause = f"its TLS certificate is not trusted ({getattr(error, 'verify_message', cause)})"
         remedy = "Check certificate-authority and tls-server-name in the kubeconfig."
+    elif had_begun and not isinstance(error, TimeoutError | BadReply):
+        cause = CUT
+        remedy = (
+            "Check the network. The server also cuts any reply but a watch's after 60 s, so ask for less."
+        )
     elif isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
         cause = f"TLS failed ({getattr(error, 'reason', None) or cause})"
         remedy = "Check that the address serves https, and that it accepts the client certificate."
@@ -76,10 +86,12 @@ def explain(error: BaseException, context: str, server: str, *, maybe_applied: b
             if "limit" in cause
             else "Check that the address is an API server, and any proxy on the way."
         )
-    elif isinstance(error, ProxyRefusal) or type(error).__module__ == "socks":
+    elif isinstance(error, ProxyRefusal):
         remedy = "Check proxy-url or HTTPS_PROXY, and the proxy's credentials."
     else:
         remedy = "Check that the server is running and that this address leads to it."
     if maybe_applied:
         remedy += " The write may have been applied."
-    return Unreachable(f"{context}: no usable answer from {server}: {cause}. {remedy}")
+    failure = Unreachable(f"{context}: no usable answer from {server}: {cause}. {remedy}")
+    vars(failure)["_was_cut_short"] = had_begun and not isinstance(error, BadReply)
+    return failure

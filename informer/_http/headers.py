@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import threading
 from collections.abc import Iterable
 
 from cachetools import LRUCache
@@ -38,13 +39,7 @@ def request_headers(
     login: Login, route: Route, credentials: Credentials, own: dict[str, str]
 ) -> list[tuple[str, str]]:
     """A list, because Impersonate-Group may come more than once."""
-    headers = dict(route.headers)
-    for name, value in login.api_client.default_headers.copy().items():
-        headers[name.lower()] = str(value)
-    if headers.get("user-agent", "OpenAPI-Generator").startswith("OpenAPI-Generator"):
-        headers["user-agent"] = user_agent()
-    if login.api_client.cookie:
-        headers["cookie"] = login.api_client.cookie
+    headers = {**route.headers, "user-agent": user_agent(), **login.extra_headers()}
     if credentials.authorization:
         headers["authorization"] = credentials.authorization
     headers.update(own)
@@ -69,7 +64,11 @@ class ServerWarnings:
     """Logs each of the server's warnings once. _lock guards _logged."""
 
     def __init__(self) -> None:
-        self._lock = fork.held_across()
+        self.after_fork()
+        fork.tell(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
         self._logged: LRUCache[str, bool] = LRUCache(1000)
 
     def report(self, header: bytes, context: str) -> None:

@@ -1,24 +1,18 @@
-"""One request, and the rules that both transports follow for it. Nothing here opens a socket.
-
-A request is sent again in two cases only: once after its credentials were refused, if there are others, and
-once if it is a GET that met a kept-alive connection which the server had closed.
-"""
+"""One request, and the errors in which it can end. Nothing here opens a socket."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 from urllib.parse import urlencode
 
-from informer._auth.credentials import LOGIN_SECONDS, Credentials, Keeper, Refused
-from informer._http.failures import blames_credentials, explain, refusal
+from informer._auth.credentials import LOGIN_SECONDS, Credentials, Refused
+from informer._http.failures import BadReply, blames_credentials, explain, refusal
 from informer._http.route import Route
 from informer._runtime.cancellation import Cancellation, Cancelled
 from informer._runtime.deadline import Deadline
-
-T = TypeVar("T")
 
 JSON = "application/json"
 _SERVER_SECONDS = 60.0  # the API server's own limit for a request
@@ -50,6 +44,7 @@ class Request:
     idle_timeout: float | None = None
     # Called once there are credentials and a connection. It may raise, to keep the request from being sent.
     before_send: Callable[[], object] | None = None
+    warnings: bytes = b""  # the server's, for the caller to log: no log handler may run on the I/O thread
 
     def __str__(self) -> str:
         return f"{self.method} {self.path}"
@@ -75,13 +70,15 @@ class Request:
 
     def may_resend(self, error: Exception) -> bool:
         """After a kept-alive connection broke before any byte of a reply."""
-        return self.method == "GET" and not isinstance(error, TimeoutError)
+        return self.method == "GET" and not isinstance(error, TimeoutError | BadReply)
 
-    def broken(self, error: Exception, server: str, *, sent: bool) -> Exception:
-        """What to raise for a connection that failed."""
+    def broken(self, error: Exception, server: str, *, sent: bool, status: int = 0) -> Exception:
+        """What to raise for a connection that failed. `status` is the reply's, if that had begun."""
         if self.cancel is not None and self.cancel.cancelled:
             return Cancelled()
-        return explain(error, str(self), server, maybe_applied=sent and self.method != "GET")
+        return explain(
+            error, str(self), server, maybe_applied=sent and self.method != "GET", had_begun=status > 0
+        )
 
     def refused(
         self, status: int, headers: Mapping[bytes, bytes], body: bytes, credentials: Credentials
@@ -90,22 +87,3 @@ class Request:
             return Setback(Cancelled())
         error = refusal(status, headers, body, str(self), credentials)
         return Setback(error, blames_credentials(error, credentials))
-
-
-async def send_logged_in(
-    keeper: Keeper,
-    credentials: Credentials,
-    send: Callable[[Credentials], Awaitable[T | Setback]],
-    renew: Callable[[Credentials, Refused], Awaitable[Credentials]],
-) -> T:
-    renewed = False
-    while isinstance(outcome := await send(credentials), Setback):
-        if outcome.refused:
-            fresh = credentials if renewed else await renew(credentials, outcome.refused)
-            if not fresh.same_as(credentials):
-                credentials, renewed = fresh, True
-                continue
-            keeper.hold_off()
-        # Raised out here, it has no chained exception whose arguments or frames could hold a token.
-        raise outcome.error
-    return outcome

@@ -14,6 +14,7 @@ from urllib3.util import parse_url
 
 from informer._auth.address import host_and_port, plain_url
 from informer._auth.credentials import Credentials
+from informer._auth.pem import PemFile
 from informer._auth.proxy import proxy_of
 from informer._auth.tls import tls_context
 from informer._runtime import fork
@@ -38,7 +39,7 @@ class Route:
         self.proxy = proxy = proxy_of(configuration)
         self.description = f"{url} (through the proxy {proxy.address})" if proxy else url
 
-        def context(*client_files: str | None) -> ssl.SSLContext:
+        def context(*client_files: PemFile | None) -> ssl.SSLContext:
             ca_data, verify = getattr(configuration, "ca_cert_data", None), configuration.verify_ssl
             return tls_context(url, credentials.ca_file, *client_files, ca_data=ca_data, verify=verify)
 
@@ -81,10 +82,11 @@ class Router:
     def at_hand(self, credentials: Credentials) -> Route | None:
         """The Route, if it takes no waiting."""
         latest = self._latest
-        return latest[1] if latest and latest[0] == credentials.tls else None
+        return latest[1] if latest and latest[0] == (credentials.tls, ssl.SSLContext) else None
 
     def route_for(self, credentials: Credentials) -> Route:
         with self._lock:
             route = self.at_hand(credentials) or Route(self._configuration, credentials)
-            self._latest = credentials.tls, route
+            # gevent replaces the class, and aiohttp would ignore a context of the old one.
+            self._latest = (credentials.tls, ssl.SSLContext), route
             return route

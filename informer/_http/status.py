@@ -36,6 +36,10 @@ _FIELD_OF_WRONG_TYPE = re.compile(
     r"|\Afailed to create typed patch object \([^()]*\): (?:errors:\s+)?"
     r"\.(?P<applied>[\w./-]+): (?:expected \w+|(?P<unknown>field not declared in schema))"
 )
+# The end of a refusal by fieldValidation=Strict. An echoed value cannot match, since its quotes are escaped.
+_UNKNOWN_FIELDS = re.compile(
+    r'strict decoding error: (?:(?:unknown|duplicate) field "(?:[^"\\]|\\.)*+"(?:, |\Z))++\Z'
+)
 
 
 def is_about_secrets(context: str) -> bool:
@@ -54,16 +58,26 @@ def status_error(status: Mapping[str, Any], context: str, *, retry_after: float 
     reason = printable(_field(status, "reason", str), 80) or phrase.replace(" ", "")
     message = _field(status, "message", str)
     details = _field(status, "details", dict)
+    unknown = (
+        _UNKNOWN_FIELDS.search(message) if code in (400, 422) and not _ADMISSION.search(message) else None
+    )
     if is_about_secrets(context) or (
         details.get("kind") in ("secrets", "Secret") and not details.get("group")
     ):
         message, details = _without_values(code, message, details)
+    if unknown:  # For a patch the server first quotes the whole object, which would bury the field's name.
+        message = unknown[0]
     if retry_after is None and (seconds := _field(details, "retryAfterSeconds", int)) > 0:
         retry_after = float(min(seconds, MAX_RETRY_AFTER))
     text = f"{context}: {printable(message, _MAX_MESSAGE) or phrase or 'refused'} ({code} {reason}".rstrip()
     text += ")"
     if code == 401:
         text += ". The server does not accept these credentials: log in again, or renew the token."
+    elif unknown:
+        text += (
+            ". Spell the field as in a manifest, or add it to the CRD's schema. "
+            "To let a server drop the fields that it does not know, use Client(strict=False)."
+        )
     return api_error(text, code, reason, details=details, retry_after=retry_after)
 
 

@@ -1,175 +1,322 @@
-"""Blocking requests to the API server, with a deadline, a cancel and fresh credentials.
+"""Transport: sends requests to the API server, with a deadline, a cancel and fresh credentials.
 
-The exchange runs on the caller's thread.
+`open` and a Reply run on one of the library's loops. A Channel is how other threads and loops get there.
+
+1. Get credentials. Whatever might block, such as a plugin, runs on a thread of its own.
+2. Wait for a turn: for a share of the process's files, and for a write, behind any late Lease.
+3. Send the request. It is sent again in two cases only: once after its credentials were refused, if there
+   are others, and once if it is a GET on a kept connection that the server had closed.
+
+There is no lock. Only a loop's own thread sets its entry of _connections.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import Any
+import asyncio
+import copy
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+from typing import Self
 
-from informer._auth.credentials import Credentials, Refused
+from informer._auth.credentials import LOGIN_SECONDS, Credentials, Refused, no_credentials
 from informer._auth.login import Login
-from informer._http.async_transport import AsyncTransport
-from informer._http.content import MAX_REFUSAL_BYTES, MAX_REPLY_BYTES
-from informer._http.dial import shut_down
+from informer._http.admission import WriteAdmission
+from informer._http.connections import (
+    AIOHTTP_ERRORS,
+    IO_THREAD,
+    Attempt,
+    Broken,
+    Connections,
+    FileBudget,
+    cause_of,
+)
+from informer._http.content import MAX_REFUSAL_BYTES, WholeBody, inflater_for
+from informer._http.errands import Errands
 from informer._http.failures import FAILURES, BadReply, blames_credentials
-from informer._http.headers import ServerWarnings, request_headers
-from informer._http.inline import run_inline
-from informer._http.pool import SocketPool
-from informer._http.request import JSON, Request, Setback, send_logged_in
+from informer._http.headers import ServerWarnings, check_head, request_headers, user_agent
+from informer._http.request import Request, Setback
 from informer._http.route import Route, Router
-from informer._http.wire import Exchange, encode_head
+from informer._runtime import fork
 from informer._runtime.cancellation import Cancellation, Cancelled
 from informer._runtime.deadline import Deadline
+from informer._runtime.loop_thread import Job, LoopThread
+
+_BROKEN = (Broken, *AIOHTTP_ERRORS, *FAILURES)
+_MAX_WARNING_BYTES = 16 * 1024
+_TRICKLE_BYTES, _COLLECT_SECONDS = 32 * 1024, 0.012
+
+
+def _admissions() -> defaultdict[str, WriteAdmission]:
+    """By server, since an elector and a controller seldom share a client."""
+    return defaultdict(WriteAdmission)
+
+
+class Reply:
+    """A reply whose headers have come. It must be closed, on its loop."""
+
+    def __init__(
+        self, connections: Connections, request: Request, deadline: Deadline, held: ExitStack
+    ) -> None:
+        """`held` has what the request must give back when it ends."""
+        self.deadline = deadline
+        self.attempt = Attempt(request)
+        self.status = 0
+        self.headers: dict[bytes, bytes] = {}
+        self.is_whole = False
+        self._held = held
+        self._connections = connections
+
+    async def begin(self, target: str, headers: list[tuple[str, str]]) -> None:
+        self._held.callback(lambda: self._connections.finish(self.attempt, is_whole=self.is_whole))
+        response = await self._connections.send(self.attempt, target, headers)
+        self.status, self._content = response.status, response.content
+        for name, value in response.raw_headers:
+            if (name := name.lower()) == b"warning" and name in self.headers:
+                value = (self.headers[name] + b", " + value)[:_MAX_WARNING_BYTES]
+            self.headers[name] = value
+
+    async def read(self) -> bytes:
+        """All of the body that has arrived, still compressed. Empty at its end. Call it within `reading`."""
+        data = await self._content.readany()
+        self.is_whole = self._content.at_eof()
+        return data
+
+    def has_arrived(self) -> bool:
+        """Whether the whole body is here, so that reading it cannot wait or fail."""
+        return self._content.is_eof() and self._content.exception() is None
+
+    async def gather(self, most_bytes: int) -> list[bytes]:
+        """Read on to the end of the body, or until so many bytes have come."""
+        pieces, size = [], 0
+        while size < most_bytes and not self.is_whole:
+            pieces.append(data := await self.read())
+            size += len(data)
+            if len(data) < _TRICKLE_BYTES < size and not self._content.is_eof():
+                await self._let_data_collect()
+        return pieces
+
+    async def _let_data_collect(self) -> None:
+        """The server sends a list in small records as it compresses it. To wake for each costs more CPU."""
+        if not (connection := self.attempt.connection).is_closing():
+            connection.pause_reading()
+            await asyncio.sleep(_COLLECT_SECONDS)
+        if not connection.is_closing():
+            connection.resume_reading()
+
+    @asynccontextmanager
+    async def reading(self) -> AsyncIterator[None]:
+        """Within it, the deadline and the cancel interrupt, and a broken connection is `Unreachable`."""
+        try:
+            async with self.deadline.enforced():
+                yield
+            return
+        except _BROKEN as error:
+            cause = self.note_failure(error)
+        failure = self.failure(cause)
+        try:
+            raise failure
+        finally:
+            failure.__context__ = None  # aiohttp's error holds the request's headers
+
+    def note_failure(self, error: BaseException) -> Exception:
+        cause = cause_of(error, self.attempt)
+        if not isinstance(cause, BadReply):
+            self.close_idle_connections()
+        return cause
+
+    def close_idle_connections(self) -> None:
+        """What broke this connection has probably broken the idle ones, which would each cost a timeout."""
+        self._connections.close_idle()
+
+    def failure(self, cause: Exception) -> Exception:
+        attempt, server = self.attempt, self._connections.route.description
+        return attempt.request.broken(cause, server, sent=attempt.connection is not None, status=self.status)
+
+    def close(self) -> None:
+        self._held.close()
 
 
 class Transport:
     def __init__(self, login: Login) -> None:
         self._login = login
+        self.check_allowed = login.check_allowed
         self._router = Router(login.configuration)
         self.host = self._router.server
-        self._pool = SocketPool()
-        self._warnings = ServerWarnings()
-        self.twin = AsyncTransport(login, self._router, self._warnings)
+        self.warnings = ServerWarnings()
+        self._errands = Errands()
+        self._is_for_leases = False
+        self._begin()
+
+    def _begin(self) -> None:
+        self._connections: dict[LoopThread, Connections] = {}
+        self._closing: dict[LoopThread, Job[None]] = {}
+        fork.tell(self)
+
+    def after_fork(self) -> None:
+        self._connections, self._closing = {}, {}
 
     def __repr__(self) -> str:
         return f"<Transport {self.host}>"
 
-    def request(
-        self,
-        method: str,
-        path: str,
-        *,
-        query: Mapping[str, str] | None = None,
-        body: bytes | None = None,
-        content_type: str = JSON,
-        accept: str = JSON,
-        timeout: float | None = None,
-        server_timeout: float | None = None,
-        cancel: Cancellation | None = None,
-        max_bytes: int = MAX_REPLY_BYTES,
-    ) -> bytes:
-        """`fetch`, in one step. `timeout` covers the whole call."""
-        whole = None if timeout is None else Deadline(timeout, cancel)
-        return self.fetch(
-            Request(method, path, query, body, content_type, accept, True, cancel, whole, server_timeout),
-            max_bytes,
-        )
+    def sibling(self, *, for_leases: bool = False) -> Self:
+        """The same login with connections of its own, which a factory or an elector closes when it stops.
 
-    def stream(
-        self,
-        path: str,
-        *,
-        query: Mapping[str, str] | None = None,
-        accept: str = JSON,
-        timeout: float,
-        idle_timeout: float | None = None,
-        cancel: Cancellation | None = None,
-        gzip: bool = False,
-    ) -> AbstractContextManager[Iterator[bytes]]:
-        """`pieces` of a GET, in one step. `timeout` begins once there are credentials."""
-        request = Request("GET", path, query, accept=accept, gzip=gzip, cancel=cancel)
-        request.server_timeout, request.idle_timeout = timeout, idle_timeout
-        return self.pieces(request)
+        The requests of a Transport `for_leases` never wait behind others.
+        """
+        sibling = copy.copy(self)
+        sibling._is_for_leases = for_leases  # noqa: SLF001 - our own class
+        sibling._begin()  # noqa: SLF001
+        return sibling
 
-    def fetch(self, request: Request, max_bytes: int = MAX_REPLY_BYTES) -> bytes:
-        """The body of a successful reply."""
-        with ExitStack() as held:
-            exchange, route = self._open(held, request)
-            try:
-                return exchange.read(max_bytes)
-            except FAILURES as error:
-                failure = self._failure(error, request, route)
-        raise failure
+    # Closing, from any thread. The Transport stays usable.
 
-    @contextmanager
-    def pieces(self, request: Request) -> Iterator[Iterator[bytes]]:
-        """The body as it arrives, in pieces that are never empty or above `PIECE_BYTES`."""
+    def begin_stop(self) -> None:
+        """Calls in flight finish. A credential plugin that nobody waits for is ended."""
+        for thread, connections in self._connections.copy().items():
+            if connections.is_open:
+                self._closing[thread] = thread.submit(self.close_idle_on(thread, retire=True))
+        self.abandon_login()
 
-        def pieces() -> Iterator[bytes]:
-            try:
-                yield from exchange.pieces()
-                return
-            except FAILURES as error:
-                failure = self._failure(error, request, route)
-            raise failure
-
-        with ExitStack() as held:
-            exchange, route = self._open(held, request)
-            body: Any = pieces()
-            held.callback(body.close)
-            yield body
-
-    def close_idle(self) -> None:
-        """Close the kept-alive sockets, the async twin's too."""
-        self._pool.close_idle()
-        self.twin.close_idle()
-
-    def close(self) -> None:
-        """For a stop: also end a credential plugin that nobody waits for. The Transport stays usable."""
-        self._pool.close_idle()
-        self.twin.close()
+    def abandon_login(self) -> None:
+        self._errands.abandon()
         self._login.keeper.abandon()
 
-    def _open(self, held: ExitStack, request: Request) -> tuple[Exchange, Route]:
-        """An exchange that has begun with a success. Closing `held` gives up its socket."""
-        keeper = self._login.keeper
+    def is_running(self) -> bool:
+        """Whether it is still closing, or a thread that it was the last to use has yet to end."""
+        is_closing = any(not job.done for job in self._closing.copy().values())
+        return is_closing or any(thread.is_ending() for thread in self._connections.copy())
 
-        async def send(credentials: Credentials) -> tuple[Exchange, Route] | Setback:
-            route = self._router.route_for(credentials)
-            outcome = self._send(held, request, route, credentials)
-            if isinstance(outcome, Exchange):
-                return outcome, route
-            held.close()
-            return outcome
+    async def close_idle_on(self, thread: LoopThread, *, retire: bool = False) -> None:
+        """On the loop of `thread`. With `retire`, those in use are closed too when their calls end."""
+        connections = self._on_this_loop(thread)
+        if connections is not None and connections.is_open:
+            connections.is_retired |= retire
+            connections.close_idle()
+            await connections.wait_if_closing()
 
-        async def renew(credentials: Credentials, how: Refused) -> Credentials:
-            return keeper.renew(credentials, how, request.login_deadline())
+    # Requests, on the loop of `thread`
 
-        return run_inline(send_logged_in(keeper, keeper.current(request.login_deadline()), send, renew))
+    async def open(self, thread: LoopThread, request: Request) -> Reply:
+        """A reply that has begun with a success."""
+        self.check_allowed()
+        keeper, has_renewed = self._login.keeper, False
+        credentials = keeper.at_hand() or await self._log_in(request, None, keeper.current)
+        while isinstance(outcome := await self._send(thread, request, credentials), Setback):
+            if outcome.refused and not has_renewed:
+                key = credentials.authorization, repr(credentials.tls), outcome.refused
+                fresh = await self._log_in(request, key, partial(keeper.renew, credentials, outcome.refused))
+                if not fresh.same_as(credentials):
+                    credentials, has_renewed = fresh, True
+                    continue
+            if outcome.refused:
+                keeper.hold_off()
+            # Raised out here, it has no chained exception whose arguments or frames could hold a token.
+            raise outcome.error
+        return outcome
 
-    def _send(
-        self, held: ExitStack, request: Request, route: Route, credentials: Credentials
-    ) -> Exchange | Setback:
+    async def _log_in(
+        self, request: Request, key: Hashable, fetch: Callable[[Deadline], Credentials]
+    ) -> Credentials:
+        deadline = request.login_deadline()
+        try:
+            async with deadline.enforced():
+                return await self._errands.run(
+                    "login", key, lambda cancel: fetch(Deadline(LOGIN_SECONDS, cancel))
+                )
+        except Cancelled:  # a stop, as against one task's cancel or timeout
+            self._errands.abandon()
+            raise
+        except TimeoutError:
+            pass
+        raise no_credentials(deadline.seconds)
+
+    async def _send(self, thread: LoopThread, request: Request, credentials: Credentials) -> Reply | Setback:
         deadline = request.server_deadline()
-        headers = request_headers(self._login, route, credentials, request.headers())
-        head = encode_head(request.method, request.target(route), headers)
-        kept = self._pool.take_idle(route)
-        while True:
-            exchange = None
+        for is_first in (True, False):
+            reply, held, is_handed_over = None, ExitStack(), False
             try:
-                sock = kept or self._pool.open(route, deadline, limit_lookup=request.whole is not None)
-                exchange = Exchange(sock, deadline, request.idle_timeout)
-                held.callback(self._release, sock, exchange, deadline)
-                held.enter_context(deadline.on_cancel(functools.partial(shut_down, sock)))
-                if request.before_send is not None:
-                    request.before_send()
-                exchange.begin(head, request.body)
+                async with deadline.enforced():
+                    route = self._router.at_hand(credentials) or await self._load_route(credentials)
+                    headers = request_headers(self._login, route, credentials, request.headers())
+                    check_head(request.method, target := request.target(route), headers)
+                    await self._wait_for_turn(thread, request, deadline, held)
+                    reply = Reply(self._connections_on(thread, route), request, deadline, held)
+                    await reply.begin(target, headers)
+                    request.warnings += reply.headers.get(b"warning", b"")
+                    if reply.status >= 300:
+                        return request.refused(
+                            reply.status, reply.headers, await _refusal_body(reply), credentials
+                        )
+                is_handed_over = True
+                return reply
+            except asyncio.CancelledError:
+                # A caller's own timeout is all that there is to show that the kept connections are dead.
+                if reply is not None and reply.attempt.is_reused and not reply.status:
+                    reply.close_idle_connections()
+                raise
+            except _BROKEN as error:
+                if reply is None:
+                    return Setback(request.broken(error, self.host, sent=False))
+                cause = reply.note_failure(error)
+            finally:
+                if not is_handed_over:
+                    held.close()
+            if reply.status >= 300:  # The code still tells, but half a body is not quoted.
+                return request.refused(reply.status, reply.headers, b"", credentials)
+            if not (is_first and reply.attempt.is_reused and request.may_resend(cause)):
                 break
-            except FAILURES as error:
-                if not (kept and exchange and not exchange.answered and request.may_resend(error)):
-                    failure = self._failure(error, request, route, sent=exchange is not None)
-                    return Setback(failure, Refused.NO if kept else blames_credentials(error, credentials))
-            held.close()
-            kept = None
-        if b"warning" in exchange.headers:
-            self._warnings.report(exchange.headers[b"warning"], str(request))
-        if exchange.status < 300:
-            return exchange
-        body = b""
-        with suppress(*FAILURES):
-            body = exchange.read(MAX_REFUSAL_BYTES)
-        return request.refused(exchange.status, exchange.headers, body, credentials)
+        assert reply is not None
+        blame = Refused.NO if reply.attempt.is_reused else blames_credentials(cause, credentials)
+        return Setback(reply.failure(cause), blame)
 
-    def _release(self, sock: Any, exchange: Exchange, deadline: Deadline) -> None:
-        self._pool.give_back(sock, reusable=exchange.finish() and not deadline.cancelled)
+    async def _load_route(self, credentials: Credentials) -> Route:
+        def load(cancel: Cancellation) -> Route:
+            user_agent()  # which reads from the disk too
+            return self._router.route_for(credentials)
 
-    def _failure(self, error: Exception, request: Request, route: Route, sent: bool = True) -> Exception:
-        failure = request.broken(error, route.description, sent=sent)
-        if not isinstance(error, BadReply) and not isinstance(failure, Cancelled):
-            # What broke this connection has probably broken the idle ones, which would each cost a timeout.
-            self._pool.close_idle()
-        return failure
+        return await self._errands.run("setup", repr(credentials.tls), load)
+
+    async def _wait_for_turn(
+        self, thread: LoopThread, request: Request, deadline: Deadline, held: ExitStack
+    ) -> None:
+        if thread is not IO_THREAD:
+            return
+        if request.method != "GET":
+            admission = thread.shared(_admissions)[self.host]
+            if self._is_for_leases:
+                held.enter_context(admission.lease_write(deadline.seconds))
+            else:
+                await admission.enter()
+                held.callback(admission.leave)
+        if not self._is_for_leases:
+            await (calls := thread.shared(FileBudget).calls).acquire()
+            held.callback(calls.release)
+
+    def _on_this_loop(self, thread: LoopThread) -> Connections | None:
+        """Not those of an earlier loop of that thread."""
+        connections = self._connections.get(thread)
+        return connections if connections and connections.loop is asyncio.get_running_loop() else None
+
+    def _connections_on(self, thread: LoopThread, route: Route) -> Connections:
+        connections = self._on_this_loop(thread)
+        # A connection keeps the certificate that it began with.
+        if connections is None or connections.is_retired or connections.route is not route:
+            if connections is not None and connections.is_open:
+                connections.is_retired = True
+                connections.close_idle()
+            budget = thread.shared(FileBudget) if thread is IO_THREAD and not self._is_for_leases else None
+            connections = self._connections[thread] = Connections(thread, route, self._errands, budget)
+        return connections
+
+
+async def _refusal_body(reply: Reply) -> bytes:
+    body = WholeBody(MAX_REFUSAL_BYTES)
+    with suppress(BadReply):
+        inflater = inflater_for(reply.headers)
+        for data in await reply.gather(MAX_REFUSAL_BYTES + 1):
+            for piece in inflater.feed(data) if inflater else [data]:
+                body.add(piece)
+        return body.join()
+    return b""

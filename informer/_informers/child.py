@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import (
     AbstractAsyncContextManager,
@@ -24,7 +23,7 @@ from informer._runtime.log import log
 from informer._runtime.loop_context import LoopContext
 from informer._runtime.retry import Backoff
 from informer._runtime.stopping import STOP_TIMEOUT
-from informer._runtime.threads import OwnThread, role
+from informer._runtime.threads import OwnThread, PerThread, role
 from informer._runtime.waiting import NeedsEventLoop, Notifier, Wait
 from informer._runtime.watchdog import Watchdog
 
@@ -37,12 +36,13 @@ class ForEach(NamedTuple):
     loop: asyncio.AbstractEventLoop | None  # the one on which for_each was called
 
 
-_this_thread = threading.local()
+_this_thread = PerThread(set_stop=lambda: None)
 
 
 def parent_of_this_thread() -> Cancellation | None:
     """On a child's thread, what stops its set."""
-    return getattr(_this_thread, "set_stop", None)
+    set_stop: Cancellation | None = _this_thread.set_stop
+    return set_stop
 
 
 class Child:

@@ -42,8 +42,9 @@ class InformerFactory(Stoppable):
         checks.seconds("watch_timeout", watch_timeout)
         checks.count("page_size", page_size)
         checks.optional_seconds("sync_timeout", sync_timeout, zero=True)
-        client = as_client(client)
-        self._inner_ = Holdings(client, Settings(inner(client), watch_timeout, page_size, sync_timeout))
+        given, client = client, as_client(client)
+        settings = Settings(inner(client).sibling(), watch_timeout, page_size, sync_timeout)
+        self._inner_ = Holdings(client, settings, owns_client=client is not given)
 
     @property
     def client(self) -> Client:

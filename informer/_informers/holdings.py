@@ -22,18 +22,19 @@ from informer._model.resource import Resource, ResourceName
 from informer._runtime import fork
 from informer._runtime.cancellation import Cancellation, Cancelled
 from informer._runtime.fronts import inner
-from informer._runtime.stopping import stop
+from informer._runtime.stopping import Part, stop
 from informer._runtime.threads import endings
 from informer._runtime.waiting import Demand, Timeout, resolve_timeout
 from informer._watch.options import CacheSpec, Settings
 
-# Each namespace takes a thread, and starting more than these would hold up an event loop.
-_QUICK_TO_START = 4
+# Starting reflectors for more namespaces than these would hold up an event loop.
+_QUICK_TO_START = 20
 
 
 class Holdings:
-    def __init__(self, client: Client, settings: Settings) -> None:
+    def __init__(self, client: Client, settings: Settings, *, owns_client: bool) -> None:
         self.client = client
+        self._transports = [settings.client.transport, *[inner(client).transport] * owns_client]
         self.pool = InformerPool(settings)
         self._settings = settings
         self._cancel = Cancellation()
@@ -141,10 +142,11 @@ class Holdings:
         for cache in sets:
             cache.begin_stop()
         self.pool.close()
-        self._settings.client.transport.close()
+        for transport in self._transports:
+            transport.begin_stop()
         endings.notify()
 
     def is_running(self) -> bool:
         with self._lock:
-            sets = list(self._sets)
-        return self.pool.is_running() or any(each.is_running() for each in sets)
+            parts: list[Part] = [*self._sets, *self._transports]
+        return self.pool.is_running() or any(each.is_running() for each in parts)

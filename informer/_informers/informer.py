@@ -24,7 +24,8 @@ class Informer(CacheView):
     """The cache of one kind, and the handlers on it. Get one from `InformerFactory.informer`.
 
     Reads wait for the first sync. They raise `SyncError` if that does not come, if waiting would block an
-    event loop, or if the informer is stopped.
+    event loop, if the informer is stopped, or if they name a namespace that could not be listed. To name a
+    namespace outside the informer's `namespace=` is a ValueError.
     """
 
     _inner_: SharedCache[OneKind]
@@ -58,8 +59,8 @@ class Informer(CacheView):
 
     def get(self, name_or_key: str, namespace: str | None = None) -> Object | None:
         """The cached object, or None. A bare name will do where it can be in only one namespace."""
-        key = self.__lookups.key(name_or_key, namespace)
-        return self._inner_.read().get(key)
+        key = self._inner_.scope.key_of(name_or_key, namespace)
+        return self._inner_.read(key.rpartition("/")[0] or None).get(key)
 
     def list(
         self,

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from informer._client.discovery import RESTMapper
+from informer._http.channel import BlockingChannel
+from informer._http.inline import run_inline
 from informer._informers.one_kind import private_cache
 from informer._model.delta import Cause
 from informer._model.errors import Forbidden
@@ -83,7 +85,11 @@ class KindMonitor:
             while True:
                 self._asked, self._began_at, rest = False, clock.now(), _FIRST_LOOK
                 try:
-                    self.mapper, self.error = self._client.discovery.refresh(self._cancel), None
+                    channel = BlockingChannel(self._client.transport, self._cancel)
+                    self.mapper, self.error = (
+                        run_inline(self._client.discovery.refresh_through(channel)),
+                        None,
+                    )
                     faults.recovered()
                     # While CRDs change without pause, a large discovery must not be read without pause.
                     pause, rest = self._pause(), max(rest, min(clock.now() - self._began_at, _LAST_LOOK))
@@ -98,7 +104,6 @@ class KindMonitor:
                     self._bell.wait_until(clock.after(pause))
                 self._cancel.check()
                 self._poll_crds()
-        self._client.transport.close()
 
     def _poll_crds(self) -> None:
         """For an account that may list CRDs but not watch them."""
@@ -119,12 +124,11 @@ class SharedKindMonitor(WhileHeld[KindMonitor]):
         if (monitor := self.running) is not None:
             monitor.look(unless_since)
 
-    def wait_for(
+    async def wait_for(
         self, kind: ServedKind, since: float, stop: Cancellation, on_look: Callable[[], None]
     ) -> None:
         """Return once discovery that was read after `since` shows the kind."""
-        with self.hold() as monitor, stop.on_cancel(monitor.changes.notify):
-            monitor.look(since)
+        async with self.hold_async() as monitor:
 
             def served() -> bool:
                 stop.check()
@@ -134,4 +138,6 @@ class SharedKindMonitor(WhileHeld[KindMonitor]):
                     on_look()
                 return found
 
-            Wait(monitor.changes, served).block()
+            with stop.on_cancel(monitor.changes.notify):
+                monitor.look(since)
+                await Wait(monitor.changes, served).suspend()

@@ -13,7 +13,7 @@ from informer._informers.one_kind import OneKind
 from informer._informers.until import Until, UntilKey, UntilObject
 from informer._model import checks, selectors
 from informer._model.body import Body, as_object
-from informer._model.names import check_namespace, object_key
+from informer._model.names import check_namespace
 from informer._model.object import Object
 from informer._model.selectors import Selector
 from informer._runtime import clock
@@ -30,22 +30,6 @@ class Lookups:
         self._waiters = Waiters(cache)
         self._order: KeyOrder | None = None
 
-    def key(self, name: str, namespace: str | None) -> str:
-        if not isinstance(name, str):
-            raise TypeError(f"expected a name or a 'namespace/name' key, not {type(name).__name__}")
-        if "/" in name:
-            if namespace is not None and not name.startswith(f"{namespace}/"):
-                raise ValueError(f"the key {name!r} is not in the namespace {namespace!r}: give only one")
-            return name
-        resource = self._scope.kind.resource
-        if resource is not None and not resource.namespaced:
-            return name
-        if namespace is None and self._namespaces is not None and len(self._namespaces) == 1:
-            namespace = self._namespaces[0]
-        if not namespace and resource is not None:
-            raise ValueError(f"{name!r} could be in several namespaces: write 'namespace/{name}'")
-        return object_key(namespace, name)
-
     def page(
         self, namespace: str | None, labels: Selector | None, after: str | None, limit: int | None
     ) -> list[Object]:
@@ -57,8 +41,8 @@ class Lookups:
             checks.count("limit", limit, least=0)
         selector = selectors.label_selector(labels)
         prefix = "" if namespace is None else f"{check_namespace(namespace)}/"
-        order = self._order = self._order or KeyOrder(self._cache.store)
-        self._cache.read()
+        store = self._cache.read(namespace)
+        order = self._order = self._order or KeyOrder(store)
         if not selector.requirements:
             return order.page(prefix, after, limit)
         return list(
@@ -87,7 +71,7 @@ class Lookups:
                 if not listens_to_all and (cached is None or cached.uid != obj.uid):
                     listens_to_all = True  # all that is left to wait for is the cache's version
                     listening.enter_context(self._cache.changes.listening(waiter.news.notify))
-                return is_shown()
+                return is_shown() and self._scope.has_listed(key)
 
             yield self._cache.demand(
                 is_gone, timeout, f"lose {key}", [waiter.news, self._cache.state_changes]
@@ -100,7 +84,7 @@ class Lookups:
         checks.plain_function("test", test)
         if isinstance(target, str):
             until: Until = UntilKey(
-                self._cache, self._waiters, test, functools.partial(self.key, target, None)
+                self._cache, self._waiters, test, functools.partial(self._scope.key_of, target, None)
             )
         else:
             obj, key = self._own(target)
@@ -119,8 +103,8 @@ class Lookups:
         if resource is not None and obj.kind and obj.kind != resource.kind:
             raise ValueError(f"this is the informer of {resource}, and {obj!r} will never be in it")
         if obj.namespace is None and self._namespaces is None:
-            return obj, self.key(obj.name, self._scope.settings.client.login.namespace)
-        return obj, self.key(obj.name, obj.namespace)
+            return obj, self._scope.key_of(obj.name, self._scope.settings.client.login.namespace)
+        return obj, self._scope.key_of(obj.name, obj.namespace)
 
     def _check_selectable(self, obj: Object, key: str) -> None:
         if not obj.uid or not obj.resource_version:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 
 from informer._client.discovery import RESTMapper
 from informer._delivery.cache import AnyCache, SharedCache
+from informer._delivery.feeding import JOINING, StalePart
 from informer._informers.child import Child, ForEach, parent_of_this_thread
 from informer._informers.informer import Informer
 from informer._informers.kind_choice import KindChoice, Wanted, can_be_cached
@@ -250,8 +251,45 @@ class ManyKinds:
         if self._spec.namespace_labels is None:
             return True
         return all(
-            each.source.scope.is_settled_in(namespace) for each in self.members.values() if each.followed
+            each.source.scope.is_settled_in(namespace) or self._is_dispensable(name, namespace)
+            for name, each in self.members.items()
+            if each.followed
         )
+
+    def why_unlisted(self, namespace: str) -> str | None:
+        """The set goes on without a kind that it shows in `skipped`, unless it can read no kind at all."""
+        self._spec.check_covers(namespace, self.name)
+        members = [(name, each) for name, each in self.members.items() if each.resource.namespaced]
+        by_namespace = [each.source.scope.why_unlisted(namespace) for _, each in members if each.followed]
+        is_about_to_follow = any(not each.followed and each.has_list() for _, each in members)
+        if JOINING in by_namespace or is_about_to_follow:
+            return JOINING
+        reasons = [reason for reason in by_namespace if reason is not None]
+        if None in by_namespace:
+            return reasons[0] if reasons and self._choice.listed else None
+        reasons += [self.cache.skipped.get(name, "") for name, each in members if not each.is_absent()]
+        return next(filter(None, reasons), None)
+
+    def stale_parts(self) -> list[StalePart]:
+        parts = [
+            part._replace(is_dispensable=self._is_dispensable(name, part.namespace))
+            for name, member in self.members.items()
+            for part in member.stale_parts(is_skipped=name in self.cache.skipped)
+        ]
+        # A kind that is asked for by name, and whose aggregated API is down, is unknown and not absent.
+        mapper = self.monitor.mapper
+        outages = mapper.unknown.values() if mapper is not None and self._choice.listed else ()
+        return parts + [
+            StalePart(str(name), None, None, reason)
+            for name, reason in self.cache.skipped.items()
+            if name not in self.members and reason in outages
+        ]
+
+    def _is_dispensable(self, name: str, namespace: str | None) -> bool:
+        """Whether the set has found that kind by itself, and has skipped it, or that namespace of it."""
+        member = self.members.get(name)
+        is_skipped = member is None or name in self.cache.skipped or namespace in member.source.skipped
+        return is_skipped and not self._choice.listed
 
     def statuses(self) -> list[ReflectorStatus]:
         return []

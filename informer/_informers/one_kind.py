@@ -7,13 +7,15 @@ from operator import attrgetter
 from typing import Any, Protocol
 
 from informer._delivery.cache import AnyCache, SharedCache
+from informer._delivery.feeding import StalePart
 from informer._model.delta import Cause
+from informer._model.names import object_key
 from informer._model.object import Object
 from informer._model.resource import Resource, ResourceName
 from informer._model.selection import Selection
 from informer._runtime.cancellation import Cancellation
+from informer._runtime.retry import sleep_async
 from informer._runtime.stopping import stopped_on_failure
-from informer._runtime.threads import OnDemandThreads
 from informer._store.partition import Partition
 from informer._watch.assignment import Assignment
 from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Ticket, at_once
@@ -21,15 +23,15 @@ from informer._watch.options import CacheSpec, Settings
 from informer._watch.reflector import Reflector
 from informer._watch.served_kind import ServedKind
 from informer._watch.status import ReflectorStatus
+from informer._watch.tasks import CacheTasks
 
-_MOST_CATCH_UP_READS = 16  # at once, for an informer on many namespaces
 _BUILT_IN_KIND_RETRY = 30.0
 _ANOTHER_KIND = object()
 
 
 class KindWaiter(Protocol):
     def look(self, unless_since: float) -> None: ...
-    def wait_for(
+    async def wait_for(
         self, kind: ServedKind, since: float, stop: Cancellation, on_look: Callable[[], None]
     ) -> None: ...
 
@@ -47,13 +49,14 @@ class OneKind:
             self, attrgetter("key"), settings.sync_timeout, "Informer"
         )
         self._waiter = waiter
-        self._readers = OnDemandThreads(f"catch-up {kind}", _MOST_CATCH_UP_READS)
+        has_transform = spec.transform is not None and waiter is not None
+        self._tasks = CacheTasks(lambda: has_transform or self.cache.store.runs_user_code())
         self._assignment = Assignment(
             settings,
             spec,
             kind,
             self.cache.timers,
-            self._readers,
+            self._tasks,
             waiter is None,
             self.cache.changes.notify,
             self.on_state_change,
@@ -92,6 +95,28 @@ class OneKind:
         namespaces = self.spec.selection.namespaces
         return None if namespaces is None else list(namespaces)
 
+    def key_of(self, name: str, namespace: str | None = None) -> str:
+        """The key that a caller means by a name or a key."""
+        if not isinstance(name, str):
+            raise TypeError(f"expected a name or a 'namespace/name' key, not {type(name).__name__}")
+        if "/" in name:
+            if namespace is not None and not name.startswith(f"{namespace}/"):
+                raise ValueError(f"the key {name!r} is not in the namespace {namespace!r}: give only one")
+            return name
+        resource, namespaces = self.kind.resource, self.spec.selection.namespaces
+        if resource is not None and not resource.namespaced:
+            return name
+        if namespace is None and namespaces is not None and len(namespaces) == 1:
+            namespace = namespaces[0]
+        if not namespace and resource is not None:
+            raise ValueError(f"{name!r} could be in several namespaces: write 'namespace/{name}'")
+        return object_key(namespace, name)
+
+    def has_listed(self, key: str) -> bool:
+        """Whether the namespace of that key has been listed, so that the object's absence means something."""
+        namespace = key.rpartition("/")[0]
+        return not namespace or self.why_unlisted(namespace) is None
+
     def is_absent(self) -> bool:
         feeders = self.cache.feeders.values()
         return bool(feeders) and all(each.is_absent() for each in feeders)
@@ -113,11 +138,11 @@ class OneKind:
     def _reflectors(self) -> list[Reflector]:
         return [each for each in self.cache.feeders.values() if isinstance(each, Reflector)]
 
-    def _wait_for_kind(self, since: float, stop: Cancellation) -> None:
+    async def _wait_for_kind(self, since: float, stop: Cancellation) -> None:
         if self._waiter is None:
-            stop.sleep(_BUILT_IN_KIND_RETRY)
+            await sleep_async(_BUILT_IN_KIND_RETRY, stop)
         else:
-            self._waiter.wait_for(self.kind, since, stop, self.cache.state_changes.notify)
+            await self._waiter.wait_for(self.kind, since, stop, self.cache.state_changes.notify)
 
     # What the cache asks of its Scope
 
@@ -159,6 +184,17 @@ class OneKind:
     def is_settled_in(self, namespace: str) -> bool:
         return True
 
+    def why_unlisted(self, namespace: str) -> str | None:
+        self.spec.check_covers(namespace, self.name)
+        return None
+
+    def stale_parts(self) -> list[StalePart]:
+        return [
+            StalePart(self.name, self.kind.resource, reflector.namespace, reason)
+            for reflector in self._reflectors()
+            if (reason := reflector.why_stale()) is not None
+        ]
+
     def statuses(self) -> list[ReflectorStatus]:
         return []
 
@@ -172,7 +208,7 @@ class OneKind:
         pass
 
     def is_running(self) -> bool:
-        return self._readers.is_running()
+        return self._tasks.is_running()
 
 
 def private_cache(settings: Settings, resource: Resource, selection: Selection) -> SharedCache[OneKind]:

@@ -3,7 +3,8 @@
 It goes by a factory's one cache of all namespaces. Selecting them here, not on the server, tells a namespace
 that was deleted from one that was relabelled, and lets all informers agree on which are selected.
 
-Only the scope's own thread changes its fields, but for _news, which the namespaces' reflector counts up.
+Only the scope's own thread changes its fields, but for _news, which the namespaces' reflector counts up, and
+_why_selection_is_stale, which belongs to those who call `stale_parts`.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from informer._delivery.cache import SharedCache
+from informer._delivery.feeding import JOINING, StalePart
 from informer._informers.one_kind import KindWaiter, OneKind
 from informer._model.delta import Cause
 from informer._model.errors import ApiError, Forbidden
@@ -62,12 +64,14 @@ class SelectedNamespaces(OneKind):
         self._tenants: dict[str, _Tenant] = {}
         self._news = self._acted_on = 0
         self._warned_of: object = None
+        self._why_selection_is_stale: str | None = None
         super().__init__(settings, kind, spec, waiter)
 
     def start(self) -> None:
         with ExitStack() as held:
             self._source = source = held.enter_context(self._shared.hold())
             held.enter_context(source.state_changes.listening(self._loop.wake))
+            held.enter_context(source.state_changes.listening(self.cache.state_changes.notify))
             source.store.follow(self._on_namespaces)
             held.callback(source.store.unfollow, self._on_namespaces)
             self._thread = self._loop.start(
@@ -195,6 +199,27 @@ class SelectedNamespaces(OneKind):
         if self._matches(self._source.store.get(namespace)):
             return feeder is not None and feeder.is_listed()
         return feeder is None
+
+    def why_unlisted(self, namespace: str) -> str | None:
+        feeder = self.cache.feeders.get(namespace)
+        if (feeder is not None and feeder.is_listed()) or not self._matches(
+            self._source.store.get(namespace)
+        ):
+            return None
+        return self.cache.skipped.get(namespace, JOINING)
+
+    def stale_parts(self) -> list[StalePart]:
+        if of_namespaces := self._source.scope.stale_parts():
+            self._why_selection_is_stale = f"the namespaces are not known: {of_namespaces[0].reason}"
+        elif self._acted_on == self._news:  # those that were labelled during the fault have joined
+            self._why_selection_is_stale = None
+        if (reason := self._why_selection_is_stale) is not None:
+            return [StalePart(self.name, self.kind.resource, None, reason)]
+        failing = {part.namespace: part for part in super().stale_parts()}
+        joining = [str(name) for name, feeder in self.cache.feeders.items() if not feeder.is_listed()]
+        return [*failing.values()] + [
+            StalePart(self.name, self.kind.resource, name, JOINING) for name in joining if name not in failing
+        ]
 
     def statuses(self) -> list[ReflectorStatus]:
         (status,) = self._source.statuses()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from informer._client.discovery import RESTMapper
 from informer._delivery.cache import AnyCache, worst_of
+from informer._delivery.feeding import StalePart
 from informer._informers.informer import Informer
 from informer._informers.kind_monitor import KindMonitor
 from informer._model.delta import Cause
@@ -60,17 +61,24 @@ class Member:
         self._cache.note_state()
 
     def follow(self) -> None:
-        self.source.store.follow(self._cache.store.apply)
+        self.source.store.copy_to(self._cache.store)
         self.followed = True
 
     def unfollow(self) -> None:
         if self.followed:
-            self.source.store.unfollow(self._cache.store.apply)
+            self.source.store.stop_copying_to(self._cache.store)
             self.followed = False
 
     def has_list(self) -> bool:
         """Unlike `synced`, this is false for a kind that is back and has not been read yet."""
         return self.source.store.synced and all(each.resource_version is not None for each in self.statuses())
+
+    def stale_parts(self, *, is_skipped: bool) -> list[StalePart]:
+        """The first list of a kind that has just been installed is no fault, as long as it goes well."""
+        parts = self.source.scope.stale_parts()
+        if self.followed or self.is_absent() or not (parts or is_skipped or self.has_list()):
+            return parts
+        return [StalePart(self.source.scope.name, None, None, self.source.why_behind())]
 
     def own_fault(self, mapper: RESTMapper, monitor: KindMonitor) -> str | None:
         """What is wrong with this kind, as against a hiccup or an outage of the whole server."""

@@ -51,12 +51,19 @@ class UntilKey(Until):
         # What a name means depends on the kind, which an optional informer may learn only later.
         self._kind_is_new = cache.scope.kind.resource is None
         self._waiter = self._listen(key())
-        if self._kind_is_new:
+        self._is_listed = cache.scope.has_listed(self.key) and cache.store.synced
+        if self._kind_is_new or not self._is_listed:
             self.enter_context(cache.state_changes.listening(self.news.notify))
 
     def passes(self) -> bool:
         if self._kind_is_new and (key := self._key()) != self.key:
             self._waiter = self._listen(key)
+        if not self._is_listed:
+            if not self._cache.scope.has_listed(self.key):
+                return False
+            self._is_listed, states = True, self._waiter.states
+            if len(states) > 1 and states[0] is None and states[1] and states[1].cause is Cause.REPLAY:
+                states.popleft()  # the object was there all along, in a namespace that had not been listed
         while self._waiter.states:
             delta = self._waiter.states.popleft()
             self.result = None if delta is None or delta.type is DELETED else delta.object

@@ -1,11 +1,13 @@
-"""Parts: what a process is made of, sorted by kind, and what keeps it from being ready."""
+"""Parts: what a process is made of, sorted by kind, what keeps it from being ready, and what has failed."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, TypeAlias
 
 from informer._controller.controller import Controller, engine_of
+from informer._controller.engine import Engine, running_engines
 from informer._delivery.cache import AnyCache
 from informer._delivery.listener import Listener
 from informer._delivery.stream import DeltaStream
@@ -17,10 +19,12 @@ from informer._election.shards.sharder import Sharder
 from informer._election.shards.shards import Shards
 from informer._informers.factory import InformerFactory
 from informer._informers.informer import Informer
+from informer._model.errors import InformerError, SyncError
 from informer._runtime.fronts import inner
 from informer._watch.status import State
 
 Part: TypeAlias = AbstractContextManager[Any] | AbstractAsyncContextManager[Any] | Informer
+Leader: TypeAlias = LeaderElector | Shards
 
 
 class Parts:
@@ -38,12 +42,52 @@ class Parts:
         self.electors = list(dict.fromkeys(each for each in leaders if isinstance(each, LeaderElector)))
         self.shards = list(dict.fromkeys(each for each in leaders if isinstance(each, Shards)))
         self._named_caches: list[AnyCache] = [inner(part) for part in parts if isinstance(part, CacheView)]
-        self._listeners: list[Listener] = [
+        self.listeners: list[Listener] = [
             inner(each) for each in parts if isinstance(each, Subscription | DeltaStream)
         ]
 
     def candidacies(self) -> list[Candidate | Sharder]:
         return [*map(inner, self.electors), *map(inner, self.shards)]
+
+    def add_leader(self, leader: Leader) -> None:
+        """The lists are replaced whole, because probes read them on other threads."""
+        if isinstance(leader, Shards):
+            self.shards = [*self.shards, leader]
+        else:
+            self.electors = [*self.electors, leader]
+
+    def awaited_leaders(self) -> list[Leader]:
+        """The electors and Shards that any handler, stream or controller on these parts' caches waits for."""
+        caches = self._all_caches()
+        subscribers = (each for cache in caches for each in cache.subscribers())
+        listeners = (each for each in subscribers if isinstance(each, Listener) and not each.closed)
+        engines = (each for each in running_engines() if each.cache in caches)
+        return _leaders_among([*(each.leader for each in listeners), *(each.leader for each in engines)])
+
+    def _all_caches(self) -> dict[AnyCache, None]:
+        """Also the caches of the listeners, and the informers that feed the sets."""
+        caches = [*self.caches(), *(each.cache for each in self.listeners if not each.closed)]
+        return dict.fromkeys([*caches, *(origin for cache in caches for origin in cache.scope.origins())])
+
+    def failures(self) -> Iterator[InformerError]:
+        """An error for each controller, elector and listener that has stopped unasked. This costs little."""
+        for engine in self.engines:
+            if (cause := _why_failed(engine)) is not None:
+                yield _stopped(f"the controller {engine.name}", cause)
+        of_listeners = _leaders_among(each.leader for each in self.listeners if not each.closed)
+        for candidacy in (*self.candidacies(), *map(candidacy_of, of_listeners)):
+            if (cause := candidacy.failure()) is not None:
+                yield _stopped(repr(candidacy), cause)
+        for listener in self.listeners:
+            if listener.error is not None:
+                yield _stopped(repr(listener), listener.error)
+
+    def cache_failures(self) -> Iterator[InformerError]:
+        """An error for each informer and set that has stopped unasked. This asks every reflector."""
+        for cache in self._all_caches():
+            died = (each.error for each in cache.statuses() if each.state is State.STOPPED)
+            if (cause := cache.error or next(died, None)) is not None:
+                yield _stopped(f"the informer of {cache.scope.describe()}", cause, SyncError)
 
     def caches(self) -> list[AnyCache]:
         """Not those that the program has stopped itself."""
@@ -62,5 +106,27 @@ class Parts:
         for engine in self.engines:
             if engine.error is not None or not engine.started:
                 found.append(f"the controller {engine.name} is not running: {engine.error or 'not started'}")
-        found += [f"{each!r} has ended: {each.error}" for each in self._listeners if each.error is not None]
+        found += [f"{each!r} has ended: {each.error}" for each in self.listeners if each.error is not None]
         return found + [problem for each in self.candidacies() if (problem := each.problem())]
+
+
+def candidacy_of(leader: Leader) -> Candidate | Sharder:
+    return leader._inner_
+
+
+def _leaders_among(candidates: Iterable[object]) -> list[Leader]:
+    return list(dict.fromkeys(each for each in candidates if isinstance(each, LeaderElector | Shards)))
+
+
+def _why_failed(engine: Engine) -> Exception | None:
+    """An engine notices a removed informer only once it has been started, and a moment after the removal."""
+    removed = [cache for cache in engine.caches() if cache.stopped and not cache.factory_is_stopped]
+    if engine.stopped or not removed:
+        return engine.error
+    return removed[0].error or SyncError(f"{removed[0]!r} was stopped")
+
+
+def _stopped(part: str, cause: Exception, kind: type[InformerError] = InformerError) -> InformerError:
+    error = (SyncError if isinstance(cause, SyncError) else kind)(f"{part} has stopped unasked: {cause}")
+    error.__cause__ = cause
+    return error

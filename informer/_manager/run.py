@@ -1,10 +1,17 @@
-"""run(): start the parts of a process in order, wait for a signal, and stop them in order."""
+"""run(): start the parts of a process in order, wait for a signal or a failure, and stop them in order.
+
+A failure stops the parts exactly as a signal does, and is raised only after the last has stopped. So a
+context of the program's cleans up as usual, and cannot swallow the error.
+
+A _Process needs no lock: other threads only set its flags, append to _unstarted, and tell _news.
+"""
 
 from __future__ import annotations
 
 import math
 import signal
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import (
     AbstractAsyncContextManager,
@@ -25,11 +32,14 @@ from informer._informers.factory import InformerFactory
 from informer._informers.informer import Informer
 from informer._informers.informer_set import InformerSet
 from informer._manager import health
-from informer._manager.parts import Part, Parts
+from informer._manager.parts import Leader, Part, Parts, candidacy_of
 from informer._manager.signals import Signals
 from informer._model import checks
 from informer._runtime import clock
 from informer._runtime.fronts import inner
+from informer._runtime.stopping import Part as Stopping
+from informer._runtime.stopping import stop, stop_async
+from informer._runtime.term import elector_is_missing
 from informer._runtime.threads import endings, role
 from informer._runtime.waiting import Notifier, Wait, on_event_loop
 
@@ -38,9 +48,12 @@ def run(*parts: Part, port: int | None = None, host: str = "") -> None:
     """Sync the caches, start the controllers, and stand for election. Returns after SIGTERM or SIGINT.
 
     It then lets running work finish, releases the Lease, and stops everything. The parts are factories,
-    controllers, electors and other context managers, in any order; a controller's elector need not be named.
-    With `port` it serves /healthz, /readyz and /metrics, on every interface unless `host` names one.
-    Raises `SyncError` if a cache does not sync within its factory's `sync_timeout`.
+    controllers, electors and other context managers, in any order; the elector of a controller or a handler
+    need not be named. With `port` it serves /healthz, /readyz and /metrics, on every interface unless `host`
+    names one.
+
+    Raises `SyncError` if a cache does not sync within its factory's `sync_timeout`. If a part stops unasked,
+    it stops the other parts in the same way, and raises an `InformerError` that names the part and the cause.
     """
     process = _Process(parts)
     if on_event_loop():
@@ -55,10 +68,16 @@ def run(*parts: Part, port: int | None = None, host: str = "") -> None:
             stack.enter_context(owner)
         stack.callback(process.begin_stop)
         process.syncing().block()
-        for part in () if process.signalled else process.starters:
-            stack.enter_context(part)
+        while not process.is_over():
+            for part in process.parts_to_start():
+                stack.enter_context(part)
+                stack.callback(process.begin_stop)
+            process.working().block()
+        for unentered in process.never_entered():
+            stack.callback(stop, unentered)
         stack.callback(process.begin_stop)
-        process.working().block()
+    if process.failure is not None:
+        raise process.failure
 
 
 async def run_async(*parts: Part, port: int | None = None, host: str = "") -> None:
@@ -70,13 +89,19 @@ async def run_async(*parts: Part, port: int | None = None, host: str = "") -> No
                 await stack.enter_async_context(owner)
             stack.callback(process.begin_stop)
             await process.syncing().suspend()
-            for part in () if process.signalled else process.starters:
-                if isinstance(part, AbstractAsyncContextManager):
-                    await stack.enter_async_context(part)
-                else:
-                    stack.enter_context(part)
+            while not process.is_over():
+                for part in process.parts_to_start():
+                    if isinstance(part, AbstractAsyncContextManager):
+                        await stack.enter_async_context(part)
+                    else:
+                        stack.enter_context(part)
+                    stack.callback(process.begin_stop)
+                await process.working().suspend()
+            for unentered in process.never_entered():
+                stack.push_async_callback(stop_async, unentered)
             stack.callback(process.begin_stop)
-            await process.working().suspend()
+    if process.failure is not None:
+        raise process.failure
 
 
 def _is_async(part: Part) -> bool:
@@ -91,6 +116,9 @@ class _Process:
     def __init__(self, parts: tuple[Part, ...]) -> None:
         self.parts = Parts("run", parts)
         self.signalled = False
+        self.failure: Exception | None = None
+        self._must_check_caches = True
+        self._has_started_parts = False
         self._began = clock.now()
         self._ready = False
         self._news = Notifier()
@@ -103,7 +131,9 @@ class _Process:
             for part in parts
             if not isinstance(part, InformerFactory | CacheView | LeaderElector | Shards)
         ]
-        self.starters: list[Any] = [*others, *self.parts.electors, *self.parts.shards]
+        self._starters: list[Any] = [*others, *self.parts.electors, *self.parts.shards]
+        self._stopped_before = [engine for engine in self.parts.engines if engine.stopped]
+        self._unstarted: deque[Leader] = deque()  # awaited by a handler, but never given to run()
         for candidacy in self.parts.candidacies():
             candidacy.expects_start = True
 
@@ -118,7 +148,28 @@ class _Process:
             if threading.current_thread() is threading.main_thread():
                 stack.callback(setattr, role, "calls_back", role.calls_back)
                 stack.enter_context(Signals(self._on_signal, self._news.notify))
+            stack.enter_context(endings.listening(self._on_ending))
+            stack.enter_context(elector_is_missing.listening(self._find_unstarted_leaders))
+            for listener in self.parts.listeners:
+                stack.enter_context(listener.progress.listening(self._on_listener_progress))
             yield
+
+    def _on_ending(self) -> None:
+        """The end of each async reconcile comes here too, so only a cache's own thread has caches checked."""
+        if role.fills_cache:
+            self._must_check_caches = True
+        self._news.notify()
+
+    def _on_listener_progress(self) -> None:
+        if any(listener.error is not None for listener in self.parts.listeners):
+            self._news.notify()
+
+    def _find_unstarted_leaders(self) -> None:
+        for leader in self.parts.awaited_leaders():
+            if (candidacy := candidacy_of(leader)).is_forgotten():
+                candidacy.expects_start = True
+                self._unstarted.append(leader)
+                self._news.notify()
 
     def _on_signal(self, number: int, frame: object) -> None:
         if self.signalled and number == signal.SIGINT:  # a second Ctrl-C does not wait for running work
@@ -127,33 +178,68 @@ class _Process:
         self.signalled = True
         self._news.notify()
 
-    def _is_over(self) -> bool:
+    def is_over(self) -> bool:
+        """Whether to stop. What fails after a stop was asked for is no failure of the run."""
+        if self.signalled or self.failure is not None:
+            return True
+        failure = None
+        if self._must_check_caches:
+            self._must_check_caches = False
+            failure = next(self.parts.cache_failures(), None)
+        failure = next(self.parts.failures(), failure)
         self.signalled |= any(factory.pool.closed for factory in self.parts.factories)
-        return self.signalled
+        if not self.signalled:
+            self.failure = failure
+        return self.signalled or failure is not None
+
+    def parts_to_start(self) -> Iterator[Any]:
+        """At the first call all the parts, and at each call the electors that nobody else has started."""
+        if not self._has_started_parts:
+            self._has_started_parts = True
+            yield from (part for part in self._starters if not self._was_stopped_meanwhile(part))
+            self._find_unstarted_leaders()
+        while self._unstarted:
+            leader = self._unstarted.popleft()
+            if leader not in (*self.parts.electors, *self.parts.shards):
+                self.parts.add_leader(leader)
+                yield leader
+
+    def _was_stopped_meanwhile(self, part: Part) -> bool:
+        """A controller that was stopped before run() was called is a mistake, and its start says so."""
+        if not isinstance(part, Controller):
+            return False
+        engine = engine_of(part)
+        return engine.stopped and not engine.started and engine not in self._stopped_before
+
+    def never_entered(self) -> list[Stopping]:
+        """After an end during the wait for the sync: the parts that the program may have started itself."""
+        if self._has_started_parts:
+            return []
+        return [*self.parts.listeners, *self.parts.engines, *self.parts.candidacies()]
 
     def syncing(self) -> Wait:
         due = math.inf
 
         def has_synced() -> bool:
             nonlocal due
-            if self._is_over():
+            if self.is_over():
                 return True
             unsynced = [cache for cache in self.parts.caches() if not cache.store.synced]
             due = math.inf
             for cache in unsynced:
                 cache.state_changes.add(self._news.notify)
-                cache.check_running()
                 deadline = math.inf if cache.sync_timeout is None else self._began + cache.sync_timeout
                 if clock.now() >= deadline:
-                    raise cache.first_sync().error()
+                    self.failure = cache.first_sync().error()
+                    return True
                 due = min(due, deadline)
             return all(cache.store.synced for cache in unsynced)
 
-        return Wait([self._news, endings], has_synced, due=lambda: due)
+        return Wait(self._news, has_synced, due=lambda: due)
 
     def working(self) -> Wait:
-        self._ready = not self._is_over()
-        return Wait([self._news, endings], self._is_over)
+        self._ready = not self.is_over()
+        return Wait(self._news, lambda: self.is_over() or bool(self._unstarted))
 
     def begin_stop(self) -> None:
         """All at once, so that none starts new work while another is being waited for."""

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 
 import msgspec
 
-from informer._model import official, own_models, rawjson
-from informer._model.object import Object, to_wire_json
+from informer._model import official, origin, own_models
+from informer._model.object import Object, wire_copy
 from informer._model.resource import ResourceName
 
 
@@ -31,7 +31,7 @@ def plain_dict(value: Body, what: str) -> dict[str, Any]:
     """A private copy in wire spelling. A model's fields that are None are left out."""
     is_own = own_models.is_own_model(value)
     if isinstance(value, Mapping) or is_own or official.is_model(type(value)):
-        copy = rawjson.decode(to_wire_json(value))
+        copy = wire_copy(value)
         if isinstance(copy := own_models.without_nones(value, copy) if is_own else copy, dict):
             return copy
     raise TypeError(f"expected an Object, a dict or a model for {what}, not {type(value).__name__}")
@@ -44,7 +44,7 @@ def wire_dict(body: Body) -> dict[str, Any]:
     copy = plain_dict(body, "the object")
     if not isinstance(copy.setdefault("metadata", {}), dict):
         raise ValueError("the object's metadata must be a dict, such as {'name': 'settings'}")
-    return copy
+    return origin.with_marks_of(body, copy)
 
 
 def as_object(body: Body) -> Object:

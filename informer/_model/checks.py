@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import CodeType
 from typing import Any
 
 
@@ -36,3 +38,46 @@ def plain_function(name: str, value: object) -> None:
     """Accept None, or a function that is not async: a coroutine would pass for a true result."""
     if value is not None and (not callable(value) or is_async(value)):
         raise TypeError(f"{name} must be a plain function, not {'async' if callable(value) else repr(value)}")
+
+
+def callback_names(subclass: type, base: type, callbacks: Mapping[str, str]) -> None:
+    """Refuse a method of `subclass` whose name is nearly that of a callback, and which nothing calls.
+
+    `callbacks` maps each spelling to compare with, right or wrong, to the callback of `base` that it means.
+    """
+    meanings = {_bare(spelling): callback for spelling, callback in callbacks.items()}
+    members = [
+        (name, member)
+        for each in subclass.__mro__
+        if each not in base.__mro__
+        for name, member in vars(each).items()
+        if inspect.isroutine(member)
+    ]
+    for name, _ in members:
+        if name.startswith("_") or hasattr(base, name):
+            continue
+        for spelling in difflib.get_close_matches(_bare(name), meanings, n=1, cutoff=0.82):
+            callback = meanings[spelling]
+            is_overridden = getattr(subclass, callback) is not getattr(base, callback)
+            if not is_overridden and not any(_may_call(member, name) for _, member in members):
+                raise TypeError(
+                    f"{subclass.__name__}.{name} would never be called: its spelling is {callback}. If it is "
+                    "not meant as that callback, begin its name with an underscore"
+                )
+
+
+def _bare(name: str) -> str:
+    return name.lower().removesuffix("_async").replace("_", "")
+
+
+def _may_call(function: Any, method: str) -> bool:
+    """Whether `function` names that method, or may build its name, as in `getattr(self, f"on_{verb}")`."""
+    code = function if isinstance(function, CodeType) else getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return False
+    prefixes = tuple(each for each in code.co_consts if isinstance(each, str) and each)
+    return (
+        method in code.co_names
+        or ("getattr" in code.co_names and method.startswith(prefixes))
+        or any(_may_call(each, method) for each in code.co_consts if isinstance(each, CodeType))
+    )

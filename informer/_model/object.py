@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
 import msgspec
 
-from informer._model import official, own_models, rawjson
+from informer._model import missed_fields, official, origin, own_models, rawjson, values
 from informer._model.compression import Block
 from informer._model.head import Head as Head
 from informer._model.head import decode_head, head_of, repair
@@ -49,15 +49,12 @@ class ObjectType(NamedTuple):
     kind: str
     extent: Extent
     group_kind: tuple[str, str]
+    from_server: bool  # False for what the program has made. Equality and pickles leave it out.
 
 
 @functools.lru_cache(maxsize=4096)
-def object_type(api_version: str, kind: str, extent: Extent) -> ObjectType:
-    return ObjectType(api_version, kind, extent, (split_api_version(api_version)[0], kind))
-
-
-class PartialMetadata(dict[str, Any]):
-    """Shows that a dict made by `dict(obj)` or `{**obj}` came from a partial Object."""
+def object_type(api_version: str, kind: str, extent: Extent, from_server: bool = True) -> ObjectType:
+    return ObjectType(api_version, kind, extent, (split_api_version(api_version)[0], kind), from_server)
 
 
 def read_head(fields: Members) -> Head:
@@ -110,9 +107,10 @@ class Object(Mapping[str, Any]):
             return body
         if not isinstance(body, Mapping):
             raise TypeError(f"from_dict takes a dict, not {type(body).__name__}")
-        kind = object_type(str(body.get("apiVersion") or ""), str(body.get("kind") or ""), Extent.WHOLE)
+        extent = Extent.TRANSFORMED if origin.is_partial_copy(body) else Extent.WHOLE
+        kind = object_type(str(body.get("apiVersion") or ""), str(body.get("kind") or ""), extent, False)
         try:
-            obj = build(rawjson.members(to_wire_json(body)), kind)
+            obj = build(rawjson.members(_checked_json(body)[0]), kind)
         except Malformed as error:
             raise ValueError(f"this dict is not a Kubernetes object: {error}") from None
         if not obj.name:
@@ -160,8 +158,8 @@ class Object(Mapping[str, Any]):
             return ReadOnlyDict(_decode_labels(self._labels))
         except (ValueError, RecursionError):
             # A selector reads every object's labels, so a value that Python cannot build must not raise.
-            values = {key: bytes(value) for key, value in rawjson.members(self._labels).items()}
-            return ReadOnlyDict({key: rawjson.decode(v) for key, v in values.items() if v[:1] == b'"'})
+            texts = {key: bytes(value) for key, value in rawjson.members(self._labels).items()}
+            return ReadOnlyDict({key: rawjson.decode(v) for key, v in texts.items() if v[:1] == b'"'})
 
     @property
     def annotations(self) -> Mapping[str, str]:
@@ -205,8 +203,8 @@ class Object(Mapping[str, Any]):
     def at(self, path: FieldPath, default: Any = None) -> Any:
         """One field, without decoding the others, or `default` if it is absent.
 
-        `[0]` picks from a list, and `[*]` maps over one, leaving out items that lack the field. For a key
-        with dots, write `metadata.labels["a.b/c"]` or `("metadata", "labels", "a.b/c")`.
+        `[0]` picks from a list, and `[*]` maps over one, leaving out items that lack the field. The last
+        key may have dots, as in `metadata.labels.a.b/c`. For any other, write `spec["a.b"].c` or a tuple.
         """
         compiled = compile_path(path)
         field = compiled.steps[0]
@@ -231,27 +229,35 @@ class Object(Mapping[str, Any]):
     def to_dict(self, *, partial: bool = False) -> dict[str, Any]:
         """The whole object as a new dict. A partial Object needs `partial=True`."""
         body: dict[str, Any] = rawjson.decode(self.to_json(partial=partial))
-        return body
+        return origin.mark_partial(body) if self.partial else body
 
     @overload
     def to_model(self, cls: None = None, *, partial: bool = False) -> Any: ...
     @overload
     def to_model(self, cls: type[T], *, partial: bool = False) -> T: ...
     def to_model(self, cls: type[Any] | None = None, *, partial: bool = False) -> Any:
-        """The official model, such as `V1Pod`; or `cls`: a msgspec Struct, dataclass or pydantic model."""
+        """The official model, such as `V1Pod`; or `cls`: a msgspec Struct, dataclass or pydantic model.
+
+        `cls` describes the whole object. A field that it misses by its spelling or its level is a ValueError.
+        """
         text = self.to_json(partial=partial)
         cls = cls or official.model_for(self.api_version, self.kind)
         try:
             model = official.build_model(cls, text)
-        except Exception:
+        except Exception as error:
             if self.kind != "Secret":
+                if isinstance(error, ValueError) and not official.is_model(cls):
+                    error.add_note(missed_fields.HOW_FIELDS_ARE_READ)
                 raise
         else:
-            if own_models.is_own_model(model):
-                own_models.warn_of_missed_fields(model, text)
+            missed_fields.check(model, text)
+            origin.mark_model(model, partial=self.partial)
             return model
         # Raised out here, so that the error which quotes the data is not even its context.
-        raise ValueError(f"{self!r} does not fit {cls.__name__}: compare their fields and types")
+        raise ValueError(
+            f"{self!r} does not fit {cls.__name__}: compare their fields and types. "
+            + missed_fields.HOW_FIELDS_ARE_READ
+        )
 
     def _text(self) -> bytes:
         body = self._body
@@ -276,10 +282,11 @@ class Object(Mapping[str, Any]):
         value = self.at((field,), MISSING) if isinstance(field, str) else MISSING
         if value is MISSING:
             raise KeyError(field)
-        return PartialMetadata(value) if field == "metadata" and self.partial else value
+        return origin.PARTIAL_METADATA.put_on(value) if field == "metadata" and self.partial else value
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._type_fields(), *rawjson.members(self._text())])
+        fields = [*self._type_fields(), *rawjson.members(self._text())]
+        return iter(origin.PARTIAL_BODY.keys(fields) if self.partial else fields)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -290,7 +297,9 @@ class Object(Mapping[str, Any]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Object):
             return NotImplemented
-        if (self._version, self._key, self._type) != (other._version, other._key, other._type):
+        if self._version != other._version or self._key != other._key:
+            return False
+        if self._type is not other._type and self._type[:-1] != other._type[:-1]:
             return False
         if self is other:
             return True
@@ -314,6 +323,12 @@ class Object(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"<{self.kind or 'Object'} {self._key} rv={self._version}>"
+
+    def __copy__(self) -> Object:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Object:
+        return self
 
     def __getstate__(self) -> tuple[int, str, str, str, bytes]:
         return _PICKLE_FORMAT, self.api_version, self.kind, self._type.extent.value, self._text()
@@ -411,6 +426,33 @@ def to_wire_json(value: object) -> bytes:
     )
 
 
+def _checked_json(value: object) -> tuple[bytes, Any]:
+    """JSON for what a program is about to write, and that JSON decoded, or MISSING if Python cannot."""
+    if official.is_model(type(value)):  # As dicts, it can pass the quick test below.
+        value = official.model_to_wire(value)
+    try:
+        text = to_wire_json(value)
+    except (TypeError, ValueError) as error:
+        failure = error
+    else:
+        try:
+            decoded = rawjson.decode(text)
+        except Malformed:
+            decoded = MISSING
+        if not values.is_plain(value, text, decoded):
+            values.check(value, skip=Object)
+        return text, decoded
+    # The check names the field. It runs out here, so that an error which quotes data is not its context.
+    values.check(value, skip=Object)
+    raise failure
+
+
+def wire_copy(value: object) -> Any:
+    """A copy in plain dicts and lists, for a write. Raises for a value that JSON would not keep as it is."""
+    text, decoded = _checked_json(value)
+    return rawjson.decode(text) if decoded is MISSING else decoded  # Decoding again raises the reason.
+
+
 def _moment(text: object) -> datetime | None:
     if text is None:
         return None
@@ -420,6 +462,11 @@ def _moment(text: object) -> datetime | None:
 
 def group_kind(obj: Object) -> tuple[str, str]:
     return obj._type.group_kind  # noqa: SLF001 - not a public name, and too often needed to be parsed
+
+
+def is_from_server(obj: Object) -> bool:
+    """A pickle does not say, so an unpickled Object counts if it has a resourceVersion."""
+    return obj._type.from_server and bool(obj.resource_version)  # noqa: SLF001 - not a public name
 
 
 def raw_labels(obj: Object) -> bytes:

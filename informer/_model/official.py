@@ -23,6 +23,8 @@ _MODEL_NAME = re.compile(r"(?P<prefix>[A-Z][a-z]+)?(?P<version>V\d+(?:(?:alpha|b
 _CONTAINER = re.compile(r"(?:list\[|dict[(\[]str, ?)(.*).", re.IGNORECASE)
 # The server takes these only with six digits after the second. The models do not say which they are.
 _MICRO_TIMES = frozenset({"acquireTime", "eventTime", "lastObservedTime", "pingTime", "renewTime"})
+# In a model's __dict__: the fields that the object had and the class lacks, which are written back with it.
+_CARRIED = "_informer_newer_fields"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,10 +68,65 @@ def model_for(api_version: str, kind: str) -> type:
 
 def build_model(cls: type, text: bytes) -> Any:
     if is_model(cls):
-        return _model_of(cls, msgspec.json.decode(text))
+        model = _model_of(cls, data := msgspec.json.decode(text))
+        for part, _, fields in _lacking(model, data):
+            vars(part)[_CARRIED] = fields
+        return model
     if hasattr(cls, "model_validate_json"):
         return cls.model_validate_json(text)
     return msgspec.json.decode(text, type=cls)
+
+
+def fields_lacking_in(cls: type, data: dict[str, Any]) -> list[tuple[str | int, ...]]:
+    """The paths of the fields in `data` that a model of this class cannot hold, as it is older than they."""
+    return [(*path, key) for _, path, fields in _lacking(_model_of(cls, data), data) for key in fields]
+
+
+def _lacking(model: Any, data: dict[str, Any]) -> list[tuple[Any, tuple[str | int, ...], dict[str, Any]]]:
+    """Each part of `model` that did not take all of its part of `data`, with its path and what it left."""
+    found = []
+    parts: list[tuple[Any, Any, tuple[str | int, ...]]] = [(model, data, ())]
+    for part, fields, path in parts:  # The loop adds the inner parts to the list.
+        attributes, left = _attributes_of(type(part)), {}
+        for key, value in fields.items():
+            held = getattr(part, attributes[key], None) if key in attributes else None
+            if held is value or value is None:
+                continue
+            if held is None:
+                left[key] = value
+            elif type(value) is dict and hasattr(held, "attribute_map"):
+                parts.append((held, value, (*path, key)))
+            elif type(value) in (dict, list) and type(held) is type(value) and len(held) == len(value):
+                for step, each in held.items() if type(held) is dict else enumerate(held):
+                    if hasattr(each, "attribute_map"):
+                        parts.append((each, value[step], (*path, key, step)))
+        if left:
+            found.append((part, path, left))
+    return found
+
+
+def _attributes_of(cls: Any) -> dict[str, str]:
+    """A model's attributes, by wire name."""
+    if hasattr(cls, "model_validate"):
+        return _pydantic_attributes(cls)
+    return {key: name for name, key in cls.attribute_map.items()}
+
+
+@functools.lru_cache(maxsize=4096)
+def _pydantic_attributes(cls: Any) -> dict[str, str]:
+    """Unlike `attribute_map`, these include what a subclass has added."""
+    return {
+        field.serialization_alias or field.alias or name: name for name, field in cls.model_fields.items()
+    }
+
+
+@functools.lru_cache(maxsize=4096)
+def field_model(cls: Any, key: str) -> tuple[type | None, bool]:
+    """The model of the field `key`, or of its items, and whether the field is a map. KeyError if unknown."""
+    declared = cls.openapi_types[{key: name for name, key in cls.attribute_map.items()}[key]]
+    inside = _CONTAINER.fullmatch(declared)
+    found = _class_named(cls, inside[1] if inside else declared)
+    return found if found and is_model(found) else None, declared.lower().startswith("dict")
 
 
 def _model_of(cls: Any, data: dict[str, Any]) -> Any:
@@ -125,16 +182,20 @@ def _class_named(owner: type, name: str) -> type | None:
 
 
 def model_to_wire(model: Any) -> dict[str, Any]:
-    """One level of a model, in wire spelling, without its Nones. The encoder comes back for inner ones."""
-    keys = model.attribute_map
-    if fields := getattr(type(model), "model_fields", None):  # these include what a subclass has added
-        keys = {name: field.serialization_alias or field.alias or name for name, field in fields.items()}
-    values = {key: getattr(model, name) for name, key in keys.items()}
-    return {
-        key: _time_text(key, value) if isinstance(value, datetime) and value.tzinfo else value
-        for key, value in values.items()
-        if value is not None
-    }
+    """A model and the models inside it as dicts in wire spelling, without their Nones."""
+    wire = dict(getattr(model, "__dict__", {}).get(_CARRIED, ()))
+    for key, name in _attributes_of(type(model)).items():
+        if (value := getattr(model, name)) is not None:
+            wire[key] = value if type(value) is str else _field_to_wire(key, value)
+    return wire
+
+
+def _field_to_wire(key: str, value: Any) -> Any:
+    if type(value) is list:
+        return [_field_to_wire(key, each) for each in value]
+    if isinstance(value, datetime) and value.tzinfo:
+        return _time_text(key, value)
+    return model_to_wire(value) if is_model(type(value)) else value
 
 
 def _time_text(key: str, moment: datetime) -> str:

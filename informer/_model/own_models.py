@@ -7,18 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
-import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from informer._model import official, rawjson
-
-_PLAIN = (str, int, float, type(None))
-
-_warned: weakref.WeakSet[type] = weakref.WeakSet()
+from informer._model import official
 
 
 def is_own_model(value: object) -> bool:
@@ -28,6 +22,11 @@ def is_own_model(value: object) -> bool:
 
 def is_pydantic(cls: type) -> bool:
     return hasattr(cls, "model_dump") and hasattr(cls, "model_fields")
+
+
+def is_root_model(value: object) -> bool:
+    """Whether it is a pydantic RootModel, which stands for the value in its field `root`."""
+    return is_pydantic(type(value)) and getattr(value, "__pydantic_root_model__", False)
 
 
 def dump_pydantic(model: Any, *, keep_nones: bool) -> Any:
@@ -49,6 +48,13 @@ def _wire_names(cls: Any) -> dict[str, str] | None:
     return None
 
 
+def field_names(cls: Any) -> dict[str, str] | None:
+    """Wire names by attribute, also for an attrs class, which msgspec reads and writes inside a body."""
+    if attributes := getattr(cls, "__attrs_attrs__", None):
+        return {each.name: each.name for each in attributes if not each.name.startswith("_")}
+    return _wire_names(cls)
+
+
 def without_nones(value: Any, wire: Any) -> Any:
     """`wire`, which is `value` as decoded JSON, less the fields of models that are None."""
     cls: type = type(value)
@@ -58,7 +64,7 @@ def without_nones(value: Any, wire: Any) -> Any:
         return list(map(without_nones, value, wire))
     if isinstance(wire, dict):
         inside = value if isinstance(value, dict) else {}
-        for key, each in _fields(value, names).items() if names else inside.items():
+        for key, each in fields_of(value, names).items() if names else inside.items():
             if names and each is None:
                 wire.pop(key, None)
             elif key in wire:
@@ -68,53 +74,15 @@ def without_nones(value: Any, wire: Any) -> Any:
     return wire
 
 
-def _fields(model: object, names: Mapping[str, str]) -> dict[str, Any]:
+def fields_of(model: object, names: Mapping[str, str]) -> dict[str, Any]:
     return {key: getattr(model, name, None) for name, key in names.items()}
 
 
-def warn_of_missed_fields(value: Any, text: Any) -> None:
-    """`value` was read from the JSON `text`. Tell of a field that it missed only by its spelling."""
-    cls: type = type(value)
-    first = bytes(memoryview(text)[:1])
-    pairs: Iterable[tuple[Any, Any]] = ()
-    if first == b"[" and isinstance(value, list | tuple):
-        pairs = zip(value, rawjson.elements(text), strict=False)
-    elif first == b"{" and ((names := _wire_names(cls)) or isinstance(value, dict)):
-        members = rawjson.members(text)
-        if names and cls not in _warned and names.values() - members.keys():
-            _warn_of_lookalikes(value, names, members)
-        inside = _fields(value, names) if names else value
-        pairs = ((each, members[key]) for key, each in inside.items() if key in members)
-    for each, part in pairs:
-        if not isinstance(each, _PLAIN):
-            warn_of_missed_fields(each, part)
-
-
-def _warn_of_lookalikes(model: Any, names: Mapping[str, str], members: Mapping[str, Any]) -> None:
+def pydantic_fields(model: Any) -> dict[str, Any]:
+    """What a pydantic model writes, by wire name, before its serializers have run."""
     cls = type(model)
-    unread = {_letters(key): key for key in members.keys() - names.values()}
-    was_set = getattr(model, "model_fields_set", ())  # pydantic has other ways to fill a field
-    missed = {
-        name: unread[_letters(name)]
-        for name, key in names.items()
-        if key not in members and name not in was_set and _letters(name) in unread
+    names = {
+        name: each.serialization_alias or name for name, each in cls.model_fields.items() if not each.exclude
     }
-    if not missed:
-        return
-    _warned.add(cls)
-    name, key = next(iter(missed.items()))
-    if is_pydantic(cls):
-        remedy = f'give the field Field(alias="{key}"), or the class an alias_generator'
-    elif issubclass(cls, msgspec.Struct):
-        remedy = f'give the field msgspec.field(name="{key}"), or the class rename="camel"'
-    else:
-        remedy = f"name the field {key}"
-    which = ", ".join(f"{cls.__name__}.{name} is not {key}" for name, key in missed.items())
-    logging.getLogger("informer").warning(
-        f"to_model left {cls.__name__}.{name} at its default, as names are never guessed ({which}): {remedy}",
-        extra={"fields": {"model": cls.__name__}},
-    )
-
-
-def _letters(name: str) -> str:
-    return name.replace("_", "").replace("-", "").lower()
+    names |= {name: each.alias or name for name, each in cls.model_computed_fields.items()}
+    return fields_of(model, names) | (model.model_extra or {})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from informer._model import origin
 from informer._model.body import Body, as_object, wire_dict
 from informer._model.object import Object
 
@@ -13,7 +14,8 @@ def adopt(body: Body, owner: Body) -> dict[str, Any]:
     """A copy of `body` that `owner` controls: it is deleted with `owner`, and `Controller.owns` sees it.
 
     It gets the owner's namespace if it has none. What Kubernetes would not honour is a ValueError: an
-    owner with no UID or in another namespace, or a second controller.
+    owner with no UID or in another namespace, or a second controller. Pass the result to `create`.
+    `apply` refuses it, since that would take over any object of the same name: use `Controller.ensure`.
     """
     parent, child = as_object(owner), wire_dict(body)
     metadata = child["metadata"]
@@ -42,8 +44,10 @@ def adopt(body: Body, owner: Body) -> dict[str, Any]:
         "kind": parent.kind,
         "name": parent.name,
         "uid": parent.uid,
+        "controller": True,
+        "blockOwnerDeletion": True,
     }
-    metadata["ownerReferences"] = [*others, {**reference, "controller": True, "blockOwnerDeletion": True}]
+    metadata["ownerReferences"] = [*others, origin.ADOPTED.put_on(reference)]
     return child
 
 

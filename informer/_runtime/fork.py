@@ -1,6 +1,6 @@
 """What a forked child must undo. It has a copy of its parent's memory and sockets, but none of its threads.
 
-_registry_lock guards the three sets. It is held across a fork, and so are the locks from `held_across()`.
+_registry_lock guards the two sets, and is held across a fork.
 """
 
 from __future__ import annotations
@@ -21,21 +21,14 @@ class Heir(Protocol):
 _registry_lock = threading.RLock()
 _heirs: weakref.WeakSet[Heir] = weakref.WeakSet()
 _freed: weakref.WeakSet[Lock] = weakref.WeakSet()
-_held: weakref.WeakSet[Lock] = weakref.WeakSet()
-_holding: list[Lock] = []
 
 
 def lock() -> Lock:
     """A lock that is free in a forked child, even if one of the parent's threads was holding it."""
-    return _register(_freed)
-
-
-def held_across() -> Lock:
-    """A lock that a fork waits for, so that the child never finds what it guards half changed.
-
-    Whoever holds it must not run user code or wait.
-    """
-    return _register(_held)
+    new = threading.Lock()
+    with _registry_lock:
+        _freed.add(new)
+    return new
 
 
 def tell(heir: Heir) -> None:
@@ -44,28 +37,8 @@ def tell(heir: Heir) -> None:
         _heirs.add(heir)
 
 
-def _register(locks: weakref.WeakSet[Lock]) -> Lock:
-    new = threading.Lock()
-    with _registry_lock:
-        locks.add(new)
-    return new
-
-
-def _before() -> None:
-    _registry_lock.acquire()
-    for each in list(_held):
-        each.acquire()
-        _holding.append(each)
-
-
-def _release() -> None:
-    while _holding:
-        _holding.pop().release()
-    _registry_lock.release()
-
-
 def _in_child() -> None:
-    _release()
+    _registry_lock.release()
     for each in list(_freed):
         if each.locked():
             each.release()
@@ -74,4 +47,6 @@ def _in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before, after_in_parent=_release, after_in_child=_in_child)
+    os.register_at_fork(
+        before=_registry_lock.acquire, after_in_parent=_registry_lock.release, after_in_child=_in_child
+    )

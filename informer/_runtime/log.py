@@ -5,10 +5,13 @@ from __future__ import annotations
 import logging
 import sys
 import threading
-from collections.abc import MutableMapping
+import weakref
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import structlog
+
+from informer._runtime import greenlets
 
 _render_fields = structlog.processors.LogfmtRenderer(bool_as_flag=False)
 
@@ -26,8 +29,24 @@ def _to_stdlib(logger: Any, method: str, event: MutableMapping[str, Any]) -> dic
     return {"msg": message, "exc_info": exc_info, "extra": {"fields": fields}}
 
 
+# For each thread that must not wait for a log handler, what runs the handlers in its place.
+threads_that_cannot_wait: weakref.WeakKeyDictionary[object, Callable[[Callable[[], object]], None]]
+threads_that_cannot_wait = weakref.WeakKeyDictionary()
+_logger = logging.getLogger("informer")
+
+
+def _hand_over(logger: Any, method: str, call: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+    """The last processor. For a thread that must not block, it has another thread log the record."""
+    if (run := threads_that_cannot_wait.get(greenlets.current())) is None:
+        return call
+    if call["exc_info"] is True:
+        call["exc_info"] = sys.exception()
+    run(lambda: getattr(logger, "error" if method == "exception" else method)(**call))
+    raise structlog.DropEvent
+
+
 log = structlog.stdlib.BoundLogger(
-    logging.getLogger("informer"), processors=[structlog.stdlib.filter_by_level, _to_stdlib], context={}
+    _logger, processors=[structlog.stdlib.filter_by_level, _to_stdlib, _hand_over], context={}
 )
 
 
@@ -44,4 +63,4 @@ def log_user_error(message: str, **fields: object) -> None:
 
 def fall_silent() -> None:
     """For when Python exits: it aborts if a daemon thread is then in the middle of writing to stderr."""
-    logging.getLogger("informer").addFilter(lambda record: not threading.current_thread().daemon)
+    _logger.addFilter(lambda record: not threading.current_thread().daemon)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import tenacity
 
-from informer._model.errors import ApiError, Unreachable
+from informer._model.errors import ApiError, TimedOut, UnknownResource, Unreachable
 from informer._runtime import clock
 from informer._runtime.cancellation import Cancellation
 from informer._runtime.waiting import Notifier, Wait
+
+T = TypeVar("T")
 
 _MAX_RETRY_AFTER = 10.0  # a call with no deadline gives up rather than block its caller for longer
 
@@ -48,40 +51,59 @@ def is_passing(error: BaseException) -> bool:
     return isinstance(error, Unreachable)
 
 
-class Retries:
-    """Decides whether one call is made again, and after how long. It does no waiting itself.
+async def with_retries(
+    call: Callable[[], Awaitable[T]],
+    sleep: Callable[[float], Awaitable[None]],
+    when: Callable[[BaseException], bool],
+    tries: int,
+    delays: tuple[float, float],
+    limit: tuple[float, float] | None,
+) -> T:
+    """Make `call` up to `tries` times, for as long as `when` is true of its error.
 
-    `until` is a deadline on the clock. With one, the server's `Retry-After` is obeyed however long it is and
-    however often it comes, as long as the wait ends in time.
+    `limit` is the caller's timeout, and the moment on the clock at which it ends. With one, the server's
+    `Retry-After` is obeyed however long it is and however often it comes, as long as the wait ends in time.
     """
+    try:
+        return await call()
+    except Exception as error:  # Most calls work at once, and are spared the cost of setting up retries.
+        first_errors = [error]
+    counted = 0
 
-    def __init__(
-        self,
-        when: Callable[[BaseException], bool],
-        tries: int,
-        backoff: Backoff,
-        until: float | None = None,
-    ) -> None:
-        self._when = when
-        self._tries_left = tries
-        self._backoff = backoff
-        self._until = until
-        self.out_of_time = False  # whether it gave up only because of `until`
+    async def attempt() -> T:
+        if first_errors:
+            raise first_errors.pop()
+        return await call()
 
-    def delay_after(self, error: BaseException) -> float | None:
-        """The seconds to wait before the next try, or None to give up."""
-        if not self._when(error):
-            return None
-        asked = retry_after(error)
-        delay = max(self._backoff.next(), asked)
-        if self._until is None or not asked:
-            self._tries_left -= 1
-        if self._tries_left <= 0:
-            return None
-        if self._until is None:
-            return delay if asked <= _MAX_RETRY_AFTER else None
-        self.out_of_time = clock.after(delay) >= self._until
-        return None if self.out_of_time else delay
+    def error_of(state: tenacity.RetryCallState) -> BaseException | None:
+        return state.outcome.exception() if state.outcome else None
+
+    def is_worth_another(error: BaseException) -> bool:
+        return isinstance(error, Exception) and not isinstance(error, TimedOut) and when(error)
+
+    def must_stop(state: tenacity.RetryCallState) -> bool:
+        nonlocal counted
+        error = error_of(state)
+        counted += limit is None or not retry_after(error)
+        if counted >= tries or limit is None:
+            return counted >= tries or retry_after(error) > _MAX_RETRY_AFTER
+        is_out_of_time = clock.after(state.upcoming_sleep) >= limit[1]
+        if is_out_of_time and not isinstance(error, UnknownResource):
+            raise TimedOut(
+                f"the timeout of {limit[0]:g} s leaves no time to try again. Allow more. "
+                f"The last try gave: {error}"
+            ) from error
+        return is_out_of_time
+
+    backoff = _jittered(*delays)
+    retrying = tenacity.AsyncRetrying(
+        sleep=sleep,
+        retry=tenacity.retry_if_exception(is_worth_another),
+        wait=lambda state: max(backoff(state), retry_after(error_of(state))),
+        stop=must_stop,
+        reraise=True,
+    )
+    return await retrying(attempt)
 
 
 async def sleep_async(seconds: float, cancel: Cancellation | None) -> None:

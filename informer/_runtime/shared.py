@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Generic, TypeVar
 
 from informer._runtime import fork
-from informer._runtime.stopping import Part, join
+from informer._runtime.stopping import Part, join, stop_async
 
 P = TypeVar("P", bound=Part)
 
@@ -29,17 +29,33 @@ class WhileHeld(Generic[P]):
     @contextmanager
     def hold(self) -> Iterator[P]:
         """The last holder to leave stops it, and waits for that."""
-        with self._lock:
-            part = self.running = self._start() if self.running is None else self.running
-            self._holders += 1
+        part = self._enter()
         try:
             yield part
         finally:
-            with self._lock:
-                self._holders -= 1
-                last = not self._holders
-                if last:
-                    self.running = None
-            if last:
+            if self._leave():
                 part.begin_stop()
                 join(part)
+
+    @asynccontextmanager
+    async def hold_async(self) -> AsyncIterator[P]:
+        part = self._enter()
+        try:
+            yield part
+        finally:
+            if self._leave():
+                await stop_async(part)
+
+    def _enter(self) -> P:
+        with self._lock:
+            part = self.running = self._start() if self.running is None else self.running
+            self._holders += 1
+        return part
+
+    def _leave(self) -> bool:
+        """Whether that was the last holder."""
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self.running = None
+            return not self._holders

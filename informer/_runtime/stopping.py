@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from typing import Protocol, Self
 from informer._model import checks
 from informer._runtime import clock, fork
 from informer._runtime.log import fall_silent, log
-from informer._runtime.threads import endings, role
+from informer._runtime.threads import PerThread, endings, role
 from informer._runtime.waiting import Wait, on_event_loop
 
 STOP_TIMEOUT = 30.0
@@ -29,14 +28,13 @@ class Part(Protocol):
         """Whether a thread or a callback has yet to end. Whoever makes it false tells `endings`."""
 
 
-class _Unawaited(threading.local):
+class _Unawaited(PerThread):
     """The stops that this thread has begun and could not wait for."""
 
-    def __init__(self) -> None:
-        self.parts: weakref.WeakSet[Part] = weakref.WeakSet()
+    parts: weakref.WeakSet[Part]
 
 
-unawaited = _Unawaited()
+unawaited = _Unawaited(parts=weakref.WeakSet)
 
 
 def may_block() -> bool:

@@ -71,29 +71,119 @@ class Term:
         return Wait(self._idle, lambda: self._work == 0, timeout).block()
 
 
+# How long a handover may hold back a shard's new calls. A call that has run this long is a long call.
+# The rest of the ten seconds that a key may wait is left for the next holder to take the shard.
+_HANDOVER_PAUSE = 7.0
+# After a pause that ended without a handover, the shard works at least this long before the next pause.
+_WORK_BETWEEN_PAUSES = 10.0
+
+
+class Call(Protocol):
+    """One call of a handler or a reconcile. Its caller sets `finished` before leaving the Term."""
+
+    began: float
+    finished: bool
+
+
 class ShardTerm(Term):
-    """The Term of one shard. Those that began together have the same `win`, and share a catch-up."""
+    """The Term of one shard. Those that began together have the same `win`, and share a catch-up.
+
+    A shard can be handed over only when no work runs in it. After `hand_over()`:
+
+    1. The Term closes itself at the first moment at which it is idle.
+    2. To bring that moment about it pauses: `begin_call()` refuses, and the callers keep their work.
+    3. A pause that runs out changes nothing. The Term is the same, and the callers go on where they were.
+    4. No pause begins while a long call runs, because that pause would most likely be in vain.
+
+    `enter()` ignores a pause. A program that calls it takes False to mean that the shard has gone.
+    """
 
     def __init__(self, deadline: float, win: Term, on_leave: Callable[[], object]) -> None:
-        """`on_leave` is called when work leaves after `close()`."""
+        """`on_leave` is called when work leaves after the Term has closed."""
         super().__init__(deadline)
         self.win = win
+        self.is_to_move = False
+        self.paused_until = -math.inf  # the end of the present pause, or of the last one
         self._on_leave = on_leave
+        self._calls: list[Call] = []  # those that are running, oldest first
+
+    def begin_call(self, call: Call) -> bool:
+        """`enter()` for a handler or a reconcile. After True, call `leave()`.
+
+        If the Term still `is_open` after a refusal, try again at `paused_until` or when the shards change.
+        """
+        with self._lock:
+            now = clock.now()
+            if self._closed or now >= self._deadline:
+                return False
+            if self.is_to_move and self._may_pause(now):
+                self.paused_until = now + _HANDOVER_PAUSE
+            if now < self.paused_until:
+                return False
+            self._work += 1
+            self._calls.append(call)
+            return True
 
     def leave(self) -> None:
-        super().leave()
+        with self._lock:
+            self._work -= 1
+            idle = self._work == 0
+            self._calls = [] if idle else [call for call in self._calls if not call.finished]
+            self._closed |= idle and self.is_to_move
+        if idle:
+            self._idle.notify()
         if self._closed:
             self._on_leave()
+
+    def hand_over(self) -> None:
+        """Close as soon as no work runs."""
+        with self._lock:
+            self.is_to_move = True
+            self._closed |= self._work == 0
+
+    def keep(self) -> bool:
+        """Take back `hand_over()`, unless the Term has closed already. True if that has ended a pause."""
+        with self._lock:
+            if self._closed:
+                return False
+            now = clock.now()
+            was_paused = now < self.paused_until
+            self.is_to_move, self.paused_until = False, min(self.paused_until, now)
+            return was_paused
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it will admit calls, now or after a pause. Once false, it stays false."""
+        with self._lock:
+            return not self._closed and clock.now() < self._deadline
 
     @property
     def is_idle(self) -> bool:
         return self._work == 0
 
+    @property
+    def has_long_call(self) -> bool:
+        with self._lock:
+            return self._has_long_call(clock.now())
+
+    @property
+    def can_drain(self) -> bool:
+        """Whether it is paused for a handover, or could pause now."""
+        with self._lock:
+            now = clock.now()
+            return now < self.paused_until or self._may_pause(now)
+
+    def _has_long_call(self, now: float) -> bool:
+        return bool(self._calls) and now >= self._calls[0].began + _HANDOVER_PAUSE
+
+    def _may_pause(self, now: float) -> bool:
+        return now >= self.paused_until + _WORK_BETWEEN_PAUSES and not self._has_long_call(now)
+
 
 class Sharding(ABC):
     """What stands behind `Shards`, as far as listeners and controllers need to know."""
 
-    changes: Notifier  # told after `terms` or `is_starting` has changed
+    changes: Notifier  # told after `terms` or `is_starting` has changed, or a Term's pause was cut short
     # Each gives the deletes in a shard that a handler or controller has yet to deal with. Any thread asks.
     debtors: dict[Callable[[int], Iterable[Hashable]], None]
 
@@ -150,6 +240,8 @@ class NeedsStarting(Protocol):
 
 # How long a part waits for an elector before it asks whether anybody means to start that.
 START_PATIENCE = 5.0
+# Notified when something waits for an elector that nobody has started, so that run() can start that elector.
+elector_is_missing = Notifier()
 
 
 def check_leadership(leader: object) -> None:
@@ -157,3 +249,13 @@ def check_leadership(leader: object) -> None:
         raise TypeError(
             "leader must be a LeaderElector or Shards, or have the current() and subscribe() of Leadership"
         )
+
+
+class OwnSubscriber:
+    """A subscriber of the library's own. It never blocks, so it may run on the thread that renews a Lease."""
+
+    def __init__(self, callback: Callable[[], object]) -> None:
+        self._callback = callback
+
+    def __call__(self, *term: object) -> None:
+        self._callback()

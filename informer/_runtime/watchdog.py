@@ -10,7 +10,7 @@ import asyncio
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -27,6 +27,8 @@ class Watchdog:
 
     def __init__(self, timers: Timers, what: str, **fields: object) -> None:
         self.task: asyncio.Task[Any] | None = None  # set it where the calls are async
+        # Called when a call becomes overdue, and again when that call returns.
+        self.on_overdue_change: Callable[[], None] = lambda: None
         self._timers = timers
         self._what = what
         self._fields = fields
@@ -45,6 +47,7 @@ class Watchdog:
         call, self._call = self._call, None
         if call is not None and call is self._overdue:
             self._overdue, self._armed = None, False
+            self.on_overdue_change()
             log.info(f"{self._what} has returned at last", **self._about(call))
 
     def close(self) -> None:
@@ -69,6 +72,7 @@ class Watchdog:
         self._timers.set(self._look, began + (FIRST_WARNING if age < FIRST_WARNING else 2 * age))
         if age >= FIRST_WARNING:
             self._overdue = call
+            self.on_overdue_change()
             log.warning(f"{self._what} has not returned", **self._about(call), stack=self._stack(thread))
             if self._call is not call:  # it returned just now, and the next must not get the longer wait
                 self._timers.set(self._look, clock.now())

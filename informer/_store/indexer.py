@@ -1,7 +1,8 @@
 """The store: objects, their indexes, and the queues that hear of each change.
 
-_lock guards _objects, the contents of buckets, _sinks and _synced. Readers take it, and so does a new
-subscription for its snapshot, which is why a replay has no gap and no duplicate. No user code runs under it.
+_lock guards _objects, the contents of buckets, _sinks, _copies and _synced. Readers take it, and so does a
+new subscription for its snapshot, which is why a replay has no gap and no duplicate. No user code runs
+under it.
 
 write_lock orders writers and add_index, and guards _indexes and _followers. Index functions run under it.
 It is taken before _lock, and an informer's is taken before that of a set which follows it.
@@ -34,7 +35,7 @@ class Sink(Protocol):
 class Indexer:
     def __init__(self, identity: Identity) -> None:
         self.identity = identity
-        self._lock = fork.held_across()
+        self._lock = fork.lock()
         self.write_lock = threading.RLock()
         self._objects: dict[Hashable, Object] = {}
         self.objects: Mapping[Hashable, Object] = self._objects  # for whoever holds the write lock
@@ -43,6 +44,18 @@ class Indexer:
         self._followers: tuple[Follower, ...] = ()
         self._synced = False
         self._indexing = False
+        self._has_functions = False  # set before the first index function runs
+        self._copies: tuple[Indexer, ...] = ()  # the stores of the sets that follow this one
+
+    def runs_user_code(self) -> bool:
+        """Whether a write may have to run an index function, or wait for one."""
+        return self._has_functions or any(each.runs_user_code() for each in self._copies)
+
+    def is_being_written(self) -> bool:
+        """Whether another thread holds the write lock, as for a relist or a new index."""
+        if is_free := self.write_lock.acquire(blocking=False):
+            self.write_lock.release()
+        return not is_free
 
     @property
     def synced(self) -> bool:
@@ -79,6 +92,7 @@ class Indexer:
         return indexes[name]
 
     def add_index(self, index: Index) -> None:
+        self._has_functions |= index.is_function
         with self.write_lock:
             if self._indexing:
                 raise RuntimeError("an index function cannot add an index")
@@ -92,11 +106,14 @@ class Indexer:
             self._indexing = True
             try:
                 for key, obj in self._objects.items():
-                    index.move(key, obj, index.place(obj))
+                    index.move(key, obj, index.place(key, obj, self._as_new))
             finally:
                 self._indexing = False
             index.prune()
             self._indexes = {**self._indexes, index.name: index}
+
+    def _as_new(self, key: Hashable) -> list[Delta]:
+        return [Delta(ADDED, self._objects[key])]
 
     def remove_index(self, name: str) -> None:
         with self.write_lock:
@@ -115,7 +132,7 @@ class Indexer:
         if not deltas:
             return ()
         indexes = self._indexes.values()
-        places = self._place(final) if indexes else ()
+        places = self._place(final, deltas) if indexes else ()
         objects = self._objects
         with self._lock:
             for key, obj in final.items():
@@ -135,15 +152,25 @@ class Indexer:
             follower(changes, cause)
         return sinks
 
-    def _place(self, final: dict[Hashable, Object | None]) -> list[tuple[Index, list[tuple[Bucket, ...]]]]:
+    def _place(
+        self, final: dict[Hashable, Object | None], deltas: list[Delta]
+    ) -> list[tuple[Index, list[tuple[Bucket, ...]]]]:
+        by_key: dict[Hashable, list[Delta]] = {}
+
+        def history(key: Hashable) -> list[Delta]:
+            if not by_key:  # it is needed only after a failure
+                for delta in deltas:
+                    by_key.setdefault(self.identity(delta.object), []).append(delta)
+            return by_key[key]
+
         self._indexing = True
         # Object by object, so that each block is unpacked once however many indexes there are.
         places: list[tuple[Index, list[tuple[Bucket, ...]]]] = [
             (index, []) for index in self._indexes.values()
         ]
-        for obj in final.values():
+        for key, obj in final.items():
             for index, placed in places:
-                placed.append(index.place(obj))
+                placed.append(index.place(key, obj, history))
         self._indexing = False
         return places
 
@@ -191,6 +218,17 @@ class Indexer:
     def between_changes(self, visit: Callable[[Mapping[Hashable, Object]], None]) -> None:
         with self._lock:
             visit(self._objects)
+
+    def copy_to(self, other: Indexer) -> None:
+        """Keep a set's store up to date with this one."""
+        with self._lock:  # first, so that no loop waits for the write lock while the set indexes the objects
+            self._copies += (other,)
+        self.follow(other.apply)
+
+    def stop_copying_to(self, other: Indexer) -> None:
+        self.unfollow(other.apply)
+        with self._lock:
+            self._copies = tuple(each for each in self._copies if each is not other)
 
     def follow(self, follower: Follower) -> None:
         """Give `follower` the cache and then each change, on the writer's side."""

@@ -1,4 +1,4 @@
-"""Packer: decides how one reflector's Objects hold their bodies. Only that reflector's thread uses it.
+"""Packer: decides how one reflector's Objects hold their bodies. Only that reflector uses it.
 
 A list's objects go into blocks of neighbours, which are alike and are read one after another. An object from
 a watch stays plain while handlers are likely to read it, and is then packed alone, since those that arrive

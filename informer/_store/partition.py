@@ -19,6 +19,7 @@ class Partition:
         # The store shows every write up to this resourceVersion. None before a list, "" if lists have none.
         self.version: str | None = None
         self.get = indexer.get
+        self.is_being_written = indexer.is_being_written
         self._indexer = indexer
         # A list takes a fifth of a set's memory. Keys that have gone are weeded out once it has doubled.
         self._keys: list[Hashable] | None = None if whole else []

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from informer._runtime.cancellation import Cancellation
-from informer._runtime.threads import OnDemandThreads
 from informer._runtime.timers import Timers
 from informer._watch.options import CacheSpec, Settings
 from informer._watch.served_kind import ServedKind
+from informer._watch.tasks import CacheTasks
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,9 @@ class Assignment:
     spec: CacheSpec
     kind: ServedKind
     timers: Timers
-    readers: OnDemandThreads  # for the reads of catch-ups
+    tasks: CacheTasks
     quiet: bool  # its faults are somebody else's to log
     on_progress: Callable[[], None]  # the store has moved on
     on_state_change: Callable[[bool], None]  # told whether a fault has begun, gone on or ended
-    wait_for_kind: Callable[[float, Cancellation], None]  # until discovery read after that moment shows it
+    # Waits until discovery that was read after that moment shows the kind.
+    wait_for_kind: Callable[[float, Cancellation], Awaitable[None]]

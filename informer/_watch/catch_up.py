@@ -1,6 +1,6 @@
 """CatchUp: proves, on request, that one reflector's objects are as new as a consistent read.
 
-The read is a list of metadata, on a thread beside the watch, and serves every request made before it began.
+The read is a list of metadata, in a task beside the watch, and serves every request made before it began.
 The watch then has to close the Gap between that list and the store. Only a watch that delivers nothing
 meanwhile is renewed, and if that does not help either, the reflector lists afresh.
 
@@ -76,6 +76,16 @@ class CatchUp:
         self._open: _OpenGap | None = None
         self._retry_at = self._ration_at = 0.0
         self._version_at_win: str | None = None
+        self._doubt: CatchUpRequest | None = None  # the store is trusted again once this has been served
+
+    def doubt(self) -> None:
+        """Events may be missing from the store. This costs no read until somebody calls `is_trusted`."""
+        self._doubt = CatchUpRequest(Purpose.WAIT)
+
+    def is_trusted(self) -> bool:
+        """Whether the store has matched a read that began after the latest `doubt`. If not, asks for one."""
+        doubt = self._doubt
+        return doubt is None or self.ask(doubt)()
 
     def ask(self, request: CatchUpRequest) -> Ticket:
         """Asking again with the same request costs nothing."""
@@ -159,22 +169,23 @@ class CatchUp:
 
     def _begin_read(self) -> None:
         try:
-            self._assignment.readers.submit(self._read)
+            self._assignment.tasks.start(self._read())
         except RuntimeError as error:
             self._end_read(clock.now(), error)
 
-    def _read(self) -> None:
+    async def _read(self) -> None:
         began, failure = clock.now(), None
         try:
-            self._compare()
+            async with self._assignment.tasks.catch_up_reads:
+                began = clock.now()
+                await self._list_metadata()
         except Cancelled:
-            self._assignment.settings.client.transport.close()
             return
         except Exception as error:
             failure = error
         self._end_read(began, failure)
 
-    def _compare(self) -> None:
+    async def _list_metadata(self) -> None:
         number, version_before = next_number(), self._partition.version
         listed: dict[Hashable, str] = {}
 
@@ -187,7 +198,12 @@ class CatchUp:
             listed.clear()
             return take
 
-        listed_at = self._pager.read_all(replace(self._watcher.lister(), metadata_only=True), start)
+        listed_at = await self._pager.read_all(replace(self._watcher.lister(), metadata_only=True), start)
+        await self._assignment.tasks.compute(lambda: self._compare(number, version_before, listed, listed_at))
+
+    def _compare(
+        self, number: int, version_before: str | None, listed: dict[Hashable, str], listed_at: str
+    ) -> None:
         with self._partition.held_still() as cached:
             version = self._partition.version
             if version is None or version_before is None:  # the kind has gone meanwhile
@@ -220,6 +236,7 @@ class CatchUp:
         else:
             delay = max(self.faults.failed(error, **self._watcher.log_fields()), retry_after(error))
             drop_locals(error)
+            self.doubt()
             if isinstance(error, NotFound):  # the next watch finds out whether the kind has gone or moved
                 self._watcher.reconnect()
         with self._lock:

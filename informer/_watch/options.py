@@ -34,3 +34,15 @@ class CacheSpec:
     def names_namespaces(self) -> bool:
         """Whether it is for some namespaces, by name or by label, rather than for the whole cluster."""
         return self.selection.namespaces is not None or self.namespace_labels is not None
+
+    def covers(self, namespace: str) -> bool:
+        """False for a namespace outside `namespace=`. That of a cluster-scoped object is the empty string."""
+        namespaces = self.selection.namespaces
+        return namespaces is None or not namespace or namespace in namespaces
+
+    def check_covers(self, namespace: str, kind: str) -> None:
+        if not self.covers(namespace):
+            raise ValueError(
+                f"the namespace {namespace!r} is outside this informer of {kind}, so it is not known what is "
+                "there: add it to `namespace=`, or read from the server with the client"
+            )

@@ -1,6 +1,6 @@
 """Notices a watch that works, but badly: it falls behind its events, or breaks again and again.
 
-Only the reflector's thread changes it.
+Only the reflector changes it.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ from informer._model.selectors import FieldRequirement
 _PASSING = (429, 502, 503)
 
 
-def went_back(lister: ListerWatcher, resource: Resource, version: str, witness: Object | None) -> bool:
+async def went_back(lister: ListerWatcher, resource: Resource, version: str, witness: Object | None) -> bool:
     """Whether the server was restored to a state from before `version`.
 
     It would accept a watch from there all the same. If it has already counted past `version` again, the
@@ -28,14 +28,15 @@ def went_back(lister: ListerWatcher, resource: Resource, version: str, witness: 
         lister = replace(lister, path=path, query={**lister.query, "fieldSelector": selector})
     lister = replace(lister, metadata_only=True)
 
-    def read(**query: str) -> tuple[str, bool]:
+    async def read(**query: str) -> tuple[str, bool]:
         heads: list[Head] = []
-        meta = lister.read_page({"limit": "1", **query}, lambda item: heads.append(read_head(item)))
+        page = lister.ask_for_page({"limit": "1", **query})
+        meta = await lister.read_page(page, lambda item: heads.append(read_head(item)))
         found = {(head.uid or "", head.resource_version) for head in heads}
         return meta.resource_version, witness is None or (witness.uid, witness.resource_version) in found
 
     try:
-        now_at, agrees = read()
+        now_at, agrees = await read()
     except ApiError as error:
         if error.status == 400:  # an aggregated API that cannot select by name
             return False
@@ -43,7 +44,7 @@ def went_back(lister: ListerWatcher, resource: Resource, version: str, witness: 
     if is_before(now_at, version):
         return True
     try:
-        return not agrees and not read(resourceVersion=version, resourceVersionMatch="Exact")[1]
+        return not agrees and not (await read(resourceVersion=version, resourceVersionMatch="Exact"))[1]
     except ApiError as error:
         if error.status in _PASSING:
             raise

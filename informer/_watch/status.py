@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from informer._model.errors import Forbidden
 
+# Why a cache is stale once its fault is over.
+CATCHING_UP = "it is catching up after a fault"
+
 
 class State(StrEnum):
     """`starting`, `watching`, `retrying` (the cache is kept), `absent` (no such kind) or `stopped`."""

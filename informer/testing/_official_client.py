@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from informer._auth.login import chosen_api_clients
 from informer._runtime import fork
 
 
@@ -15,6 +16,7 @@ class OfficialClient:
 
         configuration.proxy = None  # one from the environment could not reach our loopback
         self.api_client = ApiClient(configuration)
+        chosen_api_clients.add(self.api_client)
         fork.tell(self)
 
     def after_fork(self) -> None:

@@ -6,10 +6,10 @@ import os
 import pytest
 import yaml
 
-from informer._auth.login import default_login, kubeconfig_login
-from informer._http.transport import Transport
+from informer import Client
 from informer._model.errors import ConfigError
-from tests.support.scripted import TOKEN, document, inline_certificate, replace, transport_for
+from tests.support.login_fixtures import read
+from tests.support.scripted import TOKEN, document, inline_certificate, replace
 
 URL = "https://127.0.0.1:1"
 
@@ -19,7 +19,6 @@ SPELLINGS = {
     "BOM": lambda d: yaml.safe_dump(d).encode("utf-8-sig"),
     "CRLF": lambda d: yaml.safe_dump(d, line_break="\r\n"),
     "UTF-16": lambda d: yaml.safe_dump(d, line_break="\r\n").encode("utf-16"),
-    "UTF-16 with no BOM": lambda d: yaml.safe_dump(d).encode("utf-16-be"),
     "document markers": lambda d: f"# café\n---\n{yaml.safe_dump(d)}---\n",
     "empty fields": lambda d: yaml.safe_dump(d).replace(
         "    server:", "    proxy-url: ''\n    tls-server-name:\n    server:"
@@ -31,21 +30,21 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_logs_in(serve, ca, tmp_path, spelling):
     server = serve(ca=ca)
-    login = kubeconfig_login(
-        replace(tmp_path / "config", SPELLINGS[spelling](document(server.url, ca=ca))), None
+    client = Client.from_kubeconfig(
+        replace(tmp_path / "config", SPELLINGS[spelling](document(server.url, ca=ca)))
     )
 
-    Transport(login).request("GET", "/x")
+    read(client)
 
-    assert (server.calls[0].token, login.namespace) == (TOKEN, "shop")
+    assert (server.calls[0].token, client.namespace) == (TOKEN, "shop")
 
 
-@pytest.mark.parametrize("name", ["007", "no", "1_000", "2024-01-02"])
+@pytest.mark.parametrize("name", ["007", "no", "1_000"])
 def test_text_that_yaml_reads_as_something_else_is_refused_rather_than_altered(tmp_path, name):
     path = replace(tmp_path / "config", yaml.safe_dump(document(URL)).replace("shop", name))
 
     with pytest.raises(ConfigError, match="namespace: make it text, in quotes"):
-        kubeconfig_login(path, None)
+        Client.from_kubeconfig(path)
 
 
 def edited(old, new):
@@ -72,7 +71,7 @@ def test_an_odd_kubeconfig_logs_in_as_it_does_for_kubectl(serve, ca, tmp_path, k
     server = serve(ca=None if case.startswith("plain") else ca)
     path = replace(tmp_path / "config", ODD[case](server.url, ca))
 
-    transport_for(path).request("GET", "/x")
+    read(Client.from_kubeconfig(path))
 
     assert kubectl_reaches(path)
     assert server.calls[0].token == server.calls[-1].token
@@ -91,10 +90,10 @@ def test_files_merge_as_for_kubectl(serve, tmp_path, monkeypatch):
     paths = [tmp_path / "missing", "", *(replace(tmp_path / name, text) for name, text in files.items())]
     monkeypatch.setenv("KUBECONFIG", os.pathsep.join(map(str, paths)))
 
-    login = default_login()
-    Transport(login).request("GET", "/x")
+    client = Client()
+    read(client)
 
-    assert (server.calls[0].token, login.namespace) == (TOKEN, "shop")
+    assert (server.calls[0].token, client.namespace) == (TOKEN, "shop")
 
 
 def test_relative_paths_start_from_the_file_that_holds_them(serve, ca, tmp_path, monkeypatch):
@@ -107,10 +106,10 @@ def test_relative_paths_start_from_the_file_that_holds_them(serve, ca, tmp_path,
     replace(tmp_path / "b/config", {"users": whole.pop("users")})
     replace(tmp_path / "a/config", whole)
     monkeypatch.chdir(tmp_path)
-    transport = transport_for(os.pathsep.join(["a/config", "b/config"]))
+    client = Client.from_kubeconfig(os.pathsep.join(["a/config", "b/config"]))
     monkeypatch.chdir(tmp_path / "b/keys")
 
-    transport.request("GET", "/x")
+    read(client)
 
     assert (server.calls[0].certified_as, server.calls[0].token) == ("ann", TOKEN)
 
@@ -122,7 +121,7 @@ def test_a_kubeconfig_from_a_pipe_is_read_once(serve):
         yaml.safe_dump(document(server.url), pipe)
         pipe.close()
 
-        transport_for(f"/dev/fd/{reading}").request("GET", "/x")
+        read(Client.from_kubeconfig(f"/dev/fd/{reading}"))
 
     assert server.calls[0].token == TOKEN
 
@@ -131,18 +130,18 @@ def test_a_named_context_wins_and_may_have_no_user_or_namespace(serve, tmp_path)
     server = serve()
     whole = document(server.url)
     whole["contexts"].append({"name": "bare", "context": {"cluster": "main"}})
-    login = kubeconfig_login(replace(tmp_path / "config", whole), "bare")
+    client = Client.from_kubeconfig(replace(tmp_path / "config", whole), "bare")
 
-    Transport(login).request("GET", "/x")
+    read(client)
 
-    assert login.namespace == "default"
+    assert client.namespace == "default"
     assert "authorization" not in server.calls[0].headers
 
 
 def test_disable_compression_is_obeyed(serve, kubeconfig):
     server = serve()
 
-    transport_for(kubeconfig(server.url, cluster={"disable-compression": True})).request("GET", "/x")
+    read(Client.from_kubeconfig(kubeconfig(server.url, cluster={"disable-compression": True})))
 
     assert server.calls[0].headers["accept-encoding"] == "identity"
 
@@ -150,12 +149,12 @@ def test_disable_compression_is_obeyed(serve, kubeconfig):
 WHOLE = document(URL)
 BROKEN = {
     "line 3, column": f"users:\n- user:\n    token: {TOKEN}: x\n",
-    "not valid YAML": f"token: !{TOKEN} x",
+    "not valid YAML": f"token: *{TOKEN}",
     "line 2.*a tab": f"users:\n\ttoken: {TOKEN}",
     "is empty": "",
     "is not usable": document("https://a b:6443"),
     "not a mapping": TOKEN,
-    "neither UTF-8 nor UTF-16": f"token: {TOKEN} é".encode("latin-1"),
+    "save it as UTF-8": f"token: {TOKEN} é".encode("latin-1"),
     "no current-context.*contexts are: main": WHOLE | {"current-context": None},
     'no context "gone"': WHOLE | {"current-context": "gone"},
     'no cluster "main"': WHOLE | {"clusters": []},
@@ -163,29 +162,31 @@ BROKEN = {
     "users must be a list": WHOLE | {"users": {"token": TOKEN}},
     "defined twice": WHOLE | {"users": WHOLE["users"] + document(URL, {"token": "b"})["users"]},
     "has no server": document(""),
-    "Write it as https": document("127.0.0.1:6443"),
+    "Write it as https": document("ftp://127.0.0.1:6443"),
     "unusable token": document(URL, {"token": [TOKEN]}),
     "unusable insecure-skip-tls-verify": document(URL, cluster={"insecure-skip-tls-verify": "false"}),
     "gone.pem, which is missing": document(URL, cluster={"certificate-authority": "gone.pem"}),
-    "client-key-data .* not base64 of PEM": document(URL, {"client-key-data": TOKEN}),
+    "client-key-data .* not base64 of PEM": document(
+        URL, {"client-certificate": __file__, "client-key-data": TOKEN}
+    ),
 }
 
 
 @pytest.mark.parametrize("cause", BROKEN)
 def test_a_broken_kubeconfig_names_the_cause_and_never_the_token(tmp_path, cause):
     with pytest.raises(ConfigError, match=cause) as caught:
-        kubeconfig_login(replace(tmp_path / "config", BROKEN[cause]), None)
+        Client.from_kubeconfig(replace(tmp_path / "config", BROKEN[cause]))
 
     assert TOKEN not in str(caught.value) and caught.value.__context__ is None
 
 
 def test_a_folder_a_missing_file_and_text_in_place_of_a_path_are_errors(tmp_path):
     with pytest.raises(ConfigError, match="directory"):
-        kubeconfig_login(tmp_path, None)
+        Client.from_kubeconfig(tmp_path)
     with pytest.raises(ConfigError, match="gone does not exist"):
-        kubeconfig_login(tmp_path / "gone", None)
+        Client.from_kubeconfig(tmp_path / "gone")
     with pytest.raises(ConfigError, match=r"^The kubeconfig was given as text"):
-        kubeconfig_login(yaml.safe_dump(WHOLE), None)
+        Client.from_kubeconfig(yaml.safe_dump(WHOLE))
 
 
 def test_a_key_that_is_not_the_certificates_is_a_config_error(serve, kubeconfig, ca, tmp_path):
@@ -194,4 +195,4 @@ def test_a_key_that_is_not_the_certificates_is_a_config_error(serve, kubeconfig,
     path = kubeconfig(serve(ca=ca).url, {"client-certificate": str(cert), "client-key": str(key)}, ca=ca)
 
     with pytest.raises(ConfigError, match="key must belong to the certificate"):
-        transport_for(path).request("GET", "/x")
+        read(Client.from_kubeconfig(path))

@@ -15,38 +15,38 @@ import psutil
 import pytest
 import trustme
 import yaml
-from kubernetes import client, config
+from kubernetes import client as official
+from kubernetes import config
 
-from informer._auth.login import api_client_login, kubeconfig_login
-from informer._http.transport import Transport
+from informer import Client, InformerFactory, SyncError
 from informer._model.errors import ApiError, ConfigError
-from informer._runtime.cancellation import Cancellation, Cancelled
-from tests.support.scripted import TOKEN, accepting, inline, replace, transport_for
+from tests.support.login_fixtures import another_request_for_credentials, ask_for_informer, read
+from tests.support.scripted import TOKEN, accepting, inline, replace
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.usefixtures("either_transport")
+pytestmark = pytest.mark.usefixtures("either_client")
 
 
 def after(seconds):
     return datetime.fromtimestamp(time.time() + seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def get_from_many_threads(transport):
+def get_from_many_threads(client):
     with ThreadPoolExecutor(8) as pool:
-        return [pool.submit(transport.request, "GET", "/x") for _ in range(24)]
+        return [pool.submit(read, client) for _ in range(24)]
 
 
 def test_a_plugin_runs_once_for_many_threads_and_again_at_expiry(serve, kubeconfig, plugin, frozen_clock):
     server = serve()
-    transport = transport_for(kubeconfig(server.url, plugin.user))
+    client = Client.from_kubeconfig(kubeconfig(server.url, plugin.user))
     plugin.issue(token="first", expirationTimestamp=after(120))
-    get_from_many_threads(transport)
+    get_from_many_threads(client)
     plugin.issue(token="second")
     kubeconfig(server.url, plugin.user, namespace="an-unrelated-edit")
-    transport.request("GET", "/x")
+    read(client)
 
     frozen_clock.advance(121)
-    get_from_many_threads(transport)
+    get_from_many_threads(client)
 
     assert [call.token for call in server.calls] == ["first"] * 25 + ["second"] * 24
     assert len(plugin.runs) == 2
@@ -56,59 +56,53 @@ def test_a_plugin_runs_once_for_many_threads_and_again_at_expiry(serve, kubeconf
 def test_a_401_runs_the_plugin_once_for_many_threads(serve, kubeconfig, plugin, preloaded):
     server = serve()
     path = kubeconfig(server.url, plugin.user)
-    transport = (
-        Transport(api_client_login(config.new_client_from_config(str(path))))
-        if preloaded
-        else transport_for(path)
-    )
-    transport.request("GET", "/x")
+    client = (Client(config.new_client_from_config(str(path)))) if preloaded else Client.from_kubeconfig(path)
+    read(client)
     before = len(plugin.runs)
     plugin.issue(token="second")
     server.answer = accepting("second")
 
-    assert {future.result() for future in get_from_many_threads(transport)} == {b"ok"}
+    assert {future.result() for future in get_from_many_threads(client)} == {"ok"}
     assert len(plugin.runs) == before + 1
 
 
 def test_a_lasting_401_or_failure_does_not_run_the_plugin_for_each_request(
     serve, kubeconfig, plugin, frozen_clock
 ):
-    transport = transport_for(kubeconfig(serve(accepting("good")).url, plugin.user))
+    client = Client.from_kubeconfig(kubeconfig(serve(accepting("good")).url, plugin.user))
     for _ in range(5):
         with pytest.raises(ApiError):
-            transport.request("GET", "/x")
+            read(client)
     assert len(plugin.runs) == 2
 
     frozen_clock.advance(2)
     plugin.prints("", exit_status=1)
-    assert {type(future.exception()) for future in get_from_many_threads(transport)} == {ConfigError}
+    assert {type(future.exception()) for future in get_from_many_threads(client)} == {ConfigError}
     assert len(plugin.runs) == 3
 
     frozen_clock.advance(2)
     plugin.issue(token="good")
-    assert transport.request("GET", "/x") == b"ok"
+    assert read(client) == "ok"
 
 
 def test_a_token_that_is_born_expired_is_still_kept_a_while(serve, kubeconfig, plugin, frozen_clock):
     plugin.issue(token=TOKEN, expirationTimestamp=after(-60))
 
-    get_from_many_threads(transport_for(kubeconfig(serve().url, plugin.user)))
+    get_from_many_threads(Client.from_kubeconfig(kubeconfig(serve().url, plugin.user)))
 
     assert len(plugin.runs) == 1
 
 
 def test_a_plugins_certificate_is_renewed_and_its_key_removed(serve, kubeconfig, plugin, ca, frozen_clock):
-    server = serve(
-        lambda call: call.reply(200, {"versions": [], "serverAddressByClientCIDRs": []}), ca=ca, client_ca=ca
-    )
-    login = kubeconfig_login(kubeconfig(server.url, plugin.user, ca=ca), None)
-    transport, key_files = Transport(login), []
+    server = serve(ca=ca, client_ca=ca)
+    client = Client.from_kubeconfig(kubeconfig(server.url, plugin.user, ca=ca))
+    key_files = []
 
     for name in ("first", "second"):
         plugin.issue(ca.issue_cert(name), expirationTimestamp=after(120))
-        transport.request("GET", "/x")
-        client.CoreApi(login.api_client).get_api_versions(_preload_content=False).read()
-        key_files.append(login.api_client.configuration.key_file)
+        read(client)
+        official.CoreApi(client.api_client).get_api_versions(_preload_content=False).read()
+        key_files.append(client.api_client.configuration.key_file)
         frozen_clock.advance(121)
     gc.collect()
 
@@ -126,8 +120,8 @@ def test_a_plugin_gets_its_arguments_variables_and_cluster(serve, kubeconfig, pl
     spec |= {"args": [*spec["args"], "a b", "7"], "env": [{"name": "PROFILE", "value": "true"}]}
     extensions = [{"name": "client.authentication.k8s.io/exec", "extension": {"audience": "a", "n": 1}}]
 
-    transport_for(kubeconfig(server.url, plugin.user, ca=ca, cluster={"extensions": extensions})).request(
-        "GET", "/x"
+    read(
+        Client.from_kubeconfig(kubeconfig(server.url, plugin.user, ca=ca, cluster={"extensions": extensions}))
     )
 
     arguments, variables = json.loads((plugin.folder / "given").read_text())
@@ -163,46 +157,45 @@ def test_a_failing_plugin_is_a_config_error_without_its_output(serve, kubeconfig
     FAILURES[cause](plugin)
 
     with pytest.raises(ConfigError, match=cause) as caught:
-        transport_for(kubeconfig(server.url, plugin.user)).request("GET", "/x")
+        read(Client.from_kubeconfig(kubeconfig(server.url, plugin.user)))
 
     assert TOKEN not in str(caught.value) and caught.value.__context__ is None
     assert not server.calls
 
 
-def test_a_cancel_frees_a_waiting_thread_and_ends_the_plugin(serve, kubeconfig, plugin, either_transport):
-    transport = transport_for(kubeconfig(serve().url, plugin.user))
+def test_a_stop_frees_a_waiting_thread_and_ends_the_plugin(serve, kubeconfig, plugin, either_client):
+    client = Client.from_kubeconfig(kubeconfig(serve().url, plugin.user))
     plugin.hold.touch()
-    first, second = Cancellation(), Cancellation()
+    first, second = InformerFactory(client), InformerFactory(client)
 
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(transport.request, "GET", "/x", cancel=first, timeout=20)
+        running = pool.submit(ask_for_informer, first, either_client)
         [pid] = eventually(lambda: plugin.runs)
-        waiting = pool.submit(transport.request, "GET", "/x", cancel=second, timeout=20)
-        second.cancel()
-        assert type(waiting.exception(5)) is Cancelled
+        with another_request_for_credentials(client):
+            waiting = pool.submit(ask_for_informer, second, either_client)
+        second.stop()
+        assert type(waiting.exception(5)) is SyncError
         assert psutil.pid_exists(pid)
-        first.cancel()
-        assert type(running.exception(5)) is Cancelled
+        first.stop()
+        assert type(running.exception(5)) is SyncError
 
-    if either_transport == "async":  # The loop does not wait for its end.
-        eventually(lambda: not psutil.pid_exists(pid))
-    assert not psutil.pid_exists(pid)
+    eventually(lambda: not psutil.pid_exists(pid))
 
 
 @pytest.mark.parametrize("closed", [False, True])
 def test_a_slow_plugin_runs_on_for_the_next_request_until_close(serve, kubeconfig, plugin, closed):
-    transport = transport_for(kubeconfig(serve().url, plugin.user))
+    client = Client.from_kubeconfig(kubeconfig(serve().url, plugin.user))
     plugin.hold.touch()
-    with pytest.raises(ConfigError, match=r"No credentials came within 0\.05 s"):
-        transport.request("GET", "/x", timeout=0.05)
+    with pytest.raises(TimeoutError, match=r"No credentials came within 0\.05 s"):
+        read(client, timeout=0.05)
     [pid] = eventually(lambda: plugin.runs)
 
     if closed:
-        transport.close()
+        client.close()
         assert not psutil.pid_exists(pid)
     plugin.hold.unlink()
 
-    assert transport.request("GET", "/x") == b"ok"
+    assert read(client) == "ok"
     assert len(plugin.runs) == 1 + closed
 
 
@@ -246,11 +239,11 @@ def test_oidc_renews_at_expiry_and_after_a_401_and_saves_only_a_rotated_token(
     server = serve(lambda call: call.reply(200 if call.token == provider.issued[-1] else 401))
     path = kubeconfig(server.url, provider.user)
     path.chmod(0o600)
-    before, transport = path.read_text(), transport_for(path)
+    before, client = path.read_text(), Client.from_kubeconfig(path)
 
-    assert {future.result() for future in get_from_many_threads(transport)} == {b"ok"}
+    assert {future.result() for future in get_from_many_threads(client)} == {"ok"}
     provider.issued.append("revoked")
-    assert transport.request("GET", "/x") == b"ok"
+    assert read(client) == "ok"
 
     assert [call.target for call in provider.calls] == [
         "/realm/.well-known/openid-configuration",
@@ -267,22 +260,22 @@ def test_oidc_goes_on_when_it_cannot_save(serve, kubeconfig, provider, caplog):
     provider.rotates = True
     server = serve(lambda call: call.reply(200 if call.token == provider.issued[-1] else 401))
     path = kubeconfig(server.url, provider.user)
-    lock, transport = replace(path.with_suffix(".lock"), ""), transport_for(path)
-    transport.request("GET", "/x")
+    lock, client = replace(path.with_suffix(".lock"), ""), Client.from_kubeconfig(path)
+    read(client)
     provider.issued.append("revoked")
 
-    assert transport.request("GET", "/x") == b"ok"
+    assert read(client) == "ok"
     assert lock.exists() and "not saved" in caplog.text and TOKEN not in caplog.text
 
 
 def test_oidc_takes_tokens_that_another_program_renewed(serve, kubeconfig, provider):
     server = serve()
-    transport = transport_for(kubeconfig(server.url, provider.user))
-    transport.request("GET", "/x")
+    client = Client.from_kubeconfig(kubeconfig(server.url, provider.user))
+    read(client)
     provider.settings |= {"id-token": jwt(300, "kubectl"), "refresh-token": "newer"}
 
     kubeconfig(server.url, provider.user)
-    transport.request("GET", "/x")
+    read(client)
 
     assert [call.token for call in server.calls] == [*provider.issued, provider.settings["id-token"]]
 
@@ -300,7 +293,7 @@ def test_a_failed_oidc_renewal_is_a_config_error(serve, kubeconfig, provider, mi
     provider.refresh_token = "another"
 
     with pytest.raises(ConfigError, match=cause) as caught:
-        transport_for(kubeconfig(serve().url, provider.user)).request("GET", "/x")
+        read(Client.from_kubeconfig(kubeconfig(serve().url, provider.user)))
 
     assert TOKEN not in str(caught.value)
     assert bool(provider.calls) == (missing is None)
@@ -310,11 +303,11 @@ def test_oidc_sends_the_secret_in_the_form_if_the_provider_wants_it_there(
     serve, kubeconfig, provider, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("NETRC", str(replace(tmp_path / "netrc", "machine 127.0.0.1 login ann password pw")))
-    answer = provider.answer
+    answer = provider.script
     provider.answer = lambda call: call.reply(401) if call.token else answer(call)
     server = serve()
 
-    transport_for(kubeconfig(server.url, provider.user)).request("GET", "/x")
+    read(Client.from_kubeconfig(kubeconfig(server.url, provider.user)))
 
     form = parse_qs(provider.calls[-1].body.decode())
     assert (form["client_id"], form["client_secret"]) == (["app"], ["pw"])
@@ -329,25 +322,32 @@ def test_oidc_trusts_only_the_ca_that_is_named(serve, kubeconfig, provider, ca, 
     provider.settings["idp-certificate-authority-data"] = inline(trustme.CA().cert_pem)
 
     with pytest.raises(ConfigError, match="not trusted"):
-        transport_for(kubeconfig(serve().url, provider.user)).request("GET", "/x")
+        read(Client.from_kubeconfig(kubeconfig(serve().url, provider.user)))
     del provider.settings["idp-certificate-authority-data"]
-    assert transport_for(kubeconfig(serve().url, provider.user)).request("GET", "/x") == b"ok"
+    assert read(Client.from_kubeconfig(kubeconfig(serve().url, provider.user))) == "ok"
 
 
-@pytest.mark.parametrize("ended_by", [ConfigError, Cancelled])
+@pytest.mark.parametrize("ended_by", ["a timeout", "a stop"])
 def test_a_request_gives_up_on_a_slow_oidc_provider_but_its_tokens_are_not_lost(
-    serve, kubeconfig, provider, ended_by
+    serve, kubeconfig, provider, either_client, ended_by
 ):
-    answer, go_on, cancel = provider.answer, threading.Event(), Cancellation()
-    provider.answer = lambda call: (ended_by is Cancelled and cancel.cancel(), go_on.wait(20), answer(call))
+    answer, go_on = provider.script, threading.Event()
+    provider.answer = lambda call: (go_on.wait(20), answer(call))
     provider.rotates = True
-    transport = transport_for(kubeconfig(serve().url, provider.user))
+    client = Client.from_kubeconfig(kubeconfig(serve().url, provider.user))
 
-    with pytest.raises(ended_by):
-        transport.request("GET", "/x", timeout=0.2 if ended_by is ConfigError else 20, cancel=cancel)
+    if ended_by == "a timeout":
+        with pytest.raises(TimeoutError, match="No credentials came"):
+            read(client, timeout=0.2)
+    else:
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(ask_for_informer, factory := InformerFactory(client), either_client)
+            eventually(lambda: provider.calls)
+            factory.stop()
+            assert type(waiting.exception(5)) is SyncError
     go_on.set()
 
-    assert (transport.request("GET", "/x"), len(provider.issued)) == (b"ok", 1)
+    assert (read(client), len(provider.issued)) == ("ok", 1)
 
 
 def test_saving_oidc_tokens_keeps_the_quotes_that_kubectl_needs(serve, kubeconfig, provider):
@@ -355,7 +355,7 @@ def test_saving_oidc_tokens_keeps_the_quotes_that_kubectl_needs(serve, kubeconfi
     provider.settings |= {"client-id": "1e3", "client-secret": "y"}
     path = kubeconfig(serve().url, provider.user)
 
-    transport_for(path).request("GET", "/x")
+    read(Client.from_kubeconfig(path))
 
     assert "client-id: '1e3'" in path.read_text() and "client-secret: 'y'" in path.read_text()
 
@@ -364,12 +364,12 @@ def test_the_gcp_provider_runs_its_command_once_and_again_after_a_401(serve, kub
     server = serve()
     settings = {"cmd-path": sys.executable, "cmd-args": f"-IS {plugin.script}"}
     path = kubeconfig(server.url, {"auth-provider": {"name": "gcp", "config": settings}})
-    before, transport = path.read_text(), transport_for(path)
+    before, client = path.read_text(), Client.from_kubeconfig(path)
 
     for token in ("first", "second"):
         plugin.prints(json.dumps({"credential": {"access_token": token, "token_expiry": after(3600)}}))
         server.answer = accepting(token)
-        assert {future.result() for future in get_from_many_threads(transport)} == {b"ok"}
+        assert {future.result() for future in get_from_many_threads(client)} == {"ok"}
 
     assert (len(plugin.runs), path.read_text()) == (2, before)
 
@@ -378,4 +378,4 @@ def test_an_unknown_auth_provider_is_an_error_and_not_an_anonymous_login(serve, 
     path = kubeconfig(serve().url, {"auth-provider": {"name": "openstack", "config": {}}})
 
     with pytest.raises(ConfigError, match=r"openstack.*not supported.*exec plugin"):
-        transport_for(path).request("GET", "/x")
+        read(Client.from_kubeconfig(path))

@@ -7,30 +7,22 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
 
 import psutil
 import pytest
 import trustme
 from kubernetes.client import CoreApi
 
-from informer import Client
+from informer import Client, InformerFactory, SyncError
 from informer._auth import plugin as plugin_module
-from informer._auth.login import kubeconfig_login
 from informer._client import discovery
-from informer._model.errors import ConfigError, Forbidden
-from informer._runtime.cancellation import Cancellation, Cancelled
-from tests.support.scripted import (
-    TOKEN,
-    accepting,
-    document,
-    inline_certificate,
-    replace,
-    transport_for,
-)
+from informer._client.lister_watcher import ListerWatcher
+from informer._model.errors import ApiError, ConfigError, Unreachable
+from tests.support.login_fixtures import CONFIG_MAP, another_request_for_credentials, ask_for_informer, read
+from tests.support.scripted import accepting, document, inline_certificate, replace
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.usefixtures("either_transport")
+pytestmark = pytest.mark.usefixtures("either_client")
 
 
 def outlast(plugin, seconds):
@@ -59,50 +51,55 @@ def test_a_slow_login_does_not_use_up_discoverys_time(real_cluster, plugin, tmp_
 
 
 @pytest.mark.parametrize("after_a_401", [False, True])
-def test_a_slow_login_does_not_use_up_a_streams_time(serve, kubeconfig, plugin, after_a_401):
+def test_a_slow_login_does_not_use_up_a_lists_time(serve, kubeconfig, plugin, monkeypatch, after_a_401):
+    monkeypatch.setattr(ListerWatcher, "idle_timeout", 1)
     server = serve()
-    transport = transport_for(kubeconfig(server.url, plugin.user))
+    client = Client.from_kubeconfig(kubeconfig(server.url, plugin.user))
     if after_a_401:
-        transport.request("GET", "/x")
+        read(client)
         replace(plugin.folder / "runs", "")
-    server.answer = accepting("second")
+    listed = {"kind": "ConfigMapList", "metadata": {"resourceVersion": "1"}, "items": [CONFIG_MAP]}
+    server.answer = lambda call: call.reply(200, listed) if call.token == "second" else call.reply(401)
     plugin.issue(token="second")
     plugin.hold.touch()
 
     with ThreadPoolExecutor() as pool:
         pool.submit(outlast, plugin, 1.1)
-        with transport.stream("/x", timeout=1) as pieces:
-            assert list(pieces) == [b"ok"]
+        assert [each.name for each in client.list("configmaps")] == ["ok"]
 
 
-def test_a_backoff_leaves_a_slow_plugin_running(serve, kubeconfig, plugin):
-    transport = transport_for(kubeconfig(serve().url, plugin.user))
+def test_calls_that_time_out_leave_a_slow_plugin_running(serve, kubeconfig, plugin):
+    client = Client.from_kubeconfig(kubeconfig(serve().url, plugin.user))
     plugin.hold.touch()
+
+    def runs_after_a_timeout():  # A call whose time is up before it reaches the I/O thread starts no plugin.
+        with pytest.raises(TimeoutError, match="No credentials came"):
+            read(client, timeout=0.01)
+        return plugin.runs
+
     for _ in range(3):
-        with pytest.raises(ConfigError, match="No credentials came"):
-            transport.request("GET", "/x", timeout=0.01)
-        eventually(lambda: plugin.runs)
-        transport.close_idle()
+        eventually(runs_after_a_timeout)
     plugin.hold.unlink()
 
-    assert (transport.request("GET", "/x"), len(plugin.runs)) == (b"ok", 1)
+    assert (read(client), len(plugin.runs)) == ("ok", 1)
 
 
-def test_a_cancel_leaves_the_plugin_to_another_request_that_waits_for_it(serve, kubeconfig, plugin):
-    transport, cancel = transport_for(kubeconfig(serve().url, plugin.user)), Cancellation()
+def test_a_stop_leaves_the_plugin_to_another_request_that_waits_for_it(
+    serve, kubeconfig, plugin, either_client
+):
+    client = Client.from_kubeconfig(kubeconfig(serve().url, plugin.user))
     plugin.hold.touch()
 
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(transport.request, "GET", "/x", cancel=cancel, timeout=20)
+        first = pool.submit(ask_for_informer, factory := InformerFactory(client), either_client)
         eventually(lambda: plugin.runs)
-        second = pool.submit(transport.request, "GET", "/x", timeout=20)
-        threads, errands = transport._login.keeper._waiting, transport.twin._errands._running
-        eventually(lambda: 2 in (len(threads), *(each.waiters for each in errands.copy().values())))
-        cancel.cancel()
-        assert type(first.exception(5)) is Cancelled
+        with another_request_for_credentials(client):
+            second = pool.submit(read, client, timeout=20)
+        factory.stop()
+        assert type(first.exception(5)) is SyncError
         plugin.hold.unlink()
 
-        assert (second.result(), len(plugin.runs)) == (b"ok", 1)
+        assert (second.result(), len(plugin.runs)) == ("ok", 1)
 
 
 def test_a_plugin_that_hangs_is_logged_and_then_ended(serve, kubeconfig, plugin, monkeypatch, caplog):
@@ -111,7 +108,7 @@ def test_a_plugin_that_hangs_is_logged_and_then_ended(serve, kubeconfig, plugin,
     plugin.hold.touch()
 
     with pytest.raises(ConfigError, match=r"did not finish in 0\.2 s"):
-        transport_for(kubeconfig(serve().url, plugin.user)).request("GET", "/x")
+        read(Client.from_kubeconfig(kubeconfig(serve().url, plugin.user)))
 
     assert "waiting for a credential plugin" in caplog.text
     assert not any(map(psutil.pid_exists, plugin.runs))
@@ -122,12 +119,13 @@ def test_a_plugin_still_runs_when_no_thread_can_be_started(real_cluster, kubecon
         raise RuntimeError("can't start new thread")
 
     cluster = {"certificate-authority": str(real_cluster._ca_file)}
-    transport = transport_for(kubeconfig(real_cluster.url, plugin.user, cluster=cluster))
+    client = Client.from_kubeconfig(kubeconfig(real_cluster.url, plugin.user, cluster=cluster))
     plugin.issue(token=real_cluster._token)
+    real_cluster.client.list("namespaces")  # The threads that all clients share are running by now.
 
     with monkeypatch.context() as patch:
         patch.setattr("threading.Thread.start", refuse)
-        assert b"default" in transport.request("GET", "/api/v1/namespaces/default")
+        assert client.get("namespaces", "default").name == "default"
 
 
 @pytest.mark.parametrize("beside", ["certificate", "password", "token"])
@@ -143,84 +141,42 @@ def test_other_credentials_come_before_a_plugin_as_for_kubectl(
     plugin.user["exec"]["interactiveMode"] = "Never"
     path = kubeconfig(server.url, plugin.user | others[beside], ca=ca)
 
-    transport_for(path).request("GET", "/x")
+    read(Client.from_kubeconfig(path))
 
     assert kubectl_reaches(path) and not plugin.runs
     assert len({(call.token, call.certified_as) for call in server.calls}) == 1
 
 
-def test_the_plugin_is_tried_when_a_real_server_refuses_the_certificate(
-    own_cluster, kubeconfig, plugin, ca, tmp_path, caplog
-):
-    cluster = own_cluster(
-        apiserver_args=[f"--client-ca-file={replace(tmp_path / 'ca', ca.cert_pem.bytes())}"]
+@pytest.mark.parametrize("refusal", ["401", "anonymous", "handshake"])
+def test_a_refused_certificate_never_leads_to_the_plugins_identity(serve, kubeconfig, plugin, ca, refusal):
+    status = {"kind": "Status", "message": 'User "system:anonymous" cannot get configmaps'}
+    server = serve(
+        lambda call: call.reply() if call.token else call.reply(401 if refusal == "401" else 403, status),
+        ca=ca,
+        client_ca=trustme.CA() if refusal == "handshake" else ca,
     )
-    plugin.issue(token=cluster._token)
-    expired = {"not_before": datetime(2020, 1, 1), "not_after": datetime(2020, 1, 2)}
+    path = kubeconfig(server.url, plugin.user | inline_certificate(ca.issue_cert("ann")), ca=ca)
 
-    def who(**dates):
-        user = plugin.user | inline_certificate(ca.issue_cert("ann", common_name="ann", **dates))
-        transport = transport_for(
-            kubeconfig(cluster.url, user, cluster={"certificate-authority": str(cluster._ca_file)})
-        )
-        replies = [
-            transport.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", body=b"{}")
-            for _ in range(2)
-        ]
-        return {json.loads(reply)["status"]["userInfo"]["username"] for reply in replies}
+    with pytest.raises(Unreachable if refusal == "handshake" else ApiError):
+        read(Client.from_kubeconfig(path))
 
-    assert (who(), plugin.runs) == ({"ann"}, [])
-    assert "ann" not in who(**expired)
-    assert len(plugin.runs) == caplog.text.count("so its plugin is used") == 1
+    assert not plugin.runs
 
 
-@pytest.mark.parametrize("gives", ["a token", "a certificate"])
-def test_the_plugin_is_tried_when_the_handshake_refuses_the_certificate(serve, kubeconfig, plugin, ca, gives):
+def test_the_official_api_also_puts_a_certificate_before_a_plugin(serve, kubeconfig, plugin, ca):
     server = serve(ca=ca, client_ca=ca)
-    if gives == "a certificate":
-        plugin.issue(ca.issue_cert("bob"))
-    user = plugin.user | inline_certificate(trustme.CA().issue_cert("ann"))
+    path = kubeconfig(server.url, plugin.user | inline_certificate(ca.issue_cert("ann")), ca=ca)
 
-    transport_for(kubeconfig(server.url, user, ca=ca)).request("GET", "/x")
+    CoreApi(Client.from_kubeconfig(path).api_client).get_api_versions(_preload_content=False).read()
 
-    [call] = server.calls
-    assert (call.token, call.certified_as) == ((TOKEN, None) if gives == "a token" else ("", "bob"))
-
-
-@pytest.mark.parametrize("taken_for", ["system:anonymous", "ann"])
-def test_a_403_brings_the_plugin_only_if_the_certificate_was_ignored(
-    serve, kubeconfig, plugin, ca, taken_for
-):
-    status = {"kind": "Status", "message": f'User "{taken_for}" cannot get path "/x"'}
-    server = serve(lambda call: call.reply() if call.token else call.reply(403, status), ca=ca)
-    transport = transport_for(
-        kubeconfig(server.url, plugin.user | inline_certificate(ca.issue_cert("ann")), ca=ca)
-    )
-
-    if taken_for == "ann":
-        with pytest.raises(Forbidden):
-            transport.request("GET", "/x")
-        assert not plugin.runs
-    else:
-        assert transport.request("GET", "/x") == b"ok"
-
-
-def test_the_official_api_is_not_locked_out_by_a_stale_certificate_beside_a_plugin(
-    serve, kubeconfig, plugin, ca
-):
-    server = serve(accepting(TOKEN), ca=ca)
-    login = kubeconfig_login(
-        kubeconfig(server.url, plugin.user | inline_certificate(ca.issue_cert("ann")), ca=ca), None
-    )
-
-    assert CoreApi(login.api_client).get_api_versions(_preload_content=False).read() == b"ok"
+    assert (server.calls[0].certified_as, plugin.runs) == ("ann", [])
 
 
 def test_null_in_a_plugins_variables_or_arguments_is_an_empty_string(serve, kubeconfig, plugin):
     plugin.user["exec"]["env"] = [{"name": "PROFILE", "value": None}]
     plugin.user["exec"]["args"].append(None)
 
-    transport_for(kubeconfig(serve().url, plugin.user)).request("GET", "/x")
+    read(Client.from_kubeconfig(kubeconfig(serve().url, plugin.user)))
 
     arguments, variables = json.loads((plugin.folder / "given").read_text())
     assert (arguments, variables["PROFILE"]) == ([""], "")
@@ -233,15 +189,15 @@ def test_a_plugin_may_answer_in_yaml_as_for_kubectl(serve, kubeconfig, plugin, c
     plugin.user["exec"]["interactiveMode"] = "Never"
     path = kubeconfig(server.url, plugin.user, ca=ca)
 
-    assert transport_for(path).request("GET", "/x") == b"ok"
+    assert read(Client.from_kubeconfig(path)) == "ok"
     assert kubectl_reaches(path)
 
 
 WITH_A_TERMINAL = """
 import fcntl, sys, termios
-from tests.support.scripted import transport_for
+from informer import Client
 fcntl.ioctl(int(sys.argv[2]), termios.TIOCSCTTY, 0)
-transport_for(sys.argv[1]).request("GET", "/x")
+Client.from_kubeconfig(sys.argv[1]).get("configmaps", "ok")
 """
 
 

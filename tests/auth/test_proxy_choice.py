@@ -2,8 +2,8 @@
 
 import pytest
 
-from informer._auth.login import kubeconfig_login
-from tests.support.scripted import transport_for
+from informer import Client, ConfigError
+from tests.support.login_fixtures import read
 
 PROXY, OTHER = "http://127.0.0.1:3128", "http://127.0.0.1:8080"
 
@@ -58,7 +58,7 @@ def choice(kubeconfig, monkeypatch):
     def choice(url, variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        return kubeconfig_login(kubeconfig(url), None).configuration.proxy
+        return Client.from_kubeconfig(kubeconfig(url, {})).api_client.configuration.proxy
 
     return choice
 
@@ -72,32 +72,29 @@ def test_no_proxy_means_what_it_means_to_go(choice, caplog, no_proxy, server, di
 
 
 @pytest.mark.parametrize(
-    ("variables", "chosen", "as_kubectl"),
+    ("variables", "chosen"),
     [
-        ({"HTTP_PROXY": PROXY}, None, True),
-        ({"https_proxy": PROXY}, PROXY, True),
-        ({"https_proxy": PROXY, "HTTPS_PROXY": PROXY}, PROXY, True),
-        ({"https_proxy": PROXY, "HTTPS_PROXY": OTHER}, PROXY, False),
-        ({"https_proxy": "", "HTTPS_PROXY": OTHER}, None, False),
-        ({"HTTPS_PROXY": PROXY, "no_proxy": "corp", "NO_PROXY": "other"}, None, False),
-        ({"HTTPS_PROXY": PROXY, "no_proxy": "other", "NO_PROXY": "corp"}, PROXY, False),
-        ({"HTTPS_PROXY": PROXY, "no_proxy": "corp", "NO_PROXY": "api.corp"}, None, True),
-        ({"HTTPS_PROXY": PROXY, "no_proxy": "", "NO_PROXY": "corp"}, None, True),
-        ({"ALL_PROXY": PROXY.replace("//", "//ann:hunter2@")}, PROXY, False),
-        ({"ALL_PROXY": OTHER, "HTTPS_PROXY": PROXY}, PROXY, True),
-        ({"ALL_PROXY": PROXY, "NO_PROXY": "corp"}, None, True),
+        ({"HTTP_PROXY": PROXY}, None),
+        ({"https_proxy": PROXY}, PROXY),
+        ({"https_proxy": OTHER, "HTTPS_PROXY": PROXY}, PROXY),
+        ({"https_proxy": "", "HTTPS_PROXY": PROXY}, PROXY),
+        ({"https_proxy": PROXY, "HTTPS_PROXY": ""}, PROXY),
+        ({"HTTPS_PROXY": PROXY, "no_proxy": "corp", "NO_PROXY": "other"}, PROXY),
+        ({"HTTPS_PROXY": PROXY, "no_proxy": "other", "NO_PROXY": "corp"}, None),
+        ({"HTTPS_PROXY": PROXY, "no_proxy": "corp", "NO_PROXY": ""}, None),
+        ({"ALL_PROXY": PROXY, "all_proxy": PROXY}, None),
     ],
     ids=str,
 )
-def test_lower_case_and_all_proxy_still_count_with_one_warning(choice, caplog, variables, chosen, as_kubectl):
+def test_upper_case_wins_and_all_proxy_is_ignored(choice, caplog, variables, chosen):
     assert choice("https://api.corp", variables) == chosen
-    assert ["send kubectl another way" in message for message in caplog.messages] == [True] * (not as_kubectl)
-    assert "hunter2" not in caplog.text
+    assert not caplog.records
 
 
 def test_a_plain_server_takes_http_proxy_except_under_cgi(choice):
     assert choice("http://api.corp", {"HTTP_PROXY": PROXY, "HTTPS_PROXY": OTHER}) == PROXY
-    assert choice("http://api.corp", {"REQUEST_METHOD": "GET"}) is None
+    with pytest.raises(ConfigError, match="CGI"):
+        choice("http://api.corp", {"REQUEST_METHOD": "GET"})
 
 
 @pytest.mark.parametrize(
@@ -106,11 +103,11 @@ def test_a_plain_server_takes_http_proxy_except_under_cgi(choice):
 def test_kubectl_goes_the_same_way(serve, kubeconfig, kubectl_reaches, monkeypatch, no_proxy):
     server, proxy = serve(), serve()
     # This address leads to our own server, yet is not exempt as loopback is.
-    path = kubeconfig(f"http://0.0.0.0:{server.port}")
+    path = kubeconfig(f"http://0.0.0.0:{server.port}", {})
     monkeypatch.setenv("HTTP_PROXY", proxy.url)
     monkeypatch.setenv("NO_PROXY", no_proxy.format(port=server.port))
 
-    transport_for(path).request("GET", "/x")
+    read(Client.from_kubeconfig(path))
 
     assert kubectl_reaches(path)
     assert not (server.calls and proxy.calls)

@@ -6,18 +6,18 @@ from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
-import trustme
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
-from kubernetes import client, config
+from kubernetes import client as official
+from kubernetes import config
 
-from informer._auth.login import api_client_login, kubeconfig_login
-from informer._http.transport import Transport
+from informer import Client
 from informer._model.errors import ConfigError, Unreachable
-from tests.support.scripted import CHUNKED, chunk, replace, transport_for
+from tests.support.login_fixtures import read
+from tests.support.scripted import inline_certificate, replace
 
-pytestmark = pytest.mark.usefixtures("either_transport")
+pytestmark = pytest.mark.usefixtures("either_client")
 
 LOOPBACK = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
 IS_CA = x509.BasicConstraints(ca=True, path_length=None)
@@ -108,9 +108,7 @@ def scene(serve, kubeconfig, ca, tmp_path):
         key = own.key.private_bytes(
             serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
-        server = serve(
-            lambda call: call.reply(200, {"versions": [], "serverAddressByClientCIDRs": []}), ca=ca
-        )
+        server = serve(ca=ca)
         server.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         server.tls.set_ciphers("DEFAULT:@SECLEVEL=0")
         server.tls.load_cert_chain(replace(tmp_path / "server.pem", own.chain + key))
@@ -124,10 +122,10 @@ def scene(serve, kubeconfig, ca, tmp_path):
 @pytest.mark.parametrize("case", ACCEPTED)
 def test_what_kubectl_trusts_is_trusted_by_us_and_by_the_official_api(scene, case):
     server, path = scene(*ACCEPTED[case]())
-    login = kubeconfig_login(path, None)
+    client = Client.from_kubeconfig(path)
 
-    Transport(login).request("GET", "/x")
-    client.CoreApi(login.api_client).get_api_versions(_preload_content=False).read()
+    read(client)
+    official.CoreApi(client.api_client).get_api_versions(_preload_content=False).read()
 
     assert len(server.calls) == 2
 
@@ -137,7 +135,7 @@ def test_what_kubectl_distrusts_is_sent_nothing(scene, case):
     server, path = scene(*REFUSED[case]())
 
     with pytest.raises(Unreachable, match="not trusted"):
-        transport_for(path).request("GET", "/x")
+        read(Client.from_kubeconfig(path))
 
     assert not server.calls
 
@@ -155,30 +153,26 @@ def test_the_systems_trust_applies_only_where_no_ca_is_named(scene, tmp_path, mo
     file = replace(tmp_path / "roots/company.crt", ca.pem)
     monkeypatch.setenv(variable, str(file if variable == "SSL_CERT_FILE" else file.parent))
     server, path = scene(None, own)
-    login = kubeconfig_login(path, None)
+    client = Client.from_kubeconfig(path)
 
-    Transport(login).request("GET", "/x")
-    client.CoreApi(login.api_client).get_api_versions(_preload_content=False).read()
+    read(client)
+    official.CoreApi(client.api_client).get_api_versions(_preload_content=False).read()
 
     assert len(server.calls) == 2
     with pytest.raises(Unreachable, match="not trusted"):
-        transport_for(scene(authority().pem, own)[1]).request("GET", "/x")
+        read(Client.from_kubeconfig(scene(authority().pem, own)[1]))
 
 
-@pytest.mark.parametrize("preloaded", [False, True])
-def test_a_ca_beside_insecure_skip_tls_verify_is_ignored_with_one_warning(
-    serve, kubeconfig, ca, caplog, preloaded
+@pytest.mark.parametrize("login", ["token", "certificate"])
+def test_a_ca_beside_insecure_skip_tls_verify_is_refused_after_the_kubernetes_package_loaded_it(
+    kubeconfig, ca, monkeypatch, login
 ):
-    path = kubeconfig(serve(ca=ca).url, ca=trustme.CA(), cluster={"insecure-skip-tls-verify": True})
-    login = (
-        api_client_login(config.new_client_from_config(str(path)))
-        if preloaded
-        else kubeconfig_login(path, None)
-    )
+    user = inline_certificate(ca.issue_cert("ann")) if login == "certificate" else None
+    path = kubeconfig("https://127.0.0.1:1", user, ca=ca, cluster={"insecure-skip-tls-verify": True})
+    monkeypatch.setenv("KUBECONFIG", str(path))
 
-    assert [Transport(login).request("GET", "/x") for _ in range(2)] == [b"ok"] * 2
-    [warning] = caplog.messages
-    assert "insecure-skip-tls-verify applies" in warning
+    with pytest.raises(ConfigError, match="insecure-skip-tls-verify"):
+        Client(config.new_client_from_config(str(path)))
 
 
 @pytest.mark.parametrize(
@@ -186,16 +180,16 @@ def test_a_ca_beside_insecure_skip_tls_verify_is_ignored_with_one_warning(
 )
 def test_a_configurations_assert_hostname_is_obeyed(serve, ca, tmp_path, asserted, trusted):
     server = serve(ca=ca, name="api.test")
-    configuration = client.Configuration(server.url)
+    configuration = official.Configuration(server.url)
     configuration.ssl_ca_cert = str(replace(tmp_path / "ca", ca.cert_pem.bytes()))
     configuration.assert_hostname = asserted
-    transport = Transport(api_client_login(client.ApiClient(configuration)))
+    client = Client(official.ApiClient(configuration))
 
     if trusted:
-        assert transport.request("GET", "/x") == b"ok"
+        assert read(client) == "ok"
     else:
         with pytest.raises(Unreachable, match="not trusted"):
-            transport.request("GET", "/x")
+            read(client)
 
 
 def test_an_encrypted_key_is_an_error_and_not_a_prompt(serve, kubeconfig, ca, tmp_path):
@@ -209,20 +203,18 @@ def test_an_encrypted_key_is_an_error_and_not_a_prompt(serve, kubeconfig, ca, tm
     path = kubeconfig(serve(ca=ca).url, {"client-certificate": pem, "client-key": pem}, ca=ca)
 
     with pytest.raises(ConfigError, match="unencrypted PEM"):
-        transport_for(path).request("GET", "/x")
+        read(Client.from_kubeconfig(path))
 
 
 def test_the_certificates_are_loaded_once_for_all_connections(serve, kubeconfig, ca, monkeypatch):
-    server = serve(lambda call: call.send(CHUNKED + chunk(b"a")), ca=ca)
-    transport, loads, load = (
-        transport_for(kubeconfig(server.url, ca=ca)),
-        [],
-        ssl.SSLContext.load_verify_locations,
+    server = serve(lambda call: call.reply(headers=[("Connection", "close")]), ca=ca)
+    client, loads = Client.from_kubeconfig(kubeconfig(server.url, ca=ca)), []
+    load = ssl.SSLContext.load_verify_locations
+    monkeypatch.setattr(
+        ssl.SSLContext, "load_verify_locations", lambda *args, **named: loads.append(load(*args, **named))
     )
-    monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda *args: loads.append(load(*args)))
 
     for _ in range(5):
-        with transport.stream("/x", timeout=20):
-            pass
+        read(client)
 
     assert (server.accepted, len(loads)) == (5, 1)

@@ -6,7 +6,7 @@ import sys
 import time
 
 from informer.testing import ControlPlane
-from tests.chaos.faults import WEIGHTS
+from tests.chaos.faults import ONE_SIDED, WEIGHTS
 from tests.chaos.run import ALLOWED_GROWTH, APISERVER_ARGS, Run
 from tests.shards.fleet import FAULTS, Fleet
 
@@ -15,6 +15,7 @@ _LEAST_PER_MINUTE = 10
 
 
 def shuffled_for_ever(random):
+    yield from ONE_SIDED  # first, so that even a short run has them
     while True:
         yield from random.sample(list(WEIGHTS), counts=WEIGHTS.values(), k=sum(WEIGHTS.values()))
 
@@ -42,6 +43,7 @@ def report(run):
         print(f"small faults: {run.hail.struck.total()} {dict(run.hail.struck)}")
     print(f"writes: {run.writers.writes}; terms of leadership: {last['terms']}")
     print(f"deltas: {sum(last['deltas'].values())} {last['deltas']}; faults of order: {len(last['faults'])}")
+    print(f"checked for stale caches: {run.sweeps()}")
     print(f"checks that matched the server: {len(run.samples)}; the slowest took {run.slowest_check:.1f} s")
     print(f"the informer's CPU: {last['cpu']:.1f} s")
     for measure, (early, late) in run.levels().items():
@@ -71,7 +73,9 @@ def main():
         "--shard-minutes", type=float, default=5, help="for five sharded replicas, which go first"
     )
     parser.add_argument(
-        "--dense", action="store_true", help="add a hail of small faults, and an async controller on shards"
+        "--dense",
+        action="store_true",
+        help="add a hail of small faults, and make the controllers async and sharded",
     )
     parser.add_argument("--busy", action="store_true", help="run a thread that computes beside the informers")
     args = parser.parse_args()
@@ -90,6 +94,8 @@ def main():
     report(run)
     if growth := run.growth():
         sys.exit(f"FAILED: not flat: {growth}")
+    if not all(run.sweeps().values()):
+        sys.exit(f"FAILED: the check for stale caches had nothing to judge: {run.sweeps()}")
     if not run.hail and run.struck.total() < args.minutes * _LEAST_PER_MINUTE:
         sys.exit(f"FAILED: recovery was so slow that fewer than {_LEAST_PER_MINUTE} faults a minute struck")
     print("passed")

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 
 from tests.chaos.subject import CHILD_KIND, NAMESPACE, child_of, serial
+from tests.chaos.sweeper import is_for_the_sweeper
 from tests.support.waiting import eventually
 
 _PARENTS = [f"parent-{number}" for number in range(30)]
@@ -67,4 +68,5 @@ def _delays_of_events(client, subject, patience):
 def _begins_a_list(request):
     """A read of one object is how the informer checks the server's version, and is no list."""
     is_list = request.method == "GET" and request.path.endswith(CHILD_KIND) and not request.is_watch
+    is_list = is_list and not is_for_the_sweeper(request)
     return is_list and "continue" not in request.query and request.query.get("limit") != "1"

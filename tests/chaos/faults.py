@@ -5,12 +5,16 @@ import shutil
 
 from tests.chaos.failing_creates import fail_creates
 from tests.chaos.odd_objects import OddObjects
+from tests.chaos.one_informer_fails import fail_one_informer
 from tests.chaos.subject import KINDS, NAMESPACE, ODD_KIND
+from tests.chaos.sweeper import is_for_the_sweeper
 from tests.chaos.tenants import Tenants
 from tests.support.waiting import eventually
 
 HTML = "<html><head><title>Oops</title></head><body><h1>The upstream is unwell</h1></body></html>"
 PATIENCE = 120  # several times the longest backoff
+
+ONE_SIDED = ["sweepers_config_maps_fail", "sweepers_secrets_fail"]
 
 # How often each comes in a long run. Those that restart the server cost seconds of CPU.
 WEIGHTS = {
@@ -31,6 +35,7 @@ WEIGHTS = {
     "tenants_change_with_the_leader": 2,
     "tenant_forbidden": 1,
     "failing_creates": 2,
+    **dict.fromkeys(ONE_SIDED, 4),
     "kill_api_server": 1,
     "restore_etcd": 1,
 }
@@ -44,6 +49,7 @@ class Target:
 
     def __call__(self, request):
         right = request.is_watch == (self.what == "watch") and request.path.endswith(f"/{self.kind}")
+        right = right and not is_for_the_sweeper(request)  # which has faults of its own
         hit = right and (self.what != "later page" or "continue" in request.query)
         self.hits += hit
         return hit
@@ -94,7 +100,7 @@ class Faults:
 
         def some_are_silent():
             self._proxy.silence_watches(note)
-            return any(request.path.endswith(KINDS) for request in silenced)
+            return any(each.path.endswith(KINDS) and not is_for_the_sweeper(each) for each in silenced)
 
         eventually(some_are_silent, PATIENCE)
         self._writers.wait_for(5)
@@ -146,6 +152,12 @@ class Faults:
 
     def failing_creates(self):
         fail_creates(self._cluster, self._proxy, self._subject, self._random, PATIENCE)
+
+    def sweepers_config_maps_fail(self):
+        fail_one_informer("configmaps", self._cluster, self._proxy, self._subject, PATIENCE)
+
+    def sweepers_secrets_fail(self):
+        fail_one_informer("secrets", self._cluster, self._proxy, self._subject, PATIENCE)
 
     def kill_api_server(self):
         self._cluster.restart(kill=True)

@@ -1,9 +1,13 @@
-"""Small faults without pause, for a dense run. They fall on the requests for many namespaces' Secrets."""
+"""Small faults without pause, for a dense run.
+
+They fall on the requests for many namespaces' Secrets, and on the lists and watches of the sweeper.
+"""
 
 from collections import Counter
 
 from tests.chaos.faults import HTML
 from tests.chaos.subject import HAIL_KIND, HAIL_LABEL
+from tests.chaos.sweeper import is_for_the_sweeper
 
 NAMESPACES = [f"hail-{number}" for number in range(60)]
 _CHANCE = 0.04  # of each kind of fault, for each request
@@ -36,6 +40,7 @@ class Hail:
     def _by_chance(self, fault):
         def strikes(request):  # the proxy asks under its lock
             hit = "/hail-" in request.path and request.path.endswith(HAIL_KIND)
+            hit = hit or (is_for_the_sweeper(request) and request.method == "GET")
             hit = hit and self._random.random() < _CHANCE
             self.struck[fault] += hit
             return hit

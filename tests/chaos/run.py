@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from tests.chaos.faults import PATIENCE, Faults
 from tests.chaos.hail import NAMESPACES as HAIL_NAMESPACES
 from tests.chaos.hail import Hail
+from tests.chaos.one_informer_fails import create_marks
 from tests.chaos.subject import (
     HAIL_KIND,
     INDEXES,
@@ -64,12 +65,13 @@ class Run:
     def __enter__(self):
         client = self._cluster.client
         client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}})
+        create_marks(client)
         with contextlib.ExitStack() as stack:
             self._proxy = stack.enter_context(FaultProxy(self._cluster))
             if "dense" in self._modes:
                 self.hail = Hail(client, self._proxy, random.Random(self._seed))
             self._subject = stack.enter_context(
-                contextlib.closing(Subject(self._proxy.kubeconfig, self._modes))
+                contextlib.closing(Subject(self._proxy.kubeconfig, self._cluster.kubeconfig, self._modes))
             )
             writers = Writers(client, self._seed, HAIL_NAMESPACES if self.hail else ())
             self.writers = stack.enter_context(contextlib.closing(writers))
@@ -128,6 +130,11 @@ class Run:
             self.slowest_check = max(self.slowest_check, time.monotonic() - began)
             self.samples.append(figures := self._subject.ask("figures"))
         assert not figures["faults"], f"faults of order after {self._unchecked}: {figures['faults'][:20]}"
+        # These come and go with the work: one for each informer with an index function, and two for the rest.
+        assert figures["cache workers"] <= len(KINDS) + bool(self.hail) + 2
+        assert not figures["sweeps"]["violations"], (
+            f"reconciles began on a stale cache after {self._unchecked}: {figures['sweeps']}"
+        )
         self._unchecked.clear()
         if self.hail:
             self.hail.fall()
@@ -141,6 +148,12 @@ class Run:
         right[TENANT_KIND] = dict.fromkeys(("cache", "plain", "leader"), self._faults.tenants.right_view())
         found = self._subject.ask("views") | {TENANT_KIND: self._subject.ask("tenants")["views"]}
         return differences(right, found)
+
+    def sweeps(self):
+        """How much the check for stale caches has had to go by. With a zero here, it has proved nothing."""
+        counts = self.samples[-1]["sweeps"]["counts"]
+        names = "reconciles", "reconciles asked for during a failure", "failures of one informer"
+        return {name: counts.get(name, 0) for name in names}
 
     def levels(self):
         """Each measure, typical of the second quarter of the run and of the last. The first is a warm-up."""

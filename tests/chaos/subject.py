@@ -6,6 +6,7 @@ It answers each line on stdin, a command, with a line of JSON.
 import asyncio
 import gc
 import json
+import linecache
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from informer import Client, Controller, InformerFactory, LeaderElector, Shards, adopt
+from tests.chaos.sweeper import Sweeper, SweeperOnALoop
 from tests.support.objects import Recorder
 from tests.support.waiting import eventually
 
@@ -76,7 +78,9 @@ def child_of(parent):
 class OneChildEach(Controller):
     def __init__(self, factory, **options):
         self.brood = factory.informer(CHILD_KIND, namespace=NAMESPACE)
-        super().__init__(factory.informer(PARENT_KIND, namespace=NAMESPACE), workers=4, **options)
+        super().__init__(
+            factory.informer(PARENT_KIND, namespace=NAMESPACE), name="one-child-each", workers=4, **options
+        )
         self.owns(self.brood)
 
     def lacks_a_child(self, parent):
@@ -153,7 +157,8 @@ class Watched:
 
 
 class Commands:
-    def __init__(self, factory, elector, controller, shards):
+    def __init__(self, factory, elector, controller, sweeper, shards):
+        self._sweeper = sweeper
         self._elector, self._controller, self._shards = elector, controller, shards
         self._odd, self._odd_handler = factory.informer(ODD_KIND, namespace=NAMESPACE), Recorder()
         self._odd_handler.deltas = deque(maxlen=0)
@@ -187,6 +192,17 @@ class Commands:
         obj = self._kinds[kind].handlers["plain"].objects.get(key)
         return obj is not None and obj.resource_version == version
 
+    def sweeps(self):
+        return self._sweeper.witness.report()
+
+    def swept_status(self, kind):
+        status = self._sweeper.informers[kind].status
+        return {"state": status.state, "code": getattr(status.last_error, "status", None)}
+
+    def sweeper_has_seen(self, key, uid):
+        config_map = self._sweeper.informers["configmaps"].get(key)
+        return config_map is not None and config_map.uid == uid
+
     def finish_reconciles(self, timeout):
         eventually(lambda: self._shards is None or len(self._shards.held) == SHARDS, timeout)
         self._controller.wait_idle(timeout)
@@ -199,10 +215,14 @@ class Commands:
 
     def status(self):
         informers = {kind: watched.informer for kind, watched in self._kinds.items()} | {ODD_KIND: self._odd}
-        return {kind: repr(informer.status) for kind, informer in informers.items()}
+        informers |= {f"swept {kind}": informer for kind, informer in self._sweeper.informers.items()}
+        statuses = {kind: repr(informer.status) for kind, informer in informers.items()}
+        return statuses | ({} if self._shards is None else {"shards": sorted(self._shards.held)})
 
     def figures(self):
+        linecache.clearcache()  # The first traceback that is logged reads its source files into this.
         gc.collect()
+        workers = sum(thread.name == "informer cache worker" for thread in threading.enumerate())
         process = psutil.Process()
         handlers = [(name, each) for kind in self._kinds.values() for name, each in kind.handlers.items()]
         return {
@@ -211,12 +231,14 @@ class Commands:
                 for name, handler in [*handlers, *self._tenant_handlers.items()]
                 for fault in handler.faults
             ],
+            "sweeps": self.sweeps(),
             "deltas": sum((handler.causes.copy() for _, handler in handlers), Counter()),
             "terms": self._kinds[KINDS[0]].handlers["leader"].replays,
             "cpu": time.process_time(),
             "resident KiB": process.memory_info().rss // 1024,
             "heap blocks": sys.getallocatedblocks(),
-            "threads": threading.active_count(),
+            "threads": threading.active_count() - workers,
+            "cache workers": workers,
             "sockets and files": process.num_fds(),
         }
 
@@ -230,6 +252,7 @@ class Commands:
     def restoring(self, restoring):
         """Meanwhile no handler is gated: a new term's catch-up would hide an unnoticed restore."""
         Checker.restoring = restoring
+        self._sweeper.witness.suspend(restoring)
         for watched in self._kinds.values():
             watched.follow_leader(not restoring)
 
@@ -239,20 +262,27 @@ def compute_for_ever():
         sum(number * number for number in range(1000))
 
 
-def answer(commands):
-    for line in sys.stdin:
-        name, *args = json.loads(line)
-        print(json.dumps(getattr(commands, name)(*args)), flush=True)
+def answer(factory, elector, controller, sweeper, shards):
+    commands = Commands(factory, elector, controller, sweeper, shards)
+    with sweeper.witness.watching(sweeper):
+        for line in sys.stdin:
+            name, *args = json.loads(line)
+            print(json.dumps(getattr(commands, name)(*args)), flush=True)
 
 
-async def answer_beside(factory, elector, shards):
+async def answer_beside(factory, elector, shards, direct_client):
     await factory.client.get_async("namespaces", NAMESPACE)  # a late import of aiohttp would pass for a leak
-    async with shards, OneChildEachOnALoop(factory, leader=shards) as controller:
-        await asyncio.to_thread(lambda: answer(Commands(factory, elector, controller, shards)))
+    async with (
+        shards,
+        OneChildEachOnALoop(factory, leader=shards) as controller,
+        SweeperOnALoop(factory, direct_client, leader=shards) as sweeper,
+    ):
+        await asyncio.to_thread(answer, factory, elector, controller, sweeper, shards)
 
 
-def main(kubeconfig, *modes):
-    """A dense run has the hail's informer too, and its controller is async and sharded."""
+def main(kubeconfig, direct_kubeconfig, *modes):
+    """A dense run has the hail's informer too, and its controllers are async and sharded."""
+    direct_client = Client.from_kubeconfig(direct_kubeconfig)  # the witness's, which no proxy breaks
     client = Client.from_kubeconfig(kubeconfig)
     options = {
         "namespace": NAMESPACE,
@@ -268,18 +298,19 @@ def main(kubeconfig, *modes):
         LeaderElector("chaos", **options) as elector,
     ):
         if "dense" in modes:
-            asyncio.run(answer_beside(factory, elector, Shards("children", count=SHARDS, **options)))
+            shards = Shards("children", count=SHARDS, **options)
+            asyncio.run(answer_beside(factory, elector, shards, direct_client))
         else:
-            with OneChildEach(factory) as controller:
-                answer(Commands(factory, elector, controller, None))
+            with OneChildEach(factory) as controller, Sweeper(factory, direct_client) as sweeper:
+                answer(factory, elector, controller, sweeper, None)
 
 
 class Subject:
     """The other end: starts that process, and asks it."""
 
-    def __init__(self, kubeconfig, modes):
+    def __init__(self, kubeconfig, direct_kubeconfig, modes):
         self._process = start_module(
-            __name__, kubeconfig, *modes, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            __name__, kubeconfig, direct_kubeconfig, *modes, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
 
     def ask(self, *command):

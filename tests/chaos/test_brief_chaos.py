@@ -14,4 +14,5 @@ def test_the_cache_its_indexes_and_every_handler_equal_the_server_after_each_kin
             run.check()
 
     assert run.growth() == {}
+    assert all(run.sweeps().values())
     assert run.samples[-1]["deltas"].keys() >= {"watch", "relist", "replay", "filter", "resync"}

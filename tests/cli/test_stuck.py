@@ -2,6 +2,7 @@
 
 import json
 import os
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support.objects import config_map, new_namespace
 from tests.support.waiting import eventually
 
 CLEANUP, OTHER = "example.com/cleanup", "example.com/other"
+REMOVE = "--remove", CLEANUP, "--older-than", "0"
 
 
 def hold(client, name, namespace="default", finalizers=(CLEANUP,), **options):
@@ -79,7 +81,7 @@ def test_remove_without_a_terminal_shows_its_plan_and_changes_nothing(fake_clust
     hold(fake_cluster.client, "a")
     hold(fake_cluster.client, "b", finalizers=[OTHER])
 
-    status, out, err = informer("stuck", "--remove", CLEANUP)
+    status, out, err = informer("stuck", *REMOVE)
 
     assert (status, rows(out)) == (1, [("default", "ConfigMap", "a", CLEANUP)])
     assert "Nothing was changed" in err
@@ -93,7 +95,7 @@ def test_remove_with_yes_takes_off_only_that_finalizer_and_only_in_deletion(clus
     hold(client, "b", namespace, [OTHER, CLEANUP])
     client.create(config_map("live", namespace, finalizers=[CLEANUP]))
 
-    status, _, err = informer("stuck", "-n", namespace, "--remove", CLEANUP, "--yes")
+    status, _, err = informer("stuck", "-n", namespace, *REMOVE, "--yes")
 
     assert (status, held(client, namespace)) == (0, {"b": [OTHER]})
     assert client.get("configmaps", "live", namespace).finalizers == [CLEANUP]
@@ -101,10 +103,46 @@ def test_remove_with_yes_takes_off_only_that_finalizer_and_only_in_deletion(clus
     assert f"{namespace}/b: still held by {OTHER}" in err
 
 
+def test_remove_leaves_a_young_deletion_alone_and_says_how_to_include_it(cluster, informer):
+    client, namespace = cluster.client, new_namespace(cluster.client)
+    hold(client, "a", namespace)
+    hold(client, "b", namespace, [OTHER])
+
+    status, out, err = informer("stuck", "-n", namespace, "--remove", CLEANUP, "--yes")
+
+    assert (status, out, held(client, namespace)) == (0, "", {"a": [CLEANUP], "b": [OTHER]})
+    assert f"Left out 1 object that {CLEANUP} has held for less than 5m" in err
+    assert "--older-than 0" in err
+    assert "Nothing is held" not in err
+
+
+@pytest.mark.parametrize(("seconds", "left"), [(280, ["brief", "long"]), (320, ["long"]), (3920, [])])
+def test_remove_counts_five_minutes_from_the_end_of_the_grace_period(
+    cluster, informer, monkeypatch, seconds, left
+):
+    class Later(datetime):
+        @classmethod
+        def now(cls, tz):
+            return datetime.now(tz) + timedelta(seconds=seconds)
+
+    client, namespace = cluster.client, new_namespace(cluster.client)
+    for name, grace_period in (("brief", 1), ("long", 3600)):
+        metadata = {"name": name, "namespace": namespace, "finalizers": [CLEANUP]}
+        spec = {"nodeName": "node", "containers": [{"name": "a", "image": "a"}]}
+        pod = client.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+        client.delete(pod, grace_period=grace_period)
+    monkeypatch.setattr("informer._cli.stuck.datetime", Later)
+
+    _, _, err = informer("stuck", "-n", namespace, "--remove", CLEANUP, "--yes")
+
+    assert [pod.name for pod in client.list("pods", namespace) if pod.finalizers] == left
+    assert (f"Left out {len(left)} object" in err) == bool(left)
+
+
 @pytest.mark.parametrize(("answer", "status", "left"), [(b"y\n", 0, {}), (b"\n", 1, {"a": [CLEANUP]})])
 def test_remove_asks_on_a_terminal(fake_cluster, spawn, answer, status, left):
     hold(fake_cluster.client, "a")
-    stuck = spawn("stuck", "--remove", CLEANUP, terminal=True)
+    stuck = spawn("stuck", *REMOVE, terminal=True)
     assert "ConfigMap" in stuck.err.wait_for("[y/N]")
     assert held(fake_cluster.client) == {"a": [CLEANUP]}
 
@@ -118,7 +156,7 @@ def test_one_refused_removal_is_reported_and_the_rest_go_on(fake_cluster, inform
     hold(fake_cluster.client, "b")
     fake_cluster.fail_next(403, method="PATCH")
 
-    status, _, err = informer("stuck", "--remove", CLEANUP, "--yes")
+    status, _, err = informer("stuck", *REMOVE, "--yes")
 
     assert (status, len(held(fake_cluster.client))) == (1, 1)
     assert err.count("error: ") == err.count("Removed ") == 1
@@ -141,7 +179,7 @@ def test_a_stuck_namespace_is_shown_with_what_it_waits_for_and_is_never_forced(r
     assert CLEANUP in err
     assert "does not force it" in informer("stuck", "-n", namespace, "--remove", "kubernetes", "--yes").err
     assert client.get("namespaces", namespace).at("spec.finalizers") == ["kubernetes"]
-    assert informer("stuck", "-n", namespace, "--remove", CLEANUP, "--yes").status == 0
+    assert informer("stuck", "-n", namespace, *REMOVE, "--yes").status == 0
 
 
 def test_kinds_that_cannot_be_searched_are_named_and_no_rights_at_all_is_an_error(
@@ -166,7 +204,7 @@ def test_control_characters_in_a_name_are_escaped(real_cluster, namespace, infor
     role = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "Role", "metadata": metadata}
     real_cluster.client.delete(real_cluster.client.create(role))
 
-    _, out, err = informer("stuck", "-n", namespace, "--remove", CLEANUP, "--yes")
+    _, out, err = informer("stuck", "-n", namespace, *REMOVE, "--yes")
 
     assert r"a\x1b[2J\u202e" in out
     assert r"a\x1b[2J\u202e: it is gone" in err

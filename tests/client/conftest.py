@@ -1,2 +1,2 @@
-from tests.support.login_fixtures import ca, kubeconfig, plugin, serve, talk  # noqa: F401
+from tests.support.login_fixtures import ca, kubeconfig, plugin, serve  # noqa: F401
 from tests.support.twins import either_client  # noqa: F401

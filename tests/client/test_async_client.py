@@ -12,9 +12,7 @@ import pytest
 
 from informer import Client, NotFound, finalizers
 from informer._client.finalizer_patch import read_again_async
-from informer._model.resource import ResourceName
 from informer._runtime.cancellation import Cancellation, Cancelled
-from informer._runtime.fronts import inner
 from tests.client.test_call_options import FINALIZER, generated, observed
 from tests.support.objects import config_map
 from tests.support.twins import VERBS, loop_on_a_thread, run_on
@@ -75,7 +73,7 @@ def test_a_stop_ends_the_lookups_of_the_layers_above(proxy, namespace):
 
     async def main():
         both = asyncio.gather(
-            inner(client).discovery.resolve_async(ResourceName.of("widgets"), cancel),
+            client.list_async("widgets"),
             read_again_async(client, obj),
             return_exceptions=True,
         )
@@ -167,23 +165,19 @@ if (pid := os.fork()) == 0:
     warnings.filterwarnings("ignore", "unclosed event loop|unclosed <socket.*(AF_UNIX|family=1)")
     sys.exit()
 assert os.waitpid(pid, 0)[1] == 0
-before = connections()
 loop.run_until_complete(work())
-assert connections() == before != []
 loop.close()
 """,
 }
 PROGRAM = """
-import asyncio, atexit, gc, os, sys, warnings
+import asyncio, atexit, gc, os, selectors, sys, warnings
 from informer import Client
 client = Client.from_kubeconfig(sys.argv[1])
-def connections():
-    import psutil
-    return sorted(each.laddr for each in psutil.Process().net_connections())
 async def work():
     await client.get_async("namespaces", "default", timeout=20)
 def used_loop():
-    (loop := asyncio.new_event_loop()).run_until_complete(work())
+    # A forked child would share an epoll set, and take the parent's wake-up pipe out of it at exit.
+    (loop := asyncio.SelectorEventLoop(selectors.PollSelector())).run_until_complete(work())
     return loop
 """
 
@@ -213,8 +207,9 @@ def test_an_exit_with_a_plain_connection_on_a_closed_loop_gives_no_warning(fake_
 def test_a_first_call_opens_no_file_on_the_loop(real_cluster):
     program = f"""{PROGRAM}
 async def main():
-    opened, on_loop = [], asyncio._get_running_loop
-    sys.addaudithook(lambda event, args: event == "open" and on_loop() and opened.append(args[0]))
+    opened, loop = [], asyncio.get_running_loop()
+    sys.addaudithook(lambda event, args: event == "open" and asyncio._get_running_loop() is loop
+                     and opened.append(args[0]))
     await work()
     await client.list_async("namespaces")
     print(opened)

@@ -18,7 +18,6 @@ from informer import (
     finalizers,
 )
 from informer._client.client import client_over
-from informer._client.rest_client import on_any_write
 from informer._runtime.cancellation import Cancellation, Cancelled
 from informer._runtime.fronts import inner
 from tests.support.objects import config_map, new_namespace
@@ -50,16 +49,18 @@ class Observer:
             raise NotLeader(request)
         self.told.append(request.split()[0])  # twice for each request
 
-    def wrote(self, write):
+    before_send = before_write
+
+    def wrote(self, host, write):
         self.told.append("wrote")
 
-    def may_have_created(self, resource, namespace):
+    def may_have_created(self, host, resource, namespace):
         self.told.append((str(resource), namespace))
 
 
 def observed(client, cancel=None):
     observer = Observer()
-    return client_over(dataclasses.replace(inner(client), observer=observer, cancel=cancel)), observer
+    return client_over(dataclasses.replace(inner(client), fence=observer, cancel=cancel)), observer
 
 
 def generated(namespace):
@@ -76,14 +77,6 @@ def is_for_config_maps(request):
 
 def is_sleeping_until(clock, moment):
     return any(at > moment - 1 for at in clock.alarms.copy().values())
-
-
-@pytest.fixture
-def any_writes():
-    writes = []
-    token = on_any_write.set(writes.append)
-    yield writes
-    on_any_write.reset(token)
 
 
 @pytest.mark.parametrize("stage", ["discovery", "request"])
@@ -145,7 +138,7 @@ def test_a_timeout_in_the_older_discovery_marks_no_group_as_down(serve, kubeconf
 
 
 def test_an_unknown_kind_is_still_that_under_a_short_timeout(frozen_clock, fake_cluster, monkeypatch):
-    monkeypatch.setattr("informer._runtime.retry.Backoff.next", lambda self: 100)
+    monkeypatch.setattr("informer._runtime.retry._jittered", lambda *delays: lambda state: 100)
     with pytest.raises(UnknownResource):
         fake_cluster.client.list("nothings", timeout=60)
 
@@ -181,11 +174,10 @@ def test_a_timeout_is_a_positive_number(fake_cluster, timeout):
         fake_cluster.client.get("cm", "a", timeout=timeout)
 
 
-def test_a_dry_run_is_checked_but_neither_stored_nor_told_to_a_controller(cluster, any_writes):
+def test_a_dry_run_is_checked_but_neither_stored_nor_told_to_a_controller(cluster):
     namespace = new_namespace(cluster.client)
     stored = cluster.client.create(config_map("a", namespace))
     client, observer = observed(cluster.client)
-    any_writes.clear()
 
     assert client.create(config_map("b", namespace), dry_run=True).name == "b"
     for verb in ("update", "apply", "patch"):
@@ -199,7 +191,7 @@ def test_a_dry_run_is_checked_but_neither_stored_nor_told_to_a_controller(cluste
         client.create(config_map("Not Valid", namespace), dry_run=True)
 
     assert client.list("cm", namespace) == [stored]
-    assert observer.told == any_writes == []
+    assert observer.told == []
 
 
 def test_a_dry_run_evicts_nothing_and_changes_no_status(real_cluster, namespace):
@@ -213,7 +205,7 @@ def test_a_dry_run_evicts_nothing_and_changes_no_status(real_cluster, namespace)
     assert client.get("pods", "a", namespace) == pod
 
 
-def test_a_controllers_writes_are_noted_and_fenced(real_cluster, namespace, any_writes):
+def test_a_controllers_writes_are_noted_and_fenced(real_cluster, namespace):
     client, observer = observed(real_cluster.client)
     body = config_map("a", namespace)
     writes = [CALLS[verb] for verb in ("create", "update", "apply", "patch")]
@@ -230,7 +222,7 @@ def test_a_controllers_writes_are_noted_and_fenced(real_cluster, namespace, any_
         write(client, body)
 
     assert observer.told[::3] == ["POST", "PUT", "PATCH", "PATCH", "PATCH", "PATCH", "DELETE"]
-    assert observer.told[2::3] == ["wrote"] * len(any_writes) == ["wrote"] * 7
+    assert observer.told[2::3] == ["wrote"] * 7
 
 
 def test_a_write_is_fenced_if_leadership_is_lost_while_it_waits_for_a_login(

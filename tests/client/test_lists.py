@@ -2,27 +2,24 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import subprocess
 import sys
-from collections import Counter
-from urllib.parse import parse_qs, urlsplit
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from informer import ApiError
-from informer._client import list_parser, lister_watcher
+from informer import Client, InformerFactory
+from informer._client import list_parser
 from informer._client.list_parser import ListParser
-from informer._client.lister_watcher import ListerWatcher, Pager
-from informer._http.channel import AsyncChannel
-from informer._model.object import read_head
-from informer._runtime.cancellation import Cancellation
-from informer._runtime.fronts import inner
 from tests.contract.player import Player, body, page
 from tests.fuzz.test_parsers import documents, steady
 from tests.support.objects import config_map
+from tests.support.scripted import CHUNKED, ApiServer, chunk, document, replace, succeed
+from tests.support.waiting import eventually
 
 NAMES = [f"c{number}" for number in range(6)]
 
@@ -31,19 +28,15 @@ def is_later_page(request):
     return "continue" in request.query
 
 
-def lister_of(client, namespace="default", **options):
-    return ListerWatcher(inner(client).transport, f"/api/v1/namespaces/{namespace}/configmaps", {}, **options)
+def names_in(client, namespace="default", **options):
+    with InformerFactory(client, page_size=2) as factory:
+        informer = factory.informer("configmaps", namespace=namespace, **options)
+        informer.wait_for_sync(20)
+        return [obj.name for obj in informer.list()]
 
 
-def names_in(lister, page_size=2):
-    names = []
-
-    def start():
-        names.clear()
-        return lambda item: names.append(read_head(item).name)
-
-    Pager(page_size).read_all(lister, start)
-    return names
+def pages_asked(proxy):
+    return [each.query for each in proxy.requests if each.path.endswith("/configmaps") and not each.is_watch]
 
 
 @pytest.fixture
@@ -54,23 +47,11 @@ def filled(real_cluster, namespace):
 
 
 @pytest.mark.parametrize("metadata_only", [False, True])
-def test_when_tokens_expire_the_list_is_read_in_one_reply_larger_than_the_limit(
-    proxy, filled, monkeypatch, metadata_only
-):
-    monkeypatch.setattr(lister_watcher, "MAX_PAGE_BYTES", 10_000)
-    lister = lister_of(proxy.client, filled, metadata_only=metadata_only)
-    stream = lister.transport.pieces
-
-    @contextlib.contextmanager
-    def in_small_pieces(*args, **options):
-        with stream(*args, **options) as pieces:
-            yield (piece[at : at + 500] for piece in pieces for at in range(0, len(piece), 500))
-
-    monkeypatch.setattr(lister.transport, "pieces", in_small_pieces)
+def test_when_tokens_expire_the_list_is_read_in_one_reply(proxy, filled, metadata_only):
     proxy.fail_next(410, times=1000, match=is_later_page)
 
-    assert names_in(lister) == NAMES
-    assert [request.query.get("limit") for request in proxy.requests] == ["2", "2", None]
+    assert names_in(proxy.client, filled, metadata_only=metadata_only) == NAMES
+    assert [query.get("limit") for query in pages_asked(proxy)] == ["2", "2", None]
 
 
 @pytest.mark.parametrize("fault", [429, 500, 503, "cut"])
@@ -80,26 +61,31 @@ def test_a_page_that_fails_passingly_is_asked_for_again_with_its_token(proxy, fi
     else:
         proxy.fail_next(fault, match=is_later_page)
 
-    assert names_in(lister_of(proxy.client, filled)) == NAMES
-    first, failed, again, _ = (request.query.get("continue") for request in proxy.requests)
+    assert names_in(proxy.client, filled) == NAMES
+    first, failed, again, *_ = (query.get("continue") for query in pages_asked(proxy))
     assert first is None and failed == again
 
 
 def test_a_page_that_keeps_failing_ends_the_list(proxy, filled):
     proxy.fail_next(500, times=1000, match=is_later_page)
-    with pytest.raises(ApiError, match="500"):
-        names_in(lister_of(proxy.client, filled))
+
+    with InformerFactory(proxy.client, page_size=2) as factory:
+        informer = factory.informer("configmaps", namespace=filled)
+
+        assert eventually(lambda: informer.status.last_error).status == 500
+        assert not informer.synced
 
 
-def test_items_taken_before_a_page_broke_are_not_taken_twice(tmp_path, monkeypatch):
-    monkeypatch.setattr(list_parser, "WINDOW_BYTES", 1000)
-    names = [f"n{number}" for number in range(400)]
+def test_items_taken_before_a_page_broke_are_not_taken_twice(tmp_path, either_client):
+    names = [f"n{number}" for number in range(2000)]
     later = page(1, [body(name, 1, data=b'"%b"' % (b"x" * 3000)) for name in names])
+    broken = []
 
     def reply(call):
-        if "continue" not in call.target:
+        if "continue" not in call.query:
             yield b'{"metadata":{"continue":"t"},"items":[]}'
-        elif len(player.calls) == 2:
+        elif not broken:
+            broken.append(call)
             yield later[:-5000]
             call.hang_up()
         else:
@@ -107,39 +93,67 @@ def test_items_taken_before_a_page_broke_are_not_taken_twice(tmp_path, monkeypat
 
     with contextlib.closing(player := Player(tmp_path)):
         player.list = reply
-        assert names_in(lister_of(player.client)) == names
+        assert [obj.name for obj in player.client.list("configmaps")] == names
 
 
-def test_other_tasks_get_turns_while_a_large_page_is_read_on_a_loop(tmp_path):
-    text = page(1, [body(f"n{number}", 1, data=b'"%b"' % (b"x" * 6000)) for number in range(1000)])
-    turn, taken_in = [0], Counter()
+@pytest.mark.parametrize("method", ["list", "informer"])
+def test_a_list_in_one_reply_may_be_larger_than_the_limit_for_a_page(tmp_path, method):
+    def reply(call):
+        if "limit" in call.query:
+            yield b'{"metadata":{"continue":"t"},"items":[]}'
+            return
+        yield b'{"metadata":{"resourceVersion":"1"},"items":['
+        for number in range(280):  # Clients drop managedFields, so little of this is kept.
+            fields = b'"managedFields":[{"manager":"%b"}],"name"' % (b"x" * 1_000_000)
+            yield b"," * bool(number) + body(f"n{number}", 1).replace(b'"name"', fields)
+        yield b"]}"
 
-    async def count_turns():
-        while True:
-            turn[0] += 1
-            await asyncio.sleep(0)
+    def answer(call):
+        if "continue" in call.query:
+            return call.reply(410, {"kind": "Status", "reason": "Expired"})
+        if call.is_watch:
+            return succeed(call)
+        call.send(CHUNKED)
+        for piece in reply(call):
+            call.send(chunk(piece))
+        return call.send(chunk(b""))
 
-    async def main(lister):
-        counting = asyncio.create_task(count_turns())
-        await lister.read_pages(AsyncChannel(lister.transport), None, lambda item: taken_in.update(turn))
-        counting.cancel()
+    with contextlib.closing(ApiServer(answer)) as server:
+        client = Client.from_kubeconfig(replace(tmp_path / "config", document(server.url)))
+
+        assert len(client.list("configmaps") if method == "list" else names_in(client)) == 280
+
+
+@pytest.mark.usefixtures("no_collections")
+def test_other_tasks_run_while_list_async_reads_a_large_page(tmp_path):
+    text = page(1, [body(f"n{number}", 1, data=b'"%b"' % (b"x" * 600)) for number in range(30_000)])
+
+    async def main(client):
+        await client.list_async("configmaps", label_selector="warm=up")
+        # The loop's own CPU time does not depend on how busy the machine is.
+        listing, moments = asyncio.create_task(client.list_async("configmaps")), [time.thread_time()]
+        began = time.process_time()
+        while not listing.done():
+            await asyncio.sleep(0.001)
+            moments.append(time.thread_time())
+        longest = max(after - before for before, after in itertools.pairwise(moments))
+        return len(listing.result()), longest / (time.process_time() - began)
 
     with contextlib.closing(player := Player(tmp_path)):
-        player.list = lambda call: [text]
-        asyncio.run(main(lister_of(player.client)))
+        player.list = lambda call: [page(1, []) if "warm" in call.target else text]
+        count, longest_share = asyncio.run(main(player.client))
 
-    assert taken_in.total() == 1000 and max(taken_in.values()) < 200
+    assert count == 30_000 and longest_share < 0.25
 
 
-def test_a_list_with_no_version_gives_none_and_its_watch_names_none(tmp_path):
-    with contextlib.closing(player := Player(tmp_path)):
-        player.list = lambda call: [b'{"metadata":{},"items":[%b]}' % body("a", 1)]
-        lister = lister_of(player.client)
+def test_after_a_list_with_no_version_the_watch_names_none(tmp_path):
+    player = Player(tmp_path)
+    player.list = lambda call: [b'{"metadata":{},"items":[%b]}' % body("a", 1)]
 
-        assert Pager(5).read_all(lister, lambda: read_head) == ""
-        with lister.watch("", 5, Cancellation()):
-            query = parse_qs(urlsplit(player.calls[-1].target).query, keep_blank_values=True)
-        assert "watch" in query and "resourceVersion" not in query
+    with player.informer() as informer:
+        watch, *_ = eventually(lambda: [call for call in player.calls if call.is_watch])
+
+        assert len(informer) == 1 and "resourceVersion" not in watch.query
 
 
 @steady

@@ -95,7 +95,7 @@ def test_of_two_resources_of_one_kind_the_one_that_stores_objects_is_meant(tmp_p
         client.get("processedtemplates", "a")
 
     paths = [call.target.partition("/shop/")[2] for call in server.calls[-3:]]
-    assert paths == ["templates", "templates/a", "processedtemplates/a"]
+    assert [path.partition("?")[0] for path in paths] == ["templates", "templates/a", "processedtemplates/a"]
 
 
 def test_a_groups_prefix_names_the_same_informer_and_fixes_no_version(real_cluster):

@@ -9,8 +9,8 @@ import pytest
 
 from informer import InformerFactory, Object
 from informer._model import rawjson
-from informer._runtime.fronts import inner
 from tests.contract.player import Player, body, event, page
+from tests.support import raw
 from tests.support.objects import config_map
 
 DEEP = b"[" * 5000 + b"]" * 5000
@@ -36,7 +36,7 @@ def test_bad_unicode_that_the_server_stores_is_cached_as_go_reads_it(
     def store(name, data):
         text = b'{"metadata":{"name":"%b"},"revision":1,"data":%b}' % (name.encode(), data)
         path = f"/apis/apps/v1/namespaces/{namespace}/controllerrevisions"
-        inner(client).transport.request("POST", path, body=text)
+        raw.send(client, "POST", path, body=text)
 
     store("listed", stored)
     store("plain", b'{"a":"b"}')

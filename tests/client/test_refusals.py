@@ -33,7 +33,7 @@ def test_a_write_to_a_subresource_that_the_kind_lacks_says_so(client, namespace)
     for write in (
         lambda: client.patch(widget, {"status": {"a": 1}}, subresource="status"),
         lambda: client.patch(widget, [], subresource="status"),
-        lambda: client.update(widget, subresource="status"),
+        lambda: client.update(widget.to_dict(), subresource="status"),
         lambda: client.apply(widget, field_manager="m", subresource="status"),
     ):
         with pytest.raises(NotFound, match=r"has no subresource 'status'.*subresources: \{status: \{\}\}"):

@@ -8,6 +8,7 @@ import pytest
 
 from informer._client import lister_watcher
 from informer._client.list_parser import ListParser
+from informer._http import content
 from informer._model.rawjson import MAX_NESTING
 from informer._runtime.fronts import inner
 from tests.contract.player import Player, body, event, page
@@ -18,7 +19,8 @@ TOO_DEEP = b"[" * 500_000 + b"]" * 500_000
 
 
 @pytest.fixture(autouse=True)
-def _page_buffers_that_tracemalloc_sees(monkeypatch):
+def _small_buffers_that_tracemalloc_sees(monkeypatch):
+    monkeypatch.setattr(content, "READ_AHEAD_BYTES", MIB // 2)
     monkeypatch.setattr(ListParser, "_reserve", staticmethod(bytearray))
 
 
@@ -67,6 +69,7 @@ def test_an_event_past_a_limit_is_reported_and_the_informer_goes_on(player, piec
         assert complaint in error
         assert peak < 1.5 * lister_watcher.MAX_EVENT_BYTES
         assert [obj.name for obj in informer] == ["kept"]
+        eventually(lambda: sum("watch=true" in call.target for call in player.calls) > 1)
         player.play([event("ADDED", body("later", 3))])
         assert informer.wait_until("default/later", bool)
 

@@ -169,6 +169,9 @@ class Contract(RuleBasedStateMachine):
         elif options["leader"]:
             self.must_be_quiet[witness] = 0
         witness.subscription = self.informer.add_handler(witness, replay_deletes_within=3600, **options)
+        if not options["leader"]:
+            same = {name: options[name] for name in ("where", "replay")}
+            witness.unmerged = self.informer.deltas(max_backlog=None, **same)
         self.witnesses.append(witness)
 
     @precondition(lambda self: self.witnesses)
@@ -259,6 +262,8 @@ class Contract(RuleBasedStateMachine):
         witness.subscription.wait_for_sync(timeout=20)
         eventually(lambda: witness.faults or witness.agrees_with(right))
         assert witness.faults == []
+        if witness.unmerged is not None:
+            eventually(lambda: not witness.lost_to_merging())
         if not witness.options["where"]:
             eventually(lambda: not witness.missed_deletes(self.model))
 

@@ -6,6 +6,7 @@ import sys
 import time
 
 import psutil
+import pytest
 
 from tests.contract.player import Player, body, event, in_pieces, page
 from tests.support.objects import Gate, Recorder
@@ -21,6 +22,7 @@ class Churn:
 
     def __init__(self):
         self.version = 1
+        self.came_and_went = 0  # objects that were both added and deleted after the list
         self.objects = {f"object-{number}": ("first", 1) for number in range(OBJECTS)}
 
     def events(self, count):
@@ -43,6 +45,7 @@ class Churn:
         self.objects[name] = uid, self.version
         if kind == "DELETED":
             del self.objects[name]
+            self.came_and_went += uid != "first"
         return event(kind, body(name, self.version, uid=uid, data=b'{"n":"%0200d"}' % self.version))
 
 
@@ -55,10 +58,13 @@ class Stuck(Recorder):
         self.gate()
 
 
-def test_a_stuck_handler_holds_memory_flat_and_then_reaches_the_right_state(tmp_path):
+@pytest.mark.parametrize("most_kept", [100_000, 500], ids=["the real limit", "a limit that is reached"])
+def test_a_stuck_handler_holds_memory_flat_and_then_reaches_the_right_state(tmp_path, monkeypatch, most_kept):
+    if most_kept != 100_000:
+        monkeypatch.setattr("informer._delivery.backlog_limit._MOST_DELTAS", most_kept)
     player, churn, handler = Player(tmp_path), Churn(), Stuck()
     player.list = lambda call: [page(1, (body(name, 1, uid="first") for name in churn.objects))]
-    blocks, began = [], time.monotonic()
+    blocks, kept, began = [], [], time.monotonic()
     with player.informer() as informer:
         subscription = informer.add_handler(handler)
         handler.gate.wait_until_reached()
@@ -69,22 +75,28 @@ def test_a_stuck_handler_holds_memory_flat_and_then_reaches_the_right_state(tmp_
                 "default/object-0", lambda obj, goal=goal: int(obj.resource_version) == churn.version > goal
             )
             gc.collect()
+            kept.append(min(churn.came_and_went, most_kept))
             blocks.append(sys.getallocatedblocks())
             print(
                 f"{churn.version} events, {time.monotonic() - began:.1f} s: backlog {subscription.backlog}, "
                 f"{blocks[-1]} heap blocks, {psutil.Process().memory_info().rss >> 10} KiB resident"
             )
-            assert subscription.backlog <= 2 * OBJECTS
+            assert subscription.backlog <= 2 * OBJECTS + 2 * kept[-1]
 
         handler.gate.open()
 
         eventually(lambda: subscription.backlog == 0)
         subscription.cancel()
 
-    # An event that is kept costs about seven blocks. What may grow is a delete for each name, once.
-    assert max(blocks) - blocks[0] < 15 * OBJECTS
+    # An event that is kept costs about seven blocks. What may grow is a delete for each name, once, and
+    # the add and delete of each object that came and went, up to the limit.
+    for now, kept_now in zip(blocks, kept, strict=True):
+        assert now - blocks[0] < 15 * OBJECTS + 20 * (kept_now - kept[0])
     assert handler.faults == []
     assert {
         obj.name: (obj.uid, int(obj.resource_version)) for obj in handler.objects.values()
     } == churn.objects
-    assert len(handler.deltas) <= 3 * OBJECTS
+    deleted = [delta for delta in handler.deltas if delta.type == "DELETED" and delta.object.uid != "first"]
+    assert len(deleted) == kept[-1]
+    assert len(handler.deltas) <= 3 * OBJECTS + 2 * kept[-1]
+    assert len(handler.deltas) - OBJECTS + subscription.merged == churn.version - 1

@@ -1,8 +1,10 @@
 """The model of the server, and a handler that judges what it is told against it."""
 
+import contextlib
 import threading
+from collections import Counter
 
-from informer import Cause, Delta, EventHandler
+from informer import Cause, Delta, EventHandler, SyncError
 
 
 def version(obj):
@@ -42,6 +44,8 @@ class Witness(EventHandler):
         self.terms = [] if options["replay"] else [[]]
         self.faults = []
         self.calls = 0
+        self.unmerged = None  # a stream that began just after it, with the same filter, and never merges
+        self._due = Counter()
         self.free = threading.Event()
         self.free.set()
         self.replaying = False
@@ -111,6 +115,17 @@ class Witness(EventHandler):
             for delta in deltas:
                 if (delta.type, delta.cause, self.options["max_backlog"]) == ("MODIFIED", "watch", None):
                     assert model.previous[version(delta.object)] == version(delta.old), f"a gap in {delta}"
+
+    def lost_to_merging(self):
+        """The adds and deletes that the unmerged stream has had, and this handler has not."""
+
+        def count(deltas):
+            return Counter((delta.type, delta.object.uid) for delta in deltas if delta.type != "MODIFIED")
+
+        with contextlib.suppress(SyncError):
+            while True:
+                self._due += count([self.unmerged.get(0)])
+        return self._due - count(list(self.terms[-1]))
 
     def missed_deletes(self, model):
         """What it was told of, in any term, that has gone with no successor and no word."""

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from informer import Conflict, Controller, NotOwned, adopt
+from informer import Conflict, Controller, NotOwned, Unreachable, adopt
 from tests.support.controllers import problems
 from tests.support.objects import ManualLeadership, config_map
 from tests.support.operators import Plain, Stage, secret
@@ -320,6 +320,23 @@ def test_within_one_reconcile_it_goes_by_what_that_has_written(stage):
     assert len(stage.writes()) == 5
 
 
+@pytest.mark.parametrize("lost", ["PATCH", "DELETE"])
+def test_after_a_write_whose_reply_was_lost_ensure_is_sent_though_the_cache_is_behind(stage, lost):
+    owner, operator = stage.owner(), stage.start(None, "secrets")
+    operator.call("ensure", secret("x", a="1"), owner)
+    operator.wait_idle()
+    stage.proxy.hold_watches()
+    stage.proxy.cut_next(10, match=lambda request: request.method == lost)
+    with pytest.raises(Unreachable):
+        operator.call("prune", owner, keep=[]) if lost == "DELETE" else operator.call(
+            "ensure", secret("x", a="2"), owner
+        )
+
+    operator.call("ensure", secret("x", a="1"), owner)
+
+    assert text_of(stage.get("secrets", "x")) == {"a": "1"}
+
+
 def test_two_controllers_can_each_set_their_own_fields_of_one_child(stage, caplog):
     stage.owner()
     operators = [
@@ -422,7 +439,7 @@ def test_a_subclass_that_already_uses_the_new_names_works_as_before(simple):
     class Released(Controller):
         def __init__(self, informer):
             self.references = self.debounce = "mine"
-            super().__init__(informer, finalizer="example.com/a")
+            super().__init__(informer, name="released", finalizer="example.com/a")
             self.children, self.done = informer, []
 
         def ensure(self, name):

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from informer import InformerFactory, Requeue, finalizers, predicates
+from informer import InformerFactory, Requeue, TerminalError, finalizers, predicates
 from informer._controller.finalizer_keeper import mark_for
 from informer._model.names import is_qualified_name
 from tests.support.controllers import FINALIZER, Scripted, problems
@@ -243,6 +243,55 @@ def test_an_object_that_leaves_during_its_deletion_is_still_finalized(client, ru
         controller.wait_idle()
 
     assert (stored(), controller.finalized[-1].labels) == (None, {})
+
+
+@pytest.mark.parametrize("when", ["while the worker is busy", "just before the finalizer comes off"])
+def test_an_object_that_leaves_and_is_then_deleted_is_finalized(client, proxy, running, create, stored, when):
+    gate, obj = Gate(), create(finalizers=[FINALIZER])
+    with running(gate, client=proxy.client, idle=False) as controller:
+        gate.wait_until_reached()
+        client.patch(obj, {"metadata": {"labels": None}})
+        controller.informer.wait_until(obj.key, lambda cached: cached is None)
+        if when == "while the worker is busy":
+            client.delete(obj)
+        else:
+            proxy.fail_next(
+                500, match=lambda request: request.method == "PATCH" and client.delete(obj) and None
+            )
+        gate.open()
+        controller.wait_idle()
+
+    assert (stored(), [each.uid for each in controller.finalized]) == (None, [obj.uid])
+
+
+@pytest.mark.parametrize("failure", [ValueError(), TerminalError("it cannot be cleaned up")], ids=repr)
+def test_one_that_is_no_longer_needed_stays_on_while_the_clean_up_fails(
+    client, running, create, stored, failure
+):
+    def reconcile(self, key, obj):
+        if obj is not None and obj.at("data.n") == "1":
+            raise failure
+
+    obj = create()
+    with running(reconcile, needs=lambda obj: obj.at("data.n") == "0") as controller:
+        client.patch(obj, {"data": {"n": "1"}})
+        eventually(lambda: controller.calls[-1][1].at("data.n") == "1")
+        controller.drain()
+        assert list(stored().finalizers) == [FINALIZER]
+
+        client.delete(obj)
+        controller.wait_idle()
+
+    assert (stored(), len(controller.finalized)) == (None, 1)
+
+
+@pytest.mark.parametrize("result", [None, Requeue(after=3600)])
+def test_one_that_is_no_longer_needed_comes_off_after_the_reconcile(running, create, stored, result):
+    on_server = []
+    create(finalizers=[FINALIZER])
+
+    with running(lambda *_: on_server.append(list(stored().finalizers)) or result, needs=lambda obj: False):
+        assert (on_server[0], list(stored().finalizers)) == ([FINALIZER], [])
 
 
 def test_deleting_a_crd_finalizes_its_objects(client, namespace, caplog):

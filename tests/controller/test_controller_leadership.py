@@ -65,7 +65,7 @@ def test_a_new_leader_reconciles_nothing_from_a_cache_that_lags(fake_cluster, cl
 
 WRITES = {
     "create": lambda client, obj: client.create(config_map("new")),
-    "update": lambda client, obj: client.update(obj),
+    "update": lambda client, obj: client.update(obj.to_dict()),
     "apply": lambda client, obj: client.apply(config_map("new"), field_manager="test"),
     "patch": lambda client, obj: client.patch(obj, {"data": {"n": "1"}}),
     "delete": lambda client, obj: client.delete(obj),

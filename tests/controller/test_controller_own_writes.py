@@ -5,7 +5,6 @@ import threading
 import pytest
 
 from informer import InformerFactory, Requeue, adopt, finalizers
-from informer._controller import expectations
 from tests.support.controllers import FINALIZER, Scripted, problems
 from tests.support.objects import Widgets, config_map
 from tests.support.waiting import eventually
@@ -234,15 +233,18 @@ def test_a_reconcile_that_raises_after_its_write_still_waits(proxy, owner, maps,
     assert len(controller.calls) == 1
 
 
-def test_after_thirty_seconds_the_key_goes_on_with_a_warning(
-    proxy, owner, maps, secrets, secret, caplog, monkeypatch
+def test_a_write_that_the_watch_does_not_bring_is_fetched_and_never_made_twice(
+    clock, client, proxy, namespace, owner, maps, secrets, secret, caplog
 ):
-    assert expectations.MAX_WAIT == 30
-    monkeypatch.setattr(expectations, "MAX_WAIT", 0.1)
     secrets.wait_for_sync()
     proxy.hold_watches()
     with Scripted(maps, ensure_a_child(secrets, secret)).owns(secrets) as controller:
-        controller.wait_for(2)
+        controller.wait_for(1)
+        controller.drain()
+        clock.advance(31)
+        eventually(lambda: len(controller.calls) > 1 or clock.advance(0.5))
+        controller.drain()
 
-    assert "does not show a reconcile's writes" in problems(caplog)[0]
-    assert f"key={owner.key}" in problems(caplog)[0]
+    assert len(client.list("secrets", namespace)) == 1
+    [warning] = [each for each in problems(caplog) if "does not show a reconcile's writes" in each]
+    assert f"key={owner.key}" in warning

@@ -65,36 +65,6 @@ def test_an_async_reconcile_that_hangs_is_named_with_what_it_awaits(clock, clien
     assert ["key=default/a" in each and "in wait_for_a_database" in each for each in hangs(caplog)] == [True]
 
 
-def test_finalize_without_a_finalizer_gets_one_warning_with_the_remedy(maps, caplog):
-    class Forgetful(Controller):
-        def reconcile(self, key, obj): ...
-
-        def finalize(self, obj): ...
-
-    with Forgetful(maps) as controller:
-        controller.wait_idle()
-
-    assert ["finalize() is never called" in each and "finalizer=" in each for each in problems(caplog)] == [
-        True
-    ]
-
-
-@pytest.mark.parametrize(
-    ("kind", "key", "remedy"),
-    [("configmaps", "a", "'namespace/name'"), ("namespaces", "default/a", "'name'")],
-)
-def test_a_key_that_no_object_can_have_gets_one_warning_and_stays_as_it_is(
-    client, factory, caplog, kind, key, remedy
-):
-    with Scripted(factory.informer(kind)).watches(factory.informer("secrets"), lambda obj: key) as controller:
-        for name in "xy":
-            client.create({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}})
-        controller.wait_idle()
-
-    assert (key, None) in controller.calls
-    assert [f"key={key}" in each and remedy in each for each in problems(caplog)] == [True]
-
-
 def test_parts_that_wait_for_an_elector_that_nobody_starts_get_one_warning(clock, client, maps, caplog):
     maps.wait_for_sync()
     forgotten, started = LeaderElector("forgotten", client=client), LeaderElector("started", client=client)
@@ -132,18 +102,6 @@ def test_a_controller_whose_informer_is_removed_says_that_it_has_stopped(factory
             True
         ]
     assert ["stopped unasked" in each for each in problems(caplog)] == [True]
-
-
-def test_a_subscriber_that_hangs_the_elector_is_a_problem(clock, client, caplog):
-    elector, gate = LeaderElector("lock", client=client), Gate()
-    elector.subscribe(gate)
-    with elector:
-        gate.wait_until_reached()
-        clock.advance(61)
-        try:
-            assert "subscriber" in eventually(lambda: monitoring.problems(elector))[0]
-        finally:
-            gate.open()
 
 
 @pytest.mark.parametrize("stops", ["the controller", "its factory"])

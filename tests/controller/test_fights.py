@@ -2,7 +2,7 @@
 
 import pytest
 
-from informer import InformerFactory, adopt
+from informer import InformerFactory
 from informer._controller.controller import engine_of
 from informer._model.names import is_at_least
 from tests.support.controllers import Scripted, problems
@@ -35,7 +35,11 @@ def wants(value, write):
 
 def longest_delay(*controllers):
     return max(
-        (tally.delay for each in controllers for tally in list(engine_of(each)._fights._tallies.values())),
+        (
+            fight.loop.delay
+            for each in controllers
+            for fight in list(engine_of(each)._hot_loops._fights.values())
+        ),
         default=0,
     )
 
@@ -96,13 +100,24 @@ def test_a_writer_in_another_process_is_named_by_its_field_manager(real_cluster,
     assert warning.endswith('other_writer="the field manager helm"')
 
 
+def with_owner(child, owner):
+    reference = {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "name": owner.name,
+        "uid": owner.uid,
+        "controller": True,
+    }
+    return {**child, "metadata": {**child["metadata"], "ownerReferences": [reference]}}
+
+
 def test_two_owners_that_want_one_child_are_named_and_still_hear_of_their_own_changes(
     frozen_clock, client, factory, maps, caplog
 ):
     def reconcile(self, key, obj):
         child = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "shared"}}
         if obj.at("data.n") == "0":
-            self.client.apply(adopt(child, obj), field_manager="both", force=True)
+            self.client.apply(with_owner(child, obj), field_manager="both", force=True)
 
     owners = [client.create(config_map(name)) for name in "ab"]
     with Scripted(maps, reconcile).owns(factory.informer("secrets")) as controller:
@@ -118,7 +133,7 @@ def test_two_owners_that_want_one_child_are_named_and_still_hear_of_their_own_ch
 def test_a_child_that_is_deleted_as_fast_as_it_is_made_is_a_fight(client, factory, maps, caplog):
     def reconcile(self, key, obj):
         child = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "child"}}
-        self.client.apply(adopt(child, obj), field_manager="ours")
+        self.client.apply(with_owner(child, obj), field_manager="ours")
 
     secrets = factory.informer("secrets")
     secrets.add_handler(lambda delta: client.delete(delta.object, missing_ok=True))

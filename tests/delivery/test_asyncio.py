@@ -22,7 +22,7 @@ def test_an_async_handler_runs_on_its_loop_one_call_at_a_time(client):
             deleted.set()
 
     async def main():
-        async with InformerFactory(client) as factory:
+        async with client, InformerFactory(client) as factory:
             subscription = factory.informer("configmaps").add_handler(Handler())
             with pytest.raises(SyncError, match="wait_for_sync_async"):
                 subscription.wait_for_sync()

@@ -190,10 +190,10 @@ def test_a_stuck_handler_delays_nobody_and_catches_up(client, config_maps, max_b
     client.delete(client.create(config_map("came-and-went")))
 
     quick.wait_for(107)
-    assert subscription.backlog == (5 if max_backlog else 107)
+    assert subscription.backlog == (7 if max_backlog else 107)
     gate.open()
 
-    assert len(stuck.wait_for(5 if max_backlog else 107)) == (5 if max_backlog else 107)
+    assert len(stuck.wait_for(7 if max_backlog else 107)) == (7 if max_backlog else 107)
     assert stuck.objects == quick.objects
 
 
@@ -202,20 +202,22 @@ def test_merging_keeps_the_delete_before_a_successors_add(client, config_maps):
     config_maps.wait_for_write(kept)
     with config_maps.deltas(max_backlog=0) as stream:
         client.delete(client.patch(first, {"data": {"n": "1"}}))
-        client.delete(client.create(config_map("a")))
+        client.delete(second := client.create(config_map("a")))
         third = client.create(config_map("a"))
         client.patch(kept, {"data": {"n": "1"}})
         config_maps.wait_for_write(last := client.patch(kept, {"data": {"n": "2"}}))
 
-        seen = [stream.get() for _ in range(5)][2:]
+        seen = [stream.get() for _ in range(7)][2:]
 
         assert stream.backlog == 0
     assert [(delta.type, delta.object.uid) for delta in seen] == [
         ("DELETED", first.uid),
+        ("ADDED", second.uid),
+        ("DELETED", second.uid),
         ("ADDED", third.uid),
         ("MODIFIED", kept.uid),
     ]
-    assert (seen[2].old, seen[2].object) == (kept, last)
+    assert (seen[4].old, seen[4].object) == (kept, last)
 
 
 @pytest.mark.parametrize("error", [RuntimeError, SystemExit])
@@ -245,7 +247,8 @@ class WronglyAsync(EventHandler):
 @pytest.mark.parametrize(
     ("handler", "options", "message"),
     [
-        (Typo(), {}, "overrides none"),
+        (Typo(), {}, "its spelling is on_add"),
+        (EventHandler(), {}, "overrides none"),
         (WronglyAsync(), {}, "AsyncEventHandler"),
         (Recorder, {}, "pass an instance"),
         (lambda old, new: None, {}, "one argument"),

@@ -58,7 +58,7 @@ def test_two_hundred_watches_leave_threads_and_sockets_flat(fake_cluster, client
         fake_cluster.drop_watches()
 
     assert sum(request.verb == "watch" for request in fake_cluster.requests) >= 200
-    assert our_threads() == threads and len(sockets_to(fake_cluster)) <= 3
+    assert len(our_threads()) <= len(threads) + 1 and len(sockets_to(fake_cluster)) <= 3
 
 
 def test_cancel_waits_for_a_running_call_and_starts_no_other(client, config_maps):

@@ -29,13 +29,14 @@ def test_merging_counts_what_it_drops_and_warns_once_for_each_spell(client, conf
             config_maps.wait_for_delete(passing)
 
             assert stream.get().object["data"] == {"n": f"{spell}.9"}
+            assert [stream.get().type, stream.get().type] == ["ADDED", "DELETED"]
             with pytest.raises(SyncError):
                 stream.get(0)
-            assert stream.merged == 11 * spell
+            assert stream.merged == 9 * spell
             eventually(lambda spell=spell: len(problems(caplog)) == spell)
 
     assert all("max_backlog=2" in each and "resource=configmaps" in each for each in problems(caplog))
-    assert merged_total(config_maps) == 22
+    assert merged_total(config_maps) == 18
 
 
 def test_what_a_handler_gets_and_what_it_misses_add_up(client, config_maps, caplog):
@@ -50,7 +51,7 @@ def test_what_a_handler_gets_and_what_it_misses_add_up(client, config_maps, capl
 
     gate.open()
 
-    assert len(recorder.wait_for(3)) + subscription.merged == 11
+    assert len(recorder.wait_for(7)) + subscription.merged == 11
     assert ["handler=Recorder" in each for each in problems(caplog)] == [True]
 
 

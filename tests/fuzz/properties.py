@@ -6,7 +6,7 @@ import json
 
 import msgspec
 
-from informer._client.lister_watcher import frame_events
+from informer._client.lister_watcher import EventFramer
 from informer._model import rawjson
 from informer._model.paths import MISSING, compile_path
 from informer._model.rawjson import Malformed
@@ -49,9 +49,11 @@ def a_path_is_refused_or_reads_what_plain_indexing_does(path, document):
 
 
 def framed(pieces):
-    events = []
+    events, framer = [], EventFramer()
     try:
-        for batch in frame_events(pieces):
+        for batch in itertools.chain(
+            itertools.chain.from_iterable(map(framer.feed, pieces)), framer.finish()
+        ):
             events += [(each.type, {name: bytes(raw) for name, raw in each.object.items()}) for each in batch]
     except Malformed:
         events.append("junk")

@@ -3,13 +3,12 @@
 import itertools
 import json
 import random
-from urllib.parse import urlencode
 
 import pytest
 
 from informer import ApiError, InformerFactory, NotFound
 from informer._model.selectors import field_selector, label_selector
-from informer._runtime.fronts import inner
+from tests.support import raw
 from tests.support.objects import Recorder, Widgets, config_map
 
 LABELS = [
@@ -38,9 +37,7 @@ def mutations(seeds, tokens, count):
 def served(cluster, namespace, **query):
     """The names that the server selects, or None if it refuses. None of our parsing is on the way."""
     try:
-        reply = inner(cluster.client).transport.request(
-            "GET", f"/api/v1/namespaces/{namespace}/configmaps?{urlencode(query)}"
-        )
+        reply = raw.send(cluster.client, "GET", f"/api/v1/namespaces/{namespace}/configmaps", query)
     except ApiError as error:
         assert error.status == 400
         return None
@@ -143,7 +140,7 @@ def test_an_object_9000_levels_deep_does_not_stop_an_informer(real_cluster, name
         text = json.dumps(widgets.body(name, namespace, spec={"deep": "HERE", "size": 1}))
         text = text.replace('"HERE"', "[" * 9000 + "]" * 9000)
         path = f"/apis/{widgets.group}/v1/namespaces/{namespace}/widgets"
-        inner(client).transport.request("POST", path, body=text.encode())
+        raw.send(client, "POST", path, body=text.encode())
 
     create_deep("listed")
     with InformerFactory(client) as factory:

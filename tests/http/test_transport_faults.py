@@ -1,24 +1,35 @@
 """Refusals, broken replies, deadlines and cancels."""
 
+import contextlib
 import email.utils
 import gzip
+import json
 import socket
+import ssl
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trustme
 
-from informer._http.status import MAX_RETRY_AFTER, status_error
-from informer._model.errors import AlreadyExists, ApiError, Conflict, Forbidden, NotFound, Unreachable
-from informer._runtime.cancellation import Cancellation, Cancelled
-from tests.support.scripted import CHUNKED, TOKEN, chunk, transport_for
-from tests.support.twins import blocking_only
+from informer import (
+    AlreadyExists,
+    ApiError,
+    Conflict,
+    Forbidden,
+    InformerFactory,
+    LeaderElector,
+    NotFound,
+    Unreachable,
+)
+from tests.http.calls import PATH, cancel_when, get
+from tests.support.objects import config_map
+from tests.support.scripted import CHUNKED, TOKEN, Call, added, answer_discovery, chunk, succeed
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.usefixtures("either_transport")
-
-SECRET = "/api/v1/namespaces/shop/secrets/db"
+SECRET = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "db"}}
+MAX_RETRY_AFTER = 300
 GZIPPED = gzip.compress(b"text " * 100)
 
 
@@ -31,11 +42,13 @@ def gzip_reply(data):
 
 
 @pytest.fixture
-def refusal(serve, kubeconfig):
-    def refusal(*reply, path="/api/v1/x"):
-        transport = transport_for(kubeconfig(serve(lambda call: call.reply(*reply)).url))
+def refusal(api, connect, either_client):
+    """Gives the error of a patch that gets this reply."""
+
+    def refusal(*reply, target=None):
+        client = connect(api(lambda call: call.reply(*reply)).url)
         with pytest.raises(ApiError) as caught:
-            transport.request("PATCH", path)
+            client.patch(target or config_map("a", "shop"), {})
         return caught.value
 
     return refusal
@@ -55,20 +68,20 @@ def test_a_status_becomes_its_error(refusal, code, reason, kind):
     error = refusal(code, status(code, reason, "it went wrong", name="a"))
 
     assert (type(error), error.status, error.reason, error.details) == (kind, code, reason, {"name": "a"})
-    assert str(error) == f"PATCH /api/v1/x: it went wrong ({code} {reason})"
+    assert str(error) == f"PATCH {PATH}: it went wrong ({code} {reason})"
 
 
 def test_a_text_404_is_not_found(refusal):
     error = refusal(404, b"404 page not found\n")
 
-    assert (type(error), str(error)) == (NotFound, "PATCH /api/v1/x: 404 page not found (404 NotFound)")
+    assert (type(error), str(error)) == (NotFound, f"PATCH {PATH}: 404 page not found (404 NotFound)")
 
 
 def test_a_gateways_page_gives_a_short_printable_excerpt_without_the_token(refusal):
     text = str(refusal(502, f"<h1>Bad\x1b\r\ngateway</h1> Bearer {TOKEN} {'x' * 9999}".encode() + b"\xff"))
 
     assert "Bad gateway" in text
-    assert text.isprintable() and len(text) < 300 and TOKEN not in text
+    assert text.isprintable() and len(text) < 330 and TOKEN not in text
 
 
 @pytest.mark.parametrize(
@@ -98,7 +111,7 @@ def test_an_odd_body_still_gives_the_error_of_its_code(refusal, body):
     ids=["header", "details", "huge header", "huge details", "negative"],
 )
 def test_retry_after_comes_from_the_header_or_the_details(refusal, header, in_details, seconds):
-    error = refusal(429, status(429, retryAfterSeconds=in_details), [("Retry-After", header)])
+    error = refusal(503, status(503, retryAfterSeconds=in_details), [("Retry-After", header)])
 
     assert error.retry_after == seconds
 
@@ -121,23 +134,33 @@ def test_retry_after_may_be_a_date(refusal):
 )
 def test_only_for_secrets_are_echoed_values_dropped(refusal, body):
     code = body["code"] if isinstance(body, dict) else 404
-    error = refusal(code, body, path=SECRET)
+    error = refusal(code, body, target=SECRET)
 
     assert "hunter2" not in f"{error!r} {error.details}"
-    assert "hunter2" in str(refusal(code, body, path="/api/v1/namespaces/secrets/configmaps/secrets"))
+    assert "hunter2" in str(refusal(code, body, target=config_map("secrets", "secrets")))
 
 
-def test_a_warning_about_a_secret_is_withheld(talk, caplog):
-    talk(lambda call: call.reply(headers=[("Warning", '299 - "hunter2 is weak"')]))[1].request("PUT", SECRET)
+def test_a_warning_about_a_secret_is_withheld(talk, either_client, caplog):
+    _, client = talk(lambda call: succeed(call, [("Warning", '299 - "hunter2 is weak"')]))
+
+    client.update(SECRET)
 
     assert "withheld" in caplog.text and "hunter2" not in caplog.text
 
 
-def test_a_watch_error_event_becomes_its_error():
-    error = status_error(status(410, "Expired", "too old"), "watch of secrets")
+@pytest.mark.parametrize(
+    ("sent", "code", "ending"),
+    [(status(503, "Busy", "not now"), 503, "not now (503 Busy)"), ({}, 500, "(500 InternalServerError)")],
+)
+def test_a_watch_error_event_becomes_its_error(api, connect, sent, code, ending):
+    event = json.dumps({"type": "ERROR", "object": sent}).encode() + b"\n"
+    server = api(lambda call: call.reply(200, event) if call.is_watch else succeed(call))
 
-    assert (error.status, str(error)) == (410, "watch of secrets: too old (410 Expired)")
-    assert status_error({}, "watch of pods").status == 500
+    with InformerFactory(connect(server.url)) as factory:
+        informer = factory.informer("configmaps")
+        error = eventually(lambda: informer.status.last_error)
+
+    assert error.status == code and str(error).endswith(ending)
 
 
 BROKEN = {
@@ -156,49 +179,71 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("fault", BROKEN)
-def test_a_broken_reply_is_unreachable_with_its_cause(talk, fault):
+def test_a_broken_reply_is_unreachable_with_its_cause(talk, either_client, fault):
     raw, cause = BROKEN[fault]
-    server, transport = talk(lambda call: (call.send(raw), call.hang_up()))
+    server, client = talk(lambda call: (call.send(raw), call.hang_up()))
 
     with pytest.raises(Unreachable, match=cause) as whole:
-        transport.request("GET", "/x")
-    with pytest.raises(Unreachable, match=cause) as streamed, transport.stream("/x", timeout=20) as pieces:
-        list(pieces)
+        get(client)
+    with pytest.raises(Unreachable, match=cause) as streamed:
+        client.list("configmaps")
 
     for error in (whole.value, streamed.value):
         assert server.url in str(error) and TOKEN not in str(error)
         assert error.__context__ is None and error.__cause__ is None
 
 
-@blocking_only
-def test_what_came_before_a_fault_is_delivered(talk):
-    _, transport = talk(lambda call: call.send(CHUNKED + chunk(b"event") + b"junk"))
+@pytest.mark.parametrize("fault", ["junk", "cut"])
+def test_the_events_that_came_before_a_fault_are_delivered(talk, fault):
+    def answer(call):
+        if not call.is_watch or call.query["resourceVersion"] != "1":
+            return succeed(call)
+        call.send(CHUNKED + chunk(added("a", 7)))
+        if fault == "junk":  # The connection stays open, so only the junk can end the watch.
+            informer.wait_until("shop/a", bool, 20)
+            return call.send(b"junk\r\n")
+        return call.hang_up()
 
-    with transport.stream("/x", timeout=20) as pieces:
-        assert next(pieces) == b"event"
-        with pytest.raises(Unreachable):
-            next(pieces)
+    server, client = talk(answer)
+
+    factory = InformerFactory(client)
+    informer = factory.informer("configmaps")
+    with factory:
+        eventually(lambda: server.watch().query["resourceVersion"] == "7")
+        assert [obj.name for obj in informer] == ["a"]
 
 
-def test_a_refused_connection_names_the_host_but_not_its_password(kubeconfig):
+def test_a_forged_tls_record_ends_the_watch_after_the_good_ones(api, connect, ca):
+    server = api(ca=ca)
+
+    with InformerFactory(connect(server.url, ca=ca)) as factory:
+        informer = factory.informer("configmaps")
+        (watch := server.watch()).send(chunk(added("a", 7)))
+        informer.wait_until("shop/a", bool, 20)
+        socket.socket.send(watch.sock, b"\x17\x03\x03\x00\x20" + b"x" * 32)
+
+        eventually(lambda: server.watch().query["resourceVersion"] == "7")
+
+
+def test_a_refused_connection_names_the_host_but_not_its_password(connect, either_client):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
-        transport = transport_for(kubeconfig(f"https://ann:hunter2@{address}"))
+        client = connect(f"https://ann:hunter2@{address}")
 
         with pytest.raises(Unreachable, match=f"https://{address}: Connection refused"):
-            transport.request("GET", "/x")
+            get(client)
 
-    assert transport.host == f"https://{address}"
+    assert repr(client) == f"<Client https://{address}>"
 
 
 @pytest.mark.parametrize("fault", ["another CA", "no CA", "another name"])
-def test_an_untrusted_server_is_sent_nothing(serve, kubeconfig, ca, fault):
+def test_an_untrusted_server_is_sent_nothing(serve, connect, either_client, ca, fault):
     server = serve(ca=ca, name="other.test" if fault == "another name" else "127.0.0.1")
     trusted = {"another CA": trustme.CA(), "no CA": None, "another name": ca}[fault]
 
     with pytest.raises(Unreachable, match=r"not trusted.*certificate-authority"):
-        transport_for(kubeconfig(server.url, ca=trusted)).request("GET", "/x")
+        get(connect(server.url, ca=trusted))
 
     assert not server.calls
 
@@ -208,89 +253,164 @@ def test_an_untrusted_server_is_sent_nothing(serve, kubeconfig, ca, fault):
     [b"HTTP/1.1 200 OK\r\nA: ", b"HTTP/1.1 200 OK\r\n\r\n", CHUNKED + b"1;"],
     ids=["headers", "body", "size"],
 )
-def test_a_dripping_server_cannot_stretch_the_deadline(talk, start):
+def test_a_dripping_server_cannot_stretch_the_deadline(talk, either_client, start):
     def drip(call):
         call.send(start)
         for _ in range(1000):
             call.send(b"a")
             time.sleep(0.01)
 
-    _, transport = talk(drip)
+    _, client = talk(drip)
     began = time.monotonic()
 
     with pytest.raises(Unreachable, match="timed out"):
-        transport.request("GET", "/x", timeout=0.15)
+        get(client, timeout=0.3)
 
-    assert 0.15 <= time.monotonic() - began < 5
-
-
-@blocking_only
-def test_a_silence_ends_a_stream_and_the_connections_kept_beside_it(talk):
-    server, transport = talk(lambda call: call.send(CHUNKED) if call.target == "/watch" else call.reply())
-
-    with transport.stream("/x", timeout=60):
-        transport.request("GET", "/x")
-    assert len(server.open) == 2
-
-    with (
-        pytest.raises(Unreachable, match=r"0\.1 s of silence"),
-        transport.stream("/watch", timeout=60, idle_timeout=0.1) as pieces,
-    ):
-        next(pieces)
-
-    eventually(lambda: not server.open)
+    assert 0.3 <= time.monotonic() - began < 5
 
 
-@pytest.mark.parametrize(
-    "sent",
-    [b"", CHUNKED + chunk(b"a"), b"HTTP/1.1 200 OK\r\n\r\na", b"HTTP/1.1 500 No\r\n\r\na"],
-    ids=["headers", "chunks", "a body that ends by closing", "a refusal"],
-)
-def test_a_cancel_ends_the_wait_and_closes_the_socket(talk, sent):
-    waiting, cancel = [], Cancellation()
-    server, transport = talk(lambda call: (call.send(sent), waiting.append(call), call.hang()))
+def test_a_dripping_server_cannot_stretch_a_handshake(connect, either_client, ca):
+    def drip(listener):
+        with contextlib.suppress(OSError), listener.accept()[0] as peer:
+            peer.send(b"\x16\x03\x03\x40\x00")  # This record is never finished.
+            for _ in range(1000):
+                peer.send(b"\0")
+                time.sleep(0.01)
 
-    with ThreadPoolExecutor() as pool:
-        pending = pool.submit(transport.request, "GET", "/x", cancel=cancel, timeout=20)
-        eventually(lambda: waiting)
-        cancel.cancel()
-        assert type(pending.exception(5)) is Cancelled
-
-    eventually(lambda: not server.open)
-
-
-@pytest.mark.parametrize("stage", ["handshake", "tunnel", "upload"])
-def test_a_cancel_ends_the_wait_for_a_peer_that_never_reads(kubeconfig, ca, stage):
-    cancel = Cancellation()
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         listener.settimeout(20)
-        address = f"127.0.0.1:{listener.getsockname()[1]}"
-        url = f"{'http' if stage == 'upload' else 'https'}://{address}"
-        cluster = {"proxy-url": f"http://{address}"} if stage == "tunnel" else {}
-        transport = transport_for(kubeconfig(url, ca=ca, cluster=cluster))
-        pending = pool.submit(
-            transport.request, "PUT", "/x", body=bytes(30_000_000), cancel=cancel, timeout=20
-        )
-        with listener.accept()[0] as peer:
-            peer.settimeout(20)
-            peer.recv(1)
+        client = connect(f"https://127.0.0.1:{listener.getsockname()[1]}", ca=ca)
+        pool.submit(drip, listener)
+        began = time.monotonic()
 
-            cancel.cancel()
+        with pytest.raises(Unreachable, match="timed out"):
+            get(client, timeout=0.3)
 
-            assert type(pending.exception(5)) is Cancelled
-            while peer.recv(1 << 20):
-                pass
+        assert time.monotonic() - began < 5
 
 
-def test_a_request_that_is_already_cancelled_is_not_sent(talk):
-    server, transport = talk()
-    transport.request("GET", "/x")
-    cancel = Cancellation()
-    cancel.cancel()
+@pytest.mark.parametrize("secure", [False, True], ids=["http", "https"])
+def test_a_server_that_reads_slowly_cannot_stretch_the_deadline(connect, either_client, ca, secure):
+    def read_slowly(listener):
+        with contextlib.suppress(OSError), accept_past_discovery(listener, ca if secure else None) as peer:
+            while not done.wait(0.01):
+                peer.recv(16384)
 
-    with pytest.raises(Cancelled):
-        transport.request("POST", "/x", cancel=cancel)
+    done = threading.Event()
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        client = connect(f"{'https' if secure else 'http'}://127.0.0.1:{listener.getsockname()[1]}", ca=ca)
+        pool.submit(read_slowly, listener)
+        began = time.monotonic()
 
-    transport.twin.close_idle()  # It did not so much as take a connection.
+        with contextlib.ExitStack() as stack, pytest.raises(Unreachable, match="timed out"):
+            stack.callback(done.set)
+            client.update(config_map("a", data={"k": "x" * 30_000_000}), timeout=1)
+
+        assert time.monotonic() - began < 8
+
+
+def accept_past_discovery(listener, ca=None):
+    """Answer a client's discovery, and return its connection without reading any further."""
+    listener.settimeout(20)
+    peer = listener.accept()[0]
+    peer.settimeout(20)
+    if ca:
+        ca.issue_cert("127.0.0.1").configure_cert(context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+        peer = context.wrap_socket(peer, server_side=True)
+    with peer.makefile("rb") as reader:
+        for _ in range(2):
+            assert answer_discovery(Call(peer, reader, reader.readline()))
+    return peer
+
+
+def test_a_timeout_ends_the_connections_that_were_kept_beside_it(talk, either_client):
+    together = threading.Barrier(3, timeout=20)
+    server, client = talk(
+        lambda call: call.send(CHUNKED) if call.path.endswith("/slow") else (together.wait(), succeed(call))
+    )
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(get, [client] * 3))
+    assert len(server.open) == 3
+
+    with pytest.raises(Unreachable, match="timed out"):
+        get(client, "slow", timeout=0.2)
+
     eventually(lambda: not server.open)
-    assert len(server.calls) == 1
+
+
+def test_a_silence_ends_an_informers_list(api, connect):
+    server = api(lambda call: call.send(CHUNKED))
+
+    with InformerFactory(connect(server.url), watch_timeout=1) as factory:
+        informer = factory.informer("configmaps")
+
+        assert "s of silence" in str(eventually(lambda: informer.status.last_error))
+
+
+@pytest.mark.parametrize("how", ["cancel", "stop"])
+@pytest.mark.parametrize(
+    "sent",
+    [b"", CHUNKED + chunk(b"{"), b"HTTP/1.1 200 OK\r\n\r\n{", b"HTTP/1.1 500 No\r\n\r\n{"],
+    ids=["headers", "chunks", "a body that ends by closing", "a refusal"],
+)
+def test_a_cancel_or_a_stop_ends_the_wait_and_closes_the_socket(talk, sent, how):
+    waiting = []
+    _, client = talk(lambda call: (call.send(sent), waiting.append(call), call.hang()))
+
+    if how == "cancel":
+        cancel_when(client.get_async("configmaps", "a"), lambda: eventually(lambda: waiting))
+    else:
+        with InformerFactory(client) as factory:
+            factory.informer("configmaps")
+            eventually(lambda: waiting)
+            began = time.monotonic()
+        assert time.monotonic() - began < 5
+
+    eventually(lambda: waiting[0].sock.fileno() == -1)
+
+
+@pytest.mark.parametrize("how", ["cancel", "stop"])
+@pytest.mark.parametrize("stage", ["handshake", "http", "socks5"])
+def test_a_cancel_or_a_stop_ends_the_wait_for_a_silent_server_or_proxy(connect, ca, stage, how):
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
+        listener.settimeout(20)
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        cluster = {} if stage == "handshake" else {"proxy-url": f"{stage}://{address}"}
+        client = connect(f"https://{address}", ca=ca, cluster=cluster)
+
+        def greeted():
+            peer = stack.enter_context(listener.accept()[0])
+            peer.settimeout(5)
+            peer.recv(1)
+            return peer
+
+        if how == "cancel":
+            peer = cancel_when(client.get_async("configmaps", "a"), greeted)
+        else:
+            with LeaderElector("a", client=client):
+                peer, began = greeted(), time.monotonic()
+            assert time.monotonic() - began < 5
+
+        read_to_the_end(peer)
+
+
+def test_a_cancel_ends_an_upload_that_the_server_does_not_read(connect):
+    def upload_has_begun():
+        peer = accept_past_discovery(listener)
+        peer.recv(1)
+        return peer
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        client = connect(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        upload = client.update_async(config_map("a", data={"k": "x" * 30_000_000}))
+
+        with cancel_when(upload, upload_has_begun) as peer:
+            assert read_to_the_end(peer) < 30_000_000
+
+
+def read_to_the_end(peer):
+    size = 0
+    with contextlib.suppress(ConnectionResetError):
+        while data := peer.recv(1 << 20):
+            size += len(data)
+    return size

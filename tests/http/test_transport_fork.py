@@ -1,5 +1,6 @@
 """A forked child has connections of its own, and leaves its parent's alone."""
 
+import asyncio
 import os
 import signal
 import threading
@@ -7,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from kubernetes import client
+from kubernetes.client import ApiClient, Configuration
 
-from informer._auth.login import api_client_login
-from informer._http.transport import Transport
-from informer._model.errors import Unreachable
-from informer._runtime.cancellation import Cancellation
-from tests.support.scripted import CHUNKED, chunk, transport_for
+from informer import Client, InformerFactory
+from tests.http.calls import get
+from tests.support.objects import config_map
+from tests.support.scripted import added, chunk
+from tests.support.twins import loop_on_a_thread, run_on
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process.*fork:DeprecationWarning")
@@ -42,65 +43,89 @@ def child(work):
     assert status == 0
 
 
-def test_a_child_that_cancels_and_closes_everything_leaves_its_parents_connections_working(talk):
-    server, transport = talk(lambda call: call.send(CHUNKED) if call.target == "/watch" else call.reply())
-    cancel = Cancellation()
+def test_a_child_that_stops_and_closes_everything_leaves_its_parents_connections_working(talk):
+    server, client = talk()
 
     def work():
-        assert transport.request("GET", "/child") == b"ok"
-        cancel.cancel()
-        transport.close_idle()
+        assert get(client, "child").name == "a"
+        factory.stop()
+        client.close()
 
-    with transport.stream("/watch", timeout=20, cancel=cancel) as pieces:
-        transport.request("GET", "/before")
+    with InformerFactory(client) as factory:
+        informer = factory.informer("configmaps")
+        watch = server.watch()
+        get(client, "before")
         with child(work):
             pass
-        transport.request("POST", "/after")
-        watch, before, childs, after = server.calls
-        watch.send(chunk(b"event"))
+        client.create(config_map("after"))
+        before, childs, after = server.calls[-3:]
+        watch.send(chunk(added("a")))
 
-        assert next(pieces) == b"event"
+        informer.wait_until("shop/a", bool, 20)
+        assert server.watch() is watch
     assert before.sock is after.sock is not childs.sock
 
 
-def test_a_child_cannot_read_its_parents_stream(talk):
-    server, transport = talk(lambda call: call.send(CHUNKED))
+def test_a_child_takes_no_events_from_its_parents_watch(talk):
+    server, client = talk()
 
-    def work():
-        with pytest.raises(Unreachable):
-            next(pieces)
+    with InformerFactory(client) as factory:
+        informer = factory.informer("configmaps")
+        watch = server.watch()
+        with child(lambda: get(client, "child")):
+            eventually(lambda: server.calls[-1].path.endswith("/child"))
+            for number in range(100):
+                watch.send(chunk(added(f"n{number}", number + 2)))
+                informer.wait_until(f"shop/n{number}", bool, 20)
 
-    with transport.stream("/watch", timeout=20) as pieces:
-        server.calls[0].send(chunk(b"event"))
-        with child(work):
-            pass
-
-        assert next(pieces) == b"event"
+        assert server.watch() is watch
 
 
 def test_a_child_does_not_hold_open_what_its_parent_has_closed(talk):
-    server, transport = talk(lambda call: call.send(CHUNKED) if call.target == "/watch" else call.reply())
-    watch = transport.stream("/watch", timeout=20)
-    watch.__enter__()
-    transport.request("GET", "/x")
+    server, client = talk()
 
-    with child(lambda: None):
-        watch.__exit__(None, None, None)
-        transport.close_idle()
+    with InformerFactory(client) as factory:
+        factory.informer("configmaps")
+        server.watch()
+        get(client)
 
-        eventually(lambda: not server.open)
+        with child(lambda: None):
+            factory.stop()
+            client.close()
+
+            eventually(lambda: not server.open)
 
 
-def test_a_child_runs_its_own_plugin_while_its_parents_is_still_running(serve, kubeconfig, plugin):
-    transport = transport_for(kubeconfig(serve().url, plugin.user))
+def test_a_child_neither_uses_nor_ends_nor_holds_the_connection_of_its_parents_async_calls(talk):
+    server, client = talk()
+
+    def work():
+        client.close()
+        assert asyncio.run(client.get_async("configmaps", "child")).name == "a"
+        client.close()
+
+    with loop_on_a_thread() as loop:
+        run_on(loop, client.get_async)("configmaps", "before")
+        with child(work):
+            eventually(lambda: len(server.calls) == 2)
+            run_on(loop, client.create_async)(config_map("after"))
+            client.close()
+            eventually(lambda: not server.open)
+
+    before, childs, after = server.calls
+    assert before.sock is after.sock is not childs.sock
+
+
+def test_a_child_runs_its_own_plugin_while_its_parents_is_still_running(api, connect, ca, plugin):
+    client = connect(api(ca=ca).url, plugin.user, ca=ca)
     plugin.hold.touch()
 
     def work():
-        transport.close()
-        assert transport.request("GET", "/child") == b"ok"
+        client.close()
+        assert get(client, "child").name == "a"
 
     with ThreadPoolExecutor() as pool:
-        parents = pool.submit(transport.request, "GET", "/parent", timeout=60)
+        parents = pool.submit(get, client, "parent", timeout=60)
         eventually(lambda: plugin.runs)
         with child(work):
             try:
@@ -108,19 +133,18 @@ def test_a_child_runs_its_own_plugin_while_its_parents_is_still_running(serve, k
             finally:
                 plugin.hold.unlink()
 
-        assert parents.result() == b"ok"
+        assert parents.result().name == "a"
 
 
-def test_a_child_does_not_wait_for_a_hook_that_its_parent_is_running(serve):
+def test_a_child_does_not_wait_for_a_hook_that_its_parent_is_running(api):
     entered, leave, parent = threading.Event(), threading.Event(), os.getpid()
-    configuration = client.Configuration(serve().url, {"authorization": "a", "BearerToken": "a"})
+    configuration = Configuration(api().url, {"authorization": "a", "BearerToken": "a"})
     configuration.refresh_api_key_hook = lambda _: os.getpid() == parent and (entered.set(), leave.wait(30))
-    transport = Transport(api_client_login(client.ApiClient(configuration)))
 
-    with ThreadPoolExecutor() as pool:
-        parents = pool.submit(transport.request, "GET", "/parent")
+    with Client(ApiClient(configuration)) as client, ThreadPoolExecutor() as pool:
+        parents = pool.submit(get, client, "parent")
         entered.wait(20)
-        with child(lambda: transport.request("GET", "/child", timeout=10)):
+        with child(lambda: get(client, "child", timeout=10)):
             leave.set()
 
-        assert parents.result() == b"ok"
+        assert parents.result().name == "a"

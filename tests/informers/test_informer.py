@@ -178,15 +178,17 @@ def test_a_deleted_object_leaves_every_index_with_no_call_and_no_empty_bucket(cl
     eventually(lambda: not index.buckets and not index._buckets_of)
 
 
-def test_a_failing_index_function_costs_only_that_objects_entry(client, config_maps, caplog):
+def test_a_failing_index_function_is_logged_and_leaves_the_objects_entry_as_it_was(
+    client, config_maps, caplog
+):
     config_maps.add_index("n", lambda obj: 1 / int(obj["data"]["n"]))
     config_maps.add_index("unhashable", lambda obj: [[]])
     good = client.create(config_map("good", data={"n": "1"}))
     bad = client.create(config_map("bad", data={"n": "1"}))
 
-    config_maps.wait_for_write(client.patch(bad, {"data": {"n": "0"}}))
+    config_maps.wait_for_write(bad := client.patch(bad, {"data": {"n": "0"}}))
 
-    assert config_maps.by_index("n", 1.0) == [good]
+    assert sorted(config_maps.by_index("n", 1.0)) == [bad, good]
     assert "bad" in config_maps
     assert "index=n kind=ConfigMap key=default/bad" in caplog.text
 

@@ -23,7 +23,7 @@ def test_the_twins_give_what_the_plain_calls_give(cluster):
             with pytest.raises(UnknownResource):
                 await factory.informer_set_async(["nonesuch"], optional=False)
             with pytest.raises(ValueError, match="cluster-scoped"):
-                await factory.informer_async("namespaces", namespace=list("abcdefgh"))
+                await factory.informer_async("namespaces", namespace=[f"n{each}" for each in range(30)])
 
     asyncio.run(main())
 
@@ -47,7 +47,9 @@ def test_the_loop_goes_on_while_discovery_hangs(fake_cluster, end):
 
 def test_an_informer_whose_start_is_cancelled_is_not_left_running(factory, config_maps):
     async def main():
-        asking = asyncio.create_task(factory.informer_async("secrets", namespace=list("abcdefgh")))
+        asking = asyncio.create_task(
+            factory.informer_async("secrets", namespace=[f"n{each}" for each in range(30)])
+        )
         await asyncio.sleep(0)
         asking.cancel()
         await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})

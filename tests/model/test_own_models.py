@@ -1,6 +1,6 @@
-"""Users' own models as bodies, and the warning for a field that to_model misses."""
+"""Users' own models as bodies."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -96,43 +96,3 @@ def test_none_is_left_out_of_a_whole_body_but_is_null_inside_a_dict(cls, meta):
 def test_a_class_in_place_of_a_model_is_refused():
     with pytest.raises(TypeError, match="expected an Object, a dict or a model"):
         adopt(DataMap, OWNER)
-
-
-def struct_pod():
-    class Item(msgspec.Struct, rename="camel"):
-        pod_ip: str = ""
-
-    return msgspec.defstruct("Pod", [("spec", dict[str, list[Item]])]), 'msgspec.field(name="podIP")'
-
-
-def dataclass_pod():
-    @dataclass
-    class Item:
-        pod_ip: str = ""
-
-    @dataclass
-    class Pod:
-        spec: dict[str, list[Item]] = field(default_factory=dict)
-
-    return Pod, "name the field podIP"
-
-
-def pydantic_pod():
-    item = pydantic.create_model("Item", pod_ip=(str, ""))
-    return pydantic.create_model("Pod", spec=(dict[str, list[item]], ...)), 'Field(alias="podIP")'
-
-
-@pytest.mark.parametrize("make", [struct_pod, dataclass_pod, pydantic_pod])
-def test_a_field_that_is_missed_by_its_spelling_gets_one_warning_with_the_remedy(make, caplog):
-    def pod(*items):
-        return Object.from_dict({"metadata": {"name": "a"}, "spec": {"items": items}})
-
-    cls, remedy = make()
-    pod({"other": 1}).to_model(cls)
-    assert not caplog.records
-
-    for _ in range(2):
-        assert pod({}, {"podIP": "hidden"}).to_model(cls).spec["items"][1].pod_ip == ""
-
-    [warning] = caplog.messages
-    assert "Item.pod_ip" in warning and remedy in warning and "hidden" not in warning

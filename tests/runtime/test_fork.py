@@ -54,40 +54,50 @@ def watched(proxy, real_cluster, namespace):
         yield factory, informer, obj
 
 
-def test_an_inherited_informer_is_a_snapshot_that_says_so_and_whose_stop_spares_the_parent(
+def test_an_inherited_informer_refuses_every_read_and_its_stop_spares_the_parent(
     watched, proxy, real_cluster, namespace
 ):
     factory, informer, obj = watched
     subscription = informer.add_handler(recorder := Recorder())
     subscription.wait_for_sync()
     stream = informer.deltas(replay=False)
+    kinds = factory.informer_set(["configmaps"], namespace=namespace)
+    kinds.wait_for_sync()
 
     def story(warnings):
         assert informer.status.state == "stopped" and "fork" in str(informer.status.last_error)
-        assert informer.list() == informer.by_index("name", "a") == [informer.get("a")] == [obj]
-        assert ["fork" in each for each in monitoring.problems(factory)] == [True]
-        informer.wait_for_sync()
-        informer.wait_for_write(obj)
-        assert informer.wait_until("a", bool) == obj
-        for needs_news in (
+        assert ["fork" in each for each in monitoring.problems(factory)] == [True, True]
+        for use in (
+            informer.list,
+            lambda: informer.list(limit=1),
+            lambda: informer.get("a"),
+            lambda: informer.by_index("name", "a"),
+            lambda: informer.index_values("name"),
+            lambda: len(informer),
+            lambda: next(iter(informer)),
+            lambda: obj in informer,
+            kinds.list,
+            informer.wait_for_sync,
+            lambda: informer.wait_for_write(obj),
+            lambda: informer.wait_until("a", bool),
             lambda: informer.wait_until("b", bool),
             lambda: informer.wait_for_delete(obj),
             lambda: informer.add_handler(print),
             subscription.wait_for_sync,
         ):
-            with pytest.raises(SyncError, match="fork"):
-                needs_news()
+            with pytest.raises(SyncError, match=r"forked.*Ask the factory again in the child"):
+                use()
         with pytest.raises(StreamClosed, match="fork"):
             stream.get()
         subscription.cancel()
         factory.stop()
-        assert ["fork" in each for each in warnings] == [True]
+        assert warnings == []
 
     in_a_child(story)
 
     real_cluster.client.create(config_map("b", namespace))
     assert recorder.wait_for(2)[1] == ("ADDED", "b", "watch")
-    assert sum(each.is_watch for each in proxy.requests) == 1
+    assert sum(each.is_watch and "configmaps" in each.path for each in proxy.requests) == 1
 
 
 def test_what_a_child_starts_works_even_from_an_inherited_factory(watched, real_cluster, namespace):
@@ -101,6 +111,7 @@ def test_what_a_child_starts_works_even_from_an_inherited_factory(watched, real_
             factory.client.create(config_map("from-the-child", namespace))
             eventually(lambda: "from-the-child" in controller.names)
         factory.stop()
+        factory.client.close()
         assert warnings == []
         assert [each.name for each in threading.enumerate()] == [threading.current_thread().name]
 
@@ -133,7 +144,7 @@ def test_an_elector_does_not_lead_in_a_child_and_its_stop_there_leaves_the_lease
         assert factory.client.get("leases", "lock", namespace).at("spec.holderIdentity") == identity
 
 
-def test_a_child_reads_a_whole_cache_however_busy_the_parent_was(client, config_maps):
+def test_a_read_in_a_child_raises_and_never_hangs_however_busy_the_parent_was(client, config_maps):
     config_maps.add_index("n", "data.n")
     objects, done = [client.create(config_map(str(number))) for number in range(20)], threading.Event()
     config_maps.wait_for_write(objects[-1])
@@ -144,7 +155,9 @@ def test_a_child_reads_a_whole_cache_however_busy_the_parent_was(client, config_
             config_maps.list()
 
     def story(warnings):
-        assert sorted(config_maps.by_index("n", "0")) == sorted(config_maps) == sorted(objects)
+        for read in (lambda: config_maps.list(limit=1), lambda: config_maps.wait_until(objects[0], bool)):
+            with pytest.raises(SyncError, match="forked"):
+                read()
 
     (reader := threading.Thread(target=read_without_pause)).start()
     try:

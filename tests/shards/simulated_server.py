@@ -60,8 +60,11 @@ class Link:
         self.hear = lambda lease, gone: None
         self._held_back = deque()
 
-    def request(self, method, path, *, query=None, body=None, timeout, cancel=None):
-        name = path.partition("/leases")[2].removeprefix("/") or None
+    def fetch(self, request, deadline, cancel):
+        if deadline <= clock.now():
+            raise Unreachable("no time is left")
+        method, query, body = request.method, request.query, request.body
+        name = request.path.partition("/leases")[2].removeprefix("/") or None
         body = body and json.loads(body)
         self.linger()
         if clock.now() < self.cut_until or self.refuses(method, name or (body and body["metadata"]["name"])):
@@ -73,9 +76,6 @@ class Link:
         if method != "GET" and clock.now() < self.replies_lost_until:
             raise Unreachable("the reply was lost")
         return reply
-
-    def close_idle(self):
-        pass
 
     def on_event(self, lease, gone):
         self._held_back.append((lease, gone))

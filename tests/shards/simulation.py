@@ -79,11 +79,18 @@ class Node:
 
     def begin_work(self, shard, seconds):
         term = self.replica.terms.get(shard)
-        if term is not None and self.world.time >= self.paused_until and term.enter():
+        if term is None or self.world.time < self.paused_until:
+            return
+        call = SimpleNamespace(began=self.world.time, finished=False)
+
+        def finish():
+            call.finished = True
+            self.work.remove((shard, term))
+            term.leave()
+
+        if term.begin_call(call):
             self.work.append((shard, term))
-            self.world.schedule(
-                self.world.time + seconds, lambda: (self.work.remove((shard, term)), term.leave())
-            )
+            self.world.schedule(self.world.time + seconds, finish)
 
     def stop(self):
         self.replica.begin_stop(self.world.time + 30)
@@ -113,6 +120,7 @@ class World(ExitStack):
     def __enter__(self):
         self.enter_context(clock.replaced_by(self))
         self.enter_context(mock.patch.object(lease, "_micro_time", self._micro_time))
+        self.enter_context(mock.patch.object(lease, "_fetch", Link.fetch))
         logging.disable(logging.WARNING)
         self.callback(logging.disable, logging.NOTSET)
         return self

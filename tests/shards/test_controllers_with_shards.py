@@ -46,6 +46,25 @@ def test_each_key_is_reconciled_by_its_holder_alone_and_once_more_when_it_moves(
     assert sorted(key for key, _ in first.calls) == sorted(keys)
 
 
+def test_a_child_that_is_as_wanted_costs_no_write_in_later_reconciles_of_the_term(fake_cluster, new_shards):
+    owner = fake_cluster.client.create(config_map("owner"))
+
+    def reconcile(self, key, obj):
+        self.ensure(secret("child"), obj)
+
+    with FaultProxy(fake_cluster) as proxy, InformerFactory(proxy.client) as factory, new_shards() as shards:
+        maps, secrets = (factory.informer(kind, namespace="default") for kind in ("configmaps", "secrets"))
+        with Scripted(maps, reconcile, leader=shards, name="steady").owns(secrets) as controller:
+            controller.wait_idle()
+            calls, requests = len(controller.calls), len(proxy.requests)
+
+            controller.enqueue(owner)
+            controller.wait_idle()
+
+            assert len(controller.calls) == calls + 1
+            assert [each for each in proxy.requests[requests:] if each.method != "GET"] == []
+
+
 def test_wait_idle_just_after_the_start_waits_for_the_first_shards(client, maps, new_shards):
     client.create(config_map("a"))
     with new_shards() as shards, Scripted(maps, leader=shards) as controller:

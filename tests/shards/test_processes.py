@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks import release
 from tests.shards.fleet import FAULTS, PATIENCE, Fleet
+from tests.support import release
 
 pytestmark = pytest.mark.timeout(600)
 

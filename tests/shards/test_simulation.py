@@ -1,5 +1,6 @@
 """Safety and balance, on simulated replicas. INFORMER_SHARD_SEEDS=1000 makes it a long run."""
 
+import itertools
 import logging
 import math
 import os
@@ -358,3 +359,26 @@ def test_a_shard_whose_deletes_are_never_dealt_with_moves_after_a_minute_with_a_
     logging.disable(logging.NOTSET)
     world.run(20)
     assert (world.shares(), caplog.text.count("a shard moves with deletes")) == ([8, 8], 8)
+
+
+@pytest.mark.parametrize(("seconds", "moves"), [(3, True), (6.5, True), (9, False), (40, False)])
+def test_shards_whose_calls_always_overlap_keep_working_and_move_unless_the_calls_are_long(seconds, moves):
+    with World(seed=1, count=2) as world:
+        (holder,) = settled(world, 1)
+        starts = {0: [], 1: []}
+        for tick in range(400):
+            if tick == 100:
+                newcomer = world.join()
+            for node in world.nodes:
+                for shard in node.held:
+                    running = len(node.work)
+                    node.begin_work(shard, seconds)
+                    starts[shard] += [world.time] * (len(node.work) - running)
+            world.run(0.5)
+
+        assert (len(holder.held), len(newcomer.held)) == ((1, 1) if moves else (2, 0))
+        for times in starts.values():
+            assert max(later - earlier for earlier, later in itertools.pairwise([*times, world.time])) <= 10
+            assert len(times) > 350
+        world.run(seconds + 5)
+        assert world.is_even()

@@ -11,7 +11,7 @@ _numbers = itertools.count()
 
 
 class FinalizesIfAsked(Controller):
-    """Has `finalize` only when it is given a finalizer, as the one without the other gets a warning."""
+    """Has `finalize` only when it is given a finalizer, as the one without the other is a TypeError."""
 
     def __new__(cls, *args, finalizer=None, **options):
         lacking = {} if finalizer else {"finalize": Controller.finalize}
@@ -28,7 +28,7 @@ class Scripted(FinalizesIfAsked):
         super().__init__(informer, **options)
 
     def reconcile(self, key, obj):
-        if key.startswith("sentinel/"):
+        if "sentinel-" in key:
             return self._sentinels.add(key)
         self.calls.append((key, obj))
         return self._reconcile and self._reconcile(self, key, obj)
@@ -50,9 +50,12 @@ class Scripted(FinalizesIfAsked):
     def drain(self):
         """With one worker: returns once the running key is done, and has run again if it was free to."""
         for _ in range(2):
-            sentinel = f"sentinel/{next(_numbers)}"
-            self.enqueue(sentinel)
-            eventually(lambda: sentinel in self._sentinels)  # noqa: B023
+            name = f"sentinel-{next(_numbers)}"
+            try:
+                self.enqueue(sentinel := f"nowhere/{name}")
+            except ValueError:  # the informer has its own namespaces, or is of a cluster-scoped kind
+                self.enqueue(sentinel := "/".join([*(self.informer.namespaces or [])[-1:], name]))
+            eventually(lambda: sentinel in self._sentinels)
 
 
 def problems(caplog):

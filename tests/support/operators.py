@@ -107,7 +107,7 @@ class Stage(contextlib.ExitStack):
         return [
             (each.method, each.path.rpartition("/")[2])
             for each in self.proxy.requests
-            if each.method != "GET"
+            if each.method != "GET" and "dryRun" not in each.query
         ]
 
     def before_next(self, method, act):
@@ -115,7 +115,7 @@ class Stage(contextlib.ExitStack):
         pending = [act]
 
         def match(request):
-            if request.method == method and pending:
+            if request.method == method and pending and "dryRun" not in request.query:
                 pending.pop()()
 
         self.proxy.fail_next(500, match=match)

@@ -45,6 +45,7 @@ class _Fault:
     times: int = 1
     reply: tuple | None = None  # Status, headers and body, sent in place of the cluster's.
     cut_after: int | None = None
+    act: object = None
 
 
 def _matches(match, request):
@@ -124,6 +125,17 @@ class FaultProxy:
         with self._changing():
             for connection in self._connections:
                 connection.drop()
+
+    def cut_watches(self, match=None):
+        """Drop the connections of the watches that are open now."""
+        with self._changing():
+            for connection in self._connections:
+                if connection.watch and _matches(match, connection.watch):
+                    connection.drop()
+
+    def before_next(self, match, act):
+        """Call `act()` when the next such request is on its way. It may block, which holds up only that."""
+        self._plan(_Fault(match, act=act))
 
     def partition(self):
         """Open and new connections hang until heal(). A request whose sender gave up is never passed on."""
@@ -266,6 +278,8 @@ class _Connection(BaseHTTPRequestHandler):
             proxy.requests.append(request)
         self._wait(lambda: not proxy._partitioned)
         fault = proxy._take_fault(request)
+        if fault.act:
+            fault.act()
         if fault.reply:
             status, headers, body = fault.reply
             self._send_whole(status, headers.items(), body)
@@ -364,3 +378,44 @@ def _shut(sock):
     if sock is not None:
         with contextlib.suppress(OSError):
             socket.socket.shutdown(sock, socket.SHUT_RDWR)
+
+
+class Link:
+    """A TCP relay to a ControlPlane, which can be slow or go silent. TLS passes through it unopened.
+
+    Unlike a FaultProxy it holds back very little, so the API server feels a slow reader.
+    """
+
+    def __init__(self, cluster, bytes_per_second=None):
+        self._port, self._rate = urlsplit(cluster.url).port, bytes_per_second
+        self.open, self._silent = set(), set()
+        self._server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), self._relay, bind_and_activate=False)
+        self._server.request_queue_size = 512
+        self._server.server_bind()
+        self._server.server_activate()
+        self.url = f"https://127.0.0.1:{self._server.server_address[1]}"
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), name="link", daemon=True).start()
+
+    def silence(self):
+        """The connections that are open now carry nothing more. New ones work."""
+        self._silent = self.open.copy()
+
+    def close(self):
+        self._server.shutdown()
+        for sock in self.open.copy():
+            _shut(sock)
+        self._server.server_close()
+
+    def _relay(self, near, *_):
+        self.open.add(near)
+        with contextlib.suppress(OSError), socket.socket() as far:
+            far.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)
+            far.connect(("127.0.0.1", self._port))
+            other, free_at = {near: far, far: near}, 0
+            while data := (ready := select.select(other, [], [])[0][0]).recv(1 << 17):
+                if near not in self._silent:
+                    other[ready].sendall(data)
+                if self._rate:
+                    free_at = max(free_at, time.monotonic() - 0.05) + len(data) / self._rate
+                    time.sleep(max(free_at - time.monotonic(), 0))
+        self.open.discard(near)

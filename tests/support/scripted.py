@@ -8,11 +8,11 @@ import socket
 import ssl
 import sys
 import threading
+from urllib.parse import parse_qsl, urlsplit
 
 import yaml
 
-from informer._auth.login import kubeconfig_login
-from informer._http.transport import Transport
+from tests.support.waiting import eventually
 
 TOKEN = "hush-hush-token"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -28,6 +28,9 @@ class Call:
     def __init__(self, sock, reader, first_line):
         self.sock = sock
         self.method, self.target, _ = first_line.decode().split()
+        self.path = urlsplit(self.target).path
+        self.query = dict(parse_qsl(urlsplit(self.target).query, keep_blank_values=True))
+        self.is_watch = "watch" in self.query
         self.header_list = []
         while line := reader.readline().strip():
             name, _, value = line.decode().partition(":")
@@ -130,9 +133,71 @@ class Server:
             wrapped = self._handshake(sock, twin) if self.tls else sock
             with wrapped, wrapped.makefile("rb") as reader:
                 while line := reader.readline():
-                    self.calls.append(call := Call(wrapped, reader, line))
-                    self.answer(call)
+                    self._handle(Call(wrapped, reader, line))
         self.open.discard(twin)
+
+    def _handle(self, call):
+        self.calls.append(call)
+        self.answer(call)
+
+
+def stored(name="a", version=1, **data):
+    """A ConfigMap as a server sends it."""
+    metadata = {"name": name, "namespace": "shop", "uid": name, "resourceVersion": str(version)}
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+
+
+def listing(*items, token=""):
+    return json.dumps({"metadata": {"resourceVersion": "1", "continue": token}, "items": items}).encode()
+
+
+def added(name, version=2, **data):
+    """One line of a watch."""
+    return json.dumps({"type": "ADDED", "object": stored(name, version, **data)}).encode() + b"\n"
+
+
+def succeed(call, headers=()):
+    """Answer with an empty list, a watch that stays open, or the ConfigMap `a`, whichever was asked for."""
+    if call.is_watch:
+        call.send(CHUNKED)
+    elif call.method == "GET" and call.path.endswith(("/configmaps", "/secrets")):
+        call.reply(200, listing(), headers)
+    else:
+        call.reply(200, stored(), headers)
+
+
+def answer_discovery(call):
+    """If the call is for discovery, say that ConfigMaps and Secrets are served, and return True."""
+    if not call.path.endswith(("/api", "/apis")):
+        return False
+    verbs = ["create", "delete", "get", "list", "patch", "update", "watch"]
+    resources = [
+        {
+            "resource": f"{kind.lower()}s",
+            "responseKind": {"kind": kind},
+            "scope": "Namespaced",
+            "verbs": verbs,
+        }
+        for kind in ("ConfigMap", "Secret")
+    ]
+    core = {"metadata": {}, "versions": [{"version": "v1", "resources": resources}]}
+    call.reply(body={"kind": "APIGroupDiscoveryList", "items": [core] if call.path.endswith("/api") else []})
+    return True
+
+
+class ApiServer(Server):
+    """A Server that a Client can use. It answers discovery itself, and keeps that out of `calls`."""
+
+    def __init__(self, answer=succeed, **options):
+        super().__init__(answer, **options)
+
+    def watch(self):
+        """The latest watch, once there is one."""
+        return eventually(lambda: [call for call in self.calls if call.is_watch])[-1]
+
+    def _handle(self, call):
+        if not answer_discovery(call):
+            super()._handle(call)
 
 
 class SocksProxy(Server):
@@ -191,10 +256,6 @@ def replace(path, content):
     draft.write_bytes(content if isinstance(content, bytes) else content.encode())
     draft.replace(path)
     return path
-
-
-def transport_for(path):
-    return Transport(kubeconfig_login(path, None))
 
 
 _PLUGIN = """

@@ -9,11 +9,8 @@ import threading
 import pytest
 
 from informer import Client, finalizers
-from informer._http.transport import Transport
 
 VERBS = ("get", "list", "create", "update", "apply", "patch", "delete")
-
-blocking_only = pytest.mark.parametrize("either_transport", ["blocking"], indirect=True)
 
 
 @contextlib.contextmanager
@@ -54,36 +51,4 @@ def either_client(request, monkeypatch):
         for owner, names in ((Client, VERBS), (finalizers, ("add", "remove"))):
             for name in names:
                 patch.setattr(owner, name, run_on(loop, getattr(owner, f"{name}_async")))
-        yield request.param
-
-
-@pytest.fixture(params=["blocking", "async"])
-def either_transport(request, monkeypatch):
-    """On the second run, every Transport sends through its twin. A stream then opens with its first piece."""
-    if request.param == "blocking":
-        yield request.param
-        return
-
-    @contextlib.contextmanager
-    def pieces(transport, request):
-        arrived = queue.SimpleQueue()
-        download = asyncio.run_coroutine_threadsafe(transport.twin.download(request, arrived.put), loop)
-        download.add_done_callback(lambda _: arrived.put(None))
-
-        def rest(piece):
-            while piece is not None:
-                yield piece
-                piece = arrived.get()
-            download.result()
-
-        try:
-            if (first := arrived.get()) is None:
-                download.result()
-            yield rest(first)
-        finally:
-            download.cancel()
-
-    with loop_on_a_thread() as loop, monkeypatch.context() as patch:
-        patch.setattr(Transport, "fetch", run_on(loop, lambda self, *args: self.twin.fetch(*args)))
-        patch.setattr(Transport, "pieces", pieces)
         yield request.param

@@ -94,7 +94,7 @@ def test_a_minimal_object_becomes_a_model_that_changes_nothing(client, ns, built
     def is_unchanged(resource):
         try:
             # A first update may record the server's own defaults in managedFields, whatever the body.
-            obj = client.update(client.get(resource, created.name, ns))
+            obj = client.update(client.get(resource, created.name, ns).to_dict())
             for model in models_of(obj):
                 assert client.update(model).to_dict() == obj.to_dict()
         except Conflict:  # the server's own controllers wrote its first status meanwhile

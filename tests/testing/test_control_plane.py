@@ -183,3 +183,22 @@ def test_the_process_that_guards_a_control_plane_sleeps_while_nothing_is_asked()
         eventually(lambda: not alive(process))
 
         assert warden.num_ctx_switches().voluntary == before
+
+
+def test_real_cluster_runs_on_a_mac_with_only_what_setup_envtest_installs(
+    real_cluster, pytester, monkeypatch
+):
+    assets = pytester.mkdir("envtest")
+    for name in ("etcd", "kube-apiserver", "kubectl"):
+        (assets / name).symlink_to(programs.find(name))
+    monkeypatch.setenv("KUBEBUILDER_ASSETS", str(assets))
+    monkeypatch.setenv("PATH", str(assets))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(pytester.mkdir("cache")))
+    pytester.makepyfile(rattler="raise ImportError('nothing may be downloaded')")
+    pytester.makeconftest("import platform; platform.system = lambda: 'Darwin'")
+    pytester.makepyfile("def test_it(real_cluster): assert real_cluster.client.list('namespaces')")
+
+    result = pytester.runpytest_subprocess()
+
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["*no garbage collect*"])

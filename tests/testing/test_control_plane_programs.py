@@ -37,6 +37,12 @@ def bare_machine(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("PATH", str(tmp_path / "path"))
     monkeypatch.delenv("KUBEBUILDER_ASSETS", raising=False)
+    pretend(monkeypatch, "Linux", "x86_64")
+
+
+def pretend(monkeypatch, system, machine):
+    monkeypatch.setattr("platform.system", lambda: system)
+    monkeypatch.setattr("platform.machine", lambda: machine)
 
 
 def put(folder, *names):
@@ -86,3 +92,23 @@ def test_an_interrupted_install_is_reported_and_then_done_afresh(monkeypatch):
     monkeypatch.delenv("INTERRUPT")
 
     assert programs.find("etcd").read_text() == "whole"
+
+
+@pytest.mark.parametrize("platform", [("Darwin", "arm64"), ("Darwin", "x86_64"), ("Linux", "aarch64")])
+def test_a_platform_with_no_build_is_told_so_and_how_to_use_setup_envtest(monkeypatch, tmp_path, platform):
+    pretend(monkeypatch, *platform)
+
+    with pytest.raises(
+        ConfigError, match=r"only for Linux on x86-64.*KUBEBUILDER_ASSETS=.*setup-envtest"
+    ) as caught:
+        programs.find("etcd")
+
+    assert "network" not in str(caught.value) and not (tmp_path / "installs").exists()
+
+
+def test_a_missing_controller_manager_is_not_blamed_on_the_assets(monkeypatch, tmp_path):
+    pretend(monkeypatch, "Darwin", "arm64")
+    monkeypatch.setenv("KUBEBUILDER_ASSETS", str(put(tmp_path / "envtest", "etcd", "kube-apiserver")))
+
+    with pytest.raises(ConfigError, match="controller_manager=False"):
+        programs.find("kube-controller-manager")

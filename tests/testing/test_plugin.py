@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from informer.testing._plugin import _as_default
+from informer.testing._default_cluster import as_default
 
 
 def test_loading_the_plugin_imports_only_pytest_and_the_standard_library():
@@ -57,7 +57,7 @@ def test_the_previous_defaults_come_back_afterwards(real_cluster, proxy, monkeyp
     monkeypatch.setenv("HTTPS_PROXY", proxy.url)
     environment = dict(os.environ)
 
-    with _as_default(proxy.kubeconfig):
+    with as_default(proxy.kubeconfig):
         assert "KUBERNETES_SERVICE_HOST" not in os.environ
         assert "127.0.0.1" in os.environ["NO_PROXY"]
         config.load_kube_config()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from informer._client.lister_watcher import frame_events
+from informer._client.lister_watcher import EventFramer
 from informer._watch.pace import Pace
 
 EVENT = b'{"type":"ADDED","object":{"data":"%b"}}\n' % (b"x" * 5000)
@@ -12,7 +12,8 @@ EVENT = b'{"type":"ADDED","object":{"data":"%b"}}\n' % (b"x" * 5000)
 def test_full_reads_in_a_row_mean_behind_however_slow_the_reading(frozen_clock, caplog, events, gap, behind):
     pace = Pace(dict)
 
-    for batch in frame_events([EVENT * events] * 250):
+    for _ in range(250):
+        (batch,) = EventFramer().feed(EVENT * events)
         frozen_clock.advance(gap)
         pace.batch_begins(batch)
         frozen_clock.advance(0.002)

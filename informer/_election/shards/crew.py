@@ -22,7 +22,7 @@ class Crew:
         self._threads: list[OwnThread] = []
         try:
             for _ in range(_THREADS):
-                self._threads.append(OwnThread(name, self._work))
+                self._threads.append(OwnThread(name, self._work, cannot_wait=True))
         except BaseException:
             self.close()
             raise

@@ -21,7 +21,7 @@ from informer._model.selection import Selection
 from informer._runtime import clock
 from informer._runtime.log import log
 from informer._runtime.stopping import join
-from informer._runtime.threads import OwnThread
+from informer._runtime.threads import OwnThread, log_sideline
 from informer._runtime.waiting import Bell
 from informer._watch.options import CacheSpec, Settings
 from informer._watch.served_kind import ServedKind
@@ -41,7 +41,8 @@ class Driver:
         self._has_warned_of_the_watch = False
         with ExitStack() as held:
             crew = Crew(f"shard Leases {config.name}")
-            held.callback(config.client.transport.close)
+            held.callback(join, config.client.transport)
+            held.callback(config.client.transport.begin_stop)
             held.callback(crew.close)
             held.callback(self._stop_watching)
             self.replica = Replica(config, crew.run_all, self._bell.ring, announce, owed)
@@ -50,13 +51,15 @@ class Driver:
             self._watch(Selection.of(config.namespace, formats.group_selector(config.name), None))
             taken_over = held.pop_all()
             try:
-                self._thread = OwnThread(f"shards {config.name}", lambda: self._run(taken_over), self._died)
+                self._thread = OwnThread(
+                    f"shards {config.name}", lambda: self._run(taken_over), self._died, cannot_wait=True
+                )
             except BaseException:
                 taken_over.close()
                 raise
 
     def is_running(self) -> bool:
-        return self._thread.is_running()
+        return self._thread.is_running() or log_sideline.is_ending()
 
     def join(self) -> None:
         self._thread.join()
@@ -84,6 +87,9 @@ class Driver:
                     self._before.join()
                     self._before = None
                 self._take_turns()
+            except BaseException:
+                self.replica.leave_now()
+                raise
             finally:
                 self.has_tried = True
                 self.replica.end_terms()

@@ -47,7 +47,7 @@ class Replica:
         announce: Callable[[], object],
         deletes_owed: DeletesOwed = lambda shard: set(),
     ) -> None:
-        """`wake` asks for a turn. `announce` is called after `terms` has changed."""
+        """`wake` asks for a turn. `announce` is called when `terms` changes or a pause is cut short."""
         self.terms: Mapping[int, ShardTerm] = {}
         self.members: list[str] = []
         self.has_rights = False
@@ -154,7 +154,11 @@ class Replica:
             to_claim = self._balance()
         else:
             to_claim, self.members = [], []
-            self._give_up(self._own_shards())
+            own = self._own_shards()
+            if layout.ours:
+                self._hand_over(own, len(own))
+            else:
+                self._give_up(own)
         self._tend_shards(to_claim)
         self._begin_terms()
 
@@ -192,21 +196,16 @@ class Replica:
         if self._roster.should_ask(others_ask, plan.surplus < 0):
             self._attempt(lambda: self._roster.ask_for_a_share(self._cancel))
             plan, _ = self._plan()
+        self._review_terms()  # a Term may have closed itself during the requests of this turn
         own = self._own_shards()
+        for shard in own:
+            if shard.giving_up and shard.has_work_of_a_lost_term and shard.term is None:
+                shard.giving_up = False  # it cannot be released yet, so it goes back to work
         kept = [shard for shard in own if not shard.giving_up]
+        movable = []
         if (too_many := plan.surplus - (len(own) - len(kept))) > 0:
             movable = [each for each in kept if each.may_move(self._deletes_owed(each.number), self.members)]
-            # A busy shard would start nothing new for as long as its slowest work takes.
-            movable.sort(
-                key=lambda shard: (bool(shard.owed), shard.term is not None, not shard.is_idle, -shard.number)
-            )
-            for shard in movable[:too_many]:
-                if shard.owed:
-                    fields = {"lease": self._config.key, "shard": shard.number, "deletes": len(shard.owed)}
-                    log.warning(
-                        "a shard moves with deletes that its next holder may never have seen", **fields
-                    )
-            self._give_up(movable[:too_many])
+        self._hand_over(movable, too_many)
         return [self._shards[number] for number in plan.claim]
 
     def _plan(self) -> tuple[Plan, bool]:
@@ -229,6 +228,17 @@ class Replica:
 
     def _own_shards(self) -> list[Shard]:
         return [shard for shard in self._shards if shard.lease.ours]
+
+    def _hand_over(self, movable: list[Shard], count: int) -> None:
+        """Try to hand over so many of these, and keep all others. Each turn chooses afresh."""
+        ready = (shard for shard in movable if not shard.has_work_of_a_lost_term)
+        chosen = sorted(ready, key=Shard.cost_of_moving)[:count]
+        resumed = [shard for shard in self._own_shards() if shard not in chosen and shard.keep()]
+        for shard in chosen:
+            shard.hand_over()
+        if resumed:
+            self._announce()
+        self._review_terms()
 
     def _give_up(self, shards: list[Shard]) -> None:
         for shard in shards:
@@ -286,10 +296,19 @@ class Replica:
             if shard.term is None:
                 continue
             until = min(shard.held_until, self._layout.held_until)
+            has_closed_to_move = shard.term.is_to_move and not shard.term.is_open
             if not shard.term.extend(until) or clock.now() >= until:
                 lost.append(shard)
-            elif shard.giving_up and shard.is_idle:
+            elif (shard.giving_up or has_closed_to_move) and shard.is_idle:
+                shard.giving_up = True
                 handed_over.append(shard)
+                if has_closed_to_move and shard.owed:
+                    log.warning(
+                        "a shard moves with deletes that its next holder may never have seen",
+                        lease=self._config.key,
+                        shard=shard.number,
+                        deletes=len(shard.owed),
+                    )
         for shard in (*handed_over, *lost):
             shard.end_term()
         if handed_over:
@@ -307,13 +326,17 @@ class Replica:
 
     # Stopping
 
+    def leave_now(self) -> None:
+        """End every Term, and release the Leases of the shards in which no work runs."""
+        self.is_over = True
+        self.end_terms()
+        self._release_all()
+
     def _leave(self, new_round: bool, stop_by: float) -> None:
         """Hand over each shard as its work ends, and keep the others' Leases meanwhile."""
         self._give_up(self._own_shards())
         if all(shard.is_idle for shard in self._shards) or clock.now() >= stop_by:
-            self.is_over = True
-            self.end_terms()
-            self._release_all()
+            self.leave_now()
         elif clock.now() >= self._rest_until:
             if new_round:
                 self._keep_layout()

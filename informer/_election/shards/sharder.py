@@ -14,7 +14,7 @@ from informer._model.errors import InformerError
 from informer._runtime import clock, fork
 from informer._runtime.log import log
 from informer._runtime.stopping import STOP_TIMEOUT
-from informer._runtime.term import Sharding, ShardTerm
+from informer._runtime.term import Sharding, ShardTerm, elector_is_missing
 from informer._runtime.waiting import Notifier
 
 
@@ -25,7 +25,8 @@ class Sharder(Sharding):
         self.driver: Driver | None = None
         self.changes = Notifier()
         self.debtors = {}
-        self.expects_start = False  # run() will start it, or a warning has said that nobody has
+        self.expects_start = False  # run() will start it
+        self._has_warned = False
         self._forked: Exception | None = None
         self._lock = fork.lock()
         fork.tell(self)
@@ -60,6 +61,11 @@ class Sharder(Sharding):
         driver = self.driver
         return self._forked if driver is None else driver.replica.trouble.error
 
+    def failure(self) -> Exception | None:
+        """Why it has stopped unasked."""
+        driver = self.driver
+        return None if driver is None else driver.replica.trouble.death
+
     def problem(self) -> str | None:
         key, driver = self.config.key, self.driver
         if driver is None:
@@ -78,9 +84,15 @@ class Sharder(Sharding):
         driver = self.driver
         return driver is not None and driver.has_tried
 
+    def is_forgotten(self) -> bool:
+        """Whether it has never been started, and no run() is about to start it."""
+        return self.driver is None and not self.expects_start
+
     def warn_if_not_started(self) -> None:
-        if self.driver is None and not self.expects_start:
-            self.expects_start = True
+        if self.is_forgotten():
+            elector_is_missing.notify()
+        if self.is_forgotten() and not self._has_warned:
+            self._has_warned = True
             log.warning(
                 "something waits for Shards that have not been started, and can do no work until they are; "
                 "use `with shards:` or shards.start(), or pass them to run()",

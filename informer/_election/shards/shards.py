@@ -51,7 +51,7 @@ class Shards(Stoppable):
             raise ValueError(f"by is 'key' or 'namespace', not {by!r}")
         api = as_client(client)
         config = ShardsConfig(
-            inner(api),
+            inner(api).sibling(for_leases=True),
             check_namespace(api.namespace if namespace is None else namespace),
             name,
             identity or "",

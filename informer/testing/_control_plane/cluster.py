@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Self
 from urllib.parse import quote
 
 from informer._model.errors import AlreadyExists, ConfigError, InformerError
-from informer._runtime.fronts import inner
 from informer.testing._control_plane import definitions, programs
 from informer.testing._control_plane.apiserver import ApiServer
 from informer.testing._control_plane.controllers import start_controllers
@@ -104,7 +103,7 @@ class ControlPlane:
         state, self._state = self._state, None
         if state is not None and not state.supervisor.inherited:
             if state.client is not None:
-                inner(state.client).transport.close_idle()
+                state.client.close()
             state.cleanup.close()
 
     @property

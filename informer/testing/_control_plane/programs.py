@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -23,6 +24,10 @@ _OWN_PROGRAMS = "put etcd, kube-apiserver and kube-controller-manager on PATH or
 
 class Unavailable(ConfigError):
     """This machine cannot run a control plane, as opposed to one that was tried and failed."""
+
+
+class NoControllerManager(Unavailable):
+    """Only kube-controller-manager is missing, as it is from what setup-envtest installs."""
 
 
 def require(*modules: str) -> None:
@@ -50,13 +55,13 @@ def find(name: str) -> Path:
         return Path(found)
     if found := shutil.which(name):
         return Path(found).absolute()
-    program = _installed() / "bin" / name
+    program = _installed(name) / "bin" / name
     if not program.exists():
         raise Unavailable(f"{program} does not exist. Delete {program.parents[1]} to install afresh.")
     return program
 
 
-def _installed() -> Path:
+def _installed(name: str) -> Path:
     require("platformdirs")
     import platformdirs
 
@@ -66,6 +71,8 @@ def _installed() -> Path:
     if (prefix / installer.COMPLETE).exists():
         return prefix
 
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise _no_build(name)
     require("rattler", "filelock")
     log.info("installing the control plane from conda-forge", folder=str(prefix))
     specs = [
@@ -84,6 +91,21 @@ def _installed() -> Path:
             f"Check the network, or {_OWN_PROGRAMS}."
         )
     return prefix
+
+
+def _no_build(name: str) -> Unavailable:
+    cause = (
+        f"{name} was not found, and conda-forge has the control plane only for Linux on x86-64, not for "
+        f"{platform.system()} on {platform.machine()}."
+    )
+    if name == "kube-controller-manager":
+        return NoControllerManager(
+            f"{cause} Put it on PATH or in KUBEBUILDER_ASSETS, or use ControlPlane(controller_manager=False)."
+        )
+    return Unavailable(
+        f"{cause} Install setup-envtest, from controller-runtime, and run: "
+        'export KUBEBUILDER_ASSETS="$(setup-envtest use -p path)"'
+    )
 
 
 def parse_version(text: str) -> tuple[int, ...]:

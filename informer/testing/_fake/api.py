@@ -40,7 +40,8 @@ class Api:
         self._controllers = (GarbageCollector(store), NamespaceController(store), DefinitionController(store))
         store.observers.append(self._track_managers)
         for name in ("default", "kube-node-lease", "kube-public", "kube-system"):
-            writes.create(store, NAMESPACES, decode(NAMESPACES, {"metadata": {"name": name}}, []))
+            # Not through `decode`, which imports the kubernetes package and would slow the start.
+            writes.create(store, NAMESPACES, {"metadata": {"name": name}, "spec": {}, "status": {}})
 
     def answer(self, request: ApiRequest) -> ApiReply:
         with self._store.lock:

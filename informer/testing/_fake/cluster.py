@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, Self
 from informer._model.body import Body
 from informer._model.errors import ConfigError, api_error
 from informer._runtime import fork
-from informer._runtime.fronts import inner
 from informer.testing._fake.api import Api
 from informer.testing._fake.crd_files import manifests_in
 from informer.testing._fake.documents import Document
@@ -117,7 +116,7 @@ class FakeCluster:
                 from informer._client.client import Client
 
                 self._client = Client(api_client)
-                self._cleanup.callback(inner(self._client).transport.close_idle)
+                self._cleanup.callback(self._client.close)
             return self._client
 
     @property

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
+from informer._model import official
 from informer.testing._fake.conversion import from_sent
 from informer.testing._fake.documents import Document, without
 from informer.testing._fake.kinds import DEFINITIONS, NAMESPACES, Kind
@@ -112,22 +113,22 @@ class _DefinitionSpec(TypedDict, total=False):
     conversion: Document
 
 
-_KNOWN_METADATA = {*_Metadata.__annotations__, "managedFields", "selfLink"}
-
-
 def decode(kind: Kind, body: Document, unknown: list[str], *, applied: bool = False) -> Document:
     """Fields that are dropped because the kind does not have them join `unknown`."""
     _check_type(kind, body)
+    if kind.custom:  # Its schema covers all but the metadata, which is the same for every kind.
+        known = _known_fields(official.model_for("v1", "Pod"), {"metadata": body.get("metadata")}, unknown)
+        body = {**body, **known}
+    else:
+        body = _known_fields(official.model_for(kind.api_version, kind.kind), body, unknown)
     metadata = _typed(kind, _as_go_reads(body.get("metadata") or {}), _Metadata)
     if metadata.get("resourceVersion") == "0":
         del metadata["resourceVersion"]
-    unknown += [f"metadata.{key}" for key in body.get("metadata") or () if key not in _KNOWN_METADATA]
     metadata = {key: value for key, value in metadata.items() if value not in ("", {}, [])}
     content = without(from_sent(kind, body), "metadata")
     if kind.schema is not None:
         return {"metadata": metadata, **conform(kind.schema, content, unknown, keep_nulls=applied)}
 
-    unknown += [key for key in content if key not in kind.fields]
     content = {key: content[key] for key in kind.fields if content.get(key) not in (None, {}, [])}
     if kind is not DEFINITIONS:  # in a schema, null can be a value
         content = _as_go_reads(content)
@@ -142,6 +143,29 @@ def decode(kind: Kind, body: Document, unknown: list[str], *, applied: bool = Fa
     if finish := _FINISH.get(kind.table):
         finish(kind, obj)
     return obj
+
+
+def _known_fields(model: type | None, value: Any, unknown: list[str], path: str = "") -> Any:
+    """`value` without the fields, at any depth, that the official model lacks. Those join `unknown`."""
+    if model is not None and isinstance(value, list):
+        return [_known_fields(model, item, unknown, f"{path}[{at}]") for at, item in enumerate(value)]
+    if model is None or not isinstance(value, dict):
+        return value
+    known = {}
+    for key, item in value.items():
+        place = f"{path}.{key}" if path else key
+        try:
+            inner, is_map = official.field_model(model, key)
+        except KeyError:
+            unknown.append(place)
+            continue
+        if is_map and isinstance(item, dict):
+            known[key] = {
+                name: _known_fields(inner, each, unknown, f"{place}.{name}") for name, each in item.items()
+            }
+        else:
+            known[key] = _known_fields(inner, item, unknown, place)
+    return known
 
 
 def _as_go_reads(value: Any, name: str = "") -> Any:

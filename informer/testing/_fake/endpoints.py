@@ -150,12 +150,13 @@ class ResourceHandler:
         wanted["metadata"] = wanted.get("metadata") or {}
         if wanted["metadata"].get("managedFields") is not None:
             raise Failure(400, "metadata.managedFields must be nil")
+        failed = f"failed to create typed patch object ({kind.api_version}, Kind={kind.kind})"
         try:
             decode(kind, wanted, unknown)
         except Undecodable as error:
             raise Failure(500, str(error), reason="") from None
         if unknown:
-            raise Failure(500, f".{unknown[0]}: field not declared in schema", reason="")
+            raise Failure(500, f"{failed}: .{unknown[0]}: field not declared in schema", reason="")
         if misfit := next(misfits(kind.schema or {}, wanted), None):
             raise Failure(500, f".{misfit}: not of the type that the schema declares", reason="")
         return wanted

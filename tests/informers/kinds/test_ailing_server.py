@@ -65,7 +65,7 @@ def test_a_restart_of_the_server_is_not_read_as_an_uninstall(ailing, factory_for
     children.wait_for(1)
 
     ailing.restart(kill=True)
-    inner(ailing.client).transport.close_idle()
+    ailing.client.close()
     ailing.client.create(widgets.body("after"))
 
     for recorder in recorders:

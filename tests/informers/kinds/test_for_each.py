@@ -232,7 +232,7 @@ def test_twenty_rounds_of_install_fill_and_uninstall_leave_nothing_behind(
     port = urlsplit(real_cluster.url).port
 
     def sockets():
-        inner(client).transport.close_idle()
+        client.close()
         return {each.laddr for each in psutil.Process().net_connections() if each.raddr[1:] == (port,)}
 
     strangers = sockets()
@@ -260,7 +260,7 @@ def test_twenty_rounds_of_install_fill_and_uninstall_leave_nothing_behind(
     assert inner(factory).pool.informers() == []
     assert len(complaints("no longer served")) == 20
     eventually(
-        lambda: inner(factory.client).transport.close_idle() or len(sockets() - strangers) == 1
+        lambda: inner(factory).pool.settings.client.transport.begin_stop() or len(sockets() - strangers) == 1
     )  # the CRDs'
     factory.stop()
     assert sockets() <= strangers

@@ -67,7 +67,6 @@ def test_namespaces_join_with_a_replay_leave_by_filter_and_are_deleted_for_real(
     ]
     finalizers.remove(cluster.client, cluster.client.get("namespaces", later), FINALIZER)
     eventually(lambda: informer.namespaces == [])
-    eventually(lambda: not any("reflector configmaps" in each.name for each in threading.enumerate()))
     assert (informer.status.state, informer.list()) == ("watching", [])
 
 

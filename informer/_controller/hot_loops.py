@@ -1,0 +1,274 @@
+"""HotLoops: slows down a key that its own writes keep waking.
+
+A write wakes its key again in one of two ways.
+
+    An echo     The write's own event arrives. If each reconcile writes something new, such as the time, that
+                never ends. A round is a reconcile that only echoes have caused.
+    A fight     Another writer undoes the write. A round is a write that makes the same change to one object
+                as the last did.
+
+Either way a Loop counts the rounds. Past its limit, the events that feed the loop reach the key later and
+later, and one warning is logged. Any other event, and a Requeue, still comes at once.
+
+_lock guards the tables, their Loops, and _sweep_at. No other lock is taken under it.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from cachetools import LRUCache
+
+from informer._client.client import Client
+from informer._controller.changes import (
+    UNCOMPARABLE,
+    Change,
+    Path,
+    changed_nothing,
+    changes_by,
+    managers_of,
+    touches,
+)
+from informer._model import rawjson
+from informer._model.delta import DELETED, Cause, Delta
+from informer._model.errors import InformerError
+from informer._model.object import Object, group_kind
+from informer._model.ownership import controller_of
+from informer._model.resource import Resource, url_path
+from informer._model.write import Write, echo_mark
+from informer._runtime import clock, fork
+from informer._runtime.cancellation import Cancelled
+from informer._runtime.fronts import inner
+from informer._runtime.log import log
+from informer._runtime.threads import OnDemandThreads
+
+# The first round that is delayed.
+_ECHO_LIMIT, _FIGHT_LIMIT = 26, 10
+_FIRST_DELAY, _LONGEST_DELAY = 0.25, 60.0
+_GAP = 2.0  # seconds; the rounds of a fight are closer together than this
+_UNEXAMINED = 2  # most objects are written once or twice, and comparing states costs more than counting
+_MOST_FIGHTS, _MOST_AWAITED, _MOST_WARNED = 4096, 8, 10_000
+
+_all_lock = fork.lock()  # guards _all
+_all: weakref.WeakSet[HotLoops] = weakref.WeakSet()
+
+
+@dataclass
+class Loop:
+    limit: int
+    rounds: int = 0
+    hold_until: float = 0.0
+
+    @property
+    def is_hot(self) -> bool:
+        return self.rounds >= self.limit
+
+    @property
+    def delay(self) -> float:
+        past = min(self.rounds - self.limit, 32)
+        return min(_FIRST_DELAY * 2.0**past, _LONGEST_DELAY) if self.is_hot else 0.0
+
+    def reach(self, rounds: int) -> None:
+        self.rounds = rounds
+        self.hold_until = clock.after(self.delay) if self.is_hot else 0.0
+
+
+@dataclass
+class _Fight:
+    """One key's recent writes to one object, which may turn out to be a fight."""
+
+    resource: Resource
+    loop: Loop = field(default_factory=lambda: Loop(_FIGHT_LIMIT))
+    expires: float = math.inf
+    writes: int = 0
+    awaited: dict[Hashable, Write] = field(default_factory=dict)  # by their echoes' marks
+    contested: set[Change] = field(default_factory=set)  # what every round so far has changed
+    reported: bool = False
+
+
+class HotLoops:
+    def __init__(self, controller: str, client: Client, debounce: float, wake: Callable[[], object]) -> None:
+        """`wake` asks for a call of `sweep`."""
+        self._wake, self._sweep_at = wake, math.inf
+        self.controller = controller
+        self._client = client
+        self._gap = _GAP + 2 * debounce
+        self._threads = OnDemandThreads("fights", 1)
+        self._lock = fork.lock()
+        self._fights: OrderedDict[tuple[str, tuple[str, str], str], _Fight] = OrderedDict()
+        self._echoes: dict[str, Loop] = {}  # for each key that an echo has queued, until its next reconcile
+        self._warned_of_echoes: LRUCache[str, bool] = LRUCache(_MOST_WARNED)
+        with _all_lock:
+            _all.add(self)
+
+    def close(self) -> None:
+        with _all_lock:
+            _all.discard(self)
+
+    def is_running(self) -> bool:
+        return self._threads.is_running()
+
+    def take_echo_rounds(self, key: str) -> int:
+        """For a key whose reconcile begins: how many times in a row echoes have woken it."""
+        if not self._echoes:
+            return 0
+        with self._lock:
+            loop = self._echoes.pop(key, None)
+        return 0 if loop is None else loop.rounds
+
+    def hold_until(self, key: str, delta: Delta, *, is_own: bool, echo_round: int) -> float:
+        """The moment before which `delta` must not wake `key`.
+
+        `is_own` says that the delta is about the key's own object. `echo_round` is the round that the delta
+        would begin if it is an echo, and otherwise 0.
+        """
+        moment = self._after_echo(key, delta, echo_round) if echo_round else 0.0
+        if self._fights and delta.cause is Cause.WATCH:
+            with suppress(*UNCOMPARABLE):  # a fight over such an object goes unnoticed
+                moment = max(moment, self._in_fight(key, delta, is_own))
+        return moment
+
+    def _after_echo(self, key: str, delta: Delta, echo_round: int) -> float:
+        obj = delta.object
+        with self._lock:
+            if echo_round >= _ECHO_LIMIT and self._only_looks_like_an_echo(key, delta):
+                self._echoes.pop(key, None)
+                return 0.0
+            loop = self._echoes.setdefault(key, Loop(_ECHO_LIMIT))
+            if echo_round > loop.rounds:  # one reconcile may have made several writes
+                loop.reach(echo_round)
+            must_warn = loop.is_hot and key not in self._warned_of_echoes
+            if loop.is_hot:
+                self._warned_of_echoes[key] = True
+        if must_warn:
+            log.warning(
+                "a key keeps waking itself with its own writes; backing off. Write only what has changed, "
+                "and not the time. For a workflow of many steps, `return Requeue()` after each",
+                controller=self.controller,
+                key=key,
+                object=f"{obj.kind} {obj.key}",
+            )
+        return loop.hold_until
+
+    def _only_looks_like_an_echo(self, key: str, delta: Delta) -> bool:
+        """A write that changes nothing is answered with the version of somebody else's change."""
+        obj = delta.object
+        fight = self._fights.get((key, group_kind(obj), obj.key))
+        write = None if fight is None else fight.awaited.get(echo_mark(obj, delta.type is DELETED))
+        return write is not None and changed_nothing(write, delta.old)
+
+    def wrote(self, key: str, writes: Iterable[Write]) -> None:
+        now = clock.now()
+        with self._lock:
+            for write in writes:
+                place = key, group_kind(write.object), write.object.key
+                fight = self._fights.pop(place, None)
+                if fight is None or fight.expires < now:
+                    fight = _Fight(write.resource)
+                self._fights[place] = fight
+                fight.writes += 1
+                fight.expires = (
+                    now + self._gap + 4 * fight.loop.delay
+                )  # the other side may be backing off too
+                if fight.writes > _UNEXAMINED:
+                    fight.awaited = dict(list(fight.awaited.items())[-_MOST_AWAITED:]) | {write.mark: write}
+                    if fight.expires < self._sweep_at:
+                        self._sweep_at = fight.expires
+                        self._wake()
+            while self._fights and (
+                len(self._fights) > _MOST_FIGHTS or next(iter(self._fights.values())).expires < now
+            ):
+                self._fights.popitem(last=False)
+
+    def sweep(self) -> float:
+        """Drop the writes whose echoes never came, which may hold Secret data. Returns when to call again."""
+        with self._lock:
+            if (now := clock.now()) >= self._sweep_at:
+                self._fights = OrderedDict(each for each in self._fights.items() if each[1].expires > now)
+                due = [fight.expires for fight in self._fights.values() if fight.awaited]
+                self._sweep_at = max(min(due, default=math.inf), now + _GAP)
+            return self._sweep_at
+
+    def _in_fight(self, key: str, delta: Delta, is_own: bool) -> float:
+        obj = delta.object
+        with self._lock:
+            if (fight := self._fights.get((key, group_kind(obj), obj.key))) is None:
+                return 0.0
+            if (write := fight.awaited.pop(echo_mark(obj, delta.type is DELETED), None)) is not None:
+                _count_round(fight, changes_by(write, delta))
+            if not fight.loop.is_hot or clock.now() > fight.expires:
+                return 0.0
+            paths = {path for path, _ in fight.contested}
+            undoes = write is None and (obj.partial or touches(delta, paths))
+            if is_own and write is None and (not undoes or obj.deleting or delta.type is DELETED):
+                return 0.0  # it may be the very change that ends the fight
+            must_report, fight.reported = undoes and not fight.reported, fight.reported or undoes
+            moment = fight.loop.hold_until
+        if must_report:
+            with suppress(RuntimeError):  # there is no thread to be had, and the delay matters more
+                self._threads.submit(lambda: self._report(key, fight, obj, paths))
+        return moment
+
+    def keys_that_rewrite(self, obj: Object) -> list[str]:
+        with self._lock:
+            return [
+                key
+                for (key, *place), fight in self._fights.items()
+                if place == [group_kind(obj), obj.key]
+                and fight.loop.rounds > 1
+                and fight.expires > clock.now()
+            ]
+
+    def _report(self, key: str, fight: _Fight, obj: Object, paths: set[Path]) -> None:
+        # The cache has no managedFields. While we hold back, the server's show who wrote last.
+        live: dict[str, Any] = {}
+        with suppress(InformerError, Cancelled):
+            path = url_path(fight.resource, obj.namespace, obj.name)
+            live = rawjson.decode(inner(self._client).send("GET", fight.resource, path)["metadata"])
+        with self._lock:
+            # A write of ours was still under way, so the next round will tell more.
+            if (
+                live
+                and live["resourceVersion"] != obj.resource_version
+                and fight.loop.rounds < _FIGHT_LIMIT + 3
+            ):
+                fight.reported = False
+                return
+        rivals = [*self._rivals_here(key, obj), *managers_of(paths, live.get("managedFields") or [])]
+        if (owner := controller_of(obj)) and any(
+            each[:2] == ("metadata", "ownerReferences") for each in paths
+        ):
+            rivals.insert(0, f"its owner {owner.get('kind')} {owner.get('name')}")
+        log.warning(
+            "another writer keeps undoing this controller's change; backing off. Only one should set it",
+            controller=self.controller,
+            key=key,
+            object=f"{obj.kind} {obj.key}",
+            fields=", ".join(sorted(".".join(map(str, each)) or "all" for each in paths)[:5]),
+            other_writer=", ".join(rivals) or "unknown; see the audit log",
+        )
+
+    def _rivals_here(self, key: str, obj: Object) -> list[str]:
+        with _all_lock:
+            everyone = list(_all)
+        return [
+            f"the controller {each.controller} for {other}"
+            for each in everyone
+            for other in each.keys_that_rewrite(obj)
+            if (each, other) != (self, key)
+        ]
+
+
+def _count_round(fight: _Fight, changes: set[Change]) -> None:
+    if again := changes & fight.contested:
+        fight.contested = again
+        fight.loop.reach(fight.loop.rounds + 1)
+    elif changes:
+        fight.contested, fight.reported = changes, False
+        fight.loop.reach(1)

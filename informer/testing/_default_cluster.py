@@ -1,0 +1,142 @@
+"""Makes a test's cluster the default one, and keeps default logins away from every other cluster.
+
+1. A login that is made during the test finds the test's cluster, in this process and in others.
+2. A default login from before the test has already found another cluster. Its requests are refused.
+3. An informer that runs on such a login is stopped, because its cache holds that cluster's objects.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from informer._auth import confinement
+from informer._auth.address import plain_url
+from informer._auth.login import Login, chosen_api_clients, default_logins, default_servers
+from informer._informers.holdings import Holdings
+from informer._runtime.fronts import inner
+
+_PACKAGES = ("kubernetes", "kubernetes.aio", "kubernetes_asyncio")
+_LOCATION = "KUBE_CONFIG_DEFAULT_LOCATION"  # each package reads KUBECONFIG into this when it is imported
+
+
+@contextmanager
+def as_default(kubeconfig: Path) -> Iterator[None]:
+    from kubernetes import client, config
+
+    loaded = client.Configuration()
+    config.load_kube_config(str(kubeconfig), client_configuration=loaded)
+    loaded.proxy = None
+    imported = [package for package in _PACKAGES if f"{package}.client" in sys.modules]
+    own_servers, own_location = _own_servers(imported), os.environ.get("KUBECONFIG", "~/.kube/config")
+    with pytest.MonkeyPatch.context() as patch, confinement.confined_to(plain_url(loaded.host)):
+        _set_variables(patch, kubeconfig)
+        for package in imported:
+            _set_defaults(patch, package, kubeconfig, loaded)
+            _guard_api_clients(patch, sys.modules[f"{package}.client"].ApiClient, own_servers)
+        _stop_refused_informers()
+        try:
+            yield
+        finally:
+            for package in set(_PACKAGES).difference(imported):
+                _forget_test_cluster(package, own_location)
+
+
+def _own_servers(packages: list[str]) -> set[str]:
+    """The servers that default logins have led to until now."""
+    loaded = [sys.modules[f"{package}.client"].Configuration.get_default_copy() for package in packages]
+    return default_servers() | set(map(_server_of, loaded))
+
+
+def _server_of(configuration: Any) -> str:
+    return str(configuration.host).rstrip("/")
+
+
+def _set_variables(patch: pytest.MonkeyPatch, kubeconfig: Path) -> None:
+    patch.setenv("KUBECONFIG", str(kubeconfig))
+    patch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    patch.delenv("KUBERNETES_SERVICE_PORT", raising=False)
+    if any(name.lower().endswith("_proxy") for name in os.environ):
+        bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        if bypassed != "*":
+            for name in ("no_proxy", "NO_PROXY"):
+                patch.setenv(name, f"{bypassed},127.0.0.1" if bypassed else "127.0.0.1")
+
+
+def _config_modules(package: str) -> list[Any]:
+    names = f"{package}.config", f"{package}.config.kube_config"
+    return [sys.modules[name] for name in names if name in sys.modules]
+
+
+def _set_defaults(patch: pytest.MonkeyPatch, package: str, kubeconfig: Path, loaded: Any) -> None:
+    client, configuration = sys.modules[f"{package}.client"], loaded
+    if not isinstance(loaded, client.Configuration):  # the async packages' own loaders need an event loop
+        configuration = client.Configuration()
+        for name in ("host", "proxy", "ssl_ca_cert", "cert_file", "key_file"):
+            setattr(configuration, name, getattr(loaded, name))
+        for token in loaded.api_key.values():  # the key's name differs between versions
+            configuration.api_key = dict.fromkeys(("authorization", "BearerToken"), token)
+    patch.setattr(client.Configuration, "_default", configuration)
+    patch.setattr(client.ApiClient, "_default", None, raising=False)
+    for module in _config_modules(package):
+        patch.setattr(module, _LOCATION, str(kubeconfig), raising=False)
+
+
+def _forget_test_cluster(package: str, own_location: str) -> None:
+    """For a package that the test may have been the first to import."""
+    for module in _config_modules(package):
+        setattr(module, _LOCATION, own_location)
+    if client := sys.modules.get(f"{package}.client"):
+        client.Configuration.set_default(None)
+
+
+def _guard_api_clients(patch: pytest.MonkeyPatch, api_client_class: Any, own_servers: set[str]) -> None:
+    """Refuse the requests of ApiClients that were made before the test, for one of `own_servers`.
+
+    An ApiClient does not record how it was configured, so its server has to tell that it is a default one.
+    """
+    initialize = api_client_class.__init__
+
+    @functools.wraps(initialize)
+    def initialize_and_allow(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        chosen_api_clients.add(self)
+
+    def guarded(method: Any) -> Any:
+        @functools.wraps(method)
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            hook = getattr(self.configuration, "refresh_api_key_hook", None)
+            if isinstance(login := getattr(hook, "login", None), Login):  # it is the api_client of a Client
+                login.check_allowed()
+            elif self not in chosen_api_clients:
+                server = _server_of(self.configuration)
+                if server in own_servers and confinement.is_off_limits(server):
+                    raise confinement.refusal(plain_url(server))
+            return method(self, *args, **kwargs)
+
+        return call
+
+    patch.setattr(api_client_class, "__init__", initialize_and_allow)
+    # In newer versions, exec and port-forward replace call_api, and pass only through param_serialize.
+    for name in ("call_api", "param_serialize"):
+        if method := getattr(api_client_class, name, None):
+            patch.setattr(api_client_class, name, guarded(method))
+
+
+def _stop_refused_informers() -> None:
+    if not any(login.is_refused() for login in default_logins()):
+        return
+    # Only tests need to find every factory, so the library keeps no list of them.
+    for holdings in [each for each in gc.get_objects() if type(each) is Holdings]:
+        login = inner(holdings.client).login
+        if login.is_refused():
+            for cache in (*holdings.caches(), *map(inner, holdings.pool.informers())):
+                cache.begin_stop(confinement.refusal(login.server))

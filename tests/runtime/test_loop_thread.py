@@ -1,0 +1,106 @@
+"""The threads that run the library's loops, at awkward moments."""
+
+import asyncio
+import contextvars
+import logging
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from informer._http.connections import REFLECTOR_THREAD
+from informer._http.errands import Errands
+from informer._runtime.log import log
+from informer._runtime.loop_thread import LoopThread
+from tests.support.waiting import eventually
+
+
+def test_a_job_does_not_inherit_the_context_of_whoever_submits_it():
+    variable = contextvars.ContextVar("variable", default="unset")
+
+    async def read():
+        return variable.get()
+
+    def submit():
+        variable.set("a reconcile's")
+        return LoopThread("test").submit(read())
+
+    assert contextvars.Context().run(submit).block() == "unset"
+
+
+@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt])
+def test_an_exit_raised_in_a_job_reaches_its_caller_and_spares_the_other_jobs(error):
+    def hook(cancel):
+        raise error
+
+    thread = LoopThread("test")
+    other = thread.submit(asyncio.sleep(60))
+
+    with pytest.raises(error):
+        thread.submit(Errands().run("login", None, hook)).block()
+
+    assert not other.done
+    other.cancel()
+    eventually(lambda: other.done and not thread.is_ending())
+
+
+def test_an_interrupt_while_the_thread_starts_is_raised_and_leaves_no_thread(monkeypatch):
+    start, started = threading.Thread.start, []
+
+    def start_and_be_interrupted(thread):
+        start(thread)
+        started.append(thread)
+        thread.join(0.2)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start_and_be_interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            LoopThread("test").submit(asyncio.sleep(0))
+
+    eventually(lambda: not started[0].is_alive())
+
+
+def test_a_finalizer_that_uses_a_client_does_not_hang_the_exit(fake_cluster):
+    program = """
+import os, sys, informer
+class Owner:
+    def __init__(self):
+        self.client = informer.Client.from_kubeconfig(sys.argv[1])
+        self.client.list("cm")
+    def __del__(self, write=os.write):
+        self.client.close()
+        try:
+            self.client.list("cm", timeout=1)
+        except RuntimeError as error:
+            write(1, str(error).encode())
+owner = Owner()
+"""
+    command = [sys.executable, "-c", program, fake_cluster.kubeconfig]
+
+    done = subprocess.run(command, capture_output=True, text=True, timeout=20)
+
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Python is exiting" in done.stdout
+
+
+def test_a_blocked_log_handler_does_not_stop_the_reflectors_loop():
+    released, handled = threading.Event(), threading.Event()
+
+    class Blocked(logging.Handler):
+        def emit(self, record):
+            released.wait(5)
+            handled.set()
+
+    async def warn():
+        log.warning("a watch broke")
+        return handled.is_set()
+
+    logging.getLogger("informer").addHandler(handler := Blocked())
+    try:
+        assert not REFLECTOR_THREAD.submit(warn()).block()
+    finally:
+        released.set()
+        assert handled.wait(5)
+        logging.getLogger("informer").removeHandler(handler)
