@@ -9,7 +9,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from benchmarks import release, report, setting
+from benchmarks import report, setting
 from benchmarks.lab import Lab
 from benchmarks.parts import PARTS, PEERS_ONLY
 from benchmarks.progress import say
@@ -29,12 +29,7 @@ def _measure(names: list[str], results: Results, raw: Path, *, quick: bool, with
     """Save after each part, so that a failure costs only that part. Returns those that failed."""
     failed = []
     names = [name for name in names if with_peers or name not in PEERS_ONLY]
-    with (
-        release.unpacked() as released,
-        contextlib.closing(
-            Lab(QUICK if quick else FULL, released, quick=quick, with_peers=with_peers)
-        ) as lab,
-    ):
+    with contextlib.closing(Lab(QUICK if quick else FULL, quick=quick, with_peers=with_peers)) as lab:
         where = setting.describe(lab)
         for number, name in enumerate(names, 1):
             say(f"{name} ({number} of {len(names)})")
@@ -61,7 +56,7 @@ def main() -> None:
     parser.add_argument(
         "--no-peers",
         action="store_true",
-        help="measure only this library and its last release; the peers keep their saved figures",
+        help="measure only this library; the peers keep their saved figures",
     )
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--only", type=_part_names, metavar="NAME,...", help=f"of: {', '.join(PARTS)}")

@@ -12,13 +12,12 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.progress import say
 from benchmarks.remote import ROOT, Remote
-from benchmarks.results import CLOUDCOIL, FLOOR, FREE_THREADED, KOPF, OFFICIAL, OURS, RELEASED
+from benchmarks.results import CLOUDCOIL, FLOOR, FREE_THREADED, KOPF, OFFICIAL, OURS
 from benchmarks.server import Server
 from benchmarks.sizes import Sizes
 
 _MODULES = {
     OURS: "ours",
-    RELEASED: "ours",
     FREE_THREADED: "ours",
     OFFICIAL: "official",
     KOPF: "kopf_index",
@@ -28,27 +27,17 @@ _MODULES = {
 
 
 class Lab:
-    def __init__(self, sizes: Sizes, release: Path | None, *, quick: bool, with_peers: bool) -> None:
+    def __init__(self, sizes: Sizes, *, quick: bool, with_peers: bool) -> None:
         self.sizes = sizes
         self.with_peers = with_peers
-        self._release = release
-        self._round = 0
         self._server: Server | None = None
-        self.pythons = dict.fromkeys(self.own(), Path(sys.executable))
+        self.pythons = {OURS: Path(sys.executable)}
         self.free_threaded = peers.free_threaded(install=not quick) if with_peers else None
         if with_peers:
             common = peers.common()
             self.pythons |= {OFFICIAL: common, KOPF: common, FLOOR: Path(sys.executable)}
             if python := peers.cloudcoil(install=not quick):
                 self.pythons[CLOUDCOIL] = python
-
-    def own(self) -> list[str]:
-        """Today's library and the released one. They take turns at going first."""
-        names = [OURS, RELEASED] if self._release else [OURS]
-        return names[::-1] if self._round % 2 else names
-
-    def everyone(self) -> list[str]:
-        return list(dict.fromkeys([*self.own(), *self.pythons]))
 
     @property
     def server(self) -> Server:
@@ -66,7 +55,6 @@ class Lab:
     def rounds(self) -> Iterator[int]:
         for number in range(self.sizes.rounds):
             say(f"  round {number + 1} of {self.sizes.rounds}")
-            self._round = number
             yield number
 
     @contextmanager
@@ -90,8 +78,7 @@ class Lab:
         return self.pythons[name] if name in _MODULES else peers.common()
 
     def _environment(self, name: str) -> dict[str, str]:
-        path = [self._release, ROOT] if name == RELEASED else [ROOT]
         kept = {key: value for key, value in os.environ.items() if not key.upper().endswith("_PROXY")}
         if name == FREE_THREADED:
             kept["PYTHON_GIL"] = "0"  # or a compiled module that does not vouch for itself turns the GIL on
-        return kept | {"PYTHONPATH": os.pathsep.join(map(str, path))}
+        return kept | {"PYTHONPATH": str(ROOT)}

@@ -7,9 +7,9 @@ import statistics
 import subprocess
 from pathlib import Path
 
-from benchmarks import peers, release
+from benchmarks import peers
 from benchmarks.remote import ROOT
-from benchmarks.results import CONTENDERS, OURS, RELEASED, Results, Row, Table
+from benchmarks.results import CONTENDERS, OURS, Results, Row, Table
 from benchmarks.targets import verdicts
 
 _BLOCK = re.compile(r"(?<=<!-- results -->).*(?=<!-- /results -->)", re.DOTALL)
@@ -39,29 +39,6 @@ def _section(table: Table) -> str:
     names = [name for name in CONTENDERS if any(name in row.samples for row in table.rows.values())]
     rows = [[row.label, *(_cell(row, name) for name in names)] for row in table.rows.values()]
     return "\n\n".join(filter(None, [f"### {table.title}", table.note, _grid(["", *names], rows)]))
-
-
-def _beside_the_release(results: Results, *, judge: bool) -> list[str]:
-    compared = list(release.comparisons(results))
-    if not compared:
-        return [f"Not measured: that takes a clone with the commit {RELEASED}."]
-    if not judge:
-        return [f"{len(compared)} rows were compared with {RELEASED}, and not judged."]
-    missed = [
-        [f"`{each.part}`: {each.label}", *map(_number, (each.ours, each.released, each.noise, each.limit))]
-        for each in compared
-        if not each.met
-    ]
-    rule = (
-        f"No row may be more than {release.ALLOWED:.0%} worse than {RELEASED} beyond its noise, which is the "
-        f"range of {RELEASED}'s rounds. A random read alone may take twice as long."
-    )
-    tally = f"{rule} Met: {len(compared) - len(missed)} of {len(compared)}."
-    return (
-        [f"{tally} These are **missed**:", _grid(["", OURS, RELEASED, "Noise", "Limit"], missed)]
-        if missed
-        else [tally]
-    )
 
 
 def markdown(results: Results, *, judge: bool) -> str:
@@ -95,8 +72,6 @@ def markdown(results: Results, *, judge: bool) -> str:
         "### Targets",
         _grid(["", "At most", "Measured", "Verdict"], targets),
         *map(_section, results.tables.values()),
-        "### Beside the last release",
-        *_beside_the_release(results, judge=judge),
     ]
     return "\n\n".join(blocks)
 

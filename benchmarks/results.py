@@ -11,17 +11,14 @@ OURS, FREE_THREADED, OFFICIAL = "kube-informer", "kube-informer, free-threaded",
 CLIENT_GO = "client-go, as kube-controller-manager"
 CLOUDCOIL, KOPF, FLOOR = "cloudcoil", "kopf", "floor"
 LIGHTKUBE, KUBERNETES_ASYNCIO = "lightkube", "kubernetes_asyncio"
-RELEASED = "d234a3f"  # The commit of the last release.
 _PEERS = CLIENT_GO, OFFICIAL, CLOUDCOIL, KOPF, LIGHTKUBE, KUBERNETES_ASYNCIO, FLOOR
-CONTENDERS = (OURS, RELEASED, FREE_THREADED, *_PEERS)
+CONTENDERS = (OURS, FREE_THREADED, *_PEERS)
 KIB, MIB = 1 << 10, 1 << 20
 
 
 class Row(msgspec.Struct, omit_defaults=True):
     label: str
     samples: dict[str, list[float]] = {}  # For each contender.
-    more_is_better: bool = False
-    allowed: float | None = None  # How much worse than the release it may be, if not the usual share.
 
 
 class Table(msgspec.Struct):
@@ -40,7 +37,7 @@ class Table(msgspec.Struct):
     def keep_peers_of(self, earlier: Table) -> None:
         for key, row in earlier.rows.items():
             for name, samples in row.samples.items():
-                if name not in (OURS, RELEASED) and key in self.rows:
+                if name != OURS and key in self.rows:
                     self.rows[key].samples[name] = samples
                     self.peers_measured = earlier.peers_measured or f"{earlier.date} on {earlier.setting}"
 

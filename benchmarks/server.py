@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -46,6 +47,16 @@ class Server:
         if response.status >= 400:
             raise RuntimeError(f"{method} {path} gave {response.status}: {response.data[:500]!r}")
         return response.data
+
+    def requests_about(self, plurals: Collection[str]) -> int:
+        """How many requests about these kinds the server has answered so far, except lists and watches."""
+        total = 0
+        metrics = self.send("GET", "/metrics").decode()
+        for text, count in re.findall(r"^apiserver_request_total\{(.*)\} (\S+)$", metrics, re.MULTILINE):
+            labels = dict(re.findall(r'(\w+)="([^"]*)"', text))
+            if labels["resource"] in plurals and labels["verb"] not in ("LIST", "WATCH"):
+                total += int(float(count))
+        return total
 
     def fill(self, what: str, count: int, create: Callable[[int], object]) -> None:
         with ThreadPoolExecutor(_WRITERS) as writers:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from benchmarks.results import CLIENT_GO, KUBERNETES_ASYNCIO, LIGHTKUBE, OFFICIAL, RELEASED, Results
+from benchmarks.results import CLIENT_GO, KUBERNETES_ASYNCIO, LIGHTKUBE, OFFICIAL, Results
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,6 @@ def verdicts(results: Results) -> Iterator[Verdict]:
         return lambda: median(part, key)
 
     targets = [
-        ("Sync CPU ÷ the last release's", 0.8, to_peer("pods", "cpu", RELEASED)),
         ("Sync CPU ÷ kube-controller-manager's", 1, to_peer("pods", "cpu", CLIENT_GO)),
         ("Sync CPU ÷ the official informer's", 0.1, to_peer("pods", "cpu", OFFICIAL)),
         ("Cache memory ÷ kube-controller-manager's", 0.05, to_peer("pods", "memory", CLIENT_GO)),
@@ -49,21 +48,8 @@ def verdicts(results: Results) -> Iterator[Verdict]:
             1.5,
             to_row("churn", "memory aged", "memory new"),
         ),
-        ("Busy: sync ÷ an idle sync", 4, to_row("busy", "sync busy", "sync idle")),
-        ("Busy: time for an event, ms", 1, lambda: 1000 / median("busy", "events busy")),
-        (
-            "Busy: time for an event ÷ the last release's",
-            0.1,
-            lambda: 1 / to_peer("busy", "events busy", RELEASED)(),
-        ),
-        ("Busy: `at()` in a scan ÷ the last release's", 0.1, to_peer("busy", "field busy", RELEASED)),
-        ("`at()` in a scan ÷ the last release's", 0.5, to_peer("churn", "field new", RELEASED)),
-        (
-            "`at()` on an object just delivered ÷ the last release's",
-            0.5,
-            to_peer("churn", "delivered", RELEASED),
-        ),
-        ("A random `get` and `at()` ÷ the last release's", 2, to_peer("churn", "random new", RELEASED)),
+        ("Busy: sync ÷ an idle sync", 3, to_row("busy", "sync busy", "sync idle")),
+        ("Busy: time for 3,000 events, s", 1, lambda: 3000 / median("busy", "events busy")),
         ("Peak in a sync, less one page ÷ steady memory", 1.5, peak("sync peak")),
         ("Peak in a relist, less one page ÷ steady memory", 1.5, peak("relist peak")),
         ("Event CPU, one at a time ÷ the official informer's", 0.2, to_peer("watch", "single", OFFICIAL)),
@@ -79,6 +65,8 @@ def verdicts(results: Results) -> Iterator[Verdict]:
         ("Ten times the namespaces: growth in memory for each", 1.3, growth("namespaces", "memory")),
         ("Ten times the namespaces: growth in a catch-up for each", 1.3, growth("namespaces", "catch-up")),
         ("Namespaces by label ÷ the same as a list", 1.3, to_row("namespaces", "by label", "cpu many")),
+        ("Threads with the most namespaces", 10, alone("namespaces", "threads many")),
+        ("Threads with an informer set over all the CRDs", 10, alone("crds", "threads")),
         ("A page ÷ sorting all objects", 0.2, to_row("namespaces", "page", "sort")),
         ("Held async writes ÷ the faster peer's", 1, to_async_peers("held")),
         ("CPU for an async write ÷ the thriftier peer's", 1, to_async_peers("cpu")),
@@ -90,11 +78,6 @@ def verdicts(results: Results) -> Iterator[Verdict]:
             lambda: max(median("waiters", key) for key in ("cache", "write", "list")),
         ),
         ("A steady operator's requests", 0, alone("operator", "steady requests")),
-        (
-            "An empty reconcile ÷ the last release's",
-            1.3,
-            lambda: median("replay", "reconciles", RELEASED) / median("replay", "reconciles"),
-        ),
         ("Clean handover, ms", 100, alone("handover", "handover")),
         *(
             (

@@ -5,11 +5,9 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from benchmarks.contenders.protocol import Contender, serve
 from informer import Client, Controller, InformerFactory, Object
-from informer._http.transport import Transport
 
 
 class Parts(Controller):
@@ -34,38 +32,25 @@ class Operator(Contender):
     def connect(self, kubeconfig: str, kind: str) -> None:
         self.client = Client.from_kubeconfig(kubeconfig)
         self.client.list(kind, "kube-public")
-        self.sent: list[None] = []
-        fetch = Transport.fetch
-
-        def counted(*args: Any) -> bytes:
-            self.sent.append(None)
-            return fetch(*args)
-
-        Transport.fetch = counted  # Lists and watches go another way.
 
     def prepare(self, namespace: str) -> None:
         factory = InformerFactory(self.client)
         self.owners, secrets = (
             factory.informer(kind, namespace=namespace) for kind in ("configmaps", "secrets")
         )
-        self.controller = Parts(self.owners, workers=4).owns(secrets)
+        self.controller = Parts(self.owners, name="parts", workers=4).owns(secrets)
         factory.wait_for_sync()
 
-    def converge(self) -> int:
-        """Returns the number of requests, as `again` does."""
-        self.sent.clear()
+    def converge(self) -> None:
         self.count(len(self.owners))
         self.controller.start()
         self.controller.wait_idle(240)
-        return len(self.sent)
 
-    def again(self) -> int:
-        self.sent.clear()
+    def again(self) -> None:
         done = self.count(len(self.owners))
         for owner in self.owners:
             self.controller.enqueue(owner)
         done.wait()
-        return len(self.sent)
 
     def count(self, reconciles: int) -> threading.Event:
         """A Tally is for one thread, and there are four workers."""

@@ -1,4 +1,4 @@
-"""This library, today's or the released one, with default options unless a part varies one."""
+"""This library, with default options unless a part varies one."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from typing import cast
 
 from benchmarks.contenders.ours import Ours
 from benchmarks.contenders.protocol import serve, timed
+from benchmarks.data import NAMESPACES
 from informer import Controller, Delta, InformerFactory, Object
 
 
@@ -32,7 +33,10 @@ class Service(Ours):
 
         async def wait() -> None:
             await asyncio.gather(
-                *(self.informer.wait_until_async(f"other/{n}", never, None) for n in range(count))
+                *(
+                    self.informer.wait_until_async(f"{NAMESPACES[0]}/absent-{n}", never, None)
+                    for n in range(count)
+                )
             )
 
         threading.Thread(target=asyncio.run, args=(wait(),), daemon=True).start()
@@ -46,12 +50,12 @@ class Service(Ours):
 
             class Waiting(Controller):
                 async def reconcile(self, key: str, obj: Object | None) -> None:
-                    if key.startswith("other/"):
+                    if obj is None:
                         await all_in.wait()
 
             async with Waiting(self.informer, workers=count) as controller:
                 for number in range(count):
-                    controller.enqueue(f"other/{number}")
+                    controller.enqueue(f"{NAMESPACES[0]}/absent-{number}")
                 await all_in.wait()
                 return threading.active_count()
 

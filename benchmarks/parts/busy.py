@@ -8,13 +8,13 @@ from benchmarks.data import NAMESPACES
 from benchmarks.lab import Lab
 from benchmarks.parts.watch import write
 from benchmarks.remote import Remote
-from benchmarks.results import FREE_THREADED, OURS, RELEASED, Table
+from benchmarks.results import FREE_THREADED, OURS, Table
 
 # How the process is set up: the key of its rows, their label, and Python's switch interval.
 _IDLE = ("idle", "Idle", None)
 _BUSY = ("busy", "Busy", 0.005)
 _TUNED = ("tuned", "Busy, switch interval 0.5 ms", 0.0005)
-_SETUPS = {OURS: (_IDLE, _BUSY, _TUNED), RELEASED: (_IDLE, _BUSY), FREE_THREADED: (_IDLE, _BUSY)}
+_SETUPS = {OURS: (_IDLE, _BUSY, _TUNED), FREE_THREADED: (_IDLE, _BUSY)}
 _WORKERS = {"1 worker": (1, 0.005), "2 workers": (2, 0.005), "2 workers, switch interval 0.5 ms": (2, 0.0005)}
 
 
@@ -31,7 +31,7 @@ def busy(lab: Lab) -> Table:
     count = len(lab.server.few_pods)
     table = Table(f"Beside a thread that computes, with {count:,} Pods", "Wall time, over TLS.")
     for _ in lab.rounds():
-        for name in [*lab.own(), *[FREE_THREADED] * bool(lab.free_threaded)]:
+        for name in [OURS, *[FREE_THREADED] * bool(lab.free_threaded)]:
             for key, label, interval in _SETUPS[name]:
                 with lab.start(name) as own:
                     if interval:
@@ -42,11 +42,9 @@ def busy(lab: Lab) -> Table:
                 table.add(f"sync {key}", f"{label}: sync, ms", sync * 1e3, name)
                 table.add(f"field {key}", f"{label}: `at()` in a scan, µs for each Pod", scan * 1e6, name)
                 table.add(f"events {key}", f"{label}: events a second", rate, name)
-                table.rows[f"events {key}"].more_is_better = True
             with lab.start(name) as own:
                 own.sync(count, namespace=NAMESPACES[0])
                 for key, (workers, interval) in _WORKERS.items():
                     seconds = own.call("reconcile_and_compute", workers=workers, switch_interval=interval)
                     table.add(key, f"Reconciles that compute, a second: {key}", count / seconds, name)
-                    table.rows[key].more_is_better = True
     return table

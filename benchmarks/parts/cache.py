@@ -6,7 +6,7 @@ import msgspec
 
 from benchmarks.data import NAMESPACES
 from benchmarks.lab import Lab
-from benchmarks.results import FLOOR, MIB, Table
+from benchmarks.results import FLOOR, MIB, OURS, Table
 
 _SCANS = {
     "labels": "Label selector, µs for each Pod",
@@ -35,28 +35,26 @@ def replay(lab: Lab) -> Table:
     count = len(lab.server.pods)
     table = Table(f"Replay, relist and reconciles, with {count:,} Pods")
     for _ in lab.rounds():
-        for name in lab.own():
-            with lab.start(name) as own:
-                sync = own.sync(count)
-                with own.meter.measuring() as relist:
-                    own.call("relist")
-                relist_peak = relist.baseline + relist.peak - sync.baseline
-                for key, label, figure in (
-                    ("sync", "Fresh sync, ms", sync.wall * 1e3),
-                    ("replay", "Replay to a late handler, ms", own.call("best_of", measure="replay") * 1e3),
-                    ("leader", "Election, catch-up and replay, ms", own.call("lead") * 1e3),
-                    (
-                        "reconciles",
-                        "Empty reconciles a second, one worker",
-                        count / own.call("best_of", measure="reconcile"),
-                    ),
-                    ("relist cpu", "Relist, CPU for each Pod, µs", relist.cpu / count * 1e6),
-                    ("steady", "Memory after the sync, MiB", sync.memory / MIB),
-                    ("sync peak", "Peak in the sync, MiB", sync.peak / MIB),
-                    ("relist peak", "Peak in a relist, MiB", relist_peak / MIB),
-                ):
-                    table.add(key, label, figure, name)
-    table.rows["reconciles"].more_is_better = True
+        with lab.start(OURS) as own:
+            sync = own.sync(count)
+            with own.meter.measuring() as relist:
+                own.call("relist")
+            relist_peak = relist.baseline + relist.peak - sync.baseline
+            for key, label, figure in (
+                ("sync", "Fresh sync, ms", sync.wall * 1e3),
+                ("replay", "Replay to a late handler, ms", own.call("best_of", measure="replay") * 1e3),
+                ("leader", "Election, catch-up and replay, ms", own.call("lead") * 1e3),
+                (
+                    "reconciles",
+                    "Empty reconciles a second, one worker",
+                    count / own.call("best_of", measure="reconcile"),
+                ),
+                ("relist cpu", "Relist, CPU for each Pod, µs", relist.cpu / count * 1e6),
+                ("steady", "Memory after the sync, MiB", sync.memory / MIB),
+                ("sync peak", "Peak in the sync, MiB", sync.peak / MIB),
+                ("relist peak", "Peak in a relist, MiB", relist_peak / MIB),
+            ):
+                table.add(key, label, figure)
     page = len(msgspec.json.encode(lab.server.pods)) / count * min(_PAGE, count)
     table.add("page", "One page of JSON, MiB", page / MIB)
     return table

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from benchmarks import data
 from benchmarks.lab import Lab
 from benchmarks.progress import say
-from benchmarks.results import MIB, Table
+from benchmarks.results import MIB, OURS, Table
 
 
 def many(lab: Lab) -> Table:
@@ -33,21 +33,20 @@ def many(lab: Lab) -> Table:
     with ExitStack() as running:
         meters = []
         for _ in lab.rounds():
-            for name in lab.own():
-                own = running.enter_context(lab.start(name))
-                with own.meter.measuring() as usage:
-                    own.call("sync_crds", count=count, selector="bench=set")
-                table.add("sync", "Time to sync, s", usage.wall, name)
-                table.add("threads", "Threads", own.meter.threads(), name)
-                table.add("memory", "Memory, MiB", usage.memory / MIB, name)
-                meters.append((name, own.meter))
+            own = running.enter_context(lab.start(OURS))
+            with own.meter.measuring() as usage:
+                own.call("sync_crds", count=count, selector="bench=set")
+            table.add("sync", "Time to sync, s", usage.wall)
+            table.add("threads", "Threads", own.meter.threads())
+            table.add("memory", "Memory, MiB", usage.memory / MIB)
+            meters.append(own.meter)
         # The processes of all rounds idle side by side, so that one wait gives every sample.
         seconds = lab.sizes.idle_seconds
         say(f"  idling for {seconds} s")
-        before = [meter.cpu() for _, meter in meters]
+        before = [meter.cpu() for meter in meters]
         time.sleep(seconds)
-        for (name, meter), cpu in zip(meters, before, strict=True):
+        for meter, cpu in zip(meters, before, strict=True):
             share = (meter.cpu() - cpu) / seconds
-            table.add("idle", f"Idle CPU over {seconds} s, % of a core", share * 100, name)
+            table.add("idle", f"Idle CPU over {seconds} s, % of a core", share * 100)
     lab.close()  # So many kinds would slow the discovery in later parts.
     return table

@@ -9,7 +9,7 @@ from http.client import HTTPConnection
 
 from benchmarks.lab import Lab
 from benchmarks.progress import say
-from benchmarks.results import KIB, OURS, RELEASED, Table
+from benchmarks.results import KIB, OURS, Table
 from informer.testing import FakeCluster
 
 _TENANTS = "kubernetes.io/metadata.name notin (default, kube-node-lease, kube-public, kube-system)"
@@ -43,29 +43,26 @@ def many(lab: Lab) -> Table:
 
     each = lab.sizes.in_each_namespace
     names = [f"tenant-{number}" for number in range(lab.sizes.namespaces[1])]
-    note = (
-        "From a FakeCluster, over plain HTTP. With the most namespaces, "
-        f"{RELEASED} can lose the Lease in every catch-up, so it does not stand for election."
-    )
+    note = "From a FakeCluster, over plain HTTP."
     table = Table(f"Many namespaces, of {each} ConfigMaps each", note)
     with FakeCluster() as cluster:
         _fill(cluster, names, each)
         for _ in lab.rounds():
             for key, count in zip(("few", "many"), lab.sizes.namespaces, strict=True):
-                for name in lab.own():
-                    with lab.start(name, "configmaps", cluster.kubeconfig) as own:
-                        sync = own.sync(count * each, namespace=names[:count])
-                        rows = [
-                            ("cpu", "CPU of the sync for each, ms", sync.cpu * 1e3),
-                            ("memory", "memory for each, KiB", sync.memory / KIB),
-                        ]
-                        if name == OURS or key == "few":
-                            with own.meter.measuring() as lead:
-                                own.call("lead")
-                            label = "CPU of a new leader's catch-up and replay for each, ms"
-                            rows.append(("catch-up", label, lead.cpu * 1e3))
-                    for row, label, figure in rows:
-                        table.add(f"{row} {key}", f"{count} namespaces: {label}", figure / count, name)
+                with lab.start(OURS, "configmaps", cluster.kubeconfig) as own:
+                    sync = own.sync(count * each, namespace=names[:count])
+                    rows = [
+                        ("cpu", "CPU of the sync for each, ms", sync.cpu * 1e3),
+                        ("memory", "memory for each, KiB", sync.memory / KIB),
+                    ]
+                    threads = own.meter.threads()
+                    with own.meter.measuring() as lead:
+                        own.call("lead")
+                    label = "CPU of a new leader's catch-up and replay for each, ms"
+                    rows.append(("catch-up", label, lead.cpu * 1e3))
+                table.add(f"threads {key}", f"{count} namespaces: threads", threads)
+                for row, label, figure in rows:
+                    table.add(f"{row} {key}", f"{count} namespaces: {label}", figure / count)
             with lab.start(OURS, "configmaps", cluster.kubeconfig, module="service") as service:
                 with service.meter.measuring() as by_label:
                     service.call("sync_by_label", count=len(names) * each, selector=_TENANTS)

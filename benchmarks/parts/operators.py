@@ -5,6 +5,9 @@ from __future__ import annotations
 from benchmarks.lab import Lab
 from benchmarks.results import OURS, Table
 
+# The kinds that the operator could touch. The server has requests of its own about other kinds.
+_KINDS = ("configmaps", "secrets", "events")
+
 
 def children(lab: Lab) -> Table:
     count, server = lab.sizes.owners, lab.server
@@ -24,13 +27,16 @@ def children(lab: Lab) -> Table:
         for key, label in (("first", "From no children"), ("restart", "After a restart")):
             with lab.start(OURS, "configmaps", module="children") as own:
                 own.call("prepare", namespace=namespace)
+                before = server.requests_about(_KINDS)
                 with own.meter.measuring() as converging:
-                    requests = own.call("converge")
-                table.add(f"{key} requests", f"{label}: requests", requests)
+                    own.call("converge")
+                converged = server.requests_about(_KINDS)
+                table.add(f"{key} requests", f"{label}: requests", converged - before)
                 table.add(f"{key} time", f"{label}: time to converge, s", converging.wall)
                 if key == "restart":
                     with own.meter.measuring() as steady:
-                        requests = own.call("again")
+                        own.call("again")
+                    requests = server.requests_about(_KINDS) - converged
                     table.add("steady requests", "Steady, each owner once more: requests", requests)
                     table.add("steady cpu", "Steady: CPU for a reconcile, µs", steady.cpu / count * 1e6)
     lab.close()  # So that no later part finds these objects.

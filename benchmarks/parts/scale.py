@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from benchmarks.lab import Lab
 from benchmarks.playback import playing
-from benchmarks.results import KIB, MIB, Table
+from benchmarks.results import KIB, MIB, OURS, Table
 
 
 def scale(lab: Lab) -> Table:
@@ -13,15 +13,14 @@ def scale(lab: Lab) -> Table:
         for _ in lab.rounds():
             for key, count in zip(("few", "many"), lab.sizes.scale, strict=True):
                 playback.count, pods = count, f"{count:,} Pods"
-                for name in lab.own():
-                    with lab.start(name, kubeconfig=playback.kubeconfig) as own:
-                        usage = own.sync(count)
-                    for row, label, figure in (
-                        ("cpu", "CPU for each, µs", usage.cpu / count * 1e6),
-                        ("memory", "memory for each, KiB", usage.memory / count / KIB),
-                        ("total", "the whole process at its peak, MiB", (usage.baseline + usage.peak) / MIB),
-                    ):
-                        table.add(f"{row} {key}", f"{pods}: {label}", figure, name)
+                with lab.start(OURS, kubeconfig=playback.kubeconfig) as own:
+                    usage = own.sync(count)
+                for row, label, figure in (
+                    ("cpu", "CPU for each, µs", usage.cpu / count * 1e6),
+                    ("memory", "memory for each, KiB", usage.memory / count / KIB),
+                    ("total", "the whole process at its peak, MiB", (usage.baseline + usage.peak) / MIB),
+                ):
+                    table.add(f"{row} {key}", f"{pods}: {label}", figure)
     return table
 
 
@@ -30,11 +29,10 @@ def lookups(lab: Lab) -> Table:
     with playing(lab.server) as playback:
         for key, count in zip(("few", "many"), lab.sizes.lookups, strict=True):
             playback.count = count
-            for name in lab.own():
-                with lab.start(name, kubeconfig=playback.kubeconfig) as own:
-                    own.sync(count)
-                    for seconds in own.call("look_up", rounds=lab.sizes.rounds + 2):
-                        for method, each in seconds.items():
-                            label = f"{count:,} Pods: `{method}`, ns for each result"
-                            table.add(f"{method} {key}", label, each * 1e9, name)
+            with lab.start(OURS, kubeconfig=playback.kubeconfig) as own:
+                own.sync(count)
+                for seconds in own.call("look_up", rounds=lab.sizes.rounds + 2):
+                    for method, each in seconds.items():
+                        label = f"{count:,} Pods: `{method}`, ns for each result"
+                        table.add(f"{method} {key}", label, each * 1e9)
     return table

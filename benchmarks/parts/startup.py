@@ -6,11 +6,10 @@ import compileall
 
 from benchmarks.lab import Lab
 from benchmarks.remote import ROOT
-from benchmarks.results import CLOUDCOIL, KOPF, OFFICIAL, OURS, RELEASED, Table
+from benchmarks.results import CLOUDCOIL, KOPF, OFFICIAL, OURS, Table
 
 _IMPORTS = {
     OURS: "from informer import InformerFactory",
-    RELEASED: "from informer import InformerFactory",
     OFFICIAL: "from kubernetes.client import CoreV1Api; from kubernetes.informer import SharedInformer",
     KOPF: "import kopf",
     CLOUDCOIL: "import cloudcoil.caching, cloudcoil.client, cloudcoil.models.kubernetes.core.v1",
@@ -19,10 +18,9 @@ _IMPORTS = {
 
 def handover(lab: Lab) -> Table:
     table = Table("Leader election")
-    for name in lab.own():
-        with lab.start(name) as own:
-            for _ in range(lab.sizes.handovers):
-                table.add("handover", "Clean handover, ms", own.call("hand_over") * 1e3, name)
+    with lab.start(OURS) as own:
+        for _ in range(lab.sizes.handovers):
+            table.add("handover", "Clean handover, ms", own.call("hand_over") * 1e3)
     return table
 
 
@@ -41,10 +39,9 @@ def startup(lab: Lab) -> Table:
         for name, statements in _IMPORTS.items():
             if name in lab.pythons:
                 table.add("import", "Import, ms", _milliseconds(lab, name, statements), name)
-        for name in lab.own():
-            table.add("first", "Import, login and first request, ms", _milliseconds(lab, name, first), name)
-            for seconds in lab.output(
-                name, "from benchmarks.fake_startup import measure; print(*measure(5))"
-            ).split():
-                table.add("fake", "A fresh FakeCluster, once imported, ms", float(seconds) * 1e3, name)
+        table.add("first", "Import, login and first request, ms", _milliseconds(lab, OURS, first))
+        for seconds in lab.output(
+            OURS, "from benchmarks.fake_startup import measure; print(*measure(5))"
+        ).split():
+            table.add("fake", "A fresh FakeCluster, once imported, ms", float(seconds) * 1e3)
     return table

@@ -29,7 +29,7 @@ def _kopf(lab: Lab, kind: str, count: int, namespace: str | None) -> Usage:
 
 
 def _one_round(lab: Lab, table: Table, kind: str, count: int, without: str = "") -> None:
-    for name in lab.everyone():
+    for name in lab.pythons:
         if name == KOPF:
             namespace, share = (NAMESPACES[0], count // len(NAMESPACES)) if kind == "pods" else (None, count)
             _record(table, name, _kopf(lab, kind, share, namespace), share)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from benchmarks.lab import Lab
-from benchmarks.results import FLOOR, MIB, Table
+from benchmarks.results import FLOOR, MIB, OURS, Table
 from benchmarks.server import FLAGS
 
 _WAYS = {"gzip": "Pages with gzip", "plain": "Pages without gzip", "stream": "Streaming list"}
@@ -14,15 +14,14 @@ def pages(lab: Lab) -> Table:
     table = Table(f"Page sizes, with {count:,} Pods")
     for _ in lab.rounds():
         for size in lab.sizes.page_sizes:
-            for name in lab.own():
-                with lab.start(name) as own:
-                    usage = own.sync(count, page_size=size)
-                for row, label, figure in (
-                    ("cpu", "CPU for each Pod, µs", usage.cpu / count * 1e6),
-                    ("wall", "wall time, s", usage.wall),
-                    ("peak", "peak memory, MiB", usage.peak / MIB),
-                ):
-                    table.add(f"{row} {size}", f"Pages of {size:,}: {label}", figure, name)
+            with lab.start(OURS) as own:
+                usage = own.sync(count, page_size=size)
+            for row, label, figure in (
+                ("cpu", "CPU for each Pod, µs", usage.cpu / count * 1e6),
+                ("wall", "wall time, s", usage.wall),
+                ("peak", "peak memory, MiB", usage.peak / MIB),
+            ):
+                table.add(f"{row} {size}", f"Pages of {size:,}: {label}", figure)
     return table
 
 

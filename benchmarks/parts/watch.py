@@ -12,7 +12,7 @@ from benchmarks.data import NAMESPACES
 from benchmarks.lab import Lab
 from benchmarks.meter import Meter
 from benchmarks.remote import Remote
-from benchmarks.results import CLIENT_GO, Table
+from benchmarks.results import CLIENT_GO, OURS, Table
 
 
 def write(lab: Lab) -> list[float]:
@@ -58,7 +58,7 @@ def events(lab: Lab) -> Table:
         "Watch events", "The delay includes the server's work on the write: compare with the floor."
     )
     for _ in lab.rounds():
-        for name in lab.everyone():
+        for name in lab.pythons:
             with lab.start(name) as remote:
                 remote.sync(count, namespace=NAMESPACES[0])
                 _measure(lab, table, name, remote.meter, remote)
@@ -71,11 +71,11 @@ def events(lab: Lab) -> Table:
 def handlers(lab: Lab) -> Table:
     table = Table("Many handlers on one informer", "Events come one at a time.")
     for _ in lab.rounds():
-        for number, name in itertools.product((1, 10, 100), lab.own()):
-            with lab.start(name) as remote:
+        for number in (1, 10, 100):
+            with lab.start(OURS) as remote:
                 remote.sync(len(lab.server.few_pods), namespace=NAMESPACES[0], handlers=number)
                 cpu, delays = one_round(lab, remote.meter, remote, backlog=False)
-            table.add(f"cpu {number}", f"With {number}: CPU for each event, µs", cpu, name)
+            table.add(f"cpu {number}", f"With {number}: CPU for each event, µs", cpu)
             label = f"With {number}: write to the last handler, median, ms"
-            table.add(f"delay {number}", label, statistics.median(delays), name)
+            table.add(f"delay {number}", label, statistics.median(delays))
     return table
