@@ -13,20 +13,22 @@ if TYPE_CHECKING:
     from informer import monitoring as monitoring
     from informer import predicates as predicates
     from informer import typing as typing
+    from informer._cache.handlers import AsyncEventHandler, EventHandler
+    from informer._cache.reflector_state import InformerStatus, State
+    from informer._cache.stream import DeltaStream
+    from informer._cache.subscription import Subscription
     from informer._client.client import Client
     from informer._controller.controller import Controller
     from informer._controller.reconciler import Requeue
     from informer._controller.workqueue import WorkQueue
-    from informer._delivery.handlers import AsyncEventHandler, EventHandler
-    from informer._delivery.stream import DeltaStream
-    from informer._delivery.subscription import Subscription
-    from informer._election.elector import LeaderElector
-    from informer._election.shards.shards import Shards
     from informer._informers.factory import InformerFactory
     from informer._informers.informer import Informer
     from informer._informers.informer_set import InformerSet
-    from informer._informers.kind_choice import EVERYTHING
+    from informer._informers.kinds import EVERYTHING
+    from informer._leaderelection.elector import LeaderElector
+    from informer._leaderelection.shards import Shards
     from informer._manager.run import run, run_async
+    from informer._model.body import adopt
     from informer._model.conditions import set_condition
     from informer._model.delta import Cause, Delta, DeltaType
     from informer._model.errors import (
@@ -46,26 +48,24 @@ if TYPE_CHECKING:
         Unreachable,
     )
     from informer._model.object import Object
-    from informer._model.ownership import adopt
     from informer._model.resource import Resource
     from informer._runtime.term import Leadership, Term
-    from informer._watch.status import InformerStatus, State
 else:
     _HOMES = {
         "_client.client": "Client",
         "_informers.factory": "InformerFactory",
-        "_delivery.handlers": "AsyncEventHandler EventHandler",
+        "_cache.handlers": "AsyncEventHandler EventHandler",
         "_informers.informer": "Informer",
         "_informers.informer_set": "InformerSet",
-        "_informers.kind_choice": "EVERYTHING",
+        "_informers.kinds": "EVERYTHING",
         "_runtime.term": "Leadership Term",
-        "_watch.status": "InformerStatus State",
-        "_delivery.stream": "DeltaStream",
-        "_delivery.subscription": "Subscription",
+        "_cache.reflector_state": "InformerStatus State",
+        "_cache.stream": "DeltaStream",
+        "_cache.subscription": "Subscription",
         "_controller.controller": "Controller",
         "_controller.reconciler": "Requeue",
-        "_election.elector": "LeaderElector",
-        "_election.shards.shards": "Shards",
+        "_leaderelection.elector": "LeaderElector",
+        "_leaderelection.shards": "Shards",
         "_manager.run": "run run_async",
         "_controller.workqueue": "WorkQueue",
         "_model.conditions": "set_condition",
@@ -73,7 +73,7 @@ else:
         "_model.errors": "AlreadyExists ApiError ConfigError Conflict Forbidden InformerError NotFound "
         "NotLeader NotOwned StreamClosed SyncError TerminalError UnknownResource Unreachable",
         "_model.object": "Object",
-        "_model.ownership": "adopt",
+        "_model.body": "adopt",
         "_model.resource": "Resource",
     }
 

@@ -8,18 +8,18 @@ from datetime import UTC, datetime
 from informer._client import finalizer_patch as _patch
 from informer._client.client import ApiClient, Client
 from informer._client.client import as_client as _as_client
-from informer._client.reader import ObjectReader as _ObjectReader
-from informer._http.channel import BlockingChannel as _BlockingChannel
-from informer._http.inline import run_inline as _run_inline
-from informer._model import checks as _checks
+from informer._client.decoder import ObjectReader as _ObjectReader
+from informer._model import validation
 from informer._model.body import Body
 from informer._model.body import as_object as _as_object
 from informer._model.errors import ApiError, NotFound
 from informer._model.object import Object
 from informer._model.object import ends_deletion as _ends_deletion
-from informer._model.selection import Selection as _Selection
+from informer._model.selectors import Selection as _Selection
 from informer._runtime.fronts import inner
 from informer._runtime.log import log as _log
+from informer._transport.channel import BlockingChannel as _BlockingChannel
+from informer._transport.channel import run_inline as _run_inline
 
 __all__ = ["add", "add_async", "find_stuck", "remove", "remove_async"]
 
@@ -106,7 +106,7 @@ def find_stuck(
     They have only their metadata, and the longest held comes first. Kinds that cannot be listed are logged
     and left out; if none can, this raises.
     """
-    _checks.seconds("older_than", older_than, zero=True)
+    validation.seconds("older_than", older_than, zero=True)
     selection, api = _Selection.of(namespace, None, None), _as_client(client)
     mapper, now = inner(api).discovery.refresh(), datetime.now(UTC)
     stuck: dict[str, Object] = {}  # by UID, as Events are served in two groups

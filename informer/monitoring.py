@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from informer._manager import parts as _parts
-from informer._model import errors as _errors
+from informer._model import errors
 
 if TYPE_CHECKING:
     from informer._manager.metrics import PartsCollector as Collector
@@ -24,5 +24,5 @@ def collector(*parts: _parts.Part) -> Collector:
     try:
         from informer._manager.metrics import PartsCollector
     except ImportError:
-        raise _errors.ConfigError("metrics need prometheus-client: install kube-informer[metrics]") from None
+        raise errors.ConfigError("metrics need prometheus-client: install kube-informer[metrics]") from None
     return PartsCollector(sorted_parts)

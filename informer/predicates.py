@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from informer._model import checks as _checks
-from informer._model import paths as _paths
+from informer._model import rawjson, validation
 from informer._model.delta import Delta
 from informer._model.object import Object
 
@@ -19,7 +18,7 @@ class Predicate:
     """A function of a Delta that can be combined with others, and with plain functions."""
 
     def __init__(self, test: Callable[[Delta], object]) -> None:
-        _checks.plain_function("a predicate", test)
+        validation.plain_function("a predicate", test)
         self._test = test
 
     def __call__(self, delta: Delta) -> bool:
@@ -50,9 +49,9 @@ def _differs(value_of: Callable[[Object], object]) -> Predicate:
     return Predicate(lambda delta: delta.old is None or value_of(delta.old) != value_of(delta.object))
 
 
-def changed(path: _paths.FieldPath) -> Predicate:
+def changed(path: rawjson.FieldPath) -> Predicate:
     """True when the field at `path`, as `Object.at` reads it, has changed."""
-    _paths.compile_path(path)
+    rawjson.compile_path(path)
     return _differs(lambda obj: obj.at(path))
 
 

@@ -12,8 +12,8 @@ import uuid
 import platformdirs
 import pytest
 
-from informer._http import connections
 from informer._runtime import clock as library_clock
+from informer._transport import connections
 from informer.testing._plugin import start_or_skip
 from tests.support.clock import ManualClock
 from tests.support.proxy import FaultProxy

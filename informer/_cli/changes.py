@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from informer._model.object import Object, group_kind
-from informer._model.paths import MISSING
+from informer._model.rawjson import MISSING
 
 _PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
 

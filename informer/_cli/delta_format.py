@@ -9,8 +9,7 @@ from typing import Any
 from informer._cli.changes import Change, changes, to_json, visible
 from informer._cli.terminal import escape, paint
 from informer._model.delta import Delta
-from informer._model.paths import MISSING
-from informer._model.rawjson import Malformed
+from informer._model.rawjson import MISSING, Malformed
 
 _COLOURS = {"ADDED": "green", "MODIFIED": "yellow", "DELETED": "red"}
 _LONGEST_VALUE = 100

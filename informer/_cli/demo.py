@@ -13,8 +13,8 @@ from informer._cli.delta_format import type_column
 from informer._cli.demo_shards import share_the_work
 from informer._cli.demo_steps import NAMESPACE, TIMEOUT, check, create, failure, step
 from informer._client.client import Client
-from informer._election.elector import LeaderElector
 from informer._informers.factory import InformerFactory
+from informer._leaderelection.elector import LeaderElector
 from informer._model.delta import Delta
 from informer.testing import ControlPlane, FakeCluster
 

@@ -8,8 +8,8 @@ from informer._cli import terminal
 from informer._cli.demo_steps import NAMESPACE, TIMEOUT, check, create, step
 from informer._client.client import Client
 from informer._controller.controller import Controller
-from informer._election.shards.shards import Shards
 from informer._informers.factory import InformerFactory
+from informer._leaderelection.shards import Shards
 from informer._model.object import Object
 from informer._runtime.fronts import inner
 from informer._runtime.waiting import Wait

@@ -11,11 +11,11 @@ from datetime import UTC, datetime
 from informer._cli import tables, terminal
 from informer._cli.arguments import Options
 from informer._cli.connection import connect
-from informer._election.lease import LEASES
-from informer._election.shards import formats
+from informer._leaderelection import shard_leases
+from informer._leaderelection.lease import LEASES
 from informer._model.errors import InformerError, NotFound
-from informer._model.names import is_subdomain
 from informer._model.object import Object
+from informer._model.validation import is_subdomain
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def run(options: Options) -> int:
     client = connect(options)
     namespace = options.namespace or client.namespace
     with terminal.library_log(logging.WARNING):
-        leases = client.list(LEASES, namespace, label_selector=formats.group_selector(name))
+        leases = client.list(LEASES, namespace, label_selector=shard_leases.group_selector(name))
         try:
             layout = _Holding.of(client.get(LEASES, name, namespace))
         except NotFound:
@@ -61,15 +61,17 @@ def run(options: Options) -> int:
                     f'there are no shards named "{name}" in namespace "{namespace}": check the name, and -n'
                 ) from None
             layout = _Holding()
-    count, by = formats.parse_layout(layout.holder or "") or (0, None)
+    count, by = shard_leases.parse_layout(layout.holder or "") or (0, None)
     found = {
-        n: _Holding.of(each) for each in leases if (n := formats.shard_number(name, each.name)) is not None
+        n: _Holding.of(each)
+        for each in leases
+        if (n := shard_leases.shard_number(name, each.name)) is not None
     }
     # The Leases of a layout that had more shards stay behind, and matter only while they are held.
     numbers = {*range(count), *(number for number, each in found.items() if each.holder or not count)}
     shards = {number: found.get(number, _Holding()) for number in sorted(numbers)}
     members = sorted(
-        (_Holding.of(each) for each in leases if formats.is_member_lease(name, each.name)),
+        (_Holding.of(each) for each in leases if shard_leases.is_member_lease(name, each.name)),
         key=lambda each: each.holder or "",
     )
     held = Counter(each.holder for each in shards.values())

@@ -14,7 +14,7 @@ from informer._cli.connection import connect, namespace_of
 from informer._client.client import Client
 from informer._model.errors import ApiError, Forbidden, NotFound
 from informer._model.object import Object, group_kind
-from informer._model.selection import Selection
+from informer._model.selectors import Selection
 from informer.finalizers import find_stuck, remove
 
 _COMMON_FIELDS = ("metadata.name", "metadata.namespace")

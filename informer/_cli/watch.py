@@ -8,13 +8,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from informer._cache.reflector_state import State
 from informer._cli import terminal
 from informer._cli.arguments import Options
 from informer._cli.connection import connect, namespace_of
 from informer._cli.delta_format import as_json, as_text
 from informer._client.client import Client
-from informer._http.channel import BlockingChannel
-from informer._http.inline import run_inline
 from informer._informers.factory import InformerFactory
 from informer._informers.informer import Informer
 from informer._model.delta import Delta
@@ -22,7 +21,7 @@ from informer._model.errors import ApiError, Forbidden, NotFound, StreamClosed, 
 from informer._model.resource import Resource, ResourceName
 from informer._runtime.fronts import inner
 from informer._runtime.retry import is_passing
-from informer._watch.status import State
+from informer._transport.channel import BlockingChannel, run_inline
 
 _TICK = 0.1
 _LONG_SYNC = 0.5

@@ -1,30 +1,104 @@
-"""ApiCall: the requests that one call of a Client makes, for a resource that is known. No I/O of its own."""
+"""ApiCall: the requests that one call of a Client makes, for a resource that is known. No I/O of its own.
+
+The bytes of a request's body, written so that the server reads exactly what was meant. No I/O.
+"""
 
 from __future__ import annotations
 
+import base64
 import builtins
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from informer._client import advice, bodies
+from informer._client import rest_mapper
+from informer._client.decoder import ObjectReader
 from informer._client.discovery import Discovery
-from informer._client.lister_watcher import ListerWatcher, Pager, Take
-from informer._client.reader import ObjectReader
-from informer._http.channel import Channel
-from informer._http.request import JSON, Request
+from informer._client.list_watch import ListerWatcher, Pager, Take
 from informer._model import rawjson
+from informer._model.body import Write
 from informer._model.errors import ApiError, ConfigError, NotFound, NotLeader, Unreachable
-from informer._model.object import Object
+from informer._model.object import Object, to_wire_json
 from informer._model.rawjson import Members
 from informer._model.resource import Resource, ResourceName, url_path
-from informer._model.selection import Selection
-from informer._model.write import Write
+from informer._model.selectors import Selection
 from informer._runtime import clock
-from informer._runtime.fence import Fence
 from informer._runtime.retry import retry_after
+from informer._runtime.term import Fence
+from informer._transport.channel import Channel
+from informer._transport.request import JSON, Request
+
+MERGE_PATCH = "application/merge-patch+json"
+JSON_PATCH = "application/json-patch+json"
+APPLY_PATCH = "application/apply-patch+yaml"
+
+# YAML refuses these, or folds them as line breaks, unless they are escaped.
+_SPECIAL_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+_ESCAPED_BY_GO = re.compile("[<>&\u2028\u2029]")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"(:?)')
+_LONGEST_PLAIN_KEY = 1000  # YAML looks 1024 characters ahead for a key's colon
+
+
+def encode(body: Any, content_type: str) -> bytes:
+    if content_type == APPLY_PATCH:
+        # The server reads an apply as YAML, of which JSON is only nearly a part.
+        text = _SPECIAL_IN_YAML.sub(_escape, to_wire_json(body).decode())
+        return _STRING.sub(_mark_long_key, text).encode()
+    if content_type == JSON_PATCH:
+        return b"[%b]" % b",".join(map(_encode_operation, body))
+    return to_wire_json(body)
+
+
+def _encode_operation(operation: Any) -> bytes:
+    text = to_wire_json(operation)
+    if isinstance(operation, dict) and operation.get("op") == "test":
+        # The server compares strings as they are spelled in JSON, so spell them as it does.
+        return _ESCAPED_BY_GO.sub(_escape, text.decode()).encode()
+    return text
+
+
+def _escape(found: re.Match[str]) -> str:
+    return f"\\u{ord(found[0]):04x}"
+
+
+def _mark_long_key(string: re.Match[str]) -> str:
+    return f"? {string[0]}" if string[1] and len(string[0]) > _LONGEST_PLAIN_KEY else string[0]
+
+
+def fold_string_data(secret: dict[str, Any]) -> None:
+    """Move a Secret's `stringData` into its `data`, for an apply.
+
+    The server does the same, but records the applier as the owner of `stringData`, which is never stored.
+    A key that a later apply leaves out would then stay.
+    """
+    strings, data = secret.get("stringData"), secret.get("data") or {}
+    if not isinstance(strings, dict) or not isinstance(data, dict):
+        return
+    for key in [key for key, value in strings.items() if isinstance(value, str)]:
+        secret["data"] = data
+        data[key] = base64.b64encode(strings.pop(key).encode()).decode()
+    if not strings:  # anything else is left for the server to refuse
+        del secret["stringData"]
+
+
+def guards(uid: str, version: str | None) -> dict[str, str]:
+    return {name: value for name, value in (("uid", uid), ("resourceVersion", version)) if value}
+
+
+def guarded(change: dict[str, Any] | list[Any], uid: str, version: str | None) -> object:
+    """The patch, made to fail unless the object has this UID and, if one is given, this resourceVersion."""
+    wanted = guards(uid, version)
+    if isinstance(change, dict):
+        return {**change, "metadata": {**change.get("metadata", {}), **wanted}} if wanted else change
+    # A failed test is a bare 422, whereas a stale resourceVersion that is put in is a 409.
+    operations = {"uid": "test", "resourceVersion": "replace"}
+    return [
+        {"op": operations[name], "path": f"/metadata/{name}", "value": wanted[name]} for name in wanted
+    ] + change
+
 
 _PAGE_SIZE = 500
 _RECENT_DISCOVERY = 10.0  # seconds for which a reading is believed when a subresource gives 404
@@ -132,7 +206,7 @@ class ApiCall:
         unanswered: Callable[[], object] = _do_nothing,
     ) -> Members:
         """`unanswered` is called when the server may have acted on the request, but we cannot tell."""
-        text = None if body is None else bodies.encode(body, content_type)
+        text = None if body is None else encode(body, content_type)
         if self.dry_run and method != "GET":
             query = {**(query or {}), "dryRun": "All"}
         if method in ("POST", "PUT", "PATCH"):
@@ -177,7 +251,7 @@ class ApiCall:
 
     async def _explain(self, error: ApiError, resource: Resource, subresource: str | None, body: Any) -> None:
         if str(resource) == "secrets" and error.status in (400, 422, 500):
-            advice.add(error, advice.on_secret(body))
+            rest_mapper.add(error, rest_mapper.on_secret(body))
         if subresource is None or error.status not in (400, 404, 405):
             return
         # The server's 404 is the same for a missing subresource as for a missing object. Discovery can tell.
@@ -191,7 +265,9 @@ class ApiCall:
                 mapper = await self.discovery.refresh_through(self.channel)
             if resource in mapper.resources:
                 served = mapper.subresources_of(resource)
-                advice.add(error, advice.on_subresource(resource, subresource, served, error.status))
+                rest_mapper.add(
+                    error, rest_mapper.on_subresource(resource, subresource, served, error.status)
+                )
 
     def _doubt_discovery(self, error: BaseException) -> None:
         if isinstance(error, NotFound) and not error.details:  # it is the path that is unknown, not an object

@@ -7,19 +7,17 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias
 
-from informer._auth.login import api_client_login, default_login, kubeconfig_login
 from informer._client import verbs
 from informer._client.api_call import ApiCall
 from informer._client.rest_client import RestClient
-from informer._http.channel import AsyncChannel, BlockingChannel, Channel
-from informer._http.inline import run_inline
+from informer._config.login import api_client_login, default_login, kubeconfig_login
 from informer._model.body import Body
 from informer._model.object import Object
 from informer._model.resource import ResourceLike
-from informer._model.selection import Selection
-from informer._model.selectors import Selector
+from informer._model.selectors import Selection, Selector
 from informer._runtime.fronts import inner
-from informer._runtime.stopping import stop, stop_async
+from informer._runtime.runnable import stop, stop_async
+from informer._transport.channel import AsyncChannel, BlockingChannel, Channel, run_inline
 
 ApiClient: TypeAlias = Any  # the kubernetes package's, which is not imported until it is needed
 

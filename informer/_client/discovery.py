@@ -12,15 +12,14 @@ from cachetools import TTLCache
 
 from informer._client.rest_mapper import OnlySubresource
 from informer._client.rest_mapper import RESTMapper as RESTMapper
-from informer._http.channel import BlockingChannel, Channel
-from informer._http.inline import run_inline
-from informer._http.request import JSON, Request
-from informer._http.transport import Transport
 from informer._model import rawjson
 from informer._model.errors import InformerError, NotFound, TimedOut, UnknownResource, Unreachable
 from informer._model.resource import Resource, ResourceName, Subresource
 from informer._runtime import clock, fork
 from informer._runtime.retry import is_passing
+from informer._transport.channel import BlockingChannel, Channel, run_inline
+from informer._transport.request import JSON, Request
+from informer._transport.transport import Transport
 
 _AGGREGATED = (
     "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,"

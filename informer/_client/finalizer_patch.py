@@ -9,13 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 from informer._client import verbs
 from informer._client.api_call import ApiCall
 from informer._client.client import Client
-from informer._http.channel import AsyncChannel, BlockingChannel
-from informer._http.inline import run_inline
 from informer._model.body import spelling_of
 from informer._model.errors import ApiError, Conflict, NotFound
-from informer._model.names import is_qualified_name
 from informer._model.object import Object
+from informer._model.validation import is_qualified_name
 from informer._runtime.fronts import inner
+from informer._transport.channel import AsyncChannel, BlockingChannel, run_inline
 
 
 class Edit(NamedTuple):

@@ -5,19 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Self
 
-from informer._auth.login import Login
 from informer._client.api_call import ApiCall
 from informer._client.discovery import Discovery
-from informer._http.channel import BlockingChannel, Channel
-from informer._http.inline import run_inline
-from informer._http.request import JSON
-from informer._http.transport import Transport
-from informer._model import checks
+from informer._config.login import Login
+from informer._model import validation
+from informer._model.body import Write
 from informer._model.rawjson import Members
 from informer._model.resource import Resource
-from informer._model.write import Write
-from informer._runtime.cancellation import Cancellation
-from informer._runtime.fence import Fence, current_fence
+from informer._runtime.cancelling import Cancellation
+from informer._runtime.term import Fence, current_fence
+from informer._transport.channel import BlockingChannel, Channel, run_inline
+from informer._transport.request import JSON
+from informer._transport.transport import Transport
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,7 +46,7 @@ class RestClient:
         namespace: str | None = None,
     ) -> ApiCall:
         """Begin one call, whose `timeout` counts from now."""
-        timeout = checks.optional_seconds("timeout", timeout)
+        timeout = validation.optional_seconds("timeout", timeout)
         fence = self.fence or current_fence.get()
         if fence is not None and (left := fence.time_left()) is not None:
             timeout = min(timeout or left, left)

@@ -1,13 +1,67 @@
-"""RESTMapper: what a cluster serves, searched by the names that people use. No I/O."""
+"""RESTMapper: what a cluster serves, searched by the names that people use. No I/O.
+
+What we can add to a refusal whose message does not name the cause. No I/O.
+"""
 
 from __future__ import annotations
 
+import base64
 import difflib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from informer._client import advice
-from informer._model.errors import UnknownResource
+from informer._model.errors import ApiError, UnknownResource, printable
 from informer._model.resource import Resource, ResourceName, Subresource
+
+
+def add(error: ApiError, advice: str) -> None:
+    if advice:
+        error.args = (f"{error}. {advice}",)
+
+
+def call_for(subresource: Subresource) -> str:
+    """The call that writes a subresource whose body is of another kind than its object."""
+    if "patch" not in subresource.verbs:
+        return f"client.create(body), where body is the {subresource.kind} and has the object's name"
+    patch = '{"spec": {"replicas": 3}}' if subresource.kind == "Scale" else "patch"
+    return f'client.patch(obj, {patch}, subresource="{subresource.name}")'
+
+
+def on_subresource(resource: Resource, name: str, served: Sequence[Subresource], status: int) -> str:
+    found = next((each for each in served if each.name == name), None)
+    if found is not None:
+        is_wrong_call = status != 404 and found.kind != resource.kind and {"create", "patch"} & {*found.verbs}
+        return f"The way to write {resource}/{name} is {call_for(found)}" if is_wrong_call else ""
+    if status != 404:
+        return ""
+    cause = f"The object may well exist, but {resource} has no subresource {name!r} in {resource.version}"
+    if name == "status":
+        return f"{cause}. Leave out `subresource`, or give its CRD `subresources: {{status: {{}}}}`"
+    return f"{cause}. It has {', '.join(sorted(each.name for each in served)) or 'none'}"
+
+
+def on_secret(sent: Any) -> str:
+    """Name the keys that the server cannot decode. Its own message gives only an offset, or the values."""
+    return printable("; ".join(_faults_of_secret(sent)), 1000) if isinstance(sent, dict) else ""
+
+
+def _faults_of_secret(sent: dict[str, Any]) -> Iterator[str]:
+    for part in ("data", "stringData"):
+        values = sent.get(part)
+        for key, value in values.items() if isinstance(values, dict) else ():
+            if not isinstance(value, str | None):
+                yield f"{part}.{key}: must be a string"
+            elif part == "data" and value and not _is_base64(value):
+                yield f"data.{key}: must be base64, or else go in stringData"
+
+
+def _is_base64(text: str) -> bool:
+    try:
+        base64.b64decode(text.replace("\r", "").replace("\n", ""), validate=True)
+    except ValueError:
+        return False
+    return True
 
 
 class OnlySubresource(UnknownResource):
@@ -59,7 +113,7 @@ class RESTMapper:
         parents = ", ".join(dict.fromkeys(f"{each.parent}/{each.name}" for each in found[:5]))
         error = OnlySubresource(
             f"{found[0].kind} is no resource of its own, but the body of a subresource ({parents}). "
-            f"Write it with {advice.call_for(found[0])}"
+            f"Write it with {call_for(found[0])}"
         )
         error.served_as = tuple(found)
         return error

@@ -11,23 +11,27 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from informer._client.api_call import ApiCall
-from informer._client.bodies import fold_string_data
+from informer._cache.catch_up import CatchUpRequest, Purpose
+from informer._cache.index import Index
+from informer._cache.shared_cache import AnyCache
+from informer._client.api_call import ApiCall, fold_string_data
 from informer._controller import guarded
-from informer._controller.applied import AppliedByKey, digest, owned_fields
-from informer._controller.authorship import Authorship
-from informer._controller.sightings import Sightings, freshness
+from informer._controller.applied import AppliedByKey, Sightings, digest, freshness, owned_fields
+from informer._controller.guarded import Authorship
 from informer._controller.work import Work, current_work
-from informer._delivery.cache import AnyCache
-from informer._model.body import Body, as_object, spelling_of
+from informer._model.body import (
+    Body,
+    adopt,
+    as_object,
+    check_owners_of_cluster_scoped,
+    controller_of,
+    spelling_of,
+)
 from informer._model.errors import NotOwned
-from informer._model.names import object_key, path_segment
 from informer._model.object import Object, group_kind
-from informer._model.ownership import adopt, check_owners_of_cluster_scoped, controller_of
 from informer._model.resource import Resource, ResourceLike, ResourceName
+from informer._model.validation import object_key, path_segment
 from informer._runtime.log import log
-from informer._store.index import Index
-from informer._watch.awaited import CatchUpRequest, Purpose
 
 _INDEX = "the UID of the controlling owner"
 _SET_BY_THE_SERVER = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields")

@@ -5,36 +5,34 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Literal, Self
 
+from informer._cache.index import IndexBy
+from informer._cache.shared_cache import AnyCache
 from informer._client.api_call import ApiCall
 from informer._client.client import Client
-from informer._controller.authorship import Authorship
 from informer._controller.children import Children
 from informer._controller.engine import Engine
-from informer._controller.options import ControllerOptions, Source
+from informer._controller.guarded import Authorship
+from informer._controller.options import ControllerOptions, References, Source
 from informer._controller.pruning import Pruner
 from informer._controller.reconciler import Requeue
-from informer._controller.references import References
 from informer._controller.status import StatusWriter
 from informer._controller.work import current_work
-from informer._delivery.cache import AnyCache
-from informer._http.channel import AsyncChannel, BlockingChannel, Channel
-from informer._http.inline import run_inline
 from informer._informers.informer import Informer
 from informer._informers.informer_set import InformerSet
-from informer._model import checks
+from informer._model import validation
 from informer._model.body import Body, as_object
 from informer._model.delta import Delta
 from informer._model.errors import SyncError
-from informer._model.names import object_key, split_api_version
 from informer._model.object import Object
 from informer._model.resource import ResourceLike
+from informer._model.validation import object_key, split_api_version
 from informer._runtime import fork
 from informer._runtime.fronts import inner
 from informer._runtime.log import log_user_error
-from informer._runtime.stopping import STOP_TIMEOUT, stop, stop_async
+from informer._runtime.runnable import STOP_TIMEOUT, stop, stop_async
 from informer._runtime.term import Leadership, Sharded
 from informer._runtime.waiting import Default, Demand, Timeout, resolve_timeout, running_loop
-from informer._store.index import IndexBy
+from informer._transport.channel import AsyncChannel, BlockingChannel, Channel, run_inline
 
 _CALLBACKS = {name: name for name in ("reconcile", "finalize", "needs_finalizer")}
 
@@ -72,13 +70,13 @@ class Controller:
         options = ControllerOptions(
             workers, leader, finalizer, restore_finalizer, reconcile_timeout, debounce, max_per_second
         )
-        checks.plain_function("predicate", predicate)
-        checks.plain_function("needs_finalizer", self.needs_finalizer)
-        checks.optional_seconds("resync", resync)
+        validation.plain_function("predicate", predicate)
+        validation.plain_function("needs_finalizer", self.needs_finalizer)
+        validation.optional_seconds("resync", resync)
         if not isinstance(name, str | None):
             raise TypeError(f"name is a string, not {type(name).__name__}")
         own = type(self)
-        checks.callback_names(own, Controller, _CALLBACKS)
+        validation.callback_names(own, Controller, _CALLBACKS)
         if own.reconcile is Controller.reconcile and (
             finalizer is None or own.finalize is Controller.finalize
         ):
@@ -178,8 +176,8 @@ class Controller:
         cache = _cache_of(informer)
         if to_keys is None:
             raise TypeError("to_keys is a function from an Object to the keys to reconcile")
-        checks.plain_function("to_keys", to_keys)
-        checks.plain_function("predicate", predicate)
+        validation.plain_function("to_keys", to_keys)
+        validation.plain_function("predicate", predicate)
 
         scope = self.__engine.cache.scope
         one_call = fork.lock()  # so that the user's to_keys need not be thread-safe
@@ -214,7 +212,7 @@ class Controller:
         in the object's own namespace, unless what it names is cluster-scoped.
         """
         cache, engine = _cache_of(informer), self.__engine
-        checks.plain_function("predicate", predicate)
+        validation.plain_function("predicate", predicate)
         references = References(engine.name, engine.cache.store, by)
         engine.add_source(Source(cache, references.keys_of, predicate, close=references.close))
         return self

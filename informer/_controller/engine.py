@@ -16,43 +16,37 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import cast
 
+from informer._cache.catch_up import CatchUpRequest, Purpose
+from informer._cache.handlers import Callbacks
+from informer._cache.listener import Listener, ListenerOptions
+from informer._cache.shared_cache import AnyCache
+from informer._cache.subscription import ThreadListener
 from informer._client.client import client_over
-from informer._controller.events import EventRecorder
 from informer._controller.expectations import Expectations
-from informer._controller.finalizer_keeper import FinalizerKeeper
-from informer._controller.histogram import RECONCILE_BOUNDS, Histogram
+from informer._controller.finalizer import FinalizerKeeper
+from informer._controller.gate import ShardGate, StaleGate, warn_if_foreign
 from informer._controller.hot_loops import HotLoops
-from informer._controller.key_queue import KeyQueue
 from informer._controller.options import ControllerOptions, Source
 from informer._controller.outcomes import Outcomes
 from informer._controller.reconciler import Methods, Reconciler
-from informer._controller.runners import LoopEnded, LoopRunner, TurnResult, run_here
-from informer._controller.shard_gate import ShardGate, warn_if_foreign
-from informer._controller.stale_gate import StaleGate
-from informer._controller.time_limit import TimeLimit
+from informer._controller.recorder import EventRecorder
 from informer._controller.triggers import Triggers
 from informer._controller.work import ControllerFence, Work
-from informer._delivery.cache import AnyCache
-from informer._delivery.delivery import ThreadListener
-from informer._delivery.handlers import Callbacks
-from informer._delivery.listener import Listener
-from informer._delivery.run import ListenerOptions
+from informer._controller.workers import LoopEnded, LoopRunner, TimeLimit, TurnResult, run_here
+from informer._controller.workqueue import RECONCILE_BOUNDS, Histogram, KeyQueue
 from informer._informers.informer import Informer
 from informer._model.delta import Delta
 from informer._model.errors import InformerError, SyncError
 from informer._runtime import clock, fork
-from informer._runtime.cancellation import Cancellation
+from informer._runtime.cancelling import Cancellation
 from informer._runtime.control_loop import ControlLoop
-from informer._runtime.fence import OPEN
 from informer._runtime.fronts import inner
 from informer._runtime.log import log
-from informer._runtime.stopping import LOOK_AGAIN, stop, stop_at_exit, unawaited
-from informer._runtime.term import Leadership, Term, sharding_of
+from informer._runtime.runnable import LOOK_AGAIN, stop, stop_at_exit, unawaited
+from informer._runtime.term import OPEN, Leadership, Term, sharding_of
 from informer._runtime.threads import OnDemandThreads, OwnThread, endings
-from informer._runtime.timers import Timers
+from informer._runtime.timers import Timers, Watchdog
 from informer._runtime.waiting import Demand, NeedsEventLoop, Notifier, Wait, running_loop
-from informer._runtime.watchdog import Watchdog
-from informer._watch.awaited import CatchUpRequest, Purpose
 
 # At a stop, how long our own requests (finalizers, Events) may go on once no callback is running.
 _GRACE = 0.5

@@ -15,12 +15,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, Purpose, Ticket
+from informer._cache.shared_cache import AnyCache
 from informer._controller.work import Work
-from informer._delivery.cache import AnyCache
 from informer._runtime import clock, fork
-from informer._runtime.faults import WarningRation
 from informer._runtime.log import log
-from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Purpose, Ticket
+from informer._runtime.retry import WarningRation
 
 MAX_WAIT = 30.0
 

@@ -11,14 +11,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from informer._controller.events import EventRecorder
-from informer._controller.key_queue import KeyQueue, Lane
 from informer._controller.reconciler import NOT_RECONCILED_YET, Requeue
-from informer._controller.runners import Interrupted, TurnResult
+from informer._controller.recorder import EventRecorder
 from informer._controller.work import Work
+from informer._controller.workers import Interrupted, TurnResult
+from informer._controller.workqueue import KeyQueue, Lane
 from informer._model.errors import NotLeader, TerminalError
 from informer._runtime import clock
-from informer._runtime.cancellation import Cancelled
+from informer._runtime.cancelling import Cancelled
 from informer._runtime.log import log
 
 _FIRST_COUNT = 8  # failures in a row at which their count is first logged; then at each doubling

@@ -18,16 +18,16 @@ from informer._client import verbs
 from informer._client.api_call import ApiCall
 from informer._client.rest_client import RestClient
 from informer._controller import guarded
-from informer._controller.authorship import Authorship
 from informer._controller.children import Children, controller_uid
+from informer._controller.guarded import Authorship
 from informer._controller.work import PendingPrune, Place, Work, current_work
-from informer._http.channel import AsyncChannel, BlockingChannel
 from informer._model.body import Body, as_object, spelling_of, wire_dict
 from informer._model.errors import ApiError, Conflict, NotFound
 from informer._model.object import Object, group_kind
 from informer._model.resource import Resource, ResourceLike, ResourceName
 from informer._runtime import fork
 from informer._runtime.waiting import on_event_loop
+from informer._transport.channel import AsyncChannel, BlockingChannel
 
 
 class Pruner:

@@ -10,14 +10,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from informer._controller.finalizer_keeper import FinalizerKeeper
+from informer._cache.indexer import Indexer
+from informer._controller.finalizer import FinalizerKeeper
 from informer._controller.work import Work
-from informer._model import checks
+from informer._model import validation
 from informer._model.errors import ApiError, NotLeader
 from informer._model.object import Object
 from informer._runtime import clock
-from informer._runtime.cancellation import Cancelled
-from informer._store.indexer import Indexer
+from informer._runtime.cancelling import Cancelled
 
 # Calls a function that may block, in a place where it may.
 Blocking: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
@@ -30,7 +30,7 @@ class Requeue:
     after: float = 0
 
     def __post_init__(self) -> None:
-        checks.seconds("after", self.after, zero=True)
+        validation.seconds("after", self.after, zero=True)
 
 
 # Only the finalizer was changed, or a cache went stale before the user's method could begin. The key is
@@ -64,7 +64,7 @@ class Reconciler:
 
     @property
     def is_async(self) -> bool:
-        return checks.is_async(self._methods.reconcile) or checks.is_async(self._methods.finalize)
+        return validation.is_async(self._methods.reconcile) or validation.is_async(self._methods.finalize)
 
     async def turn(self, work: Work, blocking: Blocking) -> Requeue | None:
         if (keeper := self._finalizer) is None:
@@ -123,7 +123,7 @@ class Reconciler:
         """Finding that out takes a tenth of an empty reconcile, and it is nearly always the same method."""
         asked, answer = self._last_asked
         if method != asked:
-            self._last_asked = method, (answer := checks.is_async(method))
+            self._last_asked = method, (answer := validation.is_async(method))
         return answer
 
     async def _call(

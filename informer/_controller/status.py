@@ -11,15 +11,18 @@ The status is written by a forced apply that is guarded by the resourceVersion. 
    leaves ours behind. We then stamp it again, but only once, or two controllers would chase each other.
 
 There is no lock. Each entry of the tables is set in one step, and a race costs only a repeated request.
+
+What `set_status` has to send, given what is stored: others' conditions, and observedGeneration. No I/O.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
+from informer._cache.shared_cache import AnyCache
 from informer._client import verbs
 from informer._client.api_call import ApiCall
 from informer._controller import guarded
@@ -27,29 +30,82 @@ from informer._controller.applied import (
     Applied,
     AppliedByKey,
     FieldSet,
+    Sightings,
     Stamp,
     digest,
     fields_in,
     item_field,
     owned_fields,
 )
-from informer._controller.authorship import Authorship
-from informer._controller.sightings import Sightings
-from informer._controller.status_content import (
-    Status,
-    conditions_by_type,
-    holds,
-    stamped,
-    with_conditions_as_stored,
-    with_other_conditions,
-)
-from informer._delivery.cache import AnyCache
+from informer._controller.guarded import Authorship
 from informer._model.body import Body, as_object, plain_dict, spelling_of
 from informer._model.errors import ApiError, Conflict, NotFound
-from informer._model.names import is_before, object_key
 from informer._model.object import Object
 from informer._model.resource import Resource
+from informer._model.validation import is_before, object_key
 from informer._runtime import clock
+
+Status: TypeAlias = dict[str, Any]
+
+
+def conditions_by_type(status: Any) -> dict[str, dict[str, Any]]:
+    """Items with no type are left out: they are not conditions that can be told apart."""
+    conditions = status.get("conditions") if isinstance(status, dict) else None
+    return {
+        each["type"]: each
+        for each in (conditions if isinstance(conditions, list) else ())
+        if isinstance(each, dict) and isinstance(each.get("type"), str)
+    }
+
+
+def with_other_conditions(wanted: Status, stored: Any) -> Status:
+    """`wanted` with the stored conditions of all other types. Each type keeps its place in the list."""
+    ours = conditions_by_type(wanted)
+    untyped = [each for each in wanted.get("conditions") or () if each not in ours.values()]
+    return {**wanted, "conditions": [*(conditions_by_type(stored) | ours).values(), *untyped]}
+
+
+def with_conditions_as_stored(wanted: Status, stored: Any, types: Container[str]) -> Status:
+    """`wanted`, but its conditions of those types are as stored, or are left out if they are not stored."""
+    now, passed = conditions_by_type(stored), conditions_by_type(wanted)
+    conditions = [now.get(name) if name in types else each for name, each in passed.items()]
+    return {**wanted, "conditions": [each for each in conditions if each is not None]}
+
+
+def stamped(status: Status, observed: range, generation: int | None) -> Status:
+    """`status` with `generation` in each observedGeneration whose value is in `observed`. None removes them.
+
+    That is the status's own field and those of its conditions. One that lies deeper may be another object's.
+    """
+
+    def stamp(fields: Any) -> Any:
+        value = fields.get("observedGeneration") if isinstance(fields, dict) else None
+        if not isinstance(value, int | str) or not str(value).isdecimal() or int(value) not in observed:
+            return fields
+        if generation is None:
+            return {name: each for name, each in fields.items() if name != "observedGeneration"}
+        return {**fields, "observedGeneration": str(generation) if isinstance(value, str) else generation}
+
+    result: Status = stamp(status)
+    if isinstance(conditions := status.get("conditions"), list):
+        return {**result, "conditions": [stamp(each) for each in conditions]}
+    return result
+
+
+def holds(stored: Any, wanted: Any) -> bool:
+    """Whether `stored` has all of `wanted`. It may have more fields, and conditions of more types."""
+    if isinstance(wanted, Mapping):
+        fields = stored if isinstance(stored, dict) else {}
+        return all(holds(fields.get(name), each) for name, each in wanted.items())
+    if not isinstance(wanted, list) or not isinstance(stored, list):
+        return bool(stored == wanted)
+    if len(stored) == len(wanted) and all(map(holds, stored, wanted)):
+        return True
+    return all(
+        isinstance(each, dict) and "type" in each and any(holds(item, each) for item in stored)
+        for each in wanted
+    )
+
 
 _SCHEMA_TRUSTED_FOR = 60.0  # seconds; a CRD can be upgraded while the controller runs
 _MOST_OWN_TYPES = 1000

@@ -12,13 +12,12 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from informer._controller.changes import changed_nothing
-from informer._controller.hot_loops import HotLoops
-from informer._controller.key_queue import KeyQueue, Lane
+from informer._controller.hot_loops import HotLoops, changed_nothing
 from informer._controller.outcomes import Outcome
 from informer._controller.work import Work, current_work
+from informer._controller.workqueue import KeyQueue, Lane
+from informer._model.body import Write, echo_mark
 from informer._model.delta import DELETED, Cause, Delta
-from informer._model.write import Write, echo_mark
 from informer._runtime import clock, fork
 
 # Bounds on what is remembered. Past them an echo is taken for somebody else's change, which costs one

@@ -7,14 +7,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from informer._delivery.cache import AnyCache
+from informer._cache.shared_cache import AnyCache
+from informer._model.body import Write
 from informer._model.errors import NotLeader, TimedOut
 from informer._model.object import Object
 from informer._model.resource import Resource
-from informer._model.write import Write
 from informer._runtime import clock
-from informer._runtime.fence import Fence, current_fence
-from informer._runtime.term import Term
+from informer._runtime.term import Fence, Term, current_fence
 
 Place: TypeAlias = tuple[tuple[str, str], str]  # an object's group and kind, and its key
 

@@ -6,8 +6,9 @@ import builtins
 from collections.abc import Callable
 from typing import Any, overload
 
-from informer._delivery.cache import SharedCache
-from informer._delivery.view import CacheView
+from informer._cache.reflector_state import InformerStatus
+from informer._cache.shared_cache import SharedCache
+from informer._cache.view import CacheView
 from informer._informers.lookups import Lookups
 from informer._informers.one_kind import OneKind
 from informer._model.body import Body
@@ -17,7 +18,6 @@ from informer._model.resource import Resource
 from informer._model.selectors import Selector
 from informer._runtime.fronts import overridable
 from informer._runtime.waiting import Default, Timeout
-from informer._watch.status import InformerStatus
 
 
 class Informer(CacheView):

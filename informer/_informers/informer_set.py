@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import builtins
 
-from informer._delivery.cache import SharedCache
-from informer._delivery.view import CacheView
-from informer._informers.child import ForEach, Setup
+from informer._cache.shared_cache import SharedCache
+from informer._cache.view import CacheView
+from informer._informers.for_each import ForEach, Setup
 from informer._informers.many_kinds import ManyKinds
-from informer._model import checks
+from informer._model import validation
 from informer._model.resource import Resource
-from informer._runtime.stopping import STOP_TIMEOUT, Stoppable, stop
+from informer._runtime.runnable import STOP_TIMEOUT, Stoppable, stop
 from informer._runtime.waiting import running_loop
 
 
@@ -44,7 +44,7 @@ class InformerSet(CacheView, Stoppable):
         """
         if not callable(setup):
             raise TypeError("setup is a function from an Informer to a context manager")
-        if checks.is_async(setup) and running_loop() is None:
+        if validation.is_async(setup) and running_loop() is None:
             raise TypeError("an async setup runs on the loop that calls for_each: call it from a coroutine")
         self._inner_.check_running()
         self._inner_.scope.for_each(ForEach(setup, running_loop()))

@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 
-from informer._delivery.cache import SharedCache
-from informer._delivery.waiters import Waiters
+from informer._cache.catch_up import AwaitedWrite, Purpose
+from informer._cache.indexer import KeyOrder
+from informer._cache.shared_cache import SharedCache
+from informer._cache.waiters import Waiters
 from informer._informers.one_kind import OneKind
 from informer._informers.until import Until, UntilKey, UntilObject
-from informer._model import checks, selectors
+from informer._model import selectors, validation
 from informer._model.body import Body, as_object
-from informer._model.names import check_namespace
 from informer._model.object import Object
 from informer._model.selectors import Selector
+from informer._model.validation import check_namespace
 from informer._runtime import clock
 from informer._runtime.waiting import Demand, Timeout
-from informer._store.key_order import KeyOrder
-from informer._watch.awaited import AwaitedWrite, Purpose
 
 
 class Lookups:
@@ -38,7 +38,7 @@ class Lookups:
                 f"`after` is the key of the last object of the page before, not {type(after).__name__}"
             )
         if limit is not None:
-            checks.count("limit", limit, least=0)
+            validation.count("limit", limit, least=0)
         selector = selectors.label_selector(labels)
         prefix = "" if namespace is None else f"{check_namespace(namespace)}/"
         store = self._cache.read(namespace)
@@ -81,7 +81,7 @@ class Lookups:
     def until(
         self, target: str | Body, test: Callable[..., object], timeout: Timeout
     ) -> Iterator[tuple[Demand, Until]]:
-        checks.plain_function("test", test)
+        validation.plain_function("test", test)
         if isinstance(target, str):
             until: Until = UntilKey(
                 self._cache, self._waiters, test, functools.partial(self._scope.key_of, target, None)

@@ -15,12 +15,14 @@ from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, Purpose, Ticket, at_once
+from informer._cache.reflector_context import CacheSpec
+from informer._cache.reflector_state import ReflectorStatus
+from informer._cache.shared_cache import JOINING, AnyCache, SharedCache, StalePart
 from informer._client.discovery import RESTMapper
-from informer._delivery.cache import AnyCache, SharedCache
-from informer._delivery.feeding import JOINING, StalePart
-from informer._informers.child import Child, ForEach, parent_of_this_thread
+from informer._informers.for_each import Child, ForEach, parent_of_this_thread
 from informer._informers.informer import Informer
-from informer._informers.kind_choice import KindChoice, Wanted, can_be_cached
+from informer._informers.kinds import KindChoice, Wanted, can_be_cached
 from informer._informers.pool import InformerPool
 from informer._informers.set_member import Member
 from informer._model.delta import Cause
@@ -29,11 +31,8 @@ from informer._model.object import Object, group_kind
 from informer._model.resource import Resource, ResourceName
 from informer._runtime.control_loop import ControlLoop
 from informer._runtime.fronts import inner
-from informer._runtime.stopping import join, stopped_on_failure
+from informer._runtime.runnable import join, stopped_on_failure
 from informer._runtime.threads import OwnThread
-from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Purpose, Ticket, at_once
-from informer._watch.options import CacheSpec
-from informer._watch.status import ReflectorStatus
 
 
 @dataclass

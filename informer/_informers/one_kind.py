@@ -6,24 +6,20 @@ from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
 from typing import Any, Protocol
 
-from informer._delivery.cache import AnyCache, SharedCache
-from informer._delivery.feeding import StalePart
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, Ticket, at_once
+from informer._cache.indexer import Partition
+from informer._cache.reflector import Reflector
+from informer._cache.reflector_context import Assignment, CacheSpec, CacheTasks, ServedKind, Settings
+from informer._cache.reflector_state import ReflectorStatus
+from informer._cache.shared_cache import AnyCache, SharedCache, StalePart
 from informer._model.delta import Cause
-from informer._model.names import object_key
 from informer._model.object import Object
 from informer._model.resource import Resource, ResourceName
-from informer._model.selection import Selection
-from informer._runtime.cancellation import Cancellation
+from informer._model.selectors import Selection
+from informer._model.validation import object_key
+from informer._runtime.cancelling import Cancellation
 from informer._runtime.retry import sleep_async
-from informer._runtime.stopping import stopped_on_failure
-from informer._store.partition import Partition
-from informer._watch.assignment import Assignment
-from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Ticket, at_once
-from informer._watch.options import CacheSpec, Settings
-from informer._watch.reflector import Reflector
-from informer._watch.served_kind import ServedKind
-from informer._watch.status import ReflectorStatus
-from informer._watch.tasks import CacheTasks
+from informer._runtime.runnable import stopped_on_failure
 
 _BUILT_IN_KIND_RETRY = 30.0
 _ANOTHER_KIND = object()

@@ -9,20 +9,19 @@ from __future__ import annotations
 import threading
 import weakref
 
-from informer._delivery.cache import AnyCache
+from informer._cache.reflector_context import CacheSpec, ServedKind, Settings
+from informer._cache.reflector_state import State
+from informer._cache.shared_cache import AnyCache
 from informer._informers.informer import Informer
-from informer._informers.kind_monitor import KindMonitor, SharedKindMonitor
+from informer._informers.kinds import KindMonitor, SharedKindMonitor
 from informer._informers.one_kind import OneKind, private_cache
 from informer._informers.selected_namespaces import NAMESPACES, SelectedNamespaces
 from informer._model.errors import SyncError
 from informer._model.resource import Resource, ResourceName
-from informer._model.selection import Selection
+from informer._model.selectors import Selection
 from informer._runtime import fork
 from informer._runtime.fronts import inner
-from informer._runtime.shared import WhileHeld
-from informer._watch.options import CacheSpec, Settings
-from informer._watch.served_kind import ServedKind
-from informer._watch.status import State
+from informer._runtime.runnable import WhileHeld
 
 
 class InformerPool:

@@ -13,8 +13,11 @@ import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from informer._delivery.cache import SharedCache
-from informer._delivery.feeding import JOINING, StalePart
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, Purpose, Ticket
+from informer._cache.indexer import Change
+from informer._cache.reflector_context import CacheSpec, ServedKind, Settings
+from informer._cache.reflector_state import ReflectorStatus, State
+from informer._cache.shared_cache import JOINING, SharedCache, StalePart
 from informer._informers.one_kind import KindWaiter, OneKind
 from informer._model.delta import Cause
 from informer._model.errors import ApiError, Forbidden
@@ -23,13 +26,8 @@ from informer._model.resource import Resource
 from informer._runtime import clock
 from informer._runtime.control_loop import ControlLoop
 from informer._runtime.log import log
-from informer._runtime.shared import WhileHeld
+from informer._runtime.runnable import WhileHeld
 from informer._runtime.threads import OwnThread
-from informer._store.indexer import Change
-from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Purpose, Ticket
-from informer._watch.options import CacheSpec, Settings
-from informer._watch.served_kind import ServedKind
-from informer._watch.status import ReflectorStatus, State
 
 NAMESPACES = Resource("", "v1", "namespaces", "Namespace", False)
 

@@ -8,20 +8,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, Ticket
+from informer._cache.indexer import Indexer
+from informer._cache.reflector_state import ReflectorStatus, State
+from informer._cache.shared_cache import AnyCache, StalePart, worst_of
 from informer._client.discovery import RESTMapper
-from informer._delivery.cache import AnyCache, worst_of
-from informer._delivery.feeding import StalePart
 from informer._informers.informer import Informer
-from informer._informers.kind_monitor import KindMonitor
+from informer._informers.kinds import KindMonitor
 from informer._model.delta import Cause
 from informer._model.errors import ApiError, Forbidden
 from informer._model.resource import Resource, ResourceName
 from informer._runtime import clock
 from informer._runtime.fronts import inner
 from informer._runtime.log import log
-from informer._store.indexer import Indexer
-from informer._watch.awaited import AwaitedWrite, CatchUpRequest, Ticket
-from informer._watch.status import ReflectorStatus, State
 
 # A busy server throttles and drops connections, and that is no reason to sync without a kind.
 _PATIENCE = 5.0

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from informer._delivery.cache import SharedCache
-from informer._delivery.waiters import Waiter, Waiters
+from informer._cache.shared_cache import SharedCache
+from informer._cache.waiters import Waiter, Waiters
 from informer._informers.one_kind import OneKind
 from informer._model.delta import DELETED, Cause, Delta
 from informer._model.errors import NotFound
-from informer._model.names import is_before
 from informer._model.object import Object
+from informer._model.validation import is_before
 from informer._runtime.log import log
 from informer._runtime.waiting import Notifier
 

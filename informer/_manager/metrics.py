@@ -10,9 +10,9 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from informer._cache.shared_cache import AnyCache
 from informer._controller.engine import Engine, running_engines
-from informer._controller.histogram import Histogram
-from informer._delivery.cache import AnyCache
+from informer._controller.workqueue import Histogram
 from informer._manager.health import Reply
 from informer._manager.parts import Parts
 from informer._runtime.fronts import inner

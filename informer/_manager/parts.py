@@ -6,22 +6,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, TypeAlias
 
+from informer._cache.listener import Listener
+from informer._cache.reflector_state import State
+from informer._cache.shared_cache import AnyCache
+from informer._cache.stream import DeltaStream
+from informer._cache.subscription import Subscription
+from informer._cache.view import CacheView
 from informer._controller.controller import Controller, engine_of
 from informer._controller.engine import Engine, running_engines
-from informer._delivery.cache import AnyCache
-from informer._delivery.listener import Listener
-from informer._delivery.stream import DeltaStream
-from informer._delivery.subscription import Subscription
-from informer._delivery.view import CacheView
-from informer._election.candidate import Candidate
-from informer._election.elector import LeaderElector
-from informer._election.shards.sharder import Sharder
-from informer._election.shards.shards import Shards
 from informer._informers.factory import InformerFactory
 from informer._informers.informer import Informer
+from informer._leaderelection.elector import Candidate, LeaderElector
+from informer._leaderelection.shards import Sharder, Shards
 from informer._model.errors import InformerError, SyncError
 from informer._runtime.fronts import inner
-from informer._watch.status import State
 
 Part: TypeAlias = AbstractContextManager[Any] | AbstractAsyncContextManager[Any] | Informer
 Leader: TypeAlias = LeaderElector | Shards

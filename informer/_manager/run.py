@@ -4,15 +4,18 @@ A failure stops the parts exactly as a signal does, and is raised only after the
 context of the program's cleans up as usual, and cannot swallow the error.
 
 A _Process needs no lock: other threads only set its flags, append to _unstarted, and tell _news.
+
+Hearing of SIGTERM and SIGINT without polling.
 """
 
 from __future__ import annotations
 
 import math
 import signal
+import socket
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -22,26 +25,70 @@ from contextlib import (
 )
 from typing import Any
 
+from informer._cache.subscription import LoopListener, Subscription
+from informer._cache.view import CacheView
 from informer._controller.controller import Controller, engine_of
-from informer._delivery.delivery import LoopListener
-from informer._delivery.subscription import Subscription
-from informer._delivery.view import CacheView
-from informer._election.elector import LeaderElector
-from informer._election.shards.shards import Shards
 from informer._informers.factory import InformerFactory
 from informer._informers.informer import Informer
 from informer._informers.informer_set import InformerSet
+from informer._leaderelection.elector import LeaderElector
+from informer._leaderelection.shards import Shards
 from informer._manager import health
 from informer._manager.parts import Leader, Part, Parts, candidacy_of
-from informer._manager.signals import Signals
-from informer._model import checks
-from informer._runtime import clock
+from informer._model import validation
+from informer._runtime import clock, fork
 from informer._runtime.fronts import inner
-from informer._runtime.stopping import Part as Stopping
-from informer._runtime.stopping import stop, stop_async
+from informer._runtime.runnable import Part as Stopping
+from informer._runtime.runnable import stop, stop_async
 from informer._runtime.term import elector_is_missing
-from informer._runtime.threads import endings, role
+from informer._runtime.threads import OwnThread, endings, role
 from informer._runtime.waiting import Notifier, Wait, on_event_loop
+
+
+class Signals(ExitStack):
+    """Within the block, on the main thread, `handler` takes both signals.
+
+    Python runs a handler only once the main thread wakes, and a signal that lands on another thread does not
+    wake it. So a thread of ours hears of each through the wakeup socket, and calls `wake`.
+    """
+
+    def __init__(self, handler: Callable[[int, object], None], wake: Callable[[], None]) -> None:
+        super().__init__()
+        self._restore = ExitStack()
+        reader, writer = socket.socketpair()
+        with ExitStack() as undo:
+            undo.enter_context(reader)
+            undo.enter_context(writer).setblocking(False)
+
+            def relay() -> None:
+                while reader.recv(64):
+                    wake()
+
+            undo.callback(OwnThread("signals", relay).join)
+            undo.callback(self._end_relay, writer)
+            self.push(undo.pop_all())
+        self._forked = False
+        self.push(self._restore)
+        if (other := signal.set_wakeup_fd(writer.fileno())) != -1:  # an event loop's, which wakes it as well
+            signal.set_wakeup_fd(other)
+        self._restore.callback(_unset_wakeup, writer.fileno())
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self._restore.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+        fork.tell(self)
+
+    def after_fork(self) -> None:
+        """Or the child could not be terminated, as its signals would go to a run() that is not there."""
+        self._forked = True
+        self._restore.close()
+
+    def _end_relay(self, writer: socket.socket) -> None:
+        if not self._forked:
+            writer.shutdown(socket.SHUT_WR)
+
+
+def _unset_wakeup(ours: int) -> None:
+    if (current := signal.set_wakeup_fd(-1)) != ours:
+        signal.set_wakeup_fd(current)
 
 
 def run(*parts: Part, port: int | None = None, host: str = "") -> None:
@@ -141,7 +188,7 @@ class _Process:
     def serving(self, host: str, port: int | None) -> Iterator[None]:
         with ExitStack() as stack:
             if port is not None:
-                if checks.count("port", port, least=0) > 65535:
+                if validation.count("port", port, least=0) > 65535:
                     raise ValueError(f"a port is at most 65535, not {port}")
                 routes = {"/healthz": self._live, "/readyz": self._readiness, "/metrics": self._metrics}
                 stack.enter_context(health.serve(host, port, routes))

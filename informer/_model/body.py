@@ -1,15 +1,21 @@
-"""What callers pass for an object: an Object, a dict or a model."""
+"""What callers pass for an object: an Object, a dict or a model.
+
+Owner references.
+
+Write: one write that the server has accepted.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 import msgspec
 
-from informer._model import official, origin, own_models
-from informer._model.object import Object, wire_copy
-from informer._model.resource import ResourceName
+from informer._model import models, write_checks
+from informer._model.object import Object, ends_deletion, wire_copy
+from informer._model.resource import Resource, ResourceName
 
 
 class OfficialModel(Protocol):
@@ -29,10 +35,10 @@ Body: TypeAlias = Mapping[str, Any] | OfficialModel | msgspec.Struct | Dataclass
 
 def plain_dict(value: Body, what: str) -> dict[str, Any]:
     """A private copy in wire spelling. A model's fields that are None are left out."""
-    is_own = own_models.is_own_model(value)
-    if isinstance(value, Mapping) or is_own or official.is_model(type(value)):
+    is_own = models.is_own_model(value)
+    if isinstance(value, Mapping) or is_own or models.is_model(type(value)):
         copy = wire_copy(value)
-        if isinstance(copy := own_models.without_nones(value, copy) if is_own else copy, dict):
+        if isinstance(copy := models.without_nones(value, copy) if is_own else copy, dict):
             return copy
     raise TypeError(f"expected an Object, a dict or a model for {what}, not {type(value).__name__}")
 
@@ -44,7 +50,7 @@ def wire_dict(body: Body) -> dict[str, Any]:
     copy = plain_dict(body, "the object")
     if not isinstance(copy.setdefault("metadata", {}), dict):
         raise ValueError("the object's metadata must be a dict, such as {'name': 'settings'}")
-    return origin.with_marks_of(body, copy)
+    return write_checks.with_marks_of(body, copy)
 
 
 def as_object(body: Body) -> Object:
@@ -56,6 +62,78 @@ def spelling_of(body: Body, api_version: str | None, kind: str | None) -> Resour
         if not isinstance(api_version, str) or not isinstance(kind, str):
             raise TypeError("the object's 'apiVersion' and 'kind' must be strings")
         return ResourceName.of_kind(api_version, kind)
-    if official.is_model(type(body)):  # the official client leaves both unset on the items of a list
+    if models.is_model(type(body)):  # the official client leaves both unset on the items of a list
         return ResourceName.of(type(body))
     raise ValueError("the object needs 'apiVersion' and 'kind', in that spelling")
+
+
+def adopt(body: Body, owner: Body) -> dict[str, Any]:
+    """A copy of `body` that `owner` controls: it is deleted with `owner`, and `Controller.owns` sees it.
+
+    It gets the owner's namespace if it has none. What Kubernetes would not honour is a ValueError: an
+    owner with no UID or in another namespace, or a second controller. Pass the result to `create`.
+    `apply` refuses it, since that would take over any object of the same name: use `Controller.ensure`.
+    """
+    parent, child = as_object(owner), wire_dict(body)
+    metadata = child["metadata"]
+    if not parent.uid:
+        raise ValueError(f"the owner {parent.key} has no UID: pass it as the server returned it")
+    if not parent.api_version or not parent.kind:
+        raise ValueError(f"the owner {parent.key} needs its apiVersion and kind")
+    if parent.namespace is not None:
+        if not metadata.get("namespace") and metadata.get("uid"):
+            raise ValueError(f"a cluster-scoped object cannot belong to {parent!r}: use a finalizer instead")
+        metadata["namespace"] = metadata.get("namespace") or parent.namespace
+        if metadata["namespace"] != parent.namespace:
+            raise ValueError(
+                f"an object in {metadata['namespace']!r} cannot belong to {parent!r}, which is in another "
+                "namespace: Kubernetes would delete it as an orphan. Use a finalizer instead"
+            )
+    others = [each for each in metadata.get("ownerReferences") or () if each.get("uid") != parent.uid]
+    for each in others:
+        if each.get("controller"):
+            raise ValueError(
+                f"it is already controlled by {each.get('kind')} {each.get('name')}, and an object can have "
+                "only one controller: remove that reference first"
+            )
+    reference = {
+        "apiVersion": parent.api_version,
+        "kind": parent.kind,
+        "name": parent.name,
+        "uid": parent.uid,
+        "controller": True,
+        "blockOwnerDeletion": True,
+    }
+    metadata["ownerReferences"] = [*others, write_checks.ADOPTED.put_on(reference)]
+    return child
+
+
+def controller_of(obj: Object) -> Mapping[str, Any] | None:
+    """The reference to the owner that controls it."""
+    return next((each for each in obj.at("metadata.ownerReferences") or () if each.get("controller")), None)
+
+
+def check_owners_of_cluster_scoped(metadata: dict[str, Any]) -> None:
+    """`adopt` cannot know a kind's scope, and the server would drop the namespace and keep the reference."""
+    if metadata.get("namespace") and metadata.get("ownerReferences"):
+        raise ValueError(
+            f"{metadata.get('name') or 'the object'} is cluster-scoped, so it cannot belong to an owner in "
+            f"namespace {metadata['namespace']!r} and would never be collected: use a finalizer instead"
+        )
+
+
+@dataclass(frozen=True)
+class Write:
+    resource: Resource
+    object: Object  # as the server replied
+    gone: bool = False  # the write removed it
+    sent: Any = field(default=None, repr=False)  # the body or the patch, which may hold Secret data
+
+    @property
+    def mark(self) -> Hashable:
+        return echo_mark(self.object, self.gone or ends_deletion(self.object))
+
+
+def echo_mark(obj: Object, gone: bool) -> Hashable:
+    """What a write and its echo have in common. A delete's reply need not have the final resourceVersion."""
+    return obj.uid, None if gone else obj.resource_version

@@ -1,9 +1,19 @@
-"""The exceptions that the library raises."""
+"""The exceptions that the library raises.
+
+Text from elsewhere, made safe for a log or an error.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
+
+
+def printable(text: str, limit: int) -> str:
+    """One line with no control characters, so that a server cannot forge log lines."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in text[: limit * 8]).split())
+    return line if len(line) <= limit else line[:limit] + "..."
+
 
 # What user code may raise without ending the thread that called it.
 USER_ERRORS = (Exception, SystemExit)

@@ -1,4 +1,11 @@
-"""Object: one Kubernetes object as compact JSON bytes, decoded only where it is read."""
+"""Object: one Kubernetes object as compact JSON bytes, decoded only where it is read.
+
+A dict and a list that refuse changes, yet compare and serialise as the plain ones do.
+
+One copy of the short texts that many objects have in common, such as the labels of a workload's Pods.
+
+There is no lock: each use of the dict is a single atomic step, and a race costs only a second copy.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +13,63 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, overload
 
 import msgspec
 
-from informer._model import missed_fields, official, origin, own_models, rawjson, values
+from informer._model import models, rawjson, write_checks
 from informer._model.compression import Block
-from informer._model.head import Head as Head
-from informer._model.head import decode_head, head_of, repair
-from informer._model.names import split_api_version
 from informer._model.overridable import overridable
-from informer._model.paths import MISSING, FieldPath, compile_path
-from informer._model.rawjson import Malformed, Members
-from informer._model.readonly import ReadOnlyDict, ReadOnlyList
-from informer._model.sharing import shared
+from informer._model.rawjson import (
+    MISSING,
+    FieldPath,
+    Malformed,
+    Members,
+    compile_path,
+    decode_head,
+    head_of,
+    repair,
+)
+from informer._model.rawjson import Head as Head
+from informer._model.validation import split_api_version
+
+
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
+    raise TypeError("an Object's metadata is read-only: edit obj.to_dict() and write that")
+
+
+class ReadOnlyDict(dict[str, Any]):
+    __slots__ = ()
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class ReadOnlyList(list[Any]):
+    __slots__ = ()
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+_MAX_TEXTS = 4096
+_MAX_BYTES = 1024
+
+
+class _SharedTexts(dict[bytes, bytes]):
+    def __missing__(self, text: bytes) -> bytes:
+        if len(text) <= _MAX_BYTES:
+            if len(self) >= _MAX_TEXTS:
+                self.clear()
+            self[text] = text
+        return text
+
+
+shared = _SharedTexts()  # `shared[text]` is equal to `text`
+
 
 T = TypeVar("T")
 
@@ -107,7 +157,7 @@ class Object(Mapping[str, Any]):
             return body
         if not isinstance(body, Mapping):
             raise TypeError(f"from_dict takes a dict, not {type(body).__name__}")
-        extent = Extent.TRANSFORMED if origin.is_partial_copy(body) else Extent.WHOLE
+        extent = Extent.TRANSFORMED if write_checks.is_partial_copy(body) else Extent.WHOLE
         kind = object_type(str(body.get("apiVersion") or ""), str(body.get("kind") or ""), extent, False)
         try:
             obj = build(rawjson.members(_checked_json(body)[0]), kind)
@@ -229,7 +279,7 @@ class Object(Mapping[str, Any]):
     def to_dict(self, *, partial: bool = False) -> dict[str, Any]:
         """The whole object as a new dict. A partial Object needs `partial=True`."""
         body: dict[str, Any] = rawjson.decode(self.to_json(partial=partial))
-        return origin.mark_partial(body) if self.partial else body
+        return write_checks.mark_partial(body) if self.partial else body
 
     @overload
     def to_model(self, cls: None = None, *, partial: bool = False) -> Any: ...
@@ -241,22 +291,22 @@ class Object(Mapping[str, Any]):
         `cls` describes the whole object. A field that it misses by its spelling or its level is a ValueError.
         """
         text = self.to_json(partial=partial)
-        cls = cls or official.model_for(self.api_version, self.kind)
+        cls = cls or models.model_for(self.api_version, self.kind)
         try:
-            model = official.build_model(cls, text)
+            model = models.build_model(cls, text)
         except Exception as error:
             if self.kind != "Secret":
-                if isinstance(error, ValueError) and not official.is_model(cls):
-                    error.add_note(missed_fields.HOW_FIELDS_ARE_READ)
+                if isinstance(error, ValueError) and not models.is_model(cls):
+                    error.add_note(models.HOW_FIELDS_ARE_READ)
                 raise
         else:
-            missed_fields.check(model, text)
-            origin.mark_model(model, partial=self.partial)
+            models.check(model, text)
+            write_checks.mark_model(model, partial=self.partial)
             return model
         # Raised out here, so that the error which quotes the data is not even its context.
         raise ValueError(
             f"{self!r} does not fit {cls.__name__}: compare their fields and types. "
-            + missed_fields.HOW_FIELDS_ARE_READ
+            + models.HOW_FIELDS_ARE_READ
         )
 
     def _text(self) -> bytes:
@@ -282,11 +332,11 @@ class Object(Mapping[str, Any]):
         value = self.at((field,), MISSING) if isinstance(field, str) else MISSING
         if value is MISSING:
             raise KeyError(field)
-        return origin.PARTIAL_METADATA.put_on(value) if field == "metadata" and self.partial else value
+        return write_checks.PARTIAL_METADATA.put_on(value) if field == "metadata" and self.partial else value
 
     def __iter__(self) -> Iterator[str]:
         fields = [*self._type_fields(), *rawjson.members(self._text())]
-        return iter(origin.PARTIAL_BODY.keys(fields) if self.partial else fields)
+        return iter(write_checks.PARTIAL_BODY.keys(fields) if self.partial else fields)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -407,10 +457,10 @@ def _to_wire(value: object) -> Any:
         return msgspec.Raw(value.to_json())
     if isinstance(value, Mapping):
         return dict(value)
-    if official.is_model(type(value)):
-        return official.model_to_wire(value)
-    if own_models.is_pydantic(type(value)):
-        return own_models.dump_pydantic(value, keep_nones=True)
+    if models.is_model(type(value)):
+        return models.model_to_wire(value)
+    if models.is_pydantic(type(value)):
+        return models.dump_pydantic(value, keep_nones=True)
     raise TypeError(f"a {type(value).__name__} cannot be written as JSON: use dicts, lists and models")
 
 
@@ -428,8 +478,8 @@ def to_wire_json(value: object) -> bytes:
 
 def _checked_json(value: object) -> tuple[bytes, Any]:
     """JSON for what a program is about to write, and that JSON decoded, or MISSING if Python cannot."""
-    if official.is_model(type(value)):  # As dicts, it can pass the quick test below.
-        value = official.model_to_wire(value)
+    if models.is_model(type(value)):  # As dicts, it can pass the quick test below.
+        value = models.model_to_wire(value)
     try:
         text = to_wire_json(value)
     except (TypeError, ValueError) as error:
@@ -439,11 +489,11 @@ def _checked_json(value: object) -> tuple[bytes, Any]:
             decoded = rawjson.decode(text)
         except Malformed:
             decoded = MISSING
-        if not values.is_plain(value, text, decoded):
-            values.check(value, skip=Object)
+        if not write_checks.is_plain(value, text, decoded):
+            write_checks.check(value, skip=Object)
         return text, decoded
     # The check names the field. It runs out here, so that an error which quotes data is not its context.
-    values.check(value, skip=Object)
+    write_checks.check(value, skip=Object)
     raise failure
 
 

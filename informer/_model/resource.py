@@ -6,8 +6,8 @@ import re
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from informer._model.names import check_namespace, is_subdomain, path_segment, split_api_version
-from informer._model.official import has_models, kind_of_model
+from informer._model.models import has_models, kind_of_model
+from informer._model.validation import check_namespace, is_subdomain, path_segment, split_api_version
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Label and field selectors: parsed as the API server parses them, and written in one canonical way."""
+"""Label and field selectors: parsed as the API server parses them, and written in one canonical way.
+
+Which objects of a kind an informer holds.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from informer._model.names import is_label_value, is_qualified_name
+from informer._model.object import Object, group_kind
+from informer._model.validation import check_namespace, is_label_value, is_qualified_name
 
 Selector: TypeAlias = str | Mapping[str, Any]
 
@@ -194,3 +198,56 @@ def _parse_field_term(term: str) -> FieldRequirement:
         )
     value = re.sub(r"\\(.)", r"\1", term[operator.end() :])
     return FieldRequirement(term[: operator.start()], operator.group() != "!=", value)
+
+
+# The selectable fields of built-in kinds that are not spelled as their paths, or are not "" when absent.
+_PATHS = {
+    ("", "Pod", "spec.host"): "spec.nodeName",
+    ("batch", "Job", "status.successful"): "status.succeeded",
+    ("", "Event", "source"): "source.component",
+}
+_WHEN_ABSENT = {
+    ("", "Pod", "spec.hostNetwork"): "false",
+    ("", "Node", "spec.unschedulable"): "false",
+    ("batch", "Job", "status.successful"): "0",
+    ("apps", "ReplicaSet", "status.replicas"): "0",
+    ("", "ReplicationController", "status.replicas"): "0",
+}
+
+
+@dataclass(frozen=True)
+class Selection:
+    namespaces: tuple[str, ...] | None = None
+    labels: LabelSelector = LabelSelector()
+    fields: FieldSelector = FieldSelector()
+
+    @classmethod
+    def of(
+        cls, namespace: str | Iterable[str] | None, labels: Selector | None, fields: Selector | None
+    ) -> Selection:
+        namespaces = None
+        if namespace is not None:
+            several = isinstance(namespace, Iterable) and not isinstance(namespace, str)
+            namespaces = tuple(sorted(set(map(check_namespace, namespace if several else [namespace]))))
+            if not namespaces:
+                raise ValueError("an empty list of namespaces could mean all or none: pass None for all")
+        return cls(namespaces, label_selector(labels), field_selector(fields))
+
+    def query(self) -> dict[str, str]:
+        given = {"labelSelector": str(self.labels), "fieldSelector": str(self.fields)}
+        return {name: text for name, text in given.items() if text}
+
+    def includes(self, obj: Object) -> bool:
+        """Whether the server would send `obj`. Fields of a partial Object are taken to match."""
+        if self.namespaces is not None and obj.namespace not in self.namespaces:
+            return False
+        if not self.labels.matches(obj.labels):
+            return False
+        return obj.partial or self.fields.matches(lambda field: _field_value(obj, field))
+
+
+def _field_value(obj: Object, field: str) -> str:
+    value = obj.at(_PATHS.get((*group_kind(obj), field), field))
+    if value is None:
+        return _WHEN_ABSENT.get((*group_kind(obj), field), "")
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from informer._runtime import clock
-from informer._runtime.cancellation import Cancellation
-from informer._runtime.faults import Faults
-from informer._runtime.retry import Backoff
+from informer._runtime.cancelling import Cancellation
+from informer._runtime.retry import Backoff, Faults
 from informer._runtime.threads import OwnThread
 from informer._runtime.waiting import Bell
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 
 from informer._runtime import clock
-from informer._runtime.cancellation import Cancellation, Cancelled
-from informer._runtime.stopping import LOOK_AGAIN
+from informer._runtime.cancelling import Cancellation, Cancelled
+from informer._runtime.runnable import LOOK_AGAIN
 from informer._runtime.waiting import Notifier, Wait
 
 

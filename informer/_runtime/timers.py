@@ -1,14 +1,25 @@
 """Calls at a moment on the clock. One thread makes them all, and lives while any Timers is open.
 
 _lock guards _shared and the fields of each _Scheduler. No callback runs under it.
+
+Warns of user code that does not return, with the stack that shows where it is.
+
+There is no lock. The caller sets _call before it reads _armed, and the timer clears _armed before it reads
+_call, so one of the two always sets the timer.
 """
 
 from __future__ import annotations
 
+import asyncio
 import math
-from collections.abc import Callable
-from typing import TypeAlias
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeAlias
 
+from informer._model.delta import Delta
 from informer._runtime import clock, fork
 from informer._runtime.log import log
 from informer._runtime.threads import OwnThread
@@ -92,3 +103,81 @@ class Timers:
     def is_running(self) -> bool:
         """For the last owner to close: whether the thread has yet to end."""
         return self._was_last and self._scheduler.thread.is_running()
+
+
+FIRST_WARNING = 60.0
+
+
+class Watchdog:
+    """Watches one call at a time. It warns after a minute, and then each time that the age has doubled."""
+
+    def __init__(self, timers: Timers, what: str, **fields: object) -> None:
+        self.task: asyncio.Task[Any] | None = None  # set it where the calls are async
+        # Called when a call becomes overdue, and again when that call returns.
+        self.on_overdue_change: Callable[[], None] = lambda: None
+        self._timers = timers
+        self._what = what
+        self._fields = fields
+        self._call: tuple[object, float, int] | None = None  # its subject, its start and its thread
+        self._overdue: object = None
+        self._armed = False
+
+    def start(self, subject: object = None) -> None:
+        """`subject` is the key or the Delta that the call is about, if any."""
+        self._call = call = subject, clock.now(), threading.get_ident()
+        if not self._armed:
+            self._armed = True
+            self._timers.set(self._look, call[1] + FIRST_WARNING)
+
+    def stop(self) -> None:
+        call, self._call = self._call, None
+        if call is not None and call is self._overdue:
+            self._overdue, self._armed = None, False
+            self.on_overdue_change()
+            log.info(f"{self._what} has returned at last", **self._about(call))
+
+    def close(self) -> None:
+        """Let go of it now, rather than when its timer next runs."""
+        self._timers.clear(self._look)
+
+    @property
+    def overdue(self) -> str | None:
+        """What to say of the present call, if it has been warned of."""
+        call = self._call
+        if call is None or call is not self._overdue:
+            return None
+        return f"{self._what} has not returned for {clock.now() - call[1]:.0f} s: the log has its stack"
+
+    def _look(self) -> None:
+        self._armed = False
+        if (call := self._call) is None:
+            return
+        self._armed = True
+        _, began, thread = call
+        age = clock.now() - began
+        self._timers.set(self._look, began + (FIRST_WARNING if age < FIRST_WARNING else 2 * age))
+        if age >= FIRST_WARNING:
+            self._overdue = call
+            self.on_overdue_change()
+            log.warning(f"{self._what} has not returned", **self._about(call), stack=self._stack(thread))
+            if self._call is not call:  # it returned just now, and the next must not get the longer wait
+                self._timers.set(self._look, clock.now())
+
+    def _about(self, call: tuple[object, float, int]) -> dict[str, object]:
+        subject = call[0].object.key if isinstance(call[0], Delta) else call[0]
+        key = {"key": subject} if isinstance(subject, str) else {}
+        return {**self._fields, **key, "seconds": round(clock.now() - call[1])}
+
+    def _stack(self, thread: int) -> str:
+        coroutine = None if self.task is None else self.task.get_coro()
+        if coroutine is not None and not getattr(coroutine, "cr_running", True):
+            return "".join(traceback.StackSummary.extract(_awaiting(coroutine)).format()).rstrip()
+        frame = sys._current_frames().get(thread)  # noqa: SLF001 - documented, whatever its name suggests
+        return "" if frame is None else "".join(traceback.format_stack(frame)).rstrip()
+
+
+def _awaiting(coroutine: object) -> Iterator[tuple[FrameType, int]]:
+    """A suspended task's frames. Task.get_stack would give only the outermost."""
+    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
+        yield frame, frame.f_lineno
+        coroutine = getattr(coroutine, "cr_await", None)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
-from informer._model import checks
+from informer._model import validation
 from informer._runtime import clock
 
 
@@ -26,7 +26,11 @@ Timeout: TypeAlias = float | Default | None
 
 
 def resolve_timeout(timeout: Timeout, default: float | None) -> float | None:
-    return default if isinstance(timeout, Default) else checks.optional_seconds("timeout", timeout, zero=True)
+    return (
+        default
+        if isinstance(timeout, Default)
+        else validation.optional_seconds("timeout", timeout, zero=True)
+    )
 
 
 class Notifier:

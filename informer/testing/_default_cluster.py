@@ -18,10 +18,10 @@ from typing import Any
 
 import pytest
 
-from informer._auth import confinement
-from informer._auth.address import plain_url
-from informer._auth.login import Login, chosen_api_clients, default_logins, default_servers
-from informer._informers.holdings import Holdings
+from informer._config import login as logins
+from informer._config.login import Login, chosen_api_clients, default_logins, default_servers
+from informer._config.proxy import plain_url
+from informer._informers.factory import Holdings
 from informer._runtime.fronts import inner
 
 _PACKAGES = ("kubernetes", "kubernetes.aio", "kubernetes_asyncio")
@@ -37,7 +37,7 @@ def as_default(kubeconfig: Path) -> Iterator[None]:
     loaded.proxy = None
     imported = [package for package in _PACKAGES if f"{package}.client" in sys.modules]
     own_servers, own_location = _own_servers(imported), os.environ.get("KUBECONFIG", "~/.kube/config")
-    with pytest.MonkeyPatch.context() as patch, confinement.confined_to(plain_url(loaded.host)):
+    with pytest.MonkeyPatch.context() as patch, logins.confined_to(plain_url(loaded.host)):
         _set_variables(patch, kubeconfig)
         for package in imported:
             _set_defaults(patch, package, kubeconfig, loaded)
@@ -118,8 +118,8 @@ def _guard_api_clients(patch: pytest.MonkeyPatch, api_client_class: Any, own_ser
                 login.check_allowed()
             elif self not in chosen_api_clients:
                 server = _server_of(self.configuration)
-                if server in own_servers and confinement.is_off_limits(server):
-                    raise confinement.refusal(plain_url(server))
+                if server in own_servers and logins.is_off_limits(server):
+                    raise logins.refusal(plain_url(server))
             return method(self, *args, **kwargs)
 
         return call
@@ -139,4 +139,4 @@ def _stop_refused_informers() -> None:
         login = inner(holdings.client).login
         if login.is_refused():
             for cache in (*holdings.caches(), *map(inner, holdings.pool.informers())):
-                cache.begin_stop(confinement.refusal(login.server))
+                cache.begin_stop(logins.refusal(login.server))

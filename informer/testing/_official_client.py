@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from informer._auth.login import chosen_api_clients
+from informer._config.login import chosen_api_clients
 from informer._runtime import fork
 
 

@@ -8,7 +8,7 @@ import time
 from informer.testing import ControlPlane
 from tests.chaos.faults import ONE_SIDED, WEIGHTS
 from tests.chaos.run import ALLOWED_GROWTH, APISERVER_ARGS, Run
-from tests.shards.fleet import FAULTS, Fleet
+from tests.leaderelection.fleet import FAULTS, Fleet
 
 _SECONDS_PER_FAULT = 4  # when behind this, as after a restart, faults come without a pause
 _LEAST_PER_MINUTE = 10

@@ -6,7 +6,7 @@ import time
 from datetime import datetime
 
 from informer import Client, EventHandler, InformerFactory, LeaderElector
-from informer._election import lease
+from informer._leaderelection import lease
 
 
 def skew_wall_clock(seconds):

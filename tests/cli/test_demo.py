@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from informer._delivery.view import CacheView
+from informer._cache.view import CacheView
 
 
 def handled_by(replica, out):

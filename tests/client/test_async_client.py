@@ -12,7 +12,7 @@ import pytest
 
 from informer import Client, NotFound, finalizers
 from informer._client.finalizer_patch import read_again_async
-from informer._runtime.cancellation import Cancellation, Cancelled
+from informer._runtime.cancelling import Cancellation, Cancelled
 from tests.client.test_call_options import FINALIZER, generated, observed
 from tests.support.objects import config_map
 from tests.support.twins import VERBS, loop_on_a_thread, run_on

@@ -18,7 +18,7 @@ from informer import (
     finalizers,
 )
 from informer._client.client import client_over
-from informer._runtime.cancellation import Cancellation, Cancelled
+from informer._runtime.cancelling import Cancellation, Cancelled
 from informer._runtime.fronts import inner
 from tests.support.objects import config_map, new_namespace
 from tests.support.waiting import eventually

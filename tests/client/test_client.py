@@ -13,7 +13,7 @@ from informer import (
     UnknownResource,
     Unreachable,
 )
-from informer._client.reader import ObjectReader
+from informer._client.decoder import ObjectReader
 from informer._model import rawjson
 from tests.support.objects import Widgets, config_map, new_namespace
 

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from informer import Client, InformerFactory
-from informer._client import list_parser
-from informer._client.list_parser import ListParser
+from informer._client import list_watch
+from informer._client.list_watch import ListParser
 from tests.contract.player import Player, body, page
 from tests.fuzz.test_parsers import documents, steady
 from tests.support.objects import config_map
@@ -172,7 +172,7 @@ def test_items_come_out_whole_wherever_the_window_ends(contents, style, window, 
         taken.append({name: json.loads(bytes(value)) for name, value in item.items()})
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(list_parser, "WINDOW_BYTES", window)
+        patch.setattr(list_watch, "WINDOW_BYTES", window)
         parser = ListParser(1 << 20)
         for at in range(0, len(text), step):
             parser.feed(text[at : at + step], take)

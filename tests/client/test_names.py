@@ -6,9 +6,9 @@ import pytest
 
 from informer import Client, InformerFactory, Object, Resource, UnknownResource
 from informer._client.rest_mapper import RESTMapper
-from informer._informers.kind_choice import EVERYTHING, KindChoice
+from informer._informers.kinds import EVERYTHING, KindChoice
 from informer._model.resource import ResourceName
-from informer._model.selection import Selection
+from informer._model.selectors import Selection
 from tests.support import scripted
 from tests.support.objects import Widgets
 from tests.support.waiting import eventually

@@ -6,11 +6,11 @@ import tracemalloc
 
 import pytest
 
-from informer._client import lister_watcher
-from informer._client.list_parser import ListParser
-from informer._http import content
+from informer._client import list_watch
+from informer._client.list_watch import ListParser
 from informer._model.rawjson import MAX_NESTING
 from informer._runtime.fronts import inner
+from informer._transport import request
 from tests.contract.player import Player, body, event, page
 from tests.support.waiting import eventually
 
@@ -20,7 +20,7 @@ TOO_DEEP = b"[" * 500_000 + b"]" * 500_000
 
 @pytest.fixture(autouse=True)
 def _small_buffers_that_tracemalloc_sees(monkeypatch):
-    monkeypatch.setattr(content, "READ_AHEAD_BYTES", MIB // 2)
+    monkeypatch.setattr(request, "READ_AHEAD_BYTES", MIB // 2)
     monkeypatch.setattr(ListParser, "_reserve", staticmethod(bytearray))
 
 
@@ -67,7 +67,7 @@ def test_an_event_past_a_limit_is_reported_and_the_informer_goes_on(player, piec
         error, peak = first_error(informer, lambda: player.play(pieces()))
 
         assert complaint in error
-        assert peak < 1.5 * lister_watcher.MAX_EVENT_BYTES
+        assert peak < 1.5 * list_watch.MAX_EVENT_BYTES
         assert [obj.name for obj in informer] == ["kept"]
         eventually(lambda: sum("watch=true" in call.target for call in player.calls) > 1)
         player.play([event("ADDED", body("later", 3))])
@@ -83,28 +83,28 @@ def test_an_event_past_a_limit_is_reported_and_the_informer_goes_on(player, piec
     ids=["endless", "too deep"],
 )
 def test_a_page_past_a_limit_is_reported_and_the_cache_is_kept(player, monkeypatch, pieces, complaint):
-    monkeypatch.setattr(lister_watcher, "MAX_PAGE_BYTES", 8 * MIB)
+    monkeypatch.setattr(list_watch, "MAX_PAGE_BYTES", 8 * MIB)
     with player.informer() as informer:
         player.list = lambda call: pieces()
 
         error, peak = first_error(informer, informer.relist)
 
         assert complaint in error
-        assert peak < 1.5 * lister_watcher.MAX_PAGE_BYTES
+        assert peak < 1.5 * list_watch.MAX_PAGE_BYTES
         assert [obj.name for obj in informer] == ["kept"]
         player.list = lambda call: [page(3, [body("later", 3)])]
         assert informer.wait_until("default/later", bool)
 
 
 def test_a_page_that_is_too_large_is_asked_for_in_smaller_ones(player, monkeypatch):
-    monkeypatch.setattr(lister_watcher, "MAX_PAGE_BYTES", MIB)
+    monkeypatch.setattr(list_watch, "MAX_PAGE_BYTES", MIB)
     player.list = lambda call: endless(b"{") if "limit=500" in call.target else [page(1, [body("small", 1)])]
     with player.informer() as informer:
         assert [obj.name for obj in informer] == ["small"]
 
 
 def test_an_error_that_is_kept_in_status_does_not_keep_the_page_alive(player, monkeypatch):
-    monkeypatch.setattr(lister_watcher, "MAX_PAGE_BYTES", 8 * MIB)
+    monkeypatch.setattr(list_watch, "MAX_PAGE_BYTES", 8 * MIB)
     with player.informer() as informer:
         replies = iter([endless(b"{")])
         player.list = lambda call: next(replies, None) or call.hang()

@@ -17,9 +17,9 @@ from hypothesis.stateful import (
 )
 
 from informer import InformerFactory, predicates
+from informer._cache.catch_up import CatchUpRequest, Purpose
 from informer._runtime.fronts import inner
 from informer._runtime.retry import Backoff
-from informer._watch.awaited import CatchUpRequest, Purpose
 from tests.contract.witness import CatchUp, Model, Witness, is_red
 from tests.support.kinds import own_label
 from tests.support.objects import ManualLeadership, config_map, new_namespace
@@ -290,7 +290,7 @@ class Contract(RuleBasedStateMachine):
 @pytest.mark.usefixtures("_either_switch_interval")
 def test_the_contract_holds_however_things_interleave(fake_cluster, monkeypatch):
     monkeypatch.setattr(Backoff, "next", lambda self: 0.002)
-    monkeypatch.setattr("informer._watch.catch_up._RATION", 0.05)
+    monkeypatch.setattr("informer._cache.catch_up._RATION", 0.05)
     with FaultProxy(fake_cluster) as proxy:
         run_state_machine_as_test(
             lambda: Contract(fake_cluster, proxy),

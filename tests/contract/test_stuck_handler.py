@@ -61,7 +61,7 @@ class Stuck(Recorder):
 @pytest.mark.parametrize("most_kept", [100_000, 500], ids=["the real limit", "a limit that is reached"])
 def test_a_stuck_handler_holds_memory_flat_and_then_reaches_the_right_state(tmp_path, monkeypatch, most_kept):
     if most_kept != 100_000:
-        monkeypatch.setattr("informer._delivery.backlog_limit._MOST_DELTAS", most_kept)
+        monkeypatch.setattr("informer._cache.delta_queue._MOST_DELTAS", most_kept)
     player, churn, handler = Player(tmp_path), Churn(), Stuck()
     player.list = lambda call: [page(1, (body(name, 1, uid="first") for name in churn.objects))]
     blocks, kept, began = [], [], time.monotonic()

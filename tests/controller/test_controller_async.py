@@ -48,7 +48,7 @@ def test_the_finalizers_steps_take_no_thread(client, maps, monkeypatch):
     async def nothing(self, obj):
         pass
 
-    monkeypatch.setattr("informer._controller.runners.LoopRunner._on_thread", lambda *_: 1 / 0)
+    monkeypatch.setattr("informer._controller.workers.LoopRunner._on_thread", lambda *_: 1 / 0)
     run_until_idle(Async(maps, delete, nothing, finalizer=FINALIZER))
 
     assert client.list("configmaps") == []

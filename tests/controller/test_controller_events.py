@@ -1,7 +1,7 @@
 import pytest
 
 from informer import InformerFactory
-from informer._controller import events
+from informer._controller import recorder
 from tests.support.controllers import Scripted, problems
 from tests.support.objects import config_map, new_namespace
 from tests.support.proxy import FaultProxy
@@ -93,7 +93,7 @@ def test_a_missing_right_is_logged_once_and_fails_no_reconcile(fake_cluster, cap
 
 
 def test_while_the_server_hangs_record_returns_and_keeps_only_so_many(fake_cluster, monkeypatch):
-    monkeypatch.setattr(events, "_MAX_PENDING", 5)
+    monkeypatch.setattr(recorder, "_MAX_PENDING", 5)
     obj = fake_cluster.client.create(config_map("a"))
     with (
         FaultProxy(fake_cluster) as proxy,

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 from informer import InformerFactory, Requeue, TerminalError, finalizers, predicates
-from informer._controller.finalizer_keeper import mark_for
-from informer._model.names import is_qualified_name
+from informer._controller.finalizer import mark_for
+from informer._model.validation import is_qualified_name
 from tests.support.controllers import FINALIZER, Scripted, problems
 from tests.support.objects import Gate, ManualLeadership, Widgets, config_map
 from tests.support.waiting import eventually

@@ -3,7 +3,7 @@
 import pytest
 
 from informer import InformerFactory
-from informer._controller import events
+from informer._controller import recorder
 from tests.support.controllers import Scripted, problems
 from tests.support.objects import config_map
 from tests.support.proxy import FaultProxy
@@ -64,7 +64,7 @@ def test_a_message_is_cut_to_what_the_server_allows_in_bytes(recording, real_clu
 def test_events_that_come_faster_than_they_can_be_sent_are_dropped_with_one_warning(
     fake_cluster, client, monkeypatch, caplog
 ):
-    monkeypatch.setattr(events, "_MAX_PENDING", 5)
+    monkeypatch.setattr(recorder, "_MAX_PENDING", 5)
     obj = client.create(config_map("a"))
     with (
         FaultProxy(fake_cluster) as proxy,

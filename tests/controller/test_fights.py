@@ -4,7 +4,7 @@ import pytest
 
 from informer import InformerFactory
 from informer._controller.controller import engine_of
-from informer._model.names import is_at_least
+from informer._model.validation import is_at_least
 from tests.support.controllers import Scripted, problems
 from tests.support.objects import config_map, new_namespace
 from tests.support.waiting import eventually

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 
-from informer._delivery.delivery import HandlerListener
+from informer._cache.subscription import HandlerListener
 from informer._manager import health
 from informer._manager.run import _Process
 

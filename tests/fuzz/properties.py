@@ -6,10 +6,9 @@ import json
 
 import msgspec
 
-from informer._client.lister_watcher import EventFramer
+from informer._client.list_watch import EventFramer
 from informer._model import rawjson
-from informer._model.paths import MISSING, compile_path
-from informer._model.rawjson import Malformed
+from informer._model.rawjson import MISSING, Malformed, compile_path
 from informer._model.selectors import field_selector, label_selector
 
 

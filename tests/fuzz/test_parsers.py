@@ -7,8 +7,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from informer._model import rawjson
-from informer._model.paths import MISSING, compile_path
-from informer._model.rawjson import Malformed
+from informer._model.rawjson import MISSING, Malformed, compile_path
 from informer._model.selectors import FieldRequirement, field_selector, label_selector
 from tests.fuzz import properties, targets
 

@@ -1,1 +1,1 @@
-from tests.delivery.conftest import client, config_maps, factory  # noqa: F401
+from tests.cache.conftest import client, config_maps, factory  # noqa: F401

@@ -6,9 +6,8 @@ import random
 import pytest
 
 from informer import Object, StreamClosed, SyncError
+from informer._cache.indexer import Indexer, KeyOrder
 from informer._model.delta import Cause
-from informer._store.indexer import Indexer
-from informer._store.key_order import KeyOrder
 from tests.support.objects import ManualLeadership, config_map
 
 

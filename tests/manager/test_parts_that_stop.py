@@ -25,15 +25,15 @@ from tests.support.waiting import eventually
 
 # Nothing that a program can do ends one of the library's threads, so these are made to raise.
 THREADS = {
-    "worker": "informer._controller.key_queue.KeyQueue.get",
+    "worker": "informer._controller.workqueue.KeyQueue.get",
     "worker before a reconcile": "informer._controller.triggers.Triggers.begin",
     "worker after a reconcile": "informer._controller.triggers.Triggers.end",
-    "handler": "informer._delivery.listener.Listener.finish",
-    "reflector": "informer._watch.reflector.Reflector._apply",
+    "handler": "informer._cache.listener.Listener.finish",
+    "reflector": "informer._cache.reflector.Reflector._apply",
     "set": "informer._informers.many_kinds.ManyKinds._reconcile",
     "namespaces": "informer._informers.selected_namespaces.SelectedNamespaces._follow",
-    "elector": "informer._election.campaign.Campaign._attempt",
-    "shards": "informer._election.shards.replica.Replica.turn",
+    "elector": "informer._leaderelection.elector.Campaign._attempt",
+    "shards": "informer._leaderelection.replica.Replica.turn",
 }
 
 

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from informer import Object, Resource
-from informer._client.reader import ObjectReader
+from informer._client.decoder import ObjectReader
 from informer._model import rawjson
 from tests.support.packing import listed
 

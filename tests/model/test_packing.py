@@ -14,10 +14,10 @@ import warnings
 import pytest
 
 from informer import InformerFactory, Object
+from informer._cache import packer
 from informer._model import compression
 from informer._model.compression import Block, Codec
 from informer._model.object import held_body
-from informer._store import packer
 from informer.testing import FakeCluster
 from tests.support.packing import PackedStore, listed
 from tests.support.waiting import eventually

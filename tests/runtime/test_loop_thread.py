@@ -9,10 +9,10 @@ import threading
 
 import pytest
 
-from informer._http.connections import REFLECTOR_THREAD
-from informer._http.errands import Errands
 from informer._runtime.log import log
 from informer._runtime.loop_thread import LoopThread
+from informer._transport.connections import REFLECTOR_THREAD
+from informer._transport.errands import Errands
 from tests.support.waiting import eventually
 
 

@@ -7,11 +7,11 @@ import threading
 import pytest
 
 from informer import InformerFactory, LeaderElector, SyncError, monitoring
-from informer._delivery.listener import Listener
-from informer._election.campaign import Campaign
+from informer._cache.listener import Listener
+from informer._cache.reflector import Reflector
 from informer._informers.many_kinds import ManyKinds
+from informer._leaderelection.elector import Campaign
 from informer._runtime.retry import Backoff
-from informer._watch.reflector import Reflector
 from tests.support.controllers import Scripted, problems
 from tests.support.kinds import Children, filled, names, own_label
 from tests.support.objects import ManualLeadership, Recorder, Widgets, config_map

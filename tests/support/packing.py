@@ -1,9 +1,8 @@
 """A store and its Packer, driven as a reflector drives them."""
 
+from informer._cache.indexer import Indexer, Partition
+from informer._cache.packer import Packer
 from informer._model.delta import Cause
-from informer._store.indexer import Indexer
-from informer._store.packer import Packer
-from informer._store.partition import Partition
 
 
 class PackedStore:

@@ -1,9 +1,8 @@
 """Requests that `Client` would refuse to make, or would tidy first."""
 
-from informer._http.channel import BlockingChannel
-from informer._http.inline import run_inline
-from informer._http.request import Request
 from informer._runtime.fronts import inner
+from informer._transport.channel import BlockingChannel, run_inline
+from informer._transport.request import Request
 
 
 def send(client, method, path, query=None, body=None):

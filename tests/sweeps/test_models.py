@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from informer import Conflict, Object
-from informer._model import official as conversion
+from informer._model import models
 from informer._runtime.fronts import inner
 from tests.support.objects import new_namespace
 from tests.support.waiting import eventually
@@ -160,4 +160,4 @@ def test_a_custom_kind_in_a_group_of_the_kubernetes_project_gets_no_built_in_mod
     body = {"apiVersion": "policy.networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "a"}}
     with pytest.raises(TypeError, match="no model for NetworkPolicy"):
         Object.from_dict(body).to_model()
-    assert conversion.model_for("networking.k8s.io/v1", "NetworkPolicy") is official.V1NetworkPolicy
+    assert models.model_for("networking.k8s.io/v1", "NetworkPolicy") is official.V1NetworkPolicy

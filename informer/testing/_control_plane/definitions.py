@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from informer._model.errors import AlreadyExists, ApiError, Conflict, InformerError, Unreachable
-from informer._model.names import path_segment
+from informer._model.validation import path_segment
 from informer.testing._control_plane.endpoint import JsonEndpoint
 
 _CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"

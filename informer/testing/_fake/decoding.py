@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from informer._model import official
+from informer._model import models
 from informer.testing._fake.conversion import from_sent
 from informer.testing._fake.documents import Document, without
 from informer.testing._fake.kinds import DEFINITIONS, NAMESPACES, Kind
@@ -117,10 +117,10 @@ def decode(kind: Kind, body: Document, unknown: list[str], *, applied: bool = Fa
     """Fields that are dropped because the kind does not have them join `unknown`."""
     _check_type(kind, body)
     if kind.custom:  # Its schema covers all but the metadata, which is the same for every kind.
-        known = _known_fields(official.model_for("v1", "Pod"), {"metadata": body.get("metadata")}, unknown)
+        known = _known_fields(models.model_for("v1", "Pod"), {"metadata": body.get("metadata")}, unknown)
         body = {**body, **known}
     else:
-        body = _known_fields(official.model_for(kind.api_version, kind.kind), body, unknown)
+        body = _known_fields(models.model_for(kind.api_version, kind.kind), body, unknown)
     metadata = _typed(kind, _as_go_reads(body.get("metadata") or {}), _Metadata)
     if metadata.get("resourceVersion") == "0":
         del metadata["resourceVersion"]
@@ -155,7 +155,7 @@ def _known_fields(model: type | None, value: Any, unknown: list[str], path: str 
     for key, item in value.items():
         place = f"{path}.{key}" if path else key
         try:
-            inner, is_map = official.field_model(model, key)
+            inner, is_map = models.field_model(model, key)
         except KeyError:
             unknown.append(place)
             continue

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from informer._model.names import split_api_version
+from informer._model.validation import split_api_version
 from informer.testing._fake.documents import Document
 
 

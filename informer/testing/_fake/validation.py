@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from informer._model.names import is_label_value, is_qualified_name
+from informer._model.validation import is_label_value, is_qualified_name
 from informer.testing._fake.documents import Document, dig, finalizers_of, is_deleting, owners_of, without
 from informer.testing._fake.fixed_fields import IMMUTABLE, forbidden_changes
 from informer.testing._fake.kinds import DEFINITIONS, EVENTS, NEW_EVENTS, PODS, Kind

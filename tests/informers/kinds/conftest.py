@@ -4,7 +4,7 @@ import pytest
 
 from informer import Client, InformerFactory
 from informer._client import discovery
-from informer._informers import kind_monitor
+from informer._informers import kinds
 
 
 @pytest.fixture
@@ -39,8 +39,8 @@ def complaints(caplog):
 
 @pytest.fixture
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(kind_monitor, "POLL_SECONDS", 0.3)
-    monkeypatch.setattr(kind_monitor, "POLL_SECONDS_WITHOUT_CRDS", 0.3)
+    monkeypatch.setattr(kinds, "POLL_SECONDS", 0.3)
+    monkeypatch.setattr(kinds, "POLL_SECONDS_WITHOUT_CRDS", 0.3)
 
 
 @pytest.fixture(params=["aggregated", "legacy"])

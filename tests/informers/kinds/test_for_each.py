@@ -112,7 +112,7 @@ def test_a_stream_is_read_to_its_last_delete_before_the_exit(fake_cluster, facto
 
 
 def test_somebody_elses_stuck_handler_does_not_delay_the_exit(fake_cluster, factory, monkeypatch):
-    monkeypatch.setattr("informer._informers.child.STOP_TIMEOUT", 3600)
+    monkeypatch.setattr("informer._informers.for_each.STOP_TIMEOUT", 3600)
     widgets, children, gate = filled(fake_cluster.client, "a"), Children(), Gate()
     factory.informer(widgets.name).add_handler(lambda delta: gate())
     factory.informer_set([widgets.name]).for_each(children)
@@ -129,7 +129,7 @@ def test_somebody_elses_stuck_handler_does_not_delay_the_exit(fake_cluster, fact
 def test_a_child_that_never_deals_with_the_deletes_is_exited_with_a_warning(
     fake_cluster, factory, monkeypatch, complaints
 ):
-    monkeypatch.setattr("informer._informers.child.STOP_TIMEOUT", 0.05)
+    monkeypatch.setattr("informer._informers.for_each.STOP_TIMEOUT", 0.05)
     widgets, informers = filled(fake_cluster.client, "a"), []
     kinds = factory.informer_set([widgets.name])
     kinds.for_each(lambda informer: informers.append(informer) or informer.deltas())

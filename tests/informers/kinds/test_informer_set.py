@@ -178,7 +178,7 @@ def test_a_set_moves_to_a_newly_preferred_version_with_no_delete(fake_cluster, f
 def test_old_discovery_does_not_send_a_kind_back_to_a_version_that_has_gone(
     fake_cluster, factory, monkeypatch
 ):
-    monkeypatch.setattr("informer._informers.kind_monitor.POLL_SECONDS_WITHOUT_CRDS", 3600)
+    monkeypatch.setattr("informer._informers.kinds.POLL_SECONDS_WITHOUT_CRDS", 3600)
     fake_cluster.fail_next(403, times=1000, resource="customresourcedefinitions", method="GET")
     widgets = Widgets(versions=("v1beta1", "v1"))
     widgets.crd["spec"]["versions"][1]["served"] = False

@@ -3,8 +3,8 @@
 import pytest
 
 from informer import ApiError, UnknownResource
+from informer._cache import reflector
 from informer._runtime.fronts import inner
-from informer._watch import reflector
 from tests.support.kinds import Account, filled, names, own_label, recorded, serve_only, uninstall
 from tests.support.objects import Widgets
 from tests.support.proxy import FaultProxy
@@ -58,7 +58,7 @@ def test_a_kind_that_is_not_installed_is_an_error_unless_optional(factory):
 def test_a_caller_who_has_seen_an_optional_kind_spares_it_the_wait_for_a_poll(
     fake_cluster, factory, monkeypatch
 ):
-    monkeypatch.setattr("informer._informers.kind_monitor.POLL_SECONDS_WITHOUT_CRDS", 3600)
+    monkeypatch.setattr("informer._informers.kinds.POLL_SECONDS_WITHOUT_CRDS", 3600)
     fake_cluster.fail_next(403, times=1000, resource="customresourcedefinitions", method="GET")
     widgets = Widgets()
     informer = factory.informer(widgets.name, optional=True)

@@ -1,0 +1,156 @@
+"""The classes to subclass for a handler, and the one shape to which every handler is brought."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from informer._model import validation
+from informer._model.delta import ADDED, MODIFIED, Cause, Delta
+from informer._model.object import Object
+
+
+class EventHandler:
+    """Override what you need. Calls come one at a time, on a thread of the subscription's own."""
+
+    def on_add(self, obj: Object, /) -> None:
+        """An object is new to this handler: it was created, replayed, or came to match."""
+
+    def on_update(self, old: Object, new: Object, /) -> None:
+        """An object changed. In a resync, `old` is `new`."""
+
+    def on_delete(self, obj: Object, /) -> None:
+        """An object was deleted, or left the informer's selection. `obj` is its last known state."""
+
+    def on_leave(self, obj: Object, /) -> None:
+        """An object stopped matching `where`, or its kind left a set. Calls `on_delete` by default."""
+        self.on_delete(obj)
+
+    def on_replay(self) -> None:
+        """A replay is about to begin: forget what an earlier term taught you."""
+
+    def on_synced(self) -> None:
+        """The replay is over."""
+
+    def on_shard_gained(self, shard: int, /) -> None:
+        """With `leader=shards`, in place of `on_replay`: the replay of this shard is about to begin."""
+
+    def on_shard_lost(self, shard: int, /) -> None:
+        """With `leader=shards`: this shard has had its last call, so forget its objects."""
+
+    def on_delta(self, delta: Delta, /) -> None:
+        """Every change, with its cause. Calls the first four by default."""
+        _dispatch(self, delta)
+
+
+class AsyncEventHandler:
+    """`EventHandler` with `async def` methods, which run one at a time on the loop that added it."""
+
+    async def on_add(self, obj: Object, /) -> None: ...
+
+    async def on_update(self, old: Object, new: Object, /) -> None: ...
+
+    async def on_delete(self, obj: Object, /) -> None: ...
+
+    async def on_leave(self, obj: Object, /) -> None:
+        await self.on_delete(obj)
+
+    async def on_replay(self) -> None: ...
+
+    async def on_synced(self) -> None: ...
+
+    async def on_shard_gained(self, shard: int, /) -> None: ...
+
+    async def on_shard_lost(self, shard: int, /) -> None: ...
+
+    async def on_delta(self, delta: Delta, /) -> None:
+        await _dispatch(self, delta)
+
+
+Handler: TypeAlias = EventHandler | AsyncEventHandler | Callable[[Delta], object]
+
+# Without shards these are never looked at, as older subclasses may use the names for something else.
+_SHARD_METHODS = ("on_shard_gained", "on_shard_lost")
+_METHODS = tuple(name for name in vars(EventHandler) if name.startswith("on_") and name not in _SHARD_METHODS)
+# Each callback by its own name, and by those that other libraries and the deltas' types suggest.
+_SPELLINGS = {
+    **{name: name for name in _METHODS + _SHARD_METHODS},
+    **dict.fromkeys(("on_create", "on_creation", "on_adding"), "on_add"),
+    **dict.fromkeys(("on_modify", "on_modified", "on_change"), "on_update"),
+    **dict.fromkeys(("on_remove", "on_deletion"), "on_delete"),
+    "on_left": "on_leave",
+}
+
+
+def _dispatch(handler: EventHandler | AsyncEventHandler, delta: Delta) -> Any:
+    if delta.type is ADDED:
+        return handler.on_add(delta.object)
+    if delta.type is MODIFIED:
+        return handler.on_update(delta.old or delta.object, delta.object)
+    return handler.on_leave(delta.object) if delta.cause is Cause.FILTER else handler.on_delete(delta.object)
+
+
+class Callbacks(NamedTuple):
+    on_delta: Callable[[Delta], Any]
+    on_replay: Callable[[], Any]
+    on_synced: Callable[[], Any]
+    is_async: bool
+    name: str  # for the log
+    on_shard_gained: Callable[[int], Any] = lambda shard: None
+    on_shard_lost: Callable[[int], Any] = lambda shard: None
+
+
+def callbacks_of(handler: Handler, *, sharded: bool = False) -> Callbacks:
+    if isinstance(handler, EventHandler | AsyncEventHandler):
+        is_async = isinstance(handler, AsyncEventHandler)
+        _check_overrides(handler, AsyncEventHandler if is_async else EventHandler, sharded)
+        callbacks = Callbacks(
+            handler.on_delta, handler.on_replay, handler.on_synced, is_async, _name(handler)
+        )
+        if sharded:
+            return callbacks._replace(
+                on_shard_gained=handler.on_shard_gained, on_shard_lost=handler.on_shard_lost
+            )
+        return callbacks
+    if isinstance(handler, type):
+        raise TypeError(f"pass an instance, not the class: {handler.__name__}()")
+    if not callable(handler):
+        raise TypeError(
+            f"a handler is an EventHandler or a function of a Delta, not {type(handler).__name__}"
+        )
+    try:
+        inspect.signature(handler).bind(None)
+    except TypeError:
+        raise TypeError("a handler function takes one argument, the Delta") from None
+    except ValueError:
+        pass  # some built-in functions have no signature
+    return Callbacks(handler, lambda: None, lambda: None, validation.is_async(handler), _name(handler))
+
+
+def _name(handler: object) -> str:
+    """Never its repr, which may show what it holds."""
+    return str(getattr(handler, "__qualname__", type(handler).__qualname__))
+
+
+def _check_overrides(handler: object, base: type, sharded: bool) -> None:
+    name = type(handler).__name__
+    validation.callback_names(type(handler), base, _SPELLINGS)
+    own = [
+        method
+        for method in _METHODS + _SHARD_METHODS * sharded
+        if getattr(getattr(handler, method), "__func__", None) is not getattr(base, method)
+    ]
+    if not own:
+        raise TypeError(f"{name} overrides none of {', '.join(_METHODS)}: check the spelling of its methods")
+    if sharded and "on_replay" in own:
+        raise TypeError(
+            f"{name}.on_replay would forget the shards that this replica still holds: with leader=Shards, "
+            "override on_shard_gained(shard) and on_shard_lost(shard) instead"
+        )
+    for method in own:
+        if validation.is_async(getattr(handler, method)) != (base is AsyncEventHandler):
+            raise TypeError(
+                f"{name}.{method} does not suit {base.__name__}: an AsyncEventHandler's methods are all "
+                "`async def`, and an EventHandler's are all plain"
+            )

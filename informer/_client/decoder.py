@@ -1,0 +1,203 @@
+"""Applying an informer's transform to a received Object, and what is left of the Object if that fails.
+
+Turning the members of a received object into an Object.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, SupportsIndex, TypeAlias, TypeVar
+
+import msgspec
+
+from informer._model import rawjson
+from informer._model.errors import printable
+from informer._model.object import (
+    Extent,
+    Object,
+    ObjectType,
+    build,
+    group_kind,
+    object_type,
+    raw_labels,
+    to_wire_json,
+)
+from informer._model.rawjson import Malformed, Members, Mended, repair
+from informer._model.resource import Resource
+from informer._runtime.log import log, log_user_error
+
+Transform: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
+
+AnyObject = TypeVar("AnyObject", bound=Object)
+
+# `kubectl apply` keeps the whole manifest in this annotation, and so a Secret's data too.
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+class _Transformed(Object):
+    """An Object that remembers what the server sent. As a subclass, it costs other Objects no memory."""
+
+    __slots__ = ("_source_hash", "_source_labels")
+
+    _source_hash: int
+    _source_labels: bytes
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        # A pickle names the class Object. From protocol 2 on, pickle would insist on this subclass.
+        return _copy_as(Object, self).__reduce_ex__(1)
+
+
+class _TransformFailed(_Transformed):
+    __slots__ = ()
+
+
+def transformed(source: Object, transform: Transform, cached: Object | None) -> Object:
+    """What to cache for `source`. That is `cached` itself, if the server has sent the same text again.
+
+    The resourceVersion cannot tell, because a CRD's new default changes an object without moving it.
+    The results cannot tell either, because a transform need not give the same result twice.
+    """
+    text = source.to_json(partial=True)
+    source_hash = hash(text)
+    if isinstance(cached, _Transformed) and cached._source_hash == source_hash:  # noqa: SLF001 - our class
+        return cached
+    obj: _Transformed
+    try:
+        fields = _fields_after(transform, source, text)
+    except BaseException:
+        log_user_error("transform failed, so only the metadata is kept", kind=source.kind, key=source.key)
+        obj = _copy_as(_TransformFailed, as_if_transform_failed(source))
+    else:
+        extent = Extent.METADATA if source.partial else Extent.TRANSFORMED
+        result = build(fields, object_type(source.api_version, source.kind, extent))
+        obj = _copy_as(_Transformed, without_secret_copy(result, extent))
+    obj._source_hash, obj._source_labels = source_hash, raw_labels(source)  # noqa: SLF001 - our class
+    return obj
+
+
+def _fields_after(transform: Transform, source: Object, text: bytes) -> Members:
+    result = transform(rawjson.decode(text))
+    if not isinstance(result, dict):
+        raise TypeError(f"a transform returns a dict, not {type(result).__name__}")
+    metadata, edited = dict(source["metadata"]), result.get("metadata")
+    if edited is not None:
+        for field in ("labels", "annotations"):
+            metadata.pop(field, None)
+            if edited.get(field):
+                metadata[field] = msgspec.convert(dict(edited[field]), dict[str, str])
+    return rawjson.members(to_wire_json({**result, "metadata": metadata}))
+
+
+def transform_failed(obj: Object) -> bool:
+    return type(obj) is _TransformFailed
+
+
+def as_if_transform_failed(obj: Object) -> Object:
+    """Only the metadata, with the server's labels, and without what a transform is often there to remove.
+
+    A function that gives the same answer for this as for `obj` itself is not misled by a failed transform.
+    """
+    metadata = rawjson.members(rawjson.members(obj.to_json(partial=True))["metadata"])
+    for field in ("annotations", "managedFields", "labels"):
+        metadata.pop(field, None)
+    labels = obj._source_labels if isinstance(obj, _Transformed) else raw_labels(obj)  # noqa: SLF001 - our class
+    if labels != b"{}":
+        metadata["labels"] = msgspec.Raw(labels)
+    return build({"metadata": _join(metadata)}, object_type(obj.api_version, obj.kind, Extent.METADATA))
+
+
+def without_secret_copy(obj: Object, extent: Extent) -> Object:
+    """Take kubectl's copy of the data out of a partial Secret. Any other Object is returned as it is."""
+    if group_kind(obj) != ("", "Secret") or _LAST_APPLIED.encode() not in (text := obj.to_json(partial=True)):
+        return obj
+    fields = rawjson.members(text)
+    metadata = rawjson.members(fields["metadata"])
+    if not bytes(metadata.get("annotations", b"")).startswith(b"{"):
+        return obj
+    annotations = rawjson.members(metadata.pop("annotations"))
+    annotations.pop(_LAST_APPLIED, None)
+    if annotations:
+        metadata["annotations"] = _join(annotations)
+    return build({**fields, "metadata": _join(metadata)}, object_type(obj.api_version, obj.kind, extent))
+
+
+def _join(members: Members) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(members))
+
+
+def _copy_as(cls: type[AnyObject], obj: Object) -> AnyObject:
+    copy = object.__new__(cls)
+    for slot in Object.__slots__:
+        setattr(copy, slot, getattr(obj, slot))
+    return copy
+
+
+_METADATA_KIND = msgspec.Raw(b'"PartialObjectMetadata"')
+
+
+class ObjectReader:
+    """Reads the objects of one resource, on one thread."""
+
+    def __init__(
+        self,
+        resource: Resource,
+        *,
+        metadata_only: bool = False,
+        keep_managed_fields: bool = False,
+        transform: Transform | None = None,
+    ) -> None:
+        self.resource = resource
+        self.metadata_only = metadata_only
+        self._keep_managed_fields = keep_managed_fields
+        self._transform = transform
+        self._type = object_type(
+            resource.api_version, resource.kind, Extent.METADATA if metadata_only else Extent.WHOLE
+        )
+        self._kind = msgspec.Raw(msgspec.json.encode(resource.kind))
+
+    def read(self, fields: Members, known: Callable[[str], Object | None] | None = None) -> Object:
+        """`known` finds the cached Object of a key, which is returned instead if nothing has changed."""
+        kind = self._type
+        named = fields.get("kind")
+        if named is not None and named != self._kind and named != _METADATA_KIND:
+            kind = self._named_type(fields)
+        was_mended = type(fields) is Mended
+        if self.metadata_only and "metadata" in fields:
+            fields = {"metadata": fields["metadata"]}  # an aggregated API may send it all regardless
+        try:
+            obj = build(fields, kind, self._keep_managed_fields)
+        except Malformed:
+            fields, dropped = repair(fields)
+            obj = build(fields, kind, self._keep_managed_fields)
+            was_mended |= not dropped
+            if dropped:
+                _warn_once(f"dropped for having the wrong type: metadata.{', '.join(dropped)}", *_names(obj))
+        if was_mended:
+            _warn_once("text that is not valid Unicode was replaced with U+FFFD", *_names(obj))
+        cached = known(obj.key) if known else None
+        if self._transform is not None:
+            return transformed(obj, self._transform, cached)
+        if self.metadata_only:
+            obj = without_secret_copy(obj, Extent.METADATA)
+        # Contents can change under one resourceVersion: a CRD's new default does it.
+        return cached if cached is not None and cached == obj else obj
+
+    def _named_type(self, fields: Members) -> ObjectType:
+        """The type of a subresource's reply, or of a CRD that was installed again under another kind."""
+        try:
+            api_version, kind = (
+                msgspec.json.decode(fields[name], type=str) for name in ("apiVersion", "kind")
+            )
+        except (KeyError, ValueError):
+            return self._type
+        return object_type(api_version, kind, self._type.extent) if api_version and kind else self._type
+
+
+def _names(obj: Object) -> tuple[str, str, str]:
+    return obj.kind, obj.key, obj.uid
+
+
+@functools.lru_cache(maxsize=4096)  # the cache keeps each later event and relist from saying it again
+def _warn_once(repaired: str, kind: str, key: str, uid: str) -> None:
+    log.warning("an object was repaired as it was read", kind=kind, key=printable(key, 320), repair=repaired)

@@ -1,1 +1,0 @@
-"""SharedCache, and how its deltas reach handlers, streams and waiters."""

@@ -1,1 +1,0 @@
-"""Leader election on a Lease."""

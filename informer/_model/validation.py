@@ -1,0 +1,152 @@
+"""Checks on arguments that many calls share.
+
+Kubernetes's rules for names, and the order of resourceVersions.
+"""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import math
+import re
+from collections.abc import Callable, Mapping
+from types import CodeType
+from typing import Any
+from urllib.parse import quote
+
+_NAME_PART = re.compile(r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+_SUBDOMAIN_PART = re.compile(r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?")
+
+
+def is_label_value(text: str) -> bool:
+    return text == "" or _NAME_PART.fullmatch(text) is not None
+
+
+def is_subdomain(text: str) -> bool:
+    return len(text) <= 253 and all(_SUBDOMAIN_PART.fullmatch(part) for part in text.split("."))
+
+
+def is_qualified_name(text: str) -> bool:
+    """Whether `text` can be a label key, an annotation key or a finalizer."""
+    prefix, slash, name = text.rpartition("/")
+    return _NAME_PART.fullmatch(name) is not None and (not slash or is_subdomain(prefix))
+
+
+def check_namespace(namespace: object) -> str:
+    if not isinstance(namespace, str):
+        raise TypeError(f"a namespace is a string, not {type(namespace).__name__}")
+    if len(namespace) > 63 or not _SUBDOMAIN_PART.fullmatch(namespace):
+        raise ValueError(
+            f"{namespace!r} is not the name of a namespace: use up to 63 lower-case letters, digits and '-'"
+        )
+    return namespace
+
+
+def path_segment(text: object, what: str) -> str:
+    """`text` as one segment of a URL path, from which it cannot escape."""
+    if not isinstance(text, str):
+        raise TypeError(f"a {what} is a string, not {type(text).__name__}")
+    if text in ("", ".", "..") or "/" in text or "%" in text:
+        raise ValueError(f"{text!r} cannot be a {what}: it may not be empty, '.' or '..', or hold '/' or '%'")
+    return quote(text, safe=":")
+
+
+def object_key(namespace: str | None, name: str) -> str:
+    return f"{namespace}/{name}" if namespace else name
+
+
+def split_api_version(api_version: str) -> tuple[str, str]:
+    group, _, version = api_version.rpartition("/")
+    return group, version
+
+
+def version_order(version: str) -> tuple[int, str]:
+    """A key that sorts resourceVersions as the numbers that they are."""
+    return len(version), version
+
+
+def is_at_least(version: str | None, other: str) -> bool:
+    """Whether one resourceVersion is `other` or later. Those that are not numbers have no order."""
+    if version is None:
+        return False
+    if version.isdecimal() and other.isdecimal():
+        return version_order(version) >= version_order(other)
+    return version == other
+
+
+def is_before(version: str, other: str) -> bool:
+    """Whether one resourceVersion is known to be earlier than `other`."""
+    return version != other and is_at_least(other, version)
+
+
+def seconds(name: str, value: object, *, zero: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} is a number of seconds, not {type(value).__name__}")
+    if not math.isfinite(value) or value < 0 or (value == 0 and not zero):
+        raise ValueError(f"{name} must be {'0 or more' if zero else 'above 0'} and finite, not {value}")
+    return value
+
+
+def optional_seconds(name: str, value: object, *, zero: bool = False) -> float | None:
+    return None if value is None else seconds(name, value, zero=zero)
+
+
+def count(name: str, value: object, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} is a whole number, not {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return value
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def plain_function(name: str, value: object) -> None:
+    """Accept None, or a function that is not async: a coroutine would pass for a true result."""
+    if value is not None and (not callable(value) or is_async(value)):
+        raise TypeError(f"{name} must be a plain function, not {'async' if callable(value) else repr(value)}")
+
+
+def callback_names(subclass: type, base: type, callbacks: Mapping[str, str]) -> None:
+    """Refuse a method of `subclass` whose name is nearly that of a callback, and which nothing calls.
+
+    `callbacks` maps each spelling to compare with, right or wrong, to the callback of `base` that it means.
+    """
+    meanings = {_bare(spelling): callback for spelling, callback in callbacks.items()}
+    members = [
+        (name, member)
+        for each in subclass.__mro__
+        if each not in base.__mro__
+        for name, member in vars(each).items()
+        if inspect.isroutine(member)
+    ]
+    for name, _ in members:
+        if name.startswith("_") or hasattr(base, name):
+            continue
+        for spelling in difflib.get_close_matches(_bare(name), meanings, n=1, cutoff=0.82):
+            callback = meanings[spelling]
+            is_overridden = getattr(subclass, callback) is not getattr(base, callback)
+            if not is_overridden and not any(_may_call(member, name) for _, member in members):
+                raise TypeError(
+                    f"{subclass.__name__}.{name} would never be called: its spelling is {callback}. If it is "
+                    "not meant as that callback, begin its name with an underscore"
+                )
+
+
+def _bare(name: str) -> str:
+    return name.lower().removesuffix("_async").replace("_", "")
+
+
+def _may_call(function: Any, method: str) -> bool:
+    """Whether `function` names that method, or may build its name, as in `getattr(self, f"on_{verb}")`."""
+    code = function if isinstance(function, CodeType) else getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return False
+    prefixes = tuple(each for each in code.co_consts if isinstance(each, str) and each)
+    return (
+        method in code.co_names
+        or ("getattr" in code.co_names and method.startswith(prefixes))
+        or any(_may_call(each, method) for each in code.co_consts if isinstance(each, CodeType))
+    )

@@ -1,1 +1,0 @@
-"""The indexer, which holds objects and their indexes."""

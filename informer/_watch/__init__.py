@@ -1,1 +1,0 @@
-"""The reflector, which keeps a store equal to the server."""
