@@ -79,13 +79,6 @@ def freshness(obj: Object) -> tuple[object, bool]:
 # has those keys, and 'v:"a"' the item that is that value. One with nothing inside stands for the whole value.
 FieldSet: TypeAlias = dict[str, Any]
 
-# For a server that shows no managedFields: how the commonest parts of built-in kinds are owned.
-_LIST_KEYS = {
-    **dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets"), "name"),
-    "volumeMounts": "mountPath",
-}
-_WHOLE_MAPS = ("selector", "nodeSelector", "roleRef")
-
 _encode = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -125,7 +118,7 @@ class Applied:
             return True
         content = obj.to_dict(partial=True)
         unchanged = digest(_pick(content, self.fields)) == self.values
-        if not unchanged and obj.partial and "f:status" not in self.fields:
+        if not unchanged and obj.partial and self.fields and "f:status" not in self.fields:
             # The cache lacks the fields, but a change to any of them would have raised the generation.
             same_spec = obj.generation is not None and obj.generation == self.generation
             unchanged = same_spec and _metadata_digest(content, self.fields) == self.metadata
@@ -198,35 +191,16 @@ def _shared(text: bytes) -> FieldSet:
     return fields
 
 
-def owned_fields(reply_metadata: Any, manager: str, body: dict[str, Any]) -> FieldSet:
-    """What `manager` owns once it has applied `body`."""
+def owned_fields(reply_metadata: Any, manager: str) -> FieldSet:
+    """Return the fields that `manager` owns by apply, as the reply's managedFields list them.
+
+    The result is empty if the reply has no such entry. An empty FieldSet stands for the whole object, so
+    any later change to the object then leads to another apply.
+    """
     for entry in rawjson.decode(reply_metadata).get("managedFields") or ():
         if (entry.get("manager"), entry.get("operation")) == (manager, "Apply") and entry.get("fieldsV1"):
             fields: FieldSet = entry["fieldsV1"]
             return fields
-    return fields_in(body)
-
-
-def fields_in(body: dict[str, Any]) -> FieldSet:
-    """A guess from the body alone. A list counts as one value, which at worst costs a needless apply."""
-    metadata = body.get("metadata") or {}
-    fields = _fields_of(
-        {name: value for name, value in body.items() if name != "metadata"}, "." not in body["apiVersion"]
-    )
-    owned = _fields_of(
-        {name: metadata[name] for name in ("labels", "annotations", "finalizers") if metadata.get(name)},
-        False,
-    )
-    if references := metadata.get("ownerReferences"):
-        owned["f:ownerReferences"] = {item_field("uid", each): {} for each in references}
-    return fields | ({"f:metadata": owned} if owned else {})
-
-
-def _fields_of(value: Any, built_in: bool, name: str = "") -> FieldSet:
-    if isinstance(value, dict) and name not in _WHOLE_MAPS:
-        return {f"f:{key}": _fields_of(each, built_in, key) for key, each in value.items()}
-    if isinstance(value, list) and built_in and (key := _LIST_KEYS.get(name)):
-        return {item_field(key, each): _fields_of(each, built_in) for each in value if isinstance(each, dict)}
     return {}
 
 

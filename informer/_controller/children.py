@@ -107,9 +107,7 @@ class Children:
                 raise self._authorship.clash(f"erase each other's fields of {resource.kind} {key}")
             self.applied.forget(resource, key)  # the apply may take effect and yet fail
             child = await guarded.apply(call, resource, key, current, wire, self._controller)
-            self.applied.note(
-                resource, wanted, child, owned_fields(call.written_metadata, self._controller, wire)
-            )
+            self.applied.note(resource, wanted, child, owned_fields(call.written_metadata, self._controller))
             return child
 
         seen = self.sightings.latest(resource, key)

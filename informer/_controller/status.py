@@ -33,7 +33,6 @@ from informer._controller.applied import (
     Sightings,
     Stamp,
     digest,
-    fields_in,
     item_field,
     owned_fields,
 )
@@ -208,7 +207,7 @@ class StatusWriter:
         self, resource: Resource, obj: Object, status: Status, fields: FieldSet | None = None
     ) -> None:
         last = self._last(resource, obj)
-        fields = _with_conditions_by_type(fields or fields_in(_body(resource, obj, status)), status)
+        fields = _with_conditions_by_type(fields or _status_fields(status), status)
         self._applied.note(resource, digest(status), obj, fields).stamp = None if last is None else last.stamp
 
     # Others' conditions
@@ -325,7 +324,7 @@ class StatusWriter:
         except BaseException:
             self._applied.note_unknown_outcome(resource, current)
             raise
-        self._remember(resource, result, status, owned_fields(call.written_metadata, self._manager, body))
+        self._remember(resource, result, status, owned_fields(call.written_metadata, self._manager))
         return result
 
     async def _has_subresource(self, call: ApiCall, resource: Resource, *, afresh: bool = False) -> bool:
@@ -355,6 +354,19 @@ def _spec_digest(obj: Object) -> bytes:
     """A digest of all that raises the generation, such as the start of a deletion, except the status."""
     content = {name: value for name, value in obj.to_dict().items() if name not in ("metadata", "status")}
     return digest([content, obj.deleting])
+
+
+def _status_fields(status: Status) -> FieldSet:
+    """Return the fields that `status` sets, for when there is no reply whose managedFields list them.
+
+    Each list counts as one value, which at worst costs a needless apply.
+    """
+
+    def fields_of(value: Any) -> FieldSet:
+        return {f"f:{key}": fields_of(each) for key, each in value.items()} if isinstance(value, dict) else {}
+
+    # An empty FieldSet would stand for the whole object. So an empty status names a field that never changes.
+    return {"f:status": fields_of(status)} if status else {"f:kind": {}}
 
 
 def _with_conditions_by_type(fields: FieldSet, status: Status) -> FieldSet:

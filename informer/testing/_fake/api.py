@@ -6,7 +6,6 @@ import traceback
 from types import MappingProxyType
 
 from informer.testing._fake import ownership, writes
-from informer.testing._fake.conversion import to_served
 from informer.testing._fake.decoding import decode
 from informer.testing._fake.definitions import DefinitionController
 from informer.testing._fake.discovery import describe, subresources
@@ -14,11 +13,11 @@ from informer.testing._fake.documents import Document, dig, with_metadata
 from informer.testing._fake.endpoints import ResourceHandler
 from informer.testing._fake.faults import Fault, RequestRecord
 from informer.testing._fake.garbage import GarbageCollector
-from informer.testing._fake.kinds import BUILT_IN, DEFINITIONS, NAMESPACES, Kind, is_lacking
+from informer.testing._fake.kinds import BUILT_IN, DEFINITIONS, NAME_LABEL, NAMESPACES, Kind, is_lacking
 from informer.testing._fake.messages import ApiReply, ApiRequest
 from informer.testing._fake.namespaces import NamespaceController
 from informer.testing._fake.status import Failure, NoSuchPath, cannot_imitate, not_found
-from informer.testing._fake.storage import Store, StoredChange, Table
+from informer.testing._fake.storage import Store
 
 _MAX_BODY = 3 * 1024 * 1024
 _BUILT_IN_APIS = {kind.api_version for kind in BUILT_IN}
@@ -35,13 +34,15 @@ class Api:
         self.requests: list[RequestRecord] = []
         self._store = store = Store()
         self._faults: list[Fault] = []
-        self._managers: dict[str, ownership.Managers] = {}  # by UID
         # In order of precedence: a later one acts only while the earlier ones are idle.
         self._controllers = (GarbageCollector(store), NamespaceController(store), DefinitionController(store))
-        store.observers.append(self._track_managers)
         for name in ("default", "kube-node-lease", "kube-public", "kube-system"):
             # Not through `decode`, which imports the kubernetes package and would slow the start.
-            writes.create(store, NAMESPACES, {"metadata": {"name": name}, "spec": {}, "status": {}})
+            metadata = {"name": name, "labels": {NAME_LABEL: name}}
+            namespace = {"metadata": metadata, "spec": {}, "status": {}}
+            writes.create(
+                store, NAMESPACES, ownership.record_update(NAMESPACES, None, namespace, "kube-apiserver")
+            )
 
     def answer(self, request: ApiRequest) -> ApiReply:
         with self._store.lock:
@@ -66,7 +67,9 @@ class Api:
     def install(self, manifest: Document) -> None:
         with self._store.lock:
             crd = with_metadata(decode(DEFINITIONS, manifest, []), uid=None, resourceVersion=None)
-            if old := self._store.find(DEFINITIONS, None, crd["metadata"].get("name", "")):
+            old = self._store.find(DEFINITIONS, None, crd["metadata"].get("name", ""))
+            crd = ownership.record_update(DEFINITIONS, old, crd, "kube-informer")
+            if old:
                 if "deletionTimestamp" in old["metadata"]:
                     raise Failure(409, "it is still being deleted. Remove the finalizers that hold it")
                 crd = with_metadata(crd, resourceVersion=old["metadata"]["resourceVersion"])
@@ -108,7 +111,7 @@ class Api:
             raise Failure(405, "the server does not allow this method on the requested resource", details={})
         if len(request.body) > _MAX_BODY:
             raise Failure(413, f"Request entity too large: limit is {_MAX_BODY}")
-        reply: ApiReply = getattr(ResourceHandler(self._store, self._managers, kind, request), request.verb)()
+        reply: ApiReply = getattr(ResourceHandler(self._store, kind, request), request.verb)()
         return reply
 
     def _kind_at(self, request: ApiRequest, resource: str) -> Kind:
@@ -128,16 +131,6 @@ class Api:
         if kind is not None and request.subresource:
             raise not_found(kind, request.name)
         raise NoSuchPath
-
-    def _track_managers(self, table: Table, change: StoredChange) -> None:
-        uid = dig(change.old, "metadata", "uid")
-        if change.old is None or uid not in self._managers:
-            return
-        if change.new is None:
-            del self._managers[uid]
-        else:  # an apply replaces the result with its own
-            old, new = to_served(table.kind, change.old), to_served(table.kind, change.new)
-            self._managers[uid] = ownership.after_update(table.kind, self._managers[uid], old, new)
 
 
 def _allows(kind: Kind, request: ApiRequest) -> bool:

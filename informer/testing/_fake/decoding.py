@@ -12,7 +12,7 @@ import msgspec
 from informer._model import models
 from informer.testing._fake.conversion import from_sent
 from informer.testing._fake.documents import Document, without
-from informer.testing._fake.kinds import DEFINITIONS, NAMESPACES, Kind
+from informer.testing._fake.kinds import DEFINITIONS, NAME_LABEL, NAMESPACES, Kind
 from informer.testing._fake.schema import conform
 from informer.testing._fake.status import Failure, bad_value, invalid
 
@@ -38,6 +38,16 @@ class _Reference(TypedDict, total=False):
     blockOwnerDeletion: bool
 
 
+class _ManagedFieldsEntry(TypedDict, total=False):
+    manager: str
+    operation: str
+    apiVersion: str
+    time: str
+    fieldsType: str
+    fieldsV1: Any
+    subresource: str
+
+
 class _Metadata(TypedDict, total=False):
     name: str
     generateName: str
@@ -51,6 +61,7 @@ class _Metadata(TypedDict, total=False):
     labels: dict[str, str]
     annotations: dict[str, str]
     ownerReferences: list[_Reference]
+    managedFields: list[_ManagedFieldsEntry]
     finalizers: list[str]
 
 
@@ -124,6 +135,10 @@ def decode(kind: Kind, body: Document, unknown: list[str], *, applied: bool = Fa
     metadata = _typed(kind, _as_go_reads(body.get("metadata") or {}), _Metadata)
     if metadata.get("resourceVersion") == "0":
         del metadata["resourceVersion"]
+    if metadata.get("managedFields") == [] and not kind.custom:
+        metadata["managedFields"] = [{}]  # For a built-in kind, both spellings clear the managedFields.
+    for entry in metadata.get("managedFields", ()):
+        _times(kind, entry, "time")
     metadata = {key: value for key, value in metadata.items() if value not in ("", {}, [])}
     content = without(from_sent(kind, body), "metadata")
     if kind.schema is not None:
@@ -260,6 +275,8 @@ def _event(kind: Kind, obj: Document) -> None:
 def _namespace(kind: Kind, obj: Document) -> None:
     obj["spec"] = {key: value for key, value in _typed(kind, obj["spec"], _NamespaceSpec).items() if value}
     obj["status"].setdefault("phase", "Active")
+    if name := obj["metadata"].get("name"):
+        obj["metadata"].setdefault("labels", {})[NAME_LABEL] = name
 
 
 def _definition(kind: Kind, obj: Document) -> None:

@@ -12,7 +12,7 @@ from informer.testing._fake.documents import (
 )
 from informer.testing._fake.kinds import DEFINITIONS, kinds_defined_by
 from informer.testing._fake.storage import Store, StoredChange, Table
-from informer.testing._fake.writes import replace
+from informer.testing._fake.writes import replace_as
 
 
 class DefinitionController:
@@ -63,9 +63,9 @@ class DefinitionController:
         accepted = "the initial names have been accepted"
         if not crd["status"].get("conditions"):
             installing = with_conditions(named, ("Established", False, "Installing", accepted))
-            crd = named = replace(self._store, DEFINITIONS, crd, installing)
+            crd = named = self._write_status(crd, installing)
         established = with_conditions(named, ("Established", True, "InitialNamesAccepted", accepted))
-        replace(self._store, DEFINITIONS, crd, established)
+        self._write_status(crd, established)
 
     def _clean_up(self, name: str, crd: Document) -> None:
         table = self._store.tables[name]
@@ -77,7 +77,7 @@ class DefinitionController:
                 "InstanceDeletionInProgress",
                 "CustomResource deletion is in progress",
             )
-            replace(self._store, DEFINITIONS, crd, with_conditions(crd, busy))
+            self._write_status(crd, with_conditions(crd, busy))
             for key in sorted(table.objects):
                 delete(self._store, table.kind, table.objects[key], DeleteOptions())
             # Come back after the garbage collector, which can only miss an owner whose kind is served.
@@ -85,7 +85,7 @@ class DefinitionController:
         elif not table.objects:
             done = ("Terminating", False, "InstanceDeletionCompleted", "removed all instances")
             kept = [finalizer for finalizer in finalizers_of(crd) if finalizer != CLEANUP]
-            replace(self._store, DEFINITIONS, crd, with_metadata(with_conditions(crd, done), finalizers=kept))
+            self._write_status(crd, with_metadata(with_conditions(crd, done), finalizers=kept))
 
     def _withdraw(self, name: str) -> None:
         self._emptied.discard(name)
@@ -96,3 +96,6 @@ class DefinitionController:
         table.forget_history(self._store.version)
         if not table.objects:
             del self._store.tables[name]
+
+    def _write_status(self, old: Document, new: Document) -> Document:
+        return replace_as("kube-apiserver", self._store, DEFINITIONS, old, new, "status")

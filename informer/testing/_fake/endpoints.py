@@ -35,10 +35,8 @@ from informer.testing._fake.watch import Watch
 class ResourceHandler:
     """Serves one request, under the store's lock. Each public method is a verb."""
 
-    def __init__(
-        self, store: Store, managers: dict[str, ownership.Managers], kind: Kind, request: ApiRequest
-    ) -> None:
-        self._store, self._managers, self._kind, self._request = store, managers, kind, request
+    def __init__(self, store: Store, kind: Kind, request: ApiRequest) -> None:
+        self._store, self._kind, self._request = store, kind, request
         self._query = request.query
         self._metadata_only = request.wants_metadata_only()
         self._dry_run = "dryRun" in request.query
@@ -62,7 +60,7 @@ class ResourceHandler:
 
     def create(self) -> ApiReply:
         self._check_options("CreateOptions")
-        return self._reply(201, self._create(self._decode(self._request.document())))
+        return self._reply(201, self._create(self._tracked(None, self._decode(self._request.document()))))
 
     def update(self) -> ApiReply:
         self._check_options("UpdateOptions")
@@ -70,6 +68,7 @@ class ResourceHandler:
         if old is None and (not self._kind.put_creates or self._request.subresource):
             raise not_found(self._kind, self._request.name)
         self._check_uid(new, old)
+        new = self._tracked(old, new)
         if old is None:
             return self._reply(201, self._create(with_metadata(new, resourceVersion=None)))
         return self._reply(200, self._update(old, new))
@@ -88,7 +87,7 @@ class ResourceHandler:
             new = self._decode(body)
         except Undecodable as error:
             raise invalid("", "", "", [bad_value("patch", str(error))]) from None
-        return self._reply(200, self._update(old, new))
+        return self._reply(200, self._update(old, self._tracked(old, new)))
 
     def delete(self) -> ApiReply:
         kind, options = self._kind, self._delete_options()
@@ -123,22 +122,19 @@ class ResourceHandler:
         elif kind.has_status:
             wanted = without(wanted, "status")
 
-        manager = f"{self._query['fieldManager']}/{subresource}"
-        before = self._managers.get(dig(old, "metadata", "uid"))
-        body, managers = ownership.apply(
-            kind, old and to_served(kind, old), before, wanted, manager, force=flag(self._query, "force")
+        manager, force = self._request.field_manager, flag(self._query, "force")
+        new = self._decode(
+            ownership.apply(kind, old, wanted, manager, subresource, force=force), applied=True
         )
-        new = self._decode(body, applied=True)
         if old is None:
             self._check_uid(new, None)
-            obj = self._create(with_metadata(new, resourceVersion=None))
-        else:
-            obj = self._update(old, new)
-        if not self._dry_run and self._find() is not None:
-            if obj is old and ownership.differ(before, managers, manager):
-                obj = self._store.put(kind, obj)  # on the real server, its managedFields have changed
-            self._managers[obj["metadata"]["uid"]] = managers
-        return self._reply(200 if old else 201, obj)
+            return self._reply(201, self._create(with_metadata(new, resourceVersion=None)))
+        return self._reply(200, self._update(old, new))
+
+    def _tracked(self, old: Document | None, new: Document) -> Document:
+        """Return `new` with this request recorded in its managedFields. Not for an apply."""
+        request = self._request
+        return ownership.record_update(self._kind, old, new, request.field_manager, request.subresource)
 
     def _applied(self) -> Document:
         """The body of an apply. The real server takes the blame for one that does not fit the kind."""

@@ -11,7 +11,7 @@ from informer.testing._fake.documents import Document, finalizers_of, is_deletin
 from informer.testing._fake.kinds import DEFINITIONS, Kind
 from informer.testing._fake.status import Failure
 from informer.testing._fake.storage import Store, StoredChange, Table
-from informer.testing._fake.writes import replace
+from informer.testing._fake.writes import replace_as
 
 OwnerState = Literal["present", "absent", "waiting", "unknown"]
 
@@ -110,7 +110,7 @@ class GarbageCollector:
             self._unresolved[uid] = None
         elif "present" in states:
             kept = [ref for ref, state in zip(references, states, strict=True) if state == "present"]
-            replace(self._store, kind, obj, with_metadata(obj, ownerReferences=kept))
+            self._patch(kind, obj, ownerReferences=kept)
         elif "waiting" in states and uid in self._dependents:
             if any(map(self._is_waiting, self._dependents[uid])):
                 # Perhaps a cycle, in which each would wait for the next for ever.
@@ -118,7 +118,7 @@ class GarbageCollector:
                     {**ref, "blockOwnerDeletion": False} if ref.get("blockOwnerDeletion") else ref
                     for ref in references
                 ]
-                obj = replace(self._store, kind, obj, with_metadata(obj, ownerReferences=unblocked))
+                obj = self._patch(kind, obj, ownerReferences=unblocked)
             delete(self._store, kind, obj, DeleteOptions("Foreground"))
         else:
             own = finalizers_of(obj)
@@ -129,10 +129,13 @@ class GarbageCollector:
         for dependent in list(self._dependents.get(uid, ())):
             kind, obj = self._objects[dependent]
             kept = [reference for reference in owners_of(obj) if reference["uid"] != uid]
-            replace(self._store, kind, obj, with_metadata(obj, ownerReferences=kept))
+            self._patch(kind, obj, ownerReferences=kept)
         self._release(uid, ORPHAN)
 
     def _release(self, uid: str, finalizer: str) -> None:
         kind, obj = self._objects[uid]
         kept = [name for name in finalizers_of(obj) if name != finalizer]
-        replace(self._store, kind, obj, with_metadata(obj, finalizers=kept))
+        self._patch(kind, obj, finalizers=kept)
+
+    def _patch(self, kind: Kind, obj: Document, **metadata: object) -> Document:
+        return replace_as("kube-controller-manager", self._store, kind, obj, with_metadata(obj, **metadata))

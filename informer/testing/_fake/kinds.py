@@ -106,6 +106,7 @@ def _rbac(kind: str, fields: str) -> Kind:
     )
 
 
+NAME_LABEL = "kubernetes.io/metadata.name"  # Every Namespace has its name in this label.
 _REFERENCE = ("kind", "namespace", "name", "uid", "apiVersion", "resourceVersion", "fieldPath")
 
 NAMESPACES = _kind(

@@ -18,7 +18,9 @@ _WRITE_VERBS = {"POST": "create", "PUT": "update", "PATCH": "patch"}
 class ApiRequest:
     """A request, with its path taken apart. `resource` is None where the path names none."""
 
-    def __init__(self, method: str, target: str, *, accept: str, content_type: str, body: bytes) -> None:
+    def __init__(
+        self, method: str, target: str, *, accept: str, content_type: str, user_agent: str, body: bytes
+    ) -> None:
         path, _, query = target.partition("?")
         self.method = method
         self.path = unquote(path)
@@ -26,6 +28,8 @@ class ApiRequest:
         self.accept = accept
         self.content_type = content_type.partition(";")[0].strip().lower()
         self.body = body
+        # A write that names no field manager is recorded under the name of the client's program.
+        self.field_manager = self.query.get("fieldManager") or user_agent.partition("/")[0][:128] or "unknown"
 
         parts = self.path.strip("/").split("/")
         end = {"api": 2, "apis": 3}.get(parts[0], len(parts))

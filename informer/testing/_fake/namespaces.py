@@ -8,7 +8,7 @@ from informer.testing._fake.deletion import FOREGROUND, DeleteOptions, delete
 from informer.testing._fake.documents import Document, finalizers_of, is_deleting, with_conditions
 from informer.testing._fake.kinds import NAMESPACES, PODS
 from informer.testing._fake.storage import Store, StoredChange, Table
-from informer.testing._fake.writes import replace
+from informer.testing._fake.writes import replace, replace_as
 
 _NO_FAILURES = (
     (
@@ -63,7 +63,9 @@ class NamespaceController:
             for table in list(self._store.tables.values()):
                 left += self._empty(table, name)
         reported = with_conditions(namespace, *_NO_FAILURES, *_remaining(left))
-        namespace = replace(self._store, NAMESPACES, namespace, reported)
+        namespace = replace_as(
+            "kube-controller-manager", self._store, NAMESPACES, namespace, reported, "status"
+        )
         if not left:
             others = [finalizer for finalizer in namespace["spec"]["finalizers"] if finalizer != "kubernetes"]
             spec = {"finalizers": others} if others else {}

@@ -103,6 +103,7 @@ class _RequestHandler(BaseHTTPRequestHandler):
                 self.path,
                 accept=self.headers.get("Accept", ""),
                 content_type=self.headers.get("Content-Type", ""),
+                user_agent=self.headers.get("User-Agent", ""),
                 body=body,
             )
         )

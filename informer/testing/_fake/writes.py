@@ -7,6 +7,7 @@ import uuid
 
 import msgspec
 
+from informer.testing._fake import ownership
 from informer.testing._fake.conversion import from_stored, to_stored
 from informer.testing._fake.documents import (
     Document,
@@ -21,7 +22,7 @@ from informer.testing._fake.documents import (
     with_metadata,
     without,
 )
-from informer.testing._fake.kinds import DEFINITIONS, NAMESPACES, PODS, Kind
+from informer.testing._fake.kinds import DEFINITIONS, NAME_LABEL, NAMESPACES, PODS, Kind
 from informer.testing._fake.status import (
     Failure,
     StatusCause,
@@ -125,6 +126,8 @@ def update(
     validate(kind, new, old)
     _refuse_odd_definition(store, kind, new)
     new = to_stored(kind, new)
+    if same(ownership.without_times(stored), ownership.without_times(new)):
+        new = stored  # A newer time in managedFields is no reason to store the object again.
     return new if dry_run else replace(store, kind, stored, _within_size(kind, new))
 
 
@@ -136,13 +139,23 @@ def replace(store: Store, kind: Kind, old: Document, new: Document) -> Document:
     return old if same(old, new) else store.put(kind, new)
 
 
+def replace_as(
+    manager: str, store: Store, kind: Kind, old: Document, new: Document, subresource: str = ""
+) -> Document:
+    """Store a change that one of the cluster's own controllers makes, and record it in managedFields."""
+    return replace(store, kind, old, ownership.record_update(kind, old, new, manager, subresource))
+
+
 def is_held(kind: Kind, obj: Document) -> bool:
     return bool(finalizers_of(obj) or (kind is NAMESPACES and obj["spec"].get("finalizers")))
 
 
 def _within_size(kind: Kind, obj: Document) -> Document:
     # Built-in kinds are stored as protobuf, whose size the fake cannot know.
-    if kind.custom and len(msgspec.json.encode(obj)) > _ETCD_LIMIT:
+    if not kind.custom or len(msgspec.json.encode(obj)) <= _ETCD_LIMIT:
+        return obj
+    obj = with_metadata(obj, managedFields=None)  # The real server also tries again without them.
+    if len(msgspec.json.encode(obj)) > _ETCD_LIMIT:
         raise Failure(500, "etcdserver: request is too large", reason="")
     return obj
 
@@ -180,7 +193,8 @@ def _generated_name(store: Store, kind: Kind, metadata: Document) -> str | None:
 def _within_reach(kind: Kind, old: Document, new: Document, subresource: str) -> Document:
     """An object's own endpoint leaves its status alone, and the status endpoint leaves its spec."""
     if subresource == "status" and kind.custom:
-        result = dict(old)  # even the metadata is ignored, so a wrong UID in a patch goes unnoticed
+        # All other metadata is ignored, so a wrong UID in a patch goes unnoticed.
+        result = with_metadata(old, managedFields=new["metadata"].get("managedFields"))
         carry(new, result, "status")
         return result
     result = dict(new)
@@ -215,7 +229,7 @@ def _completed(kind: Kind, obj: Document) -> Document:
         unique = [reference for at, reference in enumerate(references) if reference not in references[:at]]
         obj = with_metadata(obj, ownerReferences=unique)
     if kind is NAMESPACES and (name := obj["metadata"].get("name")):
-        labels = {**obj["metadata"].get("labels", {}), "kubernetes.io/metadata.name": name}
+        labels = {**obj["metadata"].get("labels", {}), NAME_LABEL: name}
         return with_metadata(obj, labels=labels)
     if kind is DEFINITIONS:
         stored = list(obj["status"].get("storedVersions") or ())
