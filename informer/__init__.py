@@ -49,7 +49,8 @@ if TYPE_CHECKING:
     )
     from informer._model.object import Object
     from informer._model.resource import Resource
-    from informer._runtime.term import Leadership, Term
+    from informer._runtime.leadership import Leadership
+    from informer._runtime.term import Term
 else:
     _HOMES = {
         "_client.client": "Client",
@@ -58,7 +59,8 @@ else:
         "_informers.informer": "Informer",
         "_informers.informer_set": "InformerSet",
         "_informers.kinds": "EVERYTHING",
-        "_runtime.term": "Leadership Term",
+        "_runtime.leadership": "Leadership",
+        "_runtime.term": "Term",
         "_cache.reflector_state": "InformerStatus State",
         "_cache.stream": "DeltaStream",
         "_cache.subscription": "Subscription",

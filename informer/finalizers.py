@@ -16,7 +16,6 @@ from informer._model.errors import ApiError, NotFound
 from informer._model.object import Object
 from informer._model.object import ends_deletion as _ends_deletion
 from informer._model.selectors import Selection as _Selection
-from informer._runtime.fronts import inner
 from informer._runtime.log import log as _log
 from informer._transport.channel import BlockingChannel as _BlockingChannel
 from informer._transport.channel import run_inline as _run_inline
@@ -108,7 +107,7 @@ def find_stuck(
     """
     validation.seconds("older_than", older_than, zero=True)
     selection, api = _Selection.of(namespace, None, None), _as_client(client)
-    mapper, now = inner(api).discovery.refresh(), datetime.now(UTC)
+    mapper, now = api._rest.discovery.refresh(), datetime.now(UTC)
     stuck: dict[str, Object] = {}  # by UID, as Events are served in two groups
     failures: dict[str, ApiError] = {}
     kinds = [
@@ -118,7 +117,7 @@ def find_stuck(
     ]
     for resource in kinds:
         try:
-            call, reader = inner(api).call(_BlockingChannel), _ObjectReader(resource, metadata_only=True)
+            call, reader = api._rest.call(_BlockingChannel), _ObjectReader(resource, metadata_only=True)
             listed = _run_inline(call.list(reader, selection, lambda obj: obj.deleting))
         except NotFound:
             continue

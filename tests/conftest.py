@@ -65,7 +65,7 @@ def _close_idle_connections():
     """Those of a client that nobody has closed would keep their thread for a few seconds more."""
 
     async def close(thread):
-        for user in list(thread._life().users):
+        for user in list(thread._running().users):
             if isinstance(user, connections.Connections):
                 user.close_idle()
 

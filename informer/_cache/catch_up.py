@@ -37,17 +37,17 @@ from informer._model.validation import is_at_least, is_before, object_key
 from informer._runtime import clock
 from informer._runtime.cancelling import Cancelled
 from informer._runtime.log import log
-from informer._runtime.retry import Backoff, Faults, drop_locals, retry_after
+from informer._runtime.retry import Backoff, FailureTracker, drop_locals, retry_after
 
 # Tells whether what was asked for has come. It is cheap, never blocks, and stays true once it is.
-Ticket: TypeAlias = Callable[[], bool]
+DoneCheck: TypeAlias = Callable[[], bool]
 
 # Numbers the requests for a catch-up and the reads that serve them, to tell which came first.
 next_number = itertools.count(1).__next__
 
 
-def at_once() -> bool:
-    """The Ticket of what is there already."""
+def already_done() -> bool:
+    """The DoneCheck of what is there already."""
     return True
 
 
@@ -186,7 +186,7 @@ class CatchUp:
         self._assignment = assignment
         self._timers = assignment.timers
         self._pager = Pager(assignment.settings.page_size)
-        self.faults = Faults("the informer's catch-up", Backoff(), quiet=assignment.quiet)
+        self.faults = FailureTracker("the informer's catch-up", Backoff(), quiet=assignment.quiet)
         self._lock = threading.Lock()
         self._asked = dict.fromkeys(Purpose, -1)  # the number of the latest request for each
         self._matched = 0  # the number of the latest read that the store has matched
@@ -207,7 +207,7 @@ class CatchUp:
         doubt = self._doubt
         return doubt is None or self.ask(doubt)()
 
-    def ask(self, request: CatchUpRequest) -> Ticket:
+    def ask(self, request: CatchUpRequest) -> DoneCheck:
         """Asking again with the same request costs nothing."""
         with self._lock:
             is_new = request.number > max(self._matched, self._asked[request.purpose])

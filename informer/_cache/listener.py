@@ -26,7 +26,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from informer._cache.catch_up import Ticket, at_once
+from informer._cache.catch_up import DoneCheck, already_done
 from informer._cache.delta_queue import BacklogLimit, DeltaQueue, Item, Marker, MergedSteps, RecentDeletes
 from informer._cache.filters import Filter
 from informer._cache.indexer import Sink
@@ -35,21 +35,17 @@ from informer._model import validation
 from informer._model.delta import ADDED, DELETED, MODIFIED, Cause, Delta
 from informer._model.object import Object
 from informer._runtime import clock
-from informer._runtime.log import log
-from informer._runtime.retry import WarningRation
-from informer._runtime.term import (
-    OPEN,
-    START_PATIENCE,
-    Fence,
+from informer._runtime.leadership import (
+    START_GRACE_SECONDS,
     Leadership,
-    NeedsStarting,
-    OwnSubscriber,
+    NonBlockingSubscriber,
     Sharded,
-    ShardTerm,
-    Term,
     check_leadership,
     sharding_of,
 )
+from informer._runtime.log import log
+from informer._runtime.retry import WarningLimiter
+from informer._runtime.term import NO_FENCE, Fence, ShardTerm, Term
 from informer._runtime.waiting import Notifier
 
 
@@ -142,7 +138,7 @@ class Listener:
         self.settling = Notifier()  # told whenever `is_settled` may have become true
         self.progress.add(self.settling.notify)
         # Set where deltas are only passed on: whether what they were passed to has dealt with them.
-        self.downstream_idle: Callable[[], bool] = at_once
+        self.downstream_idle: Callable[[], bool] = already_done
         self._options = options
         self._indexer = cache.store
         self._lock = threading.RLock()
@@ -150,12 +146,12 @@ class Listener:
         self._run: Run | None = None
         self._term: Term | None = None
         self._heard_of_leadership = False
-        self._caught_up: Ticket | None = None
+        self._caught_up: DoneCheck | None = None
         self._unsubscribe: Callable[[], None] | None = None
         self._delivering: Run | None = None
         self._spell_from = 0  # the count of merged deltas when it had last caught up
         self._warned_of_spell = False
-        self._warnings = WarningRation()
+        self._warnings = WarningLimiter()
         # What merging keeps: objects that came and went, and the states that `where` has yet to test.
         self._short_lived = BacklogLimit()
         self._steps = None if options.where is None else BacklogLimit()
@@ -190,7 +186,7 @@ class Listener:
             self.cache.state_changes.add(self._begin_if_caught_up)
             self.expect_a_start()
             self._unsubscribe = leader.subscribe(
-                OwnSubscriber(lambda: self._follow(leader.current(), reported=True))
+                NonBlockingSubscriber(lambda: self._follow(leader.current(), reported=True))
             )
             self._follow(leader.current(), reported=False)
             if self.closed:  # by another thread, before there was a subscription for it to undo
@@ -225,13 +221,13 @@ class Listener:
 
     def expect_a_start(self) -> None:
         """Warn in a while, if nobody has started what was given as `leader`."""
-        self.cache.timers.set(self._check_elector, clock.after(START_PATIENCE))
+        self.cache.timers.set(self._check_elector, clock.after(START_GRACE_SECONDS))
 
     def _check_elector(self) -> None:
-        elector = getattr(self._options.leader, "_inner_", None)
+        elector = getattr(self._options.leader, "_candidate", None)
         if not self._indexer.synced:  # programs often wait for that before they start it
             self.expect_a_start()
-        elif isinstance(elector, NeedsStarting):
+        elif elector is not None:
             elector.warn_if_not_started()
 
     def _follow(self, term: Term | None, *, reported: bool) -> None:
@@ -248,7 +244,7 @@ class Listener:
             if term is not None:
                 # Without a replay, whatever the catch-up found would be lost.
                 wait = self._options.catch_up and self._options.replay
-                self._caught_up = self.cache.catch_up_for(term) if wait else at_once
+                self._caught_up = self.cache.catch_up_for(term) if wait else already_done
         self._begin_if_caught_up()
         self.progress.notify()
 
@@ -292,7 +288,7 @@ class Listener:
         self.wake()
         if self.merged != self._spell_from and not self._warned_of_spell:
             self._warned_of_spell = True
-            if self._warnings.take():
+            if self._warnings.allows():
                 log.warning(
                     "a handler or stream has fallen behind, so its deltas are merged and it misses steps",
                     handler=self.name,
@@ -432,7 +428,7 @@ class ShardedListener(Listener):
         self._shard_options = options
         self._shards_lock = threading.RLock()
         self._known: Mapping[int, ShardTerm] = {}
-        self._catching_up: dict[int, Ticket] = {}
+        self._catching_up: dict[int, DoneCheck] = {}
         self._running: dict[int, _ShardRun] = {}
         self._replays: deque[_ShardRun] = deque()
         self._ready: deque[_ShardRun] = deque()
@@ -448,7 +444,7 @@ class ShardedListener(Listener):
         self.cache.store.swap_sink(None, self._shard_sink)
         self.cache.state_changes.add(self._begin_caught_up)
         self._sharding.changes.add(self._follow_shards)
-        self._sharding.debtors[self._deletes_owed] = None
+        self._sharding.pending_deletes[self._deletes_owed] = None
         self.expect_a_start()
         self._follow_shards()
         if self.closed:  # meanwhile, and so too early to undo the above
@@ -462,11 +458,11 @@ class ShardedListener(Listener):
         super().abandon(error)
         self._shards_lock, self._in_delivery = threading.RLock(), None
         self._sharding.changes.remove(self._follow_shards)
-        self._sharding.debtors.pop(self._deletes_owed, None)
+        self._sharding.pending_deletes.pop(self._deletes_owed, None)
 
     def _let_go(self) -> None:
         self._sharding.changes.remove(self._follow_shards)
-        self._sharding.debtors.pop(self._deletes_owed, None)
+        self._sharding.pending_deletes.pop(self._deletes_owed, None)
         self.cache.state_changes.remove(self._begin_caught_up)
         with self._shards_lock:
             self.cache.store.swap_sink(self._shard_sink, None)
@@ -489,7 +485,7 @@ class ShardedListener(Listener):
             for shard, term in self._known.items():
                 if before.get(shard) is not term:
                     self._hold_deletes(shard, True)
-                    self._catching_up[shard] = self.cache.catch_up_for(term.win) if waits else at_once
+                    self._catching_up[shard] = self.cache.catch_up_for(term.win) if waits else already_done
         self._begin_caught_up()
         self.wake()
         self.progress.notify()
@@ -677,7 +673,7 @@ class ShardedListener(Listener):
     def fence(self) -> Fence | None:
         """`on_shard_lost` comes after its term, and is never refused."""
         each = self._in_delivery
-        return Fence(each.term) if isinstance(each, _ShardRun) else OPEN
+        return Fence(each.term) if isinstance(each, _ShardRun) else NO_FENCE
 
     def resync_at(self) -> float:
         """When time alone gives it something to deliver: a resync, or the end of a shard's pause."""

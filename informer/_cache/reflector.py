@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from informer._cache.catch_up import AwaitedWrite, CatchUp, CatchUpRequest, Purpose, Ticket, went_back
+from informer._cache.catch_up import AwaitedWrite, CatchUp, CatchUpRequest, DoneCheck, Purpose, went_back
 from informer._cache.indexer import Change, Indexer, Partition
 from informer._cache.packer import Packer
 from informer._cache.reflector_context import Assignment, ReflectorChannel, Verdict
@@ -44,10 +44,10 @@ from informer._model.rawjson import Malformed, Members
 from informer._model.resource import url_path
 from informer._model.validation import version_order
 from informer._runtime import clock
-from informer._runtime.cancelling import Cancellation, Cancelled
+from informer._runtime.cancelling import Cancelled, CancelScope
 from informer._runtime.log import log
-from informer._runtime.retry import Backoff, Faults, drop_locals, retry_after, sleep_async
-from informer._runtime.threads import log_sideline, report_death
+from informer._runtime.retry import Backoff, FailureTracker, drop_locals, retry_after
+from informer._runtime.threads import log_executor, report_death
 from informer._runtime.timers import Watchdog
 from informer._transport.connections import REFLECTOR_THREAD
 from informer._transport.errors import status_error
@@ -84,7 +84,7 @@ class Reflector:
         self._list_cause = first_cause
         self._state = ReflectorState()
         self._shown: tuple[State, Exception | None] = State.STARTING, None
-        self._faults = Faults("the informer's list or watch", Backoff(), quiet=assignment.quiet)
+        self._faults = FailureTracker("the informer's list or watch", Backoff(), quiet=assignment.quiet)
         self._watchdog = Watchdog(assignment.timers, "a transform or index function", **self.log_fields())
         self._catch_up = CatchUp(self, partition, assignment)
         self._watchdog.on_overdue_change = self._doubt_the_store
@@ -92,7 +92,7 @@ class Reflector:
         self._pager = Pager(assignment.settings.page_size)
         self._reader: ObjectReader | None = None
         self._packer = Packer(partition, confidential=True)  # made again once the kind is known
-        self._stop, self._interrupt = Cancellation(), Cancellation()
+        self._stop, self._interrupt = CancelScope(), CancelScope()
         self._asked: set[Happened] = set()
         self._listed = False
         self._key_in_first_list: str | None = None
@@ -120,7 +120,7 @@ class Reflector:
         (status,) = self.statuses()
         return CATCHING_UP if status.error is None else status.explain()
 
-    def catch_up(self, request: CatchUpRequest) -> Ticket:
+    def catch_up(self, request: CatchUpRequest) -> DoneCheck:
         matched = self._catch_up.ask(request)
         return lambda: matched() or self.is_absent()
 
@@ -172,7 +172,7 @@ class Reflector:
         self.reconnect()
 
     def is_running(self) -> bool:
-        return not self._job.done or REFLECTOR_THREAD.is_ending() or log_sideline.is_ending()
+        return not self._job.done or REFLECTOR_THREAD.is_ending() or log_executor.is_ending()
 
     def lister(self) -> ListerWatcher:
         settings, spec, reader = self._assignment.settings, self._assignment.spec, self._reader
@@ -200,7 +200,7 @@ class Reflector:
     async def _take_step(self) -> bool:
         # An interrupt that came during the failed request also ends the backoff after it.
         if self._state.phase is not Phase.BACKING_OFF:
-            self._interrupt = Cancellation()
+            self._interrupt = CancelScope()
         if self._stop.cancelled:
             return False
         while self._asked:
@@ -262,9 +262,9 @@ class Reflector:
 
     async def _rest(self) -> Happened:
         asked = retry_after(self._shown[1])
-        await sleep_async(asked, self._stop)
+        await self._stop.sleep_async(asked)
         with suppress(Cancelled):
-            await sleep_async(max(self._delay - asked, asked * random.random() / 10), self._interrupt)
+            await self._interrupt.sleep_async(max(self._delay - asked, asked * random.random() / 10))
         return Happened.RESTED
 
     def _new_reader(self) -> ObjectReader:

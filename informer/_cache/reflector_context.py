@@ -29,10 +29,10 @@ from informer._client.rest_client import RestClient
 from informer._model.resource import Resource, ResourceName
 from informer._model.selectors import LabelSelector, Selection
 from informer._runtime import fork
-from informer._runtime.cancelling import Cancellation
+from informer._runtime.cancelling import CancelScope
 from informer._runtime.log import log
 from informer._runtime.loop_thread import Job
-from informer._runtime.threads import Workers
+from informer._runtime.threads import Executor
 from informer._runtime.timers import Timers
 from informer._transport.channel import AsyncChannel
 from informer._transport.connections import REFLECTOR_THREAD
@@ -171,6 +171,10 @@ _SHARED_WORKERS = 2
 _MOST_CATCH_UP_READS = 16  # at once, for an informer on many namespaces
 
 
+def _cache_workers() -> Executor:
+    return Executor("cache worker", idle_seconds=1, fills_cache=True)
+
+
 def _shared_workers() -> asyncio.Semaphore:
     return asyncio.Semaphore(_SHARED_WORKERS)
 
@@ -199,7 +203,13 @@ class CacheTasks:
 
     async def compute(self, work: Callable[[], T]) -> T:
         async with self._own_worker if self.runs_user_code() else REFLECTOR_THREAD.shared(_shared_workers):
-            return await REFLECTOR_THREAD.shared(Workers).run(work)
+            future = REFLECTOR_THREAD.shared(_cache_workers).submit(work)
+            try:
+                await future.wait().suspend()
+            except asyncio.CancelledError:  # A thread cannot be interrupted, so wait for its job.
+                await future.wait().suspend()
+                raise
+            return future.result()
 
 
 class ReflectorChannel(AsyncChannel):
@@ -208,7 +218,7 @@ class ReflectorChannel(AsyncChannel):
     thread = REFLECTOR_THREAD
     bytes_at_once = None
 
-    def __init__(self, transport: Transport, cancel: Cancellation, tasks: CacheTasks) -> None:
+    def __init__(self, transport: Transport, cancel: CancelScope, tasks: CacheTasks) -> None:
         super().__init__(transport, cancel)
         self._tasks = tasks
 
@@ -230,4 +240,4 @@ class Assignment:
     on_progress: Callable[[], None]  # the store has moved on
     on_state_change: Callable[[bool], None]  # told whether a fault has begun, gone on or ended
     # Waits until discovery that was read after that moment shows the kind.
-    wait_for_kind: Callable[[float, Cancellation], Awaitable[None]]
+    wait_for_kind: Callable[[float, CancelScope], Awaitable[None]]

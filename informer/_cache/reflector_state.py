@@ -190,16 +190,16 @@ def _after_break(state: ReflectorState, watch: WatchEnded, error: Exception) -> 
     from_the_future = _is_from_the_future(error)
     if status == 410 or from_the_future:
         state = replace(state, must_list=True, trust_versions=state.trust_versions and not from_the_future)
-        at_once = not state.just_listed  # if even a fresh list has expired, do not list in a loop
+        already_done = not state.just_listed  # if even a fresh list has expired, do not list in a loop
     elif isinstance(error, NotKubernetes) or (opened and status not in (None, 429)):
         breaks = state.breaks_here + 1
         state = replace(
             state, breaks_here=breaks, must_list=state.must_list or breaks >= _TRIES_FOR_ONE_EVENT
         )
-        at_once = False
+        already_done = False
     else:
-        at_once = status is None and watch.healthy
-    return _go_on(state) if at_once else replace(state, phase=Phase.BACKING_OFF)
+        already_done = status is None and watch.healthy
+    return _go_on(state) if already_done else replace(state, phase=Phase.BACKING_OFF)
 
 
 def _is_from_the_future(error: Exception) -> bool:

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, Purpose, Ticket, at_once
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck, Purpose, already_done
 from informer._cache.indexer import Identity, Indexer
 from informer._cache.reflector_state import CATCHING_UP, InformerStatus, ReflectorStatus, State
 from informer._model.delta import Cause
@@ -24,11 +24,11 @@ from informer._model.object import Object, group_kind
 from informer._model.resource import Resource
 from informer._model.validation import version_order
 from informer._runtime import clock, fork
-from informer._runtime.runnable import Part
+from informer._runtime.runnable import Stoppable
 from informer._runtime.term import Term, current_fence
-from informer._runtime.threads import endings, role
+from informer._runtime.threads import endings, this_thread
 from informer._runtime.timers import Timers
-from informer._runtime.waiting import Default, Demand, Notifier, Timeout, Wait, on_event_loop, resolve_timeout
+from informer._runtime.waiting import Default, Notifier, Timeout, Wait, on_event_loop, resolve_timeout
 
 # What `Scope.why_unlisted` says of a namespace that has not failed, so that a read can wait for it.
 JOINING = "its first list is under way"
@@ -56,7 +56,7 @@ class StalePart(NamedTuple):
         )
 
 
-class Feeder(Part, Protocol):
+class Feeder(Stoppable, Protocol):
     """Keeps one place of a cache up to date: a Reflector for a namespace, or a set's member for a kind."""
 
     def is_listed(self) -> bool:
@@ -65,7 +65,7 @@ class Feeder(Part, Protocol):
     def is_absent(self) -> bool:
         """Whether its kind is not served."""
 
-    def catch_up(self, request: CatchUpRequest) -> Ticket: ...
+    def catch_up(self, request: CatchUpRequest) -> DoneCheck: ...
 
     def has_seen(self, write: AwaitedWrite, store: Indexer) -> bool: ...
 
@@ -75,7 +75,7 @@ class Feeder(Part, Protocol):
         """Stop, and take its objects out of the store."""
 
 
-class Scope(Part, Protocol):
+class Scope(Stoppable, Protocol):
     """Decides which feeders a cache has, and adds and removes them while it runs."""
 
     @property
@@ -91,7 +91,7 @@ class Scope(Part, Protocol):
     def is_known(self) -> bool:
         """Whether it has added the feeders that the first sync has to wait for."""
 
-    def catch_up(self, request: CatchUpRequest) -> Ticket:
+    def catch_up(self, request: CatchUpRequest) -> DoneCheck:
         """True once the cache has the feeders that it should have had at the time of the request."""
 
     def has_seen(self, write: AwaitedWrite) -> bool:
@@ -123,18 +123,18 @@ class Scope(Part, Protocol):
 
 
 class EveryFeeder:
-    """A Ticket that is true once each feeder's is, though feeders come and go meanwhile.
+    """A DoneCheck that is true once each feeder's is, though feeders come and go meanwhile.
 
     It goes on from the first that was false, so asking it after each of n answers costs n, not n².
     Threads that race here only repeat some of each other's work.
     """
 
     def __init__(
-        self, feeders: Callable[[], Mapping[Hashable, Feeder]], ask: Callable[[Feeder], Ticket]
+        self, feeders: Callable[[], Mapping[Hashable, Feeder]], ask: Callable[[Feeder], DoneCheck]
     ) -> None:
         self._feeders = feeders
         self._ask = ask
-        self._progress: tuple[object, dict[Feeder, Ticket], list[Ticket], int] = None, {}, [], 0
+        self._progress: tuple[object, dict[Feeder, DoneCheck], list[DoneCheck], int] = None, {}, [], 0
 
     def __call__(self) -> bool:
         feeders = self._feeders()
@@ -151,7 +151,7 @@ class EveryFeeder:
 _WORST_FIRST = (State.STOPPED, State.RETRYING, State.STARTING, State.WATCHING, State.ABSENT)
 
 
-class Subscriber(Part, Protocol):
+class Subscriber(Stoppable, Protocol):
     """A Listener, as far as the cache and those who ask it need to know."""
 
     closed: bool
@@ -191,11 +191,11 @@ class SharedCache(Generic[S]):
         self._retiring: list[Feeder] = []
         self._retired_relists = 0
         self._subscribers: dict[Subscriber, None] = {}
-        self._wins: weakref.WeakKeyDictionary[Term, Ticket] = weakref.WeakKeyDictionary()
+        self._wins: weakref.WeakKeyDictionary[Term, DoneCheck] = weakref.WeakKeyDictionary()
         self._all_listed = EveryFeeder(lambda: self._awaited, lambda feeder: feeder.is_listed)
         self._is_inherited = False  # this process was forked from the one in which the cache runs
         self.timers = Timers()
-        fork.tell(self)
+        fork.register(self)
 
     def __repr__(self) -> str:
         return f"<{self._title} {self.scope.describe()}>"
@@ -269,7 +269,7 @@ class SharedCache(Generic[S]):
             return all(part.reason == JOINING for part in parts)
 
         if not is_current():
-            self.block(self.demand(is_current, Default.TIMEOUT, "catch up", self.state_changes))
+            self.block(self.wait_for(is_current, Default.TIMEOUT, "catch up", self.state_changes))
 
     def _wait_until_listed(self, namespace: str) -> None:
         def is_listed() -> bool:
@@ -282,14 +282,14 @@ class SharedCache(Generic[S]):
                 f"is there: {reason}{remedy}"
             )
 
-        self.block(self.demand(is_listed, Default.TIMEOUT, f'list "{namespace}"', self.state_changes))
+        self.block(self.wait_for(is_listed, Default.TIMEOUT, f'list "{namespace}"', self.state_changes))
 
-    def first_sync(self, timeout: Timeout = Default.TIMEOUT) -> Demand:
-        return self.demand(at_once, timeout, "sync", self.state_changes)
+    def first_sync(self, timeout: Timeout = Default.TIMEOUT) -> Wait:
+        return self.wait_for(already_done, timeout, "sync", self.state_changes)
 
-    def demand(
-        self, done: Callable[[], bool], timeout: Timeout, goal: str, news: Notifier | Sequence[Notifier]
-    ) -> Demand:
+    def wait_for(
+        self, done: Callable[[], bool], timeout: Timeout, goal: str, changes: Notifier | Sequence[Notifier]
+    ) -> Wait:
         """A wait for the sync and for `done`, whose errors say why the cache is behind."""
         seconds = resolve_timeout(timeout, self.sync_timeout)
 
@@ -297,27 +297,25 @@ class SharedCache(Generic[S]):
             self.check_running()
             return self.store.synced and done()
 
-        return Demand(
-            Wait(news, reached, seconds),
-            lambda: SyncError(
-                f"{self.scope.describe()} did not {goal} within {seconds:g} s: {self.why_behind()}"
-            ),
-        )
+        return Wait(changes, reached, seconds, error=lambda: self.timeout_error(goal, seconds))
 
-    def block(self, demand: Demand) -> None:
-        if not role.fills_cache:
-            demand.block()
-        elif not demand.wait.done():
+    def timeout_error(self, goal: str, seconds: float | None) -> SyncError:
+        return SyncError(f"{self.scope.describe()} did not {goal} within {seconds:g} s: {self.why_behind()}")
+
+    def block(self, wait: Wait) -> None:
+        if not this_thread.fills_cache:
+            wait.block()
+        elif not wait.done():
             raise SyncError(
                 f"a transform or index function cannot wait for {self.scope.describe()}, as it holds up an "
                 "informer's own thread: wait for the sync before you add it, or read in a handler"
             )
 
-    def catch_up(self, request: CatchUpRequest) -> Ticket:
-        """Begin the consistent reads. `state_changes` is told when the Ticket may have turned true."""
+    def catch_up(self, request: CatchUpRequest) -> DoneCheck:
+        """Begin the consistent reads. `state_changes` is told when the DoneCheck may have turned true."""
         feeders_are_right, done = self.scope.catch_up(request), False
         if request.resource is None:
-            feeders_match: Ticket = EveryFeeder(lambda: self._awaited, lambda each: each.catch_up(request))
+            feeders_match: DoneCheck = EveryFeeder(lambda: self._awaited, lambda each: each.catch_up(request))
         else:
             place = self.scope.place_of(request.resource, request.namespace)
 
@@ -335,7 +333,7 @@ class SharedCache(Generic[S]):
         is_caught_up()
         return is_caught_up
 
-    def catch_up_for(self, term: Term) -> Ticket:
+    def catch_up_for(self, term: Term) -> DoneCheck:
         """One catch-up for all the listeners of a term."""
         ticket = self._wins.get(term) or self.catch_up(CatchUpRequest(Purpose.NEW_LEADER))
         with self._lock:
@@ -445,7 +443,7 @@ class SharedCache(Generic[S]):
         endings.notify()
 
     def is_running(self) -> bool:
-        parts: list[Part] = [self.scope, *self.feeders.values(), *self._retiring, *self.subscribers()]
+        parts: list[Stoppable] = [self.scope, *self.feeders.values(), *self._retiring, *self.subscribers()]
         return any(part.is_running() for part in parts) or self.timers.is_running()
 
     def after_fork(self) -> None:

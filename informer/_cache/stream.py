@@ -19,11 +19,10 @@ from informer._model.delta import ADDED, Cause, Delta
 from informer._model.errors import StreamClosed, SyncError
 from informer._model.object import Object
 from informer._runtime import clock
-from informer._runtime.fronts import overridable
+from informer._runtime.leadership import sharding_of
 from informer._runtime.log import log
-from informer._runtime.runnable import Stoppable
-from informer._runtime.term import sharding_of
-from informer._runtime.waiting import Default, Demand, Notifier, Timeout, Wait, resolve_timeout
+from informer._runtime.runnable import Runnable
+from informer._runtime.waiting import Default, Notifier, Timeout, Wait, resolve_timeout
 
 # A reader that is told so often that the stream is closed has taken that for a timeout.
 _ASKS_OF_A_SPINNING_READER = 3
@@ -47,8 +46,8 @@ class StreamListener(Listener):
     def is_settled(self) -> bool:
         return not self.backlog()
 
-    def snapshot(self, timeout: Timeout, within: float) -> tuple[Demand, list[Object]]:
-        """The list is whole once the demand is met."""
+    def snapshot(self, timeout: Timeout, within: float) -> tuple[Wait, list[Object]]:
+        """The list is whole once the wait is met."""
         seconds = resolve_timeout(timeout, self.cache.sync_timeout)
         if not self._has_replay_to_take:
             raise ValueError(
@@ -79,7 +78,7 @@ class StreamListener(Listener):
 
         # Once the cache has synced, the replay is there, and only takes a moment to read.
         patience = None if self.cache.store.synced else seconds
-        return Demand(Wait(self._arrivals, is_whole, patience, due), error), self._replay
+        return Wait(self._arrivals, is_whole, patience, due, error), self._replay
 
     def next(self, timeout: float | None) -> Delta | None:
         found: list[Delta] = []
@@ -140,60 +139,64 @@ def stream_listener(cache: AnyCache, options: ListenerOptions) -> StreamListener
     return (StreamListener if sharding_of(options.leader) is None else _ShardedStreamListener)(cache, options)
 
 
-class DeltaStream(Stoppable):
+class DeltaStream(Runnable):
     """Deltas for `for` and `async for`, which end when it is closed or its informer stops.
 
     With `leader=`, a delta is handed out only while leading, but the elector does not wait for the work
     that you then do with it.
     """
 
-    _inner_: StreamListener
+    _listener: StreamListener
 
     def __init__(self, listener: StreamListener) -> None:
-        self._inner_ = listener
+        super().__init__(listener)
+        self._listener = listener
 
     @property
     def backlog(self) -> int:
         """How many deltas wait to be read."""
-        return self._inner_.backlog()
+        return self._listener.backlog()
 
-    @overridable
+    @property
     def merged(self) -> int:
         """How many deltas the reader has missed, because it was more than `max_backlog` behind."""
-        return self._inner_.merged
+        return self._listener.merged
 
     def get(self, timeout: Timeout = Default.TIMEOUT) -> Delta:
         """The next delta. Raises `SyncError` if none comes in time, and `StreamClosed` if none ever will."""
-        seconds = resolve_timeout(timeout, self._inner_.cache.sync_timeout)
-        return self._inner_.require(self._inner_.next(seconds), seconds)
+        seconds = resolve_timeout(timeout, self._listener.cache.sync_timeout)
+        return self._listener.require(self._listener.next(seconds), seconds)
 
     async def get_async(self, timeout: Timeout = Default.TIMEOUT) -> Delta:
-        seconds = resolve_timeout(timeout, self._inner_.cache.sync_timeout)
-        return self._inner_.require(await self._inner_.next_async(seconds), seconds)
+        seconds = resolve_timeout(timeout, self._listener.cache.sync_timeout)
+        return self._listener.require(await self._listener.next_async(seconds), seconds)
 
     def snapshot(self, timeout: Timeout = Default.TIMEOUT) -> list[Object]:
         """Take the replay as one list. The stream goes on with the changes after it.
 
         A ValueError after any other read, with `leader=` or with `replay=False`.
         """
-        demand, objects = self._inner_.snapshot(timeout, math.inf)
-        demand.block()
+        wait, objects = self._listener.snapshot(timeout, math.inf)
+        wait.block()
         return objects
 
     async def snapshot_async(self, timeout: Timeout = Default.TIMEOUT) -> list[Object]:
-        demand, objects = self._inner_.snapshot(timeout, LOOP_SLICE)
-        await demand.suspend()
+        wait, objects = self._listener.snapshot(timeout, LOOP_SLICE)
+        await wait.suspend()
         return objects
 
     def close(self) -> None:
         """End the stream, and drop what it still holds."""
-        self._inner_.begin_stop()
+        self._listener.begin_stop()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Delta:
-        if (delta := self._inner_.next(None)) is None:
+        if (delta := self._listener.next(None)) is None:
             raise StopIteration
         return delta
 
@@ -201,9 +204,9 @@ class DeltaStream(Stoppable):
         return self
 
     async def __anext__(self) -> Delta:
-        if (delta := await self._inner_.next_async(None)) is None:
+        if (delta := await self._listener.next_async(None)) is None:
             raise StopAsyncIteration
         return delta
 
     def __repr__(self) -> str:
-        return repr(self._inner_)
+        return repr(self._listener)

@@ -18,13 +18,13 @@ from informer._cache.shared_cache import AnyCache
 from informer._model.delta import Delta
 from informer._model.errors import SyncError
 from informer._runtime import clock
-from informer._runtime.fronts import overridable
+from informer._runtime.leadership import sharding_of
 from informer._runtime.log import log
-from informer._runtime.runnable import STOP_TIMEOUT, Stoppable, stop, stop_at_exit
-from informer._runtime.term import current_fence, sharding_of
-from informer._runtime.threads import OwnThread, endings
+from informer._runtime.runnable import STOP_TIMEOUT, Runnable, stop, stop_at_exit
+from informer._runtime.term import current_fence
+from informer._runtime.threads import LibraryThread, endings
 from informer._runtime.timers import Watchdog
-from informer._runtime.waiting import Bell, Default, Demand, Timeout, Wait, resolve_timeout, running_loop
+from informer._runtime.waiting import Default, Timeout, Wait, Wakeup, resolve_timeout, running_loop
 
 # How long deliveries may keep an event loop to themselves.
 LOOP_SLICE = 0.002
@@ -88,12 +88,12 @@ def _log_failure(item: Delta | Marker) -> None:
 class ThreadListener(HandlerListener):
     def __init__(self, cache: AnyCache, options: ListenerOptions, callbacks: Callbacks) -> None:
         super().__init__(cache, options, callbacks)
-        self._bell = Bell()
-        self._thread = OwnThread("handler", self._deliver, self.begin_stop)
+        self._wakeup = Wakeup()
+        self._thread = LibraryThread("handler", self._deliver, self.begin_stop)
         stop_at_exit(self)
 
     def wake(self) -> None:
-        self._bell.ring()
+        self._wakeup.wake()
 
     def is_current(self) -> bool:
         return self._thread.is_current
@@ -106,7 +106,7 @@ class ThreadListener(HandlerListener):
         while not self.closed:
             item = take()
             if item is None:
-                self._bell.wait_until(self.resync_at())
+                self._wakeup.wait_until(self.resync_at())
             elif not isinstance(item, Hidden):
                 try:
                     result = self._call(item)
@@ -220,27 +220,28 @@ class _ShardedLoopListener(LoopListener, ShardedListener):
     pass
 
 
-class Subscription(Stoppable):
+class Subscription(Runnable):
     """One handler's place on an informer. Leaving its `with` or `async with` cancels it."""
 
-    _inner_: HandlerListener
+    _listener: HandlerListener
 
     def __init__(self, listener: HandlerListener) -> None:
-        self._inner_ = listener
+        super().__init__(listener)
+        self._listener = listener
 
     @property
     def backlog(self) -> int:
         """How many deltas wait for the handler."""
-        return self._inner_.backlog()
+        return self._listener.backlog()
 
-    @overridable
+    @property
     def merged(self) -> int:
         """How many deltas the handler has missed, because it was more than `max_backlog` behind."""
-        return self._inner_.merged
+        return self._listener.merged
 
     def wait_for_sync(self, timeout: Timeout = Default.TIMEOUT) -> None:
         """Wait until the handler has had its replay; with `leader=`, that of the present term."""
-        listener = self._inner_
+        listener = self._listener
         if listener.is_current() and not listener.closed and not listener.replayed():
             raise SyncError(
                 "waiting here would block the handler that is waited for: "
@@ -249,17 +250,20 @@ class Subscription(Stoppable):
         _replay(listener, timeout).block()
 
     async def wait_for_sync_async(self, timeout: Timeout = Default.TIMEOUT) -> None:
-        await _replay(self._inner_, timeout).suspend()
+        await _replay(self._listener, timeout).suspend()
 
     def cancel(self, timeout: float | None = STOP_TIMEOUT) -> None:
         """Start no more calls, and wait up to `timeout` for a running one."""
-        stop(self._inner_, timeout)
+        stop(self._listener, timeout)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.cancel()
 
     def __repr__(self) -> str:
-        return repr(self._inner_)
+        return repr(self._listener)
 
 
-def _replay(listener: HandlerListener, timeout: Timeout) -> Demand:
+def _replay(listener: HandlerListener, timeout: Timeout) -> Wait:
     seconds = resolve_timeout(timeout, listener.cache.sync_timeout)
 
     def done() -> bool:
@@ -267,7 +271,11 @@ def _replay(listener: HandlerListener, timeout: Timeout) -> Demand:
             raise SyncError(f"{listener!r} was cancelled: {listener.why_closed()}")
         return listener.replayed()
 
-    return Demand(
-        Wait(listener.progress, done, seconds),
-        lambda: SyncError(f"{listener!r} had no replay within {seconds:g} s: {listener.why_not_replayed()}"),
+    return Wait(
+        listener.progress,
+        done,
+        seconds,
+        error=lambda: SyncError(
+            f"{listener!r} had no replay within {seconds:g} s: {listener.why_not_replayed()}"
+        ),
     )

@@ -17,24 +17,24 @@ from informer._model.delta import Delta
 from informer._model.object import Object, raw_labels
 from informer._model.selectors import Selector
 from informer._model.validation import check_namespace
-from informer._runtime.term import Leadership, Sharded, sharding_of
+from informer._runtime.leadership import Leadership, Sharded, sharding_of
 from informer._runtime.waiting import Default, Timeout
 
 
 class CacheView:
-    _inner_: AnyCache
+    _cache: AnyCache
 
     @property
     def synced(self) -> bool:
         """Whether the first list is in the cache. It stays true through faults."""
-        return self._inner_.store.synced
+        return self._cache.store.synced
 
     def wait_for_sync(self, timeout: Timeout = Default.TIMEOUT) -> None:
         """Wait for the first list. Raises `SyncError`, which names the cause, if the time runs out."""
-        self._inner_.block(self._inner_.first_sync(timeout))
+        self._cache.block(self._cache.first_sync(timeout))
 
     async def wait_for_sync_async(self, timeout: Timeout = Default.TIMEOUT) -> None:
-        await self._inner_.first_sync(timeout).suspend()
+        await self._cache.first_sync(timeout).suspend()
 
     def list(
         self, namespace: str | None = None, label_selector: Selector | None = None
@@ -42,7 +42,7 @@ class CacheView:
         """The cached objects, in no promised order, narrowed by `namespace` and `label_selector`."""
         selector = selectors.label_selector(label_selector)
         prefix = None if namespace is None else f"{check_namespace(namespace)}/"
-        objects = self._inner_.read(namespace).snapshot()
+        objects = self._cache.read(namespace).snapshot()
         if prefix is not None:
             objects = [obj for obj in objects if obj.key.startswith(prefix)]
         if selector.requirements:
@@ -53,26 +53,26 @@ class CacheView:
         return objects
 
     def __len__(self) -> int:
-        return self._inner_.read().count()
+        return self._cache.read().count()
 
     def __iter__(self) -> Iterator[Object]:
-        return iter(self._inner_.read().snapshot())
+        return iter(self._cache.read().snapshot())
 
     def add_index(self, name: str, by: IndexBy) -> None:
         """Index by a path, or by a function of an Object. Can be called at any time.
 
         None is no value; a list, set, generator or dict (its keys) is several; any other hashable is one.
         """
-        self._inner_.check_running()
-        self._inner_.store.add_index(Index(name, by))
+        self._cache.check_running()
+        self._cache.store.add_index(Index(name, by))
 
     def by_index(self, name: str, value: Hashable) -> builtins.list[Object]:
         """The cached objects that have `value` in the index."""
-        return self._inner_.read().by_index(name, value)
+        return self._cache.read().by_index(name, value)
 
     def index_values(self, name: str) -> builtins.list[Any]:
         """The values that at least one cached object has in the index."""
-        return self._inner_.read().index_values(name)
+        return self._cache.read().index_values(name)
 
     def add_handler(
         self,
@@ -97,7 +97,7 @@ class CacheView:
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog
         )
         callbacks = callbacks_of(handler, sharded=sharding_of(leader) is not None)
-        return Subscription(self._inner_.subscribe(listener_for(self._inner_, options, callbacks)))
+        return Subscription(self._cache.subscribe(listener_for(self._cache, options, callbacks)))
 
     def deltas(
         self,
@@ -115,7 +115,7 @@ class CacheView:
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog
         )
-        return DeltaStream(self._inner_.subscribe(stream_listener(self._inner_, options)))
+        return DeltaStream(self._cache.subscribe(stream_listener(self._cache, options)))
 
     def __repr__(self) -> str:
-        return repr(self._inner_)
+        return repr(self._cache)

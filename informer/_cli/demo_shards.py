@@ -11,7 +11,6 @@ from informer._controller.controller import Controller
 from informer._informers.factory import InformerFactory
 from informer._leaderelection.shards import Shards
 from informer._model.object import Object
-from informer._runtime.fronts import inner
 from informer._runtime.waiting import Wait
 from informer.testing import ControlPlane, FakeCluster
 
@@ -69,7 +68,7 @@ def _show_move(replicas: list[_ShardedReplica], objects: list[Object], to_move: 
     def is_even() -> bool:
         return all(len(each.shards.held) == _SHARDS // len(replicas) for each in replicas)
 
-    news = [inner(each.shards).changes for each in replicas]
+    news = [each.shards._candidate.changes for each in replicas]
     check(Wait(news, is_even, TIMEOUT).block(), "the shares did not become even")
     check(
         len({shard for each in replicas for shard in each.shards.held}) == _SHARDS, "a shard has two holders"

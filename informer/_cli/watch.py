@@ -19,8 +19,7 @@ from informer._informers.informer import Informer
 from informer._model.delta import Delta
 from informer._model.errors import ApiError, Forbidden, NotFound, StreamClosed, SyncError
 from informer._model.resource import Resource, ResourceName
-from informer._runtime.fronts import inner
-from informer._runtime.retry import is_passing
+from informer._runtime.retry import is_transient
 from informer._transport.channel import BlockingChannel, run_inline
 
 _TICK = 0.1
@@ -47,8 +46,8 @@ def run(options: Options) -> int:
 
 def _resolve(client: Client, spelling: ResourceName) -> Resource:
     with suppress(ApiError):  # that is tried again below, but a server that does not answer gets one try
-        inner(client).discovery.refresh()
-    return run_inline(inner(client).call(BlockingChannel).resolve(spelling))
+        client._rest.discovery.refresh()
+    return run_inline(client._rest.call(BlockingChannel).resolve(spelling))
 
 
 def _wait_for_sync(informer: Informer, faults: _FaultTeller) -> None:
@@ -57,12 +56,12 @@ def _wait_for_sync(informer: Informer, faults: _FaultTeller) -> None:
         while not informer.synced:
             faults.check()
             if time.monotonic() - began > _LONG_SYNC:
-                received = sum(each.received for each in inner(informer).statuses())
+                received = sum(each.received for each in informer._cache.statuses())
                 progress.show(f"Listing {informer.resource}: {received:,} so far")
             with suppress(SyncError):
                 informer.wait_for_sync(_TICK)
     if sys.stderr.isatty():
-        terminal.tell(f"Watching {inner(informer).scope.describe()}: {len(informer):,} now. Ctrl-C ends it.")
+        terminal.tell(f"Watching {informer._cache.scope.describe()}: {len(informer):,} now. Ctrl-C ends it.")
 
 
 def _print_deltas(informer: Informer, faults: _FaultTeller, render: Callable[[Delta], str]) -> None:
@@ -99,20 +98,20 @@ class _FaultTeller:
             self._failing_since = self._failing_since or now
             lasting = now - self._failing_since > _LASTING_FAULT
             if not informer.synced:
-                if lasting or not (is_passing(error) or isinstance(error, NotFound)):
-                    raise SyncError(inner(informer).why_behind())
+                if lasting or not (is_transient(error) or isinstance(error, NotFound)):
+                    raise SyncError(informer._cache.why_behind())
             elif isinstance(error, Forbidden) and self._never_watched():
-                raise SyncError(inner(informer).why_behind())
+                raise SyncError(informer._cache.why_behind())
             elif lasting:
-                self._report(State.RETRYING, f"{inner(informer).why_behind()} (retrying)")
+                self._report(State.RETRYING, f"{informer._cache.why_behind()} (retrying)")
         elif status.state is State.WATCHING:
             self._failing_since = None
             if self._reported is not None:
                 self._reported = None
-                terminal.tell(f"Watching {inner(informer).scope.describe()} again.")
+                terminal.tell(f"Watching {informer._cache.scope.describe()} again.")
 
     def _never_watched(self) -> bool:
-        return all(each.lists == 1 and each.just_listed for each in inner(self._informer).statuses())
+        return all(each.lists == 1 and each.just_listed for each in self._informer._cache.statuses())
 
     def _report(self, state: State, message: str) -> None:
         if state is not self._reported:

@@ -15,14 +15,13 @@ from informer._model.body import Body
 from informer._model.object import Object
 from informer._model.resource import ResourceLike
 from informer._model.selectors import Selection, Selector
-from informer._runtime.fronts import inner
-from informer._runtime.runnable import stop, stop_async
+from informer._runtime.runnable import Runnable, stop
 from informer._transport.channel import AsyncChannel, BlockingChannel, Channel, run_inline
 
 ApiClient: TypeAlias = Any  # the kubernetes package's, which is not imported until it is needed
 
 
-class Client:
+class Client(Runnable):
     """Reads and writes objects of any kind. Safe to share between threads and event loops.
 
     With no argument it uses the configuration already loaded into the kubernetes package, else
@@ -38,7 +37,11 @@ class Client:
 
     def __init__(self, api_client: ApiClient | None = None, *, strict: bool = True) -> None:
         login = default_login() if api_client is None else api_client_login(api_client)
-        self._inner_ = RestClient.of(login, strict)
+        self._set_up(RestClient.of(login, strict))
+
+    def _set_up(self, rest: RestClient) -> None:
+        Runnable.__init__(self, rest.transport)
+        self._rest = rest
 
     @classmethod
     def from_kubeconfig(
@@ -46,18 +49,18 @@ class Client:
     ) -> Self:
         """Use this kubeconfig file (else `KUBECONFIG` or `~/.kube/config`) and context."""
         client = cls.__new__(cls)
-        client._inner_ = RestClient.of(kubeconfig_login(path, context), strict)
+        client._set_up(RestClient.of(kubeconfig_login(path, context), strict))  # noqa: SLF001 - our own class
         return client
 
     @property
     def namespace(self) -> str:
         """Where objects go that name no namespace: the context's or service account's, else `default`."""
-        return self._inner_.login.namespace
+        return self._rest.login.namespace
 
     @property
     def api_client(self) -> ApiClient:
         """An `ApiClient` for the same cluster, to use with the official APIs."""
-        return self._inner_.login.api_client
+        return self._rest.login.api_client
 
     def get(
         self, resource: ResourceLike, name: str, namespace: str | None = None, *, timeout: float | None = None
@@ -239,27 +242,17 @@ class Client:
 
     def close(self) -> None:
         """Close its connections. Calls in flight finish, and a later one opens new connections."""
-        stop(self._inner_.transport)
-
-    # These do not call `close`, which a subclass may have defined for a purpose of its own.
-    def __enter__(self) -> Self:
-        return self
+        stop(self._rest.transport)
 
     def __exit__(self, *exc_info: object) -> None:
-        stop(self._inner_.transport)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await stop_async(self._inner_.transport)
+        self.close()
 
     def __repr__(self) -> str:
-        return f"<Client {self._inner_.transport.host}>"
+        return f"<Client {self._rest.transport.host}>"
 
 
 def _begin(client: Client, way: type[Channel], timeout: float | None, dry_run: bool = False) -> ApiCall:
-    return inner(client).call(way, timeout, dry_run, client.namespace)
+    return client._rest.call(way, timeout, dry_run, client.namespace)
 
 
 def as_client(client: Client | ApiClient | None) -> Client:
@@ -268,5 +261,5 @@ def as_client(client: Client | ApiClient | None) -> Client:
 
 def client_over(rest: RestClient) -> Client:
     client = Client.__new__(Client)
-    client._inner_ = rest
+    client._set_up(rest)  # noqa: SLF001 - this is a constructor
     return client

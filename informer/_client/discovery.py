@@ -16,7 +16,7 @@ from informer._model import rawjson
 from informer._model.errors import InformerError, NotFound, TimedOut, UnknownResource, Unreachable
 from informer._model.resource import Resource, ResourceName, Subresource
 from informer._runtime import clock, fork
-from informer._runtime.retry import is_passing
+from informer._runtime.retry import is_transient
 from informer._transport.channel import BlockingChannel, Channel, run_inline
 from informer._transport.request import JSON, Request
 from informer._transport.transport import Transport
@@ -46,7 +46,7 @@ class Discovery:
         async with channel.behind_first(self):
             return self._resolve_cached(spelling) or await channel.with_retries(
                 lambda: self._resolve_afresh(channel, spelling),
-                when=lambda error: is_passing(error) or may_appear(error),
+                when=lambda error: is_transient(error) or may_appear(error),
                 tries=4,
             )
 

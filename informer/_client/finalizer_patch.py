@@ -13,7 +13,6 @@ from informer._model.body import spelling_of
 from informer._model.errors import ApiError, Conflict, NotFound
 from informer._model.object import Object
 from informer._model.validation import is_qualified_name
-from informer._runtime.fronts import inner
 from informer._transport.channel import AsyncChannel, BlockingChannel, run_inline
 
 
@@ -38,11 +37,11 @@ def check_finalizer(name: object) -> str:
 
 def read_again(client: Client, obj: Object) -> Object | None:
     """The same object as the server has it now, or None if it is gone, even if its name is in use again."""
-    return run_inline(_read_again(inner(client).call(BlockingChannel), obj))
+    return run_inline(_read_again(client._rest.call(BlockingChannel), obj))
 
 
 async def read_again_async(client: Client, obj: Object) -> Object | None:
-    return await _read_again(inner(client).call(AsyncChannel), obj)
+    return await _read_again(client._rest.call(AsyncChannel), obj)
 
 
 async def _read_again(call: ApiCall, obj: Object) -> Object | None:
@@ -63,12 +62,12 @@ def edit_finalizers(client: Client, obj: Object, decide: Decide) -> Object | Non
     async def patch(target: Object, operations: verbs.Patch) -> Object:
         return client.patch(target, operations)  # A subclass's own `patch` sees these too.
 
-    call = inner(client).call(BlockingChannel, namespace=client.namespace)
+    call = client._rest.call(BlockingChannel, namespace=client.namespace)
     return run_inline(_edit_finalizers(call, patch, obj, decide))
 
 
 async def edit_finalizers_async(client: Client, obj: Object, decide: Decide) -> Object | None:
-    call = inner(client).call(AsyncChannel, namespace=client.namespace)
+    call = client._rest.call(AsyncChannel, namespace=client.namespace)
     return await _edit_finalizers(call, partial(verbs.patch, call), obj, decide)
 
 

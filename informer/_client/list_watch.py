@@ -22,9 +22,9 @@ import msgspec
 from informer._model import rawjson
 from informer._model.errors import ApiError, Unreachable
 from informer._model.rawjson import Malformed, Members
-from informer._runtime.cancelling import Cancellation, Cancelled
+from informer._runtime.cancelling import Cancelled, CancelScope
 from informer._runtime.log import log
-from informer._runtime.retry import is_passing
+from informer._runtime.retry import is_transient
 from informer._transport.channel import Channel, Download
 from informer._transport.errors import was_cut_short
 from informer._transport.request import PIECE_BYTES, Request, inflater_for
@@ -166,7 +166,7 @@ _UNPAGED_TIMEOUT = 3600.0
 _PAGE_TRIES = 4
 # How long after `timeoutSeconds` a watch that has not ended counts as dead.
 _WATCH_GRACE = 2.0
-_NEVER_CANCELLED = Cancellation()
+_NEVER_CANCELLED = CancelScope()
 
 
 class NotKubernetes(Unreachable):
@@ -239,7 +239,7 @@ class ListerWatcher:
 
     @asynccontextmanager
     async def watch(
-        self, resource_version: str, seconds: int, cancel: Cancellation
+        self, resource_version: str, seconds: int, cancel: CancelScope
     ) -> AsyncIterator[AsyncIterator[Batch]]:
         """The events after `resource_version`, in the batches in which they arrive. Use it on the loop.
 
@@ -354,7 +354,7 @@ class Pager:
         def is_worth_repeating(error: BaseException) -> bool:
             if token is None:  # Another first page would be another list, so its items must be the first.
                 return was_cut_short(error) and not to_skip
-            return is_passing(error) and not isinstance(error, NotKubernetes)
+            return is_transient(error) and not isinstance(error, NotKubernetes)
 
         try:
             while True:

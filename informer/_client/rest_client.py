@@ -12,7 +12,7 @@ from informer._model import validation
 from informer._model.body import Write
 from informer._model.rawjson import Members
 from informer._model.resource import Resource
-from informer._runtime.cancelling import Cancellation
+from informer._runtime.cancelling import CancelScope
 from informer._runtime.term import Fence, current_fence
 from informer._transport.channel import BlockingChannel, Channel, run_inline
 from informer._transport.request import JSON
@@ -24,7 +24,7 @@ class RestClient:
     login: Login
     transport: Transport
     discovery: Discovery
-    cancel: Cancellation | None = None
+    cancel: CancelScope | None = None
     fence: Fence | None = None  # a controller's client has one, which stands before the caller's own
     strict: bool = True
     field_manager: str | None = None

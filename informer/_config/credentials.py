@@ -2,8 +2,6 @@
 
 Keeper._lock is held while a source runs, so that one thread fetches for all. It guards the source and
 every write to _current and _failure. Nobody blocks on it: they wait for _released, within their deadline.
-
-A slow step, such as a login, on a thread of its own, so that it outlasts the request that began it.
 """
 
 from __future__ import annotations
@@ -12,67 +10,14 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Generic, TypeVar
 
 from informer._config.tls import PemFile, TlsFiles
 from informer._model.errors import ConfigError
 from informer._runtime import clock, fork
-from informer._runtime.cancelling import Deadline
-from informer._runtime.threads import OwnThread
-from informer._runtime.waiting import Notifier, Wait
-
-T = TypeVar("T")
-
-
-class Background(Generic[T]):
-    """It needs no lock: its thread writes the outcome, and only then sets `done`."""
-
-    _value: T
-
-    def __init__(self, name: str, work: Callable[[], T]) -> None:
-        self.error: BaseException | None = None
-        self.done = False
-        self._changes = Notifier()
-        self._pid = os.getpid()
-        self._thread: OwnThread | None = None
-        try:
-            self._thread = OwnThread(name, lambda: self._run(work))
-        except RuntimeError:  # at a limit of threads, or while the interpreter exits
-            self._run(work)
-
-    @property
-    def lost(self) -> bool:
-        """Whether this is a forked child, which does not have the thread."""
-        return self._pid != os.getpid()
-
-    def wait(self, deadline: Deadline) -> None:
-        deadline.wait_for(lambda: self.done, self._changes)
-        self.join()
-
-    async def suspend(self) -> None:
-        await Wait(self._changes, lambda: self.done, None).suspend()
-
-    def join(self) -> None:
-        """Give a thread that is ending a moment to go."""
-        if self._thread is not None:
-            self._thread.join(0.5)
-
-    def result(self) -> T:
-        if self.error is not None:
-            raise self.error
-        return self._value
-
-    def _run(self, work: Callable[[], T]) -> None:
-        try:
-            self._value = work()
-        except BaseException as error:
-            self.error = error
-        self.done = True
-        self._changes.notify()
-
+from informer._runtime.cancelling import CancelScope
+from informer._runtime.waiting import Notifier
 
 # Time enough for a person to log in with a browser.
 PLUGIN_SECONDS = 300.0
@@ -156,7 +101,7 @@ class CredentialSource(ABC):
     """Where credentials come from."""
 
     @abstractmethod
-    def fetch(self, deadline: Deadline, *, refused: Refused) -> Credentials:
+    def fetch(self, deadline: CancelScope, *, refused: Refused) -> Credentials:
         """The present credentials."""
 
     def at_hand(self) -> Credentials | None:
@@ -174,11 +119,11 @@ class Keeper:
         self._source = source
         self._lock = fork.lock()
         self._released = Notifier()
-        self._waiting: set[Deadline] = set()  # one for each request in _fetch; each use is one atomic step
+        self._waiting: set[CancelScope] = set()  # one for each request in _fetch; each use is one atomic step
         self._current: Credentials | None = None
         self._failure = ("", -math.inf)
         self._no_renewal_before = -math.inf
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
         self._released, self._waiting = Notifier(), set()
@@ -188,13 +133,13 @@ class Keeper:
         current = self._current
         return current if current is not None and current.hold() else self._source.at_hand()
 
-    def current(self, deadline: Deadline) -> Credentials:
+    def current(self, deadline: CancelScope) -> Credentials:
         current = self._current
         if current is not None and current.hold():
             return current
         return self._fetch(deadline, None, Refused.NO)
 
-    def renew(self, refused: Credentials, how: Refused, deadline: Deadline) -> Credentials:
+    def renew(self, refused: Credentials, how: Refused, deadline: CancelScope) -> Credentials:
         """The credentials to try after a refusal. They may be the same."""
         return self._fetch(deadline, refused, how)
 
@@ -219,7 +164,7 @@ class Keeper:
         self._lock.release()
         self._released.notify()
 
-    def _fetch(self, deadline: Deadline, refused: Credentials | None, how: Refused) -> Credentials:
+    def _fetch(self, deadline: CancelScope, refused: Credentials | None, how: Refused) -> Credentials:
         self._waiting.add(deadline)
         try:
             if not self._try_lock():
@@ -240,7 +185,7 @@ class Keeper:
             self._waiting.discard(deadline)
         raise no_credentials(deadline.seconds)
 
-    def _fetch_locked(self, deadline: Deadline, refused: Credentials | None, how: Refused) -> Credentials:
+    def _fetch_locked(self, deadline: CancelScope, refused: Credentials | None, how: Refused) -> Credentials:
         current, now = self._current, clock.now()
         # If the refused credentials are no longer the current ones, another thread has renewed them.
         if not (current and refused and current.same_as(refused) and now >= self._no_renewal_before):

@@ -18,13 +18,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from informer._config.credentials import PLUGIN_SECONDS, Background, monotonic_expiry
+from informer._config.credentials import PLUGIN_SECONDS, monotonic_expiry
 from informer._config.kubeconfig import Entry, parse_document
 from informer._config.tls import InlineFile
 from informer._model.errors import ConfigError, printable
 from informer._runtime import clock
-from informer._runtime.cancelling import Deadline
+from informer._runtime.cancelling import CancelScope
 from informer._runtime.log import log
+from informer._runtime.threads import Executor, Future
 
 _WARN_AFTER_SECONDS = 30.0
 
@@ -77,29 +78,31 @@ class Plugin:
         self._user = user
         self._spec = user.value["exec"]
         self._cluster_info = cluster_info
+        self._executor = Executor("login")  # A login outlasts the request that began it.
         self._issued: Issued | None = None
-        self._running: tuple[_PluginProcess, Background[Issued]] | None = None
+        self._running: tuple[_PluginProcess, Future[Issued]] | None = None
 
-    def issue(self, deadline: Deadline, *, refused: bool) -> Issued:
-        if self._running is not None and self._running[1].lost:
+    def issue(self, deadline: CancelScope, *, refused: bool) -> Issued:
+        if self._running is not None and self._running[1].is_inherited:
             self._running = None
         if self._running is None:
             issued = self._issued
             if issued is not None and not refused and clock.now() < issued.expires:
                 return issued
             run = self._start()
-            self._running = run, Background("login", lambda: self._parse(self._output(run)))
+            self._running = run, self._executor.submit_or_run(lambda: self._parse(self._output(run)))
         login = self._running[1]
-        login.wait(deadline)
+        deadline.wait_for(lambda: login.done, login.finished)
+        self._executor.close(0.5)
         self._running = None
         self._issued = login.result()
         return self._issued
 
     def abandon(self) -> None:
         if self._running is not None:
-            (run, login), self._running = self._running, None
+            (run, _), self._running = self._running, None
             run.end()
-            login.join()
+            self._executor.close(0.5)
 
     def _output(self, run: _PluginProcess) -> bytes:
         with run.process as process:

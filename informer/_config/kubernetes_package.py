@@ -26,7 +26,7 @@ from informer._config.proxy import Proxy, plain_url, proxy_of
 from informer._config.sources import tls_file, tls_files
 from informer._config.tls import InlineFile, PemFile, TlsFiles, content, tls_context
 from informer._model.errors import ConfigError
-from informer._runtime.cancelling import Deadline
+from informer._runtime.cancelling import CancelScope
 
 _ASYNC_PACKAGES = ("kubernetes.aio", "kubernetes_asyncio")
 
@@ -147,7 +147,7 @@ def official_client(configuration: Any, keeper: Keeper, files: TlsFiles) -> Any:
 
     def refresh(target: Any) -> None:
         nonlocal in_use
-        credentials = keeper.current(Deadline(LOGIN_SECONDS))
+        credentials = keeper.current(CancelScope(LOGIN_SECONDS))
         # The key's name differs between versions of the package, and 37 fails on an empty value.
         target.api_key = dict.fromkeys(("authorization", "BearerToken"), credentials.authorization or " ")
         if target is not api_client.configuration:

@@ -22,14 +22,15 @@ from urllib.parse import quote_plus, urlsplit
 import requests
 from requests.adapters import HTTPAdapter
 
-from informer._config.credentials import Background, monotonic_expiry
+from informer._config.credentials import monotonic_expiry
 from informer._config.exec_plugin import Issued
 from informer._config.kubeconfig import Entry, read_document
 from informer._config.proxy import Proxy, plain_url, proxy_from_variables
 from informer._config.tls import PemFile, inline_file, tls_context
 from informer._model.errors import ConfigError
-from informer._runtime.cancelling import Deadline
+from informer._runtime.cancelling import CancelScope
 from informer._runtime.log import log
+from informer._runtime.threads import Executor, Future
 
 _MAX_REPLY_BYTES = 1024 * 1024
 # For connecting, and for each read. The request that needs the token waits only until its own deadline.
@@ -164,23 +165,25 @@ class Oidc:
     def __init__(self, user: Entry) -> None:
         self._id_token, self._refresh_token = _tokens(user)
         self._stored = _tokens(user.reread() or user)
-        self._renewal: Background[tuple[str, str]] | None = None
+        self._executor = Executor("login")  # A renewal outlasts the request that began it.
+        self._renewal: Future[tuple[str, str]] | None = None
         # The kubernetes package may have renewed them in memory only.
         if _expiry(self._stored[0]) > _expiry(self._id_token):
             self._id_token, self._refresh_token = self._stored
 
-    def issue(self, user: Entry, deadline: Deadline, *, refused: bool) -> Issued:
-        if self._renewal is None or self._renewal.lost:
+    def issue(self, user: Entry, deadline: CancelScope, *, refused: bool) -> Issued:
+        if self._renewal is None or self._renewal.is_inherited:
             self._renewal = self._begin_renewal(user, deadline, refused)
         if (renewal := self._renewal) is not None:
-            renewal.wait(deadline)
+            deadline.wait_for(lambda: renewal.done, renewal.finished)
+            self._executor.close(0.5)
             self._renewal = None
             self._id_token, self._refresh_token = renewal.result()
         return Issued(self._id_token, None, monotonic_expiry(_expiry(self._id_token)))
 
     def _begin_renewal(
-        self, user: Entry, deadline: Deadline, refused: bool
-    ) -> Background[tuple[str, str]] | None:
+        self, user: Entry, deadline: CancelScope, refused: bool
+    ) -> Future[tuple[str, str]] | None:
         """None if the ID token will do. A renewal is never cut off, as that could lose the new tokens."""
         if _tokens(user) != self._stored:
             self._stored = _tokens(user)
@@ -191,7 +194,7 @@ class Oidc:
         if not (refused and refresh_token) and _expiry(self._id_token) > time.time():
             return None
         deadline.left()
-        return Background("login", lambda: _renew(user, refresh_token))
+        return self._executor.submit_or_run(lambda: _renew(user, refresh_token))
 
 
 def _renew(user: Entry, refresh_token: str) -> tuple[str, str]:

@@ -25,7 +25,7 @@ from informer._config.oidc import Oidc
 from informer._config.proxy import credentials_in_clear, is_private, plain_url
 from informer._config.tls import PemFile, TlsFiles, inline_file
 from informer._model.errors import ConfigError
-from informer._runtime.cancelling import Deadline
+from informer._runtime.cancelling import CancelScope
 from informer._runtime.log import log
 
 _CERTIFICATE_KEYS = {"client-certificate", "client-certificate-data"}
@@ -39,7 +39,7 @@ class ConfigurationSource(CredentialSource):
         self._configuration = configuration
         self._server, self._is_private = configuration.host, is_private(configuration)
 
-    def fetch(self, deadline: Deadline, *, refused: Refused) -> Credentials:
+    def fetch(self, deadline: CancelScope, *, refused: Refused) -> Credentials:
         return self._consult()
 
     def at_hand(self) -> Credentials | None:
@@ -75,7 +75,7 @@ class ServiceAccountSource(CredentialSource):
         self._tls_files = (configuration.ssl_ca_cert, configuration.cert_file, configuration.key_file)
         self._token = ""
 
-    def fetch(self, deadline: Deadline, *, refused: Refused) -> Credentials:
+    def fetch(self, deadline: CancelScope, *, refused: Refused) -> Credentials:
         files = {self._token_file: stamp(self._token_file)}
         self._token = _token_or_last(self._token_file, "" if refused else self._token)
         return Credentials(f"Bearer {self._token}", *self._tls_files, files=files)
@@ -100,7 +100,7 @@ class KubeconfigSource(CredentialSource):
         self._provided: dict[str, Any] | None = None
         self._check(self._cluster, self._user)  # so that a mistake shows when the client is made
 
-    def fetch(self, deadline: Deadline, *, refused: Refused) -> Credentials:
+    def fetch(self, deadline: CancelScope, *, refused: Refused) -> Credentials:
         files = {path: stamp(path) for path in (self._cluster.path, self._user.path) if path}
         self._reread()
         ca_file, cert_file, key_file = tls_files(self._cluster, self._user)._replace(**self._fixed)
@@ -146,7 +146,7 @@ class KubeconfigSource(CredentialSource):
         return self._user.settings().get("auth-provider", {}).get("name")
 
     def _issue(
-        self, deadline: Deadline, refused: bool, files: dict[str, Stamp], *, has_certificate: bool
+        self, deadline: CancelScope, refused: bool, files: dict[str, Stamp], *, has_certificate: bool
     ) -> Issued:
         """In client-go's order: a token file, a token, a password, and only then a provider or a plugin."""
         user = self._user.settings()

@@ -27,17 +27,16 @@ from informer._model.object import Object
 from informer._model.resource import ResourceLike
 from informer._model.validation import object_key, split_api_version
 from informer._runtime import fork
-from informer._runtime.fronts import inner
+from informer._runtime.leadership import Leadership, Sharded
 from informer._runtime.log import log_user_error
-from informer._runtime.runnable import STOP_TIMEOUT, stop, stop_async
-from informer._runtime.term import Leadership, Sharded
-from informer._runtime.waiting import Default, Demand, Timeout, resolve_timeout, running_loop
+from informer._runtime.runnable import STOP_TIMEOUT, Startable, interrupts_deferred, stop
+from informer._runtime.waiting import Default, Timeout, Wait, resolve_timeout, running_loop
 from informer._transport.channel import AsyncChannel, BlockingChannel, Channel, run_inline
 
 _CALLBACKS = {name: name for name in ("reconcile", "finalize", "needs_finalizer")}
 
 
-class Controller:
+class Controller(Startable):
     """Calls `reconcile` for each key that may need work. Subclass it; `with` or `run()` starts it.
 
     A key is never in two of the `workers` at once, and is not reconciled again until the informers show what
@@ -89,12 +88,13 @@ class Controller:
                 "If your own code calls that method, give it another name"
             )
         engine = Engine(self, informer, name or own.__name__.lower(), options)
+        super().__init__(engine)
         self.__engine = engine
         authorship = Authorship(
             engine.name, bool(name), engine.cache, leader, lambda: engine.started and not engine.stopped
         )
         self.__children = Children(authorship, engine.running_work)
-        self.__pruner = Pruner(authorship, self.__children, inner(engine.client))
+        self.__pruner = Pruner(authorship, self.__children, engine.client._rest)
         self.__status = StatusWriter(authorship, engine.caches)
         keeper = engine.finalizer
 
@@ -159,7 +159,7 @@ class Controller:
                     yield object_key(child.namespace if resource.namespaced else None, owner["name"])
 
         result = self.watches(informer, owner_keys, predicate=predicate)
-        self.__children.add_cache(inner(informer))
+        self.__children.add_cache(informer._cache)
         return result
 
     def watches(
@@ -266,7 +266,7 @@ class Controller:
         return await self.__status.set(self.__call(AsyncChannel), obj, status)
 
     def __call(self, way: type[Channel]) -> ApiCall:
-        return inner(self.__engine.client).call(way)
+        return self.__engine.client._rest.call(way)
 
     def enqueue(self, key: str | Object) -> None:
         """Ask for a reconcile of this key. On a standby it waits for the next term, or for its shard.
@@ -292,7 +292,8 @@ class Controller:
 
     def start(self) -> None:
         """Begin in the background. No reconcile starts before all its informers have synced."""
-        self.__engine.start()
+        with interrupts_deferred():
+            self.__engine.start()
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
         """Start no more reconciles, and wait up to `timeout` for those that are running."""
@@ -307,14 +308,14 @@ class Controller:
         runner = self.__engine.on_loop
         if runner is not None and runner.loop is running_loop():
             raise SyncError("waiting here would block the reconciles: use `await wait_idle_async()`")
-        for demand in self.__idleness(timeout):
-            demand.block()
+        for wait in self.__idleness(timeout):
+            wait.block()
 
     async def wait_idle_async(self, timeout: Timeout = Default.TIMEOUT) -> None:
-        for demand in self.__idleness(timeout):
-            await demand.suspend()
+        for wait in self.__idleness(timeout):
+            await wait.suspend()
 
-    def __idleness(self, timeout: Timeout) -> list[Demand]:
+    def __idleness(self, timeout: Timeout) -> list[Wait]:
         engine = self.__engine
         if current_work() in engine.running_work():
             raise SyncError(
@@ -336,24 +337,11 @@ class Controller:
             )
         return scope.key_of(key)
 
-    def __enter__(self) -> Self:
-        self.start()
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.stop()
-
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await stop_async(self.__engine)
-
 
 def _cache_of(informer: Informer | InformerSet) -> AnyCache:
     if not isinstance(informer, Informer | InformerSet):
         raise TypeError(f"expected factory.informer(...), not {type(informer).__name__}")
-    return inner(informer)
+    return informer._cache
 
 
 def engine_of(controller: Controller) -> Engine:

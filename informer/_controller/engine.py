@@ -38,15 +38,14 @@ from informer._informers.informer import Informer
 from informer._model.delta import Delta
 from informer._model.errors import InformerError, SyncError
 from informer._runtime import clock, fork
-from informer._runtime.cancelling import Cancellation
-from informer._runtime.control_loop import ControlLoop
-from informer._runtime.fronts import inner
+from informer._runtime.cancelling import CancelScope
+from informer._runtime.leadership import Leadership, sharding_of
 from informer._runtime.log import log
-from informer._runtime.runnable import LOOK_AGAIN, stop, stop_at_exit, unawaited
-from informer._runtime.term import OPEN, Leadership, Term, sharding_of
-from informer._runtime.threads import OnDemandThreads, OwnThread, endings
+from informer._runtime.runnable import RECHECK_SECONDS, ControlLoop, stop, stop_at_exit
+from informer._runtime.term import NO_FENCE, Term
+from informer._runtime.threads import Executor, LibraryThread, endings, this_thread
 from informer._runtime.timers import Timers, Watchdog
-from informer._runtime.waiting import Demand, NeedsEventLoop, Notifier, Wait, running_loop
+from informer._runtime.waiting import NeedsEventLoop, Notifier, Wait, running_loop
 
 # At a stop, how long our own requests (finalizers, Events) may go on once no callback is running.
 _GRACE = 0.5
@@ -69,7 +68,7 @@ class Engine:
     def __init__(self, methods: Methods, informer: Informer, name: str, options: ControllerOptions) -> None:
         self.name, self.informer, self.options = name, informer, options
         self.workers, self.leader = options.workers, options.leader
-        self.cache = inner(informer)
+        self.cache = informer._cache
         self.queue: KeyQueue[str] = KeyQueue(interval=options.interval)
         self.results: Counter[str] = Counter()
         self.durations = Histogram(RECONCILE_BOUNDS)
@@ -82,12 +81,12 @@ class Engine:
         self._has_warned_of_a_foreign_key = False
         self._lock = threading.RLock()
         self._changes = Notifier()
-        self._abort = Cancellation()
+        self._abort = CancelScope()
         self._sources: list[Source] = []
         self._caches: list[AnyCache] = []
         self._listeners: tuple[Listener, ...] = ()
         self._running: dict[Work, None] = {}
-        self._threads: list[OwnThread] = []
+        self._threads: list[LibraryThread] = []
         self._timers: Timers | None = None
         self._loop = ControlLoop("a controller", controller=name)
         self._time_limit: TimeLimit | None = None
@@ -104,12 +103,12 @@ class Engine:
                 options.finalizer, options.restore_finalizer, self.cache, own_client
             )
         self.reconciler = Reconciler(name, methods, self.cache.store, self.finalizer, self._stale_gate.holds)
-        background_client = client_over(replace(client, cancel=self._abort, fence=OPEN))
+        background_client = client_over(replace(client, cancel=self._abort, fence=NO_FENCE))
         self.events = EventRecorder(background_client, name, self._note_progress)
         self._hot_loops = HotLoops(name, background_client, options.debounce, self._loop.wake)
         self._outcomes = Outcomes(name, self.queue, self.events)
         self.triggers = Triggers(self.queue, self._hot_loops, options.debounce)
-        fork.tell(self)
+        fork.register(self)
 
     def __repr__(self) -> str:
         return f"<Controller {self.name}>"
@@ -168,7 +167,7 @@ class Engine:
         self._timers = timers = Timers()
         new_watchdog = functools.partial(Watchdog, timers, "a reconcile", controller=self.name)
         if self.reconciler.is_async and (loop := running_loop()) is not None:
-            threads = OnDemandThreads(f"worker {self.name}", self.workers)
+            threads = Executor(f"worker {self.name}", self.workers)
             self.on_loop = LoopRunner(self.reconciler, loop, threads, self._finish, new_watchdog)
         if self.finalizer is not None:
             self.finalizer.on_loop = self.on_loop is not None
@@ -183,7 +182,7 @@ class Engine:
             self._subscribe(source)
         for _ in range(1 if self.on_loop else self.workers):
             work = functools.partial(self._work, timers, new_watchdog())
-            self._threads.append(OwnThread(f"worker {self.name}", work, self._fail))
+            self._threads.append(LibraryThread(f"worker {self.name}", work, self._fail))
         if self._shard_gate is not None:
             self._threads.append(self._shard_gate.start(self._fail))
         workers = list(self._threads)
@@ -243,7 +242,9 @@ class Engine:
     def _on_listener_progress(self) -> None:
         self._changes.notify()
         if not self.stopped and any(each.closed for each in self._listeners):
-            unawaited.parts.add(self)  # whoever stops its informer stops the controller, and does not wait
+            this_thread.unawaited_stops.add(
+                self
+            )  # whoever stops its informer stops the controller, and does not wait
             self._loop.wake()
 
     def _note_progress(self) -> None:
@@ -358,7 +359,7 @@ class Engine:
         due = min(self._expectations.sweep(), self._stale_gate.sweep(self._put_back), self._hot_loops.sweep())
         if self.on_loop is not None and self._running:
             self.on_loop.abandon_if_halted(stopping=False)
-            return min(due, clock.after(LOOK_AGAIN))
+            return min(due, clock.after(RECHECK_SECONDS))
         return due
 
     def stuck(self) -> list[str]:
@@ -383,7 +384,7 @@ class Engine:
             and self.events.is_idle()
         )
 
-    def idleness(self, timeout: float | None) -> list[Demand]:
+    def idleness(self, timeout: float | None) -> list[Wait]:
         if not self.started and not self.stopped:
             raise RuntimeError(f"the controller {self.name} has not been started: use `with`, or start()")
 
@@ -403,9 +404,9 @@ class Engine:
         request = CatchUpRequest(Purpose.WAIT)
         caches = [] if self.stopped else self._caches
         caught_up = [
-            each.demand(each.catch_up(request), timeout, "catch up", each.state_changes) for each in caches
+            each.wait_for(each.catch_up(request), timeout, "catch up", each.state_changes) for each in caches
         ]
-        return [*caught_up, Demand(Wait(self._changes, idle, timeout), why)]
+        return [*caught_up, Wait(self._changes, idle, timeout, error=why)]
 
     # Stopping
 
@@ -434,7 +435,7 @@ class Engine:
             listener.cache.changes.remove(self._expectations.on_change)
             listener.cache.state_changes.remove(self._stale_gate.on_state_change)
 
-    def _wind_up(self, workers: list[OwnThread]) -> None:
+    def _wind_up(self, workers: list[LibraryThread]) -> None:
         abort_at = clock.after(_GRACE)
 
         def has_ended() -> bool:
@@ -449,7 +450,7 @@ class Engine:
             return not any(each is not None and each.is_running() for each in (*workers, *helpers))
 
         self.begin_stop()
-        Wait([endings, self._changes], has_ended, due=lambda: clock.after(LOOK_AGAIN / 2)).block()
+        Wait([endings, self._changes], has_ended, due=lambda: clock.after(RECHECK_SECONDS / 2)).block()
         if self._timers is not None:
             self._timers.close()
         for source in self._sources:
@@ -457,7 +458,11 @@ class Engine:
         self._hot_loops.close()
 
     def is_running(self) -> bool:
-        parts: list[OwnThread | Listener | Timers | None] = [*self._threads, *self._listeners, self._timers]
+        parts: list[LibraryThread | Listener | Timers | None] = [
+            *self._threads,
+            *self._listeners,
+            self._timers,
+        ]
         return any(each is not None and each.is_running() for each in parts)
 
     def after_fork(self) -> None:

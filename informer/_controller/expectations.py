@@ -15,12 +15,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, Purpose, Ticket
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck, Purpose
 from informer._cache.shared_cache import AnyCache
 from informer._controller.work import Work
 from informer._runtime import clock, fork
 from informer._runtime.log import log
-from informer._runtime.retry import WarningRation
+from informer._runtime.retry import WarningLimiter
 
 MAX_WAIT = 30.0
 
@@ -29,7 +29,7 @@ MAX_WAIT = 30.0
 class _Expectation:
     cache: AnyCache
     request: CatchUpRequest
-    is_met: Ticket
+    is_met: DoneCheck
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Expectations:
         self._wake = wake
         self._lock = fork.lock()
         self._held: dict[str, _Held] = {}
-        self._warnings = WarningRation()
+        self._warnings = WarningLimiter()
 
     def hold(self, work: Work) -> None:
         if not work.writes and not work.unanswered:
@@ -100,7 +100,7 @@ class Expectations:
         return math.inf
 
     def _warn(self, key: str, cache: AnyCache) -> None:
-        if self._warnings.take():
+        if self._warnings.allows():
             log.warning(
                 "the cache does not show a reconcile's writes yet; the key waits until it has caught up",
                 controller=self._controller,

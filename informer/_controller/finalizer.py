@@ -24,7 +24,6 @@ from informer._model.delta import DELETED, Cause, Delta
 from informer._model.errors import InformerError
 from informer._model.object import Object
 from informer._runtime import fork
-from informer._runtime.fronts import inner
 
 
 def mark_for(finalizer: str) -> str:
@@ -130,5 +129,5 @@ class FinalizerKeeper:
         # Count the result as a write even if the object was only read again. The next reconcile then waits
         # for the cache to show that state, and does not start from the same stale copy.
         assert self._scope.kind.resource is not None
-        inner(self._client).wrote(Write(self._scope.kind.resource, result or obj, gone=result is None))
+        self._client._rest.wrote(Write(self._scope.kind.resource, result or obj, gone=result is None))
         return result

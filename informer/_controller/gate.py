@@ -35,7 +35,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
 
-from informer._cache.catch_up import Ticket
+from informer._cache.catch_up import DoneCheck
 from informer._cache.delta_queue import RecentDeletes
 from informer._cache.shared_cache import AnyCache, StalePart
 from informer._controller.options import Source
@@ -44,10 +44,11 @@ from informer._controller.workqueue import KeyQueue, Lane
 from informer._model.delta import ADDED, DELETED, Cause, Delta
 from informer._model.object import Object
 from informer._runtime import clock, fork
-from informer._runtime.control_loop import ControlLoop
+from informer._runtime.leadership import START_GRACE_SECONDS, Sharding
 from informer._runtime.log import log, log_user_error
-from informer._runtime.term import START_PATIENCE, Sharding, ShardTerm
-from informer._runtime.threads import OwnThread, role
+from informer._runtime.runnable import ControlLoop
+from informer._runtime.term import ShardTerm
+from informer._runtime.threads import LibraryThread, this_thread
 
 _DELETES_WITHIN = 60  # as for a leader
 
@@ -90,7 +91,7 @@ class _Gain:
     terms: dict[int, ShardTerm]
     source: _GatedSource
     deletes: list[Delta]  # as they were at the win, however long the catch-up takes
-    caught_up: Ticket
+    caught_up: DoneCheck
 
 
 class ShardGate:
@@ -115,7 +116,7 @@ class ShardGate:
         self._parked: defaultdict[int, dict[str, Lane]] = defaultdict(dict)
         self._owed: defaultdict[int, set[str]] = defaultdict(set)  # keys that a delete has queued
         self._loop = ControlLoop("a controller's shards", controller=controller)
-        self._check_start_at = clock.after(START_PATIENCE)
+        self._check_start_at = clock.after(START_GRACE_SECONDS)
 
     def add_source(
         self, source: Source, subscribe: Callable[[Callable[[Delta], Iterable[str]]], None]
@@ -142,14 +143,14 @@ class ShardGate:
             self._begin_gains(self._known, [gated])
         self._loop.wake()
 
-    def start(self, on_death: Callable[[Exception], object]) -> OwnThread:
+    def start(self, on_death: Callable[[Exception], object]) -> LibraryThread:
         self._sharding.changes.add(self._loop.wake)
-        self._sharding.debtors[self._deletes_owed] = None
+        self._sharding.pending_deletes[self._deletes_owed] = None
         return self._loop.start(f"controller shards {self._controller}", self._turn, ExitStack(), on_death)
 
     def begin_stop(self) -> None:
         self._sharding.changes.remove(self._loop.wake)
-        self._sharding.debtors.pop(self._deletes_owed, None)
+        self._sharding.pending_deletes.pop(self._deletes_owed, None)
         for source in self._sources:
             source.cache.state_changes.remove(self._wake_if_gaining)
         self._loop.end()
@@ -192,7 +193,7 @@ class ShardGate:
             self._loop.wake()
 
     def _turn(self) -> float:
-        role.fills_cache = False  # a user's mapping may read a cache, and wait for its sync
+        this_thread.fills_cache = False  # a user's mapping may read a cache, and wait for its sync
         self._follow()
         for gain in list(self._gains):
             if gain.source.cache.store.synced and gain.caught_up():
@@ -202,7 +203,7 @@ class ShardGate:
         self._on_progress()
         if clock.now() >= self._check_start_at:
             synced = all(source.cache.store.synced for source in self._sources)
-            self._check_start_at = math.inf if synced else clock.after(START_PATIENCE)
+            self._check_start_at = math.inf if synced else clock.after(START_GRACE_SECONDS)
             if synced:  # programs often wait for that before they start their Shards
                 self._sharding.warn_if_not_started()
         return min(self._check_start_at, next_pause_ends)

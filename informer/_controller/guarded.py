@@ -25,7 +25,6 @@ from informer._model.errors import ApiError, Conflict, NotFound
 from informer._model.object import Object
 from informer._model.resource import Resource
 from informer._runtime import fork
-from informer._runtime.fronts import inner
 
 Writer = TypeVar("Writer")
 
@@ -82,8 +81,8 @@ class Authorship:
 
 def _lease_of(leader: object) -> str | None:
     if isinstance(leader, LeaderElector):
-        return inner(leader).config.key
-    return inner(leader).config.key if isinstance(leader, Shards) else None
+        return leader._candidate.config.key
+    return leader._candidate.config.key if isinstance(leader, Shards) else None
 
 
 T = TypeVar("T")

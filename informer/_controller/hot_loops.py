@@ -39,9 +39,8 @@ from informer._model.object import Object, group_kind
 from informer._model.resource import Resource, url_path
 from informer._runtime import clock, fork
 from informer._runtime.cancelling import Cancelled
-from informer._runtime.fronts import inner
 from informer._runtime.log import log
-from informer._runtime.threads import OnDemandThreads
+from informer._runtime.threads import Executor
 
 Path: TypeAlias = tuple[str | int, ...]
 Change: TypeAlias = tuple[Path, int]  # a field, and the hash of its new value, which may be Secret data
@@ -189,7 +188,7 @@ class HotLoops:
         self.controller = controller
         self._client = client
         self._gap = _GAP + 2 * debounce
-        self._threads = OnDemandThreads("fights", 1)
+        self._threads = Executor("fights", 1)
         self._lock = fork.lock()
         self._fights: OrderedDict[tuple[str, tuple[str, str], str], _Fight] = OrderedDict()
         self._echoes: dict[str, Loop] = {}  # for each key that an echo has queued, until its next reconcile
@@ -302,7 +301,7 @@ class HotLoops:
             moment = fight.loop.hold_until
         if must_report:
             with suppress(RuntimeError):  # there is no thread to be had, and the delay matters more
-                self._threads.submit(lambda: self._report(key, fight, obj, paths))
+                self._threads.run_in_background(lambda: self._report(key, fight, obj, paths))
         return moment
 
     def keys_that_rewrite(self, obj: Object) -> list[str]:
@@ -320,7 +319,7 @@ class HotLoops:
         live: dict[str, Any] = {}
         with suppress(InformerError, Cancelled):
             path = url_path(fight.resource, obj.namespace, obj.name)
-            live = rawjson.decode(inner(self._client).send("GET", fight.resource, path)["metadata"])
+            live = rawjson.decode(self._client._rest.send("GET", fight.resource, path)["metadata"])
         with self._lock:
             # A write of ours was still under way, so the next round will tell more.
             if (

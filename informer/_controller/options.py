@@ -19,7 +19,7 @@ from informer._model.delta import Delta
 from informer._model.object import Object
 from informer._model.rawjson import compile_path
 from informer._model.validation import object_key
-from informer._runtime.term import Leadership, Sharded, check_leadership
+from informer._runtime.leadership import Leadership, Sharded, check_leadership
 
 _ANY_NAMESPACE = "*"
 

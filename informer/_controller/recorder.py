@@ -24,10 +24,9 @@ from informer._model.resource import Resource, url_path
 from informer._model.validation import object_key
 from informer._runtime import clock, fork
 from informer._runtime.cancelling import Cancelled
-from informer._runtime.fronts import inner
 from informer._runtime.log import log
-from informer._runtime.retry import Backoff, Faults
-from informer._runtime.threads import OnDemandThreads
+from informer._runtime.retry import Backoff, FailureTracker
+from informer._runtime.threads import Executor
 
 _BURST = 25
 _REFILL_SECONDS = 300.0
@@ -102,14 +101,14 @@ class EventRecorder:
         self._client = client
         self._component = component
         self._on_idle = on_idle
-        self._threads = OnDemandThreads("events", 1)
+        self._threads = Executor("events", 1)
         self._sent: TTLCache[_Occurrence, tuple[str, int]] = TTLCache(
             4096, _FOLD_SECONDS, lambda: clock.now()
         )
         self._ration = EventRation()
-        self._faults = Faults("recording Events", Backoff(), outcome="dropping them")
+        self._faults = FailureTracker("recording Events", Backoff(), outcome="dropping them")
         self.after_fork()
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
@@ -124,7 +123,7 @@ class EventRecorder:
             fits = occurrence in self._pending or len(self._pending) < _MAX_PENDING
             must_warn, self._overflows = not fits and not self._overflows, self._overflows or not fits
             if not self._sending:
-                self._threads.submit(self._send_all)
+                self._threads.run_in_background(self._send_all)
                 self._sending = True
             if fits:
                 self._pending[occurrence] = self._pending.get(occurrence, 0) + 1
@@ -184,7 +183,7 @@ class EventRecorder:
             path = url_path(_EVENTS, namespace, name)
             patch = {"count": count, "lastTimestamp": now, "message": message}
             try:
-                inner(self._client).send(
+                self._client._rest.send(
                     "PATCH", _EVENTS, path, patch, content_type="application/merge-patch+json"
                 )
                 self._sent[occurrence] = name, count
@@ -208,7 +207,7 @@ class EventRecorder:
             "lastTimestamp": now,
             "count": times,
         }
-        inner(self._client).send("POST", _EVENTS, url_path(_EVENTS, namespace), event)
+        self._client._rest.send("POST", _EVENTS, url_path(_EVENTS, namespace), event)
         self._sent[occurrence] = name, times
 
 

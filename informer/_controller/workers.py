@@ -25,9 +25,9 @@ from informer._controller.work import Work
 from informer._model.errors import NotLeader
 from informer._runtime import clock, fork
 from informer._runtime.cancelling import Cancelled
-from informer._runtime.log import log
+from informer._runtime.log import current_reconcile, log
 from informer._runtime.term import current_fence
-from informer._runtime.threads import OnDemandThreads, endings
+from informer._runtime.threads import Executor, endings
 from informer._runtime.timers import Timers, Watchdog
 
 TurnResult: TypeAlias = Requeue | BaseException | None
@@ -48,6 +48,7 @@ async def _at_once(call: Callable[[], Any]) -> Any:
 
 def run_here(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Finish) -> None:
     token = current_fence.set(work)
+    logging_token = current_reconcile.set((reconciler.name, work.key))
     bind_contextvars(controller=reconciler.name, key=work.key)  # until this worker's next turn
     watchdog.start(work.key)
     try:
@@ -60,6 +61,7 @@ def run_here(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Fin
         result = error.__cause__ if isinstance(error.__cause__, StopIteration) else error
     watchdog.stop()
     current_fence.reset(token)
+    current_reconcile.reset(logging_token)
     finish(work, result)
 
 
@@ -82,7 +84,7 @@ class LoopRunner:
         self,
         reconciler: Reconciler,
         loop: asyncio.AbstractEventLoop,
-        threads: OnDemandThreads,
+        threads: Executor,
         finish: Finish,
         new_watchdog: Callable[[], Watchdog],
     ) -> None:
@@ -141,6 +143,7 @@ class LoopRunner:
     async def _fly(self, work: Work, flight: _Flight) -> None:
         flight.begun = True
         current_fence.set(work)
+        current_reconcile.set((self._reconciler.name, work.key))
         bind_contextvars(controller=self._reconciler.name, key=work.key)
         flight.watchdog.task = asyncio.current_task()
         flight.watchdog.start(work.key)
@@ -171,7 +174,7 @@ class LoopRunner:
                         else _wrapped(error)
                     )
 
-        self._threads.submit(run)
+        self._threads.run_in_background(run)
         flight.on_thread = done
         return await asyncio.wrap_future(done)
 

@@ -21,7 +21,7 @@ from typing import Any, Generic, TypeVar
 
 from informer._model import validation
 from informer._runtime import clock, fork
-from informer._runtime.waiting import Bell
+from informer._runtime.waiting import Wakeup
 
 # The bounds that controller-runtime uses, so that quantiles compare.
 QUEUE_BOUNDS = tuple(10.0**power for power in range(-8, 4))
@@ -63,7 +63,7 @@ class KeyQueue(Generic[Key]):
         self.first_delay, self.max_delay = first_delay, max_delay
         self.adds = self.retries = 0
         self.waited, self.worked = Histogram(QUEUE_BOUNDS), Histogram(QUEUE_BOUNDS)
-        self.idle_workers: set[Bell] = set()
+        self.idle_workers: set[Wakeup] = set()
         self._lock = fork.lock()
         self._ready: dict[Key, Lane] = {}
         self._lanes: list[OrderedDict[Key, float]] = [OrderedDict() for _ in Lane]  # with when each got ready
@@ -122,7 +122,7 @@ class KeyQueue(Generic[Key]):
             return self._failures.get(key, 0)
 
     def get(self, timeout: float | None = None) -> Key | None:
-        deadline, bell = clock.after(timeout), None
+        deadline, wakeup = clock.after(timeout), None
         try:
             while True:
                 with self._lock:
@@ -131,13 +131,13 @@ class KeyQueue(Generic[Key]):
                         return self._take()
                     if self._shut_down or clock.now() >= deadline:
                         return None
-                    bell = bell or Bell()
-                    self.idle_workers.add(bell)
-                bell.wait_until(min(deadline, next_due))
+                    wakeup = wakeup or Wakeup()
+                    self.idle_workers.add(wakeup)
+                wakeup.wait_until(min(deadline, next_due))
         finally:
-            if bell is not None:
+            if wakeup is not None:
                 with self._lock:
-                    self.idle_workers.discard(bell)
+                    self.idle_workers.discard(wakeup)
                     if self._ready or self._due:  # it may have been woken for these, and is leaving them
                         self._wake_one()
 
@@ -215,7 +215,7 @@ class KeyQueue(Generic[Key]):
 
     def _wake_one(self) -> None:
         if self.idle_workers:
-            self.idle_workers.pop().ring()
+            self.idle_workers.pop().wake()
 
     def _add_after(self, key: Key, delay: float) -> None:
         if not self._shut_down and key not in self._ready and key not in self._dirty:
@@ -276,45 +276,45 @@ class WorkQueue(Generic[Key]):
     """
 
     def __init__(self, *, first_delay: float = 0.005, max_delay: float = 300) -> None:
-        self._inner_: KeyQueue[Key] = KeyQueue(
+        self._queue: KeyQueue[Key] = KeyQueue(
             validation.seconds("first_delay", first_delay), validation.seconds("max_delay", max_delay)
         )
 
     def add(self, key: Key, *, fresh: bool = True) -> None:
         """Make `key` ready now. With `fresh=False` it yields to fresh keys, but never starves."""
-        self._inner_.add(_checked(key), Lane.FRESH if fresh else Lane.BACKGROUND)
+        self._queue.add(_checked(key), Lane.FRESH if fresh else Lane.BACKGROUND)
 
     def add_after(self, key: Key, delay: float) -> None:
         """Make `key` ready in `delay` seconds, unless it is or will be sooner."""
-        self._inner_.add_after(_checked(key), validation.seconds("delay", delay, zero=True))
+        self._queue.add_after(_checked(key), validation.seconds("delay", delay, zero=True))
 
     def retry(self, key: Key) -> float:
         """Count a failure, and add `key` after its backoff, which is returned."""
-        return self._inner_.retry(_checked(key))
+        return self._queue.retry(_checked(key))
 
     def forget(self, key: Key) -> None:
         """Reset the backoff of `key`. Call it after a success."""
-        self._inner_.forget(key)
+        self._queue.forget(key)
 
     def failures(self, key: Key) -> int:
         """How often `key` has been retried since it was last forgotten."""
-        return self._inner_.failures(key)
+        return self._queue.failures(key)
 
     def get(self, timeout: float | None = None) -> Key | None:
         """The next key, which is yours until `done`. None if the time runs out or the queue is shut down."""
-        return self._inner_.get(validation.optional_seconds("timeout", timeout, zero=True))
+        return self._queue.get(validation.optional_seconds("timeout", timeout, zero=True))
 
     def done(self, key: Key) -> None:
         """Give back a key that `get` handed out."""
-        self._inner_.done(key)
+        self._queue.done(key)
 
     def shutdown(self) -> None:
         """Drop what is pending, ignore later adds, and make every `get` return None."""
-        self._inner_.shutdown()
+        self._queue.shutdown()
 
     def __len__(self) -> int:
         """How many keys are ready: not those in a worker, nor those whose delay is still running."""
-        return len(self._inner_)
+        return len(self._queue)
 
 
 def _checked(key: Key) -> Key:

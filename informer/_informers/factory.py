@@ -26,11 +26,10 @@ from informer._model.errors import SyncError, UnknownResource
 from informer._model.resource import Resource, ResourceLike, ResourceName
 from informer._model.selectors import Selection, Selector
 from informer._runtime import fork
-from informer._runtime.cancelling import Cancellation, Cancelled
-from informer._runtime.fronts import inner
-from informer._runtime.runnable import STOP_TIMEOUT, Part, Stoppable, stop
+from informer._runtime.cancelling import Cancelled, CancelScope
+from informer._runtime.runnable import STOP_TIMEOUT, Runnable, Stoppable, interrupts_deferred, stop
 from informer._runtime.threads import endings
-from informer._runtime.waiting import Default, Demand, Timeout, resolve_timeout
+from informer._runtime.waiting import Default, Timeout, Wait, resolve_timeout
 from informer._transport.channel import AsyncChannel, BlockingChannel, run_inline
 
 # Starting reflectors for more namespaces than these would hold up an event loop.
@@ -40,18 +39,18 @@ _QUICK_TO_START = 20
 class Holdings:
     def __init__(self, client: Client, settings: Settings, *, owns_client: bool) -> None:
         self.client = client
-        self._transports = [settings.client.transport, *[inner(client).transport] * owns_client]
+        self._transports = [settings.client.transport, *[client._rest.transport] * owns_client]
         self.pool = InformerPool(settings)
         self._settings = settings
-        self._cancel = Cancellation()
+        self._cancel = CancelScope()
         self._lock = fork.lock()
         self._inherited: list[AnyCache] = []  # in a forked child, until it asks for caches of its own
         self._sets: list[AnyCache] = []
         self._own_holds: Counter[Informer] = Counter()  # those of callers, as against those of sets
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
-        self._inherited += [*map(inner, self._own_holds), *self._sets]
+        self._inherited += [*(each._cache for each in self._own_holds), *self._sets]
         self._sets, self._own_holds = [], Counter()
 
     def __repr__(self) -> str:
@@ -78,10 +77,11 @@ class Holdings:
         if found is not None and not found.namespaced and spec.names_namespaces:
             option = "namespace" if spec.namespace_labels is None else "namespace_selector"
             raise ValueError(f"{found} are cluster-scoped: leave out `{option}`")
-        informer = self.pool.acquire(spelling, found, spec)
-        with self._lock:
-            self._own_holds[informer] += 1
-            self._inherited = []
+        with interrupts_deferred():
+            informer = self.pool.acquire(spelling, found, spec)
+            with self._lock:
+                self._own_holds[informer] += 1
+                self._inherited = []
         return informer
 
     async def informer_async(
@@ -102,7 +102,7 @@ class Holdings:
             raise
 
     def informer_set(self, choice: KindChoice, spec: CacheSpec) -> SharedCache[ManyKinds]:
-        with self._lock:
+        with interrupts_deferred(), self._lock:
             self.pool.check_open()
             cache = ManyKinds(self.pool, choice, spec).cache
             self._sets = [each for each in self._sets if each.error or each.is_running()] + [cache]
@@ -110,22 +110,26 @@ class Holdings:
         return cache
 
     def remove(self, informer: Informer) -> None:
-        if not isinstance(informer, Informer) or inner(informer).scope.settings is not self._settings:
+        if not isinstance(informer, Informer) or informer._cache.scope.settings is not self._settings:
             raise ValueError("remove takes an informer that this factory handed out")
         with self._lock:
             if informer not in self._own_holds:
                 return
             self._own_holds -= Counter([informer])
         if self.pool.release(informer):
-            stop(inner(informer))
+            stop(informer._cache)
 
     def caches(self) -> list[AnyCache]:
         """What callers hold, and have not stopped. A set answers for its own members."""
         with self._lock:
-            caches: list[AnyCache] = [*map(inner, self._own_holds), *self._sets, *self._inherited]
+            caches: list[AnyCache] = [
+                *(each._cache for each in self._own_holds),
+                *self._sets,
+                *self._inherited,
+            ]
         return [cache for cache in caches if not cache.stopped or cache.error]
 
-    def first_syncs(self, timeout: Timeout) -> list[tuple[AnyCache, Demand]]:
+    def first_syncs(self, timeout: Timeout) -> list[tuple[AnyCache, Wait]]:
         self.pool.check_open()
         seconds = resolve_timeout(timeout, self._settings.sync_timeout)
         return [(cache, cache.first_sync(seconds)) for cache in self.caches()]
@@ -143,7 +147,7 @@ class Holdings:
             self.pool.closed = True
             sets = list(self._sets)
         self._cancel.cancel()
-        for cache in (*sets, *map(inner, self.pool.informers())):
+        for cache in (*sets, *(each._cache for each in self.pool.informers())):
             cache.factory_is_stopped = True
         for cache in sets:
             cache.begin_stop()
@@ -154,18 +158,18 @@ class Holdings:
 
     def is_running(self) -> bool:
         with self._lock:
-            parts: list[Part] = [*self._sets, *self._transports]
+            parts: list[Stoppable] = [*self._sets, *self._transports]
         return self.pool.is_running() or any(each.is_running() for each in parts)
 
 
-class InformerFactory(Stoppable):
+class InformerFactory(Runnable):
     """Makes informers and owns them. Leaving its `with` or `async with` stops them all.
 
     A connection that goes silent is replaced within `watch_timeout` and a few seconds. Lists are read
     `page_size` objects at a time. `sync_timeout` is the timeout of every wait that is given none.
     """
 
-    _inner_: Holdings
+    _holdings: Holdings
 
     def __init__(
         self,
@@ -179,12 +183,13 @@ class InformerFactory(Stoppable):
         validation.count("page_size", page_size)
         validation.optional_seconds("sync_timeout", sync_timeout, zero=True)
         given, client = client, as_client(client)
-        settings = Settings(inner(client).sibling(), watch_timeout, page_size, sync_timeout)
-        self._inner_ = Holdings(client, settings, owns_client=client is not given)
+        settings = Settings(client._rest.sibling(), watch_timeout, page_size, sync_timeout)
+        self._holdings = Holdings(client, settings, owns_client=client is not given)
+        super().__init__(self._holdings)
 
     @property
     def client(self) -> Client:
-        return self._inner_.client
+        return self._holdings.client
 
     def informer(
         self,
@@ -209,9 +214,9 @@ class InformerFactory(Stoppable):
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
         found = run_inline(
-            self._inner_.resolve(BlockingChannel, spelling := ResourceName.of(resource), optional)
+            self._holdings.resolve(BlockingChannel, spelling := ResourceName.of(resource), optional)
         )
-        return self._inner_.informer(spelling, found, spec)
+        return self._holdings.informer(spelling, found, spec)
 
     async def informer_async(
         self,
@@ -228,8 +233,8 @@ class InformerFactory(Stoppable):
     ) -> Informer:
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
-        found = await self._inner_.resolve(AsyncChannel, spelling := ResourceName.of(resource), optional)
-        return await self._inner_.informer_async(spelling, found, spec)
+        found = await self._holdings.resolve(AsyncChannel, spelling := ResourceName.of(resource), optional)
+        return await self._holdings.informer_async(spelling, found, spec)
 
     def informer_set(
         self,
@@ -257,8 +262,8 @@ class InformerFactory(Stoppable):
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
         for spelling in () if optional else choice.listed:
-            run_inline(self._inner_.resolve(BlockingChannel, spelling, optional))
-        return InformerSet(self._inner_.informer_set(choice, spec))
+            run_inline(self._holdings.resolve(BlockingChannel, spelling, optional))
+        return InformerSet(self._holdings.informer_set(choice, spec))
 
     async def informer_set_async(
         self,
@@ -279,30 +284,33 @@ class InformerFactory(Stoppable):
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
         for spelling in () if optional else choice.listed:
-            await self._inner_.resolve(AsyncChannel, spelling, optional)
-        return InformerSet(self._inner_.informer_set(choice, spec))
+            await self._holdings.resolve(AsyncChannel, spelling, optional)
+        return InformerSet(self._holdings.informer_set(choice, spec))
 
     def wait_for_sync(self, timeout: Timeout = Default.TIMEOUT) -> None:
         """Wait until every informer and set has synced, in `timeout` altogether."""
-        for cache, demand in self._inner_.first_syncs(timeout):
-            with self._inner_.unless_removed(cache):
-                cache.block(demand)
+        for cache, wait in self._holdings.first_syncs(timeout):
+            with self._holdings.unless_removed(cache):
+                cache.block(wait)
 
     async def wait_for_sync_async(self, timeout: Timeout = Default.TIMEOUT) -> None:
-        for cache, demand in self._inner_.first_syncs(timeout):
-            with self._inner_.unless_removed(cache):
-                await demand.suspend()
+        for cache, wait in self._holdings.first_syncs(timeout):
+            with self._holdings.unless_removed(cache):
+                await wait.suspend()
 
     def remove(self, informer: Informer) -> None:
         """Give up one caller's hold. The informer, and all handlers on it, stop with the last."""
-        self._inner_.remove(informer)
+        self._holdings.remove(informer)
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
         """Stop every informer and handler, and wait up to `timeout` for callbacks that are running."""
-        stop(self._inner_, timeout)
+        stop(self._holdings, timeout)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
 
     def __repr__(self) -> str:
-        return repr(self._inner_)
+        return repr(self._holdings)
 
 
 def _spec(

@@ -17,13 +17,12 @@ from informer._cache.shared_cache import Subscriber
 from informer._informers.informer import Informer
 from informer._informers.pool import InformerPool
 from informer._model import validation
-from informer._runtime.cancelling import Cancellation, Cancelled
-from informer._runtime.fronts import inner
+from informer._runtime.cancelling import Cancelled, CancelScope
 from informer._runtime.log import log
 from informer._runtime.loop_context import LoopContext
 from informer._runtime.retry import Backoff
 from informer._runtime.runnable import STOP_TIMEOUT
-from informer._runtime.threads import OwnThread, PerThread, role
+from informer._runtime.threads import LibraryThread, PerThread, this_thread
 from informer._runtime.timers import Watchdog
 from informer._runtime.waiting import NeedsEventLoop, Notifier, Wait
 
@@ -39,9 +38,9 @@ class ForEach(NamedTuple):
 _this_thread = PerThread(set_stop=lambda: None)
 
 
-def parent_of_this_thread() -> Cancellation | None:
+def parent_of_this_thread() -> CancelScope | None:
     """On a child's thread, what stops its set."""
-    set_stop: Cancellation | None = _this_thread.set_stop
+    set_stop: CancelScope | None = _this_thread.set_stop
     return set_stop
 
 
@@ -52,7 +51,7 @@ class Child:
         informer: Informer,
         for_each: ForEach,
         before: Child | None,
-        set_stop: Cancellation,
+        set_stop: CancelScope,
     ) -> None:
         """`before` is the child of the kind's last installation, whose exit must be over first."""
         self._pool = pool
@@ -60,15 +59,15 @@ class Child:
         self._setup, self._loop = for_each
         self._before = before
         self._set_stop = set_stop
-        self._ended = Cancellation()
+        self._ended = CancelScope()
         self._gone = False
         self._last_failure: str | None = None
-        self._cache = inner(informer)
+        self._cache = informer._cache
         self._name = self._cache.scope.name
         self._watchdog = Watchdog(self._cache.timers, "a setup or an exit of for_each", resource=self._name)
         pool.hold_again(informer)
         try:
-            self._thread = OwnThread(f"for_each {self._name}", self._run)
+            self._thread = LibraryThread(f"for_each {self._name}", self._run)
         except BaseException:
             pool.release(informer)
             raise
@@ -92,8 +91,7 @@ class Child:
         try:
             while True:
                 self._ended.check()
-                with self._ended.child() as held:
-                    self._hold_once(held)
+                self._hold_once(CancelScope(parent=self._ended))
                 self._ended.sleep(backoff.next())
         except Cancelled:
             if not self._ended.cancelled:
@@ -102,17 +100,17 @@ class Child:
             self._watchdog.close()
             self._pool.release(self._informer)
 
-    def _hold_once(self, held: Cancellation) -> None:
+    def _hold_once(self, held: CancelScope) -> None:
         """Returns at the end, or if the context fails. Raises Cancelled if its event loop has ended."""
         others, has_entered = self._cache.subscribers(), False
-        role.calls_back = True
+        this_thread.runs_callbacks = True
         self._watchdog.start()
         try:
             with ExitStack() as entered:
                 self._enter(entered, held)
                 has_entered = True
                 self._watchdog.stop()
-                role.calls_back = False  # so that the exit waits for a controller's work to end
+                this_thread.runs_callbacks = False  # so that the exit waits for a controller's work to end
                 held.wait()
                 if self._gone:
                     self._wait_for_last_deletes(others)
@@ -128,7 +126,7 @@ class Child:
         finally:
             self._watchdog.stop()
 
-    def _enter(self, entered: ExitStack, held: Cancellation) -> None:
+    def _enter(self, entered: ExitStack, held: CancelScope) -> None:
         context: Any
         if validation.is_async(self._setup):
             context = _awaited(self._setup, self._informer)

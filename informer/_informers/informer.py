@@ -16,7 +16,6 @@ from informer._model.errors import UnknownResource
 from informer._model.object import Object
 from informer._model.resource import Resource
 from informer._model.selectors import Selector
-from informer._runtime.fronts import overridable
 from informer._runtime.waiting import Default, Timeout
 
 
@@ -28,16 +27,16 @@ class Informer(CacheView):
     namespace outside the informer's `namespace=` is a ValueError.
     """
 
-    _inner_: SharedCache[OneKind]
+    _cache: SharedCache[OneKind]
 
     def __init__(self, cache: SharedCache[OneKind]) -> None:
-        self._inner_ = cache
+        self._cache = cache
         self.__lookups = Lookups(cache)
 
     @property
     def resource(self) -> Resource:
         """The kind, at the version now in use. Raises `UnknownResource` if an optional one never came."""
-        kind = self._inner_.scope.kind
+        kind = self._cache.scope.kind
         if kind.resource is None:
             raise UnknownResource(f"{kind} has not been installed yet: see status.state")
         return kind.resource
@@ -45,22 +44,22 @@ class Informer(CacheView):
     @property
     def status(self) -> InformerStatus:
         """How the informer is doing now. This never waits."""
-        return self._inner_.status()
+        return self._cache.status()
 
-    @overridable
+    @property
     def namespaces(self) -> builtins.list[str] | None:
         """The namespaces that are in the cache now, sorted. None if it covers the whole cluster."""
-        return self._inner_.scope.namespaces()
+        return self._cache.scope.namespaces()
 
-    @overridable
+    @property
     def skipped(self) -> dict[str, str]:
         """The namespaces that are selected by label but cannot be read, with the reason. Each is retried."""
-        return {str(name): reason for name, reason in self._inner_.skipped.items()}
+        return {str(name): reason for name, reason in self._cache.skipped.items()}
 
     def get(self, name_or_key: str, namespace: str | None = None) -> Object | None:
         """The cached object, or None. A bare name will do where it can be in only one namespace."""
-        key = self._inner_.scope.key_of(name_or_key, namespace)
-        return self._inner_.read(key.rpartition("/")[0] or None).get(key)
+        key = self._cache.scope.key_of(name_or_key, namespace)
+        return self._cache.read(key.rpartition("/")[0] or None).get(key)
 
     def list(
         self,
@@ -87,27 +86,27 @@ class Informer(CacheView):
 
     def relist(self) -> None:
         """Begin to list afresh. Handlers get only the differences."""
-        self._inner_.check_running()
-        self._inner_.scope.relist()
+        self._cache.check_running()
+        self._cache.scope.relist()
 
     def wait_for_write(self, written: Body, timeout: Timeout = Default.TIMEOUT) -> None:
         """Wait until the cache shows the write that returned `written`, or a later one.
 
         A write that ends a deletion, or takes the object out of the selection, shows as its absence.
         """
-        self._inner_.block(self.__lookups.write(written, timeout))
+        self._cache.block(self.__lookups.write(written, timeout))
 
     async def wait_for_write_async(self, written: Body, timeout: Timeout = Default.TIMEOUT) -> None:
         await self.__lookups.write(written, timeout).suspend()
 
     def wait_for_delete(self, obj: Body, timeout: Timeout = Default.TIMEOUT) -> None:
         """Wait until the object with this UID is gone from the cache."""
-        with self.__lookups.delete(obj, timeout) as demand:
-            self._inner_.block(demand)
+        with self.__lookups.delete(obj, timeout) as wait:
+            self._cache.block(wait)
 
     async def wait_for_delete_async(self, obj: Body, timeout: Timeout = Default.TIMEOUT) -> None:
-        with self.__lookups.delete(obj, timeout) as demand:
-            await demand.suspend()
+        with self.__lookups.delete(obj, timeout) as wait:
+            await wait.suspend()
 
     @overload
     def wait_until(
@@ -123,8 +122,8 @@ class Informer(CacheView):
         Given a key, an absent object is None. Given an object, it follows that UID from that version on,
         and raises `NotFound` if the object goes without having passed.
         """
-        with self.__lookups.until(key, test, timeout) as (demand, waiter):
-            self._inner_.block(demand)
+        with self.__lookups.until(key, test, timeout) as (wait, waiter):
+            self._cache.block(wait)
         return waiter.result
 
     @overload
@@ -138,6 +137,6 @@ class Informer(CacheView):
     async def wait_until_async(
         self, key: str | Body, test: Callable[[Any], object], timeout: Timeout = Default.TIMEOUT
     ) -> Object | None:
-        with self.__lookups.until(key, test, timeout) as (demand, waiter):
-            await demand.suspend()
+        with self.__lookups.until(key, test, timeout) as (wait, waiter):
+            await wait.suspend()
         return waiter.result

@@ -10,30 +10,31 @@ from informer._informers.for_each import ForEach, Setup
 from informer._informers.many_kinds import ManyKinds
 from informer._model import validation
 from informer._model.resource import Resource
-from informer._runtime.runnable import STOP_TIMEOUT, Stoppable, stop
+from informer._runtime.runnable import STOP_TIMEOUT, Runnable, stop
 from informer._runtime.waiting import running_loop
 
 
-class InformerSet(CacheView, Stoppable):
+class InformerSet(CacheView, Runnable):
     """The informers of several kinds, which follows installs, uninstalls and changes of version.
 
     Reads, indexes and handlers cover all its kinds. Get one from `InformerFactory.informer_set`.
     """
 
-    _inner_: SharedCache[ManyKinds]
+    _cache: SharedCache[ManyKinds]
 
     def __init__(self, cache: SharedCache[ManyKinds]) -> None:
-        self._inner_ = cache
+        super().__init__(cache)
+        self._cache = cache
 
     @property
     def resources(self) -> builtins.list[Resource]:
         """The kinds whose objects are in the set now."""
-        return sorted((informer.resource for informer in self._inner_.scope.informers()), key=str)
+        return sorted((informer.resource for informer in self._cache.scope.informers()), key=str)
 
     @property
     def skipped(self) -> dict[str, str]:
         """The kinds that match but cannot be read now, by full name, with the reason. Each is retried."""
-        return {str(name): reason for name, reason in self._inner_.skipped.items()}
+        return {str(name): reason for name, reason in self._cache.skipped.items()}
 
     def for_each(self, setup: Setup) -> None:
         """Call `setup(informer)` for each kind, now and later, and enter the context that it returns.
@@ -46,9 +47,12 @@ class InformerSet(CacheView, Stoppable):
             raise TypeError("setup is a function from an Informer to a context manager")
         if validation.is_async(setup) and running_loop() is None:
             raise TypeError("an async setup runs on the loop that calls for_each: call it from a coroutine")
-        self._inner_.check_running()
-        self._inner_.scope.for_each(ForEach(setup, running_loop()))
+        self._cache.check_running()
+        self._cache.scope.for_each(ForEach(setup, running_loop()))
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
         """Exit the contexts, cancel the set's handlers, and stop the informers that nobody else holds."""
-        stop(self._inner_, timeout)
+        stop(self._cache, timeout)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()

@@ -26,11 +26,11 @@ from informer._model.object import Object
 from informer._model.resource import Resource, ResourceLike, ResourceName
 from informer._model.selectors import Selection, Selector
 from informer._runtime import clock
-from informer._runtime.cancelling import Cancellation, Cancelled
-from informer._runtime.retry import Backoff, Faults, retry_after
-from informer._runtime.runnable import WhileHeld, stopped_on_failure
-from informer._runtime.threads import OwnThread
-from informer._runtime.waiting import Bell, Notifier, Wait
+from informer._runtime.cancelling import Cancelled, CancelScope
+from informer._runtime.retry import Backoff, FailureTracker, retry_after
+from informer._runtime.runnable import RefCounted, stopped_on_failure
+from informer._runtime.threads import LibraryThread
+from informer._runtime.waiting import Notifier, Wait, Wakeup
 from informer._transport.channel import BlockingChannel, run_inline
 
 
@@ -156,8 +156,8 @@ class KindMonitor:
         self.error: Exception | None = None
         self.changes = Notifier()
         self._client = settings.client
-        self._cancel = Cancellation()
-        self._bell = Bell()
+        self._cancel = CancelScope()
+        self._wakeup = Wakeup()
         self._changed_at = clock.now() - _LAST_LOOK
         self._began_at = 0.0  # of the latest reading
         self._asked = False
@@ -165,17 +165,17 @@ class KindMonitor:
         self.crds.store.follow(self._on_crds)
         self.crds.changes.add(self.changes.notify)
         with stopped_on_failure(self.crds):
-            self._thread = OwnThread("discovery", self._run, self._died)
+            self._thread = LibraryThread("discovery", self._run, self._died)
 
     def look(self, unless_since: float = math.inf) -> None:
         """Read discovery soon, unless a reading has begun since that moment."""
         if self._began_at <= unless_since:
             self._asked = True
-            self._bell.ring()
+            self._wakeup.wake()
 
     def begin_stop(self) -> None:
         self._cancel.cancel()
-        self._bell.ring()
+        self._wakeup.wake()
         self.crds.begin_stop()
 
     def is_running(self) -> bool:
@@ -191,7 +191,7 @@ class KindMonitor:
         self.changes.notify()
 
     def _run(self) -> None:
-        faults = Faults("discovery", Backoff(longest=POLL_SECONDS_WITHOUT_CRDS))
+        faults = FailureTracker("discovery", Backoff(longest=POLL_SECONDS_WITHOUT_CRDS))
         with suppress(Cancelled):
             while True:
                 self._asked, self._began_at, rest = False, clock.now(), _FIRST_LOOK
@@ -212,7 +212,7 @@ class KindMonitor:
                 self.changes.notify()
                 self._cancel.sleep(rest)
                 if not self._asked:
-                    self._bell.wait_until(clock.after(pause))
+                    self._wakeup.wait_until(clock.after(pause))
                 self._cancel.check()
                 self._poll_crds()
 
@@ -228,7 +228,7 @@ class KindMonitor:
         return POLL_SECONDS if self.crds.status().state is State.WATCHING else POLL_SECONDS_WITHOUT_CRDS
 
 
-class SharedKindMonitor(WhileHeld[KindMonitor]):
+class SharedKindMonitor(RefCounted[KindMonitor]):
     """One monitor for a factory."""
 
     def look(self, unless_since: float = math.inf) -> None:
@@ -236,7 +236,7 @@ class SharedKindMonitor(WhileHeld[KindMonitor]):
             monitor.look(unless_since)
 
     async def wait_for(
-        self, kind: ServedKind, since: float, stop: Cancellation, on_look: Callable[[], None]
+        self, kind: ServedKind, since: float, stop: CancelScope, on_look: Callable[[], None]
     ) -> None:
         """Return once discovery that was read after `since` shows the kind."""
         async with self.hold_async() as monitor:

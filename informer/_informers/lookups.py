@@ -19,7 +19,7 @@ from informer._model.object import Object
 from informer._model.selectors import Selector
 from informer._model.validation import check_namespace
 from informer._runtime import clock
-from informer._runtime.waiting import Demand, Timeout
+from informer._runtime.waiting import Timeout, Wait
 
 
 class Lookups:
@@ -49,16 +49,16 @@ class Lookups:
             islice((obj for obj in order.page(prefix, after, None) if selector.matches(obj.labels)), limit)
         )
 
-    def write(self, written: Body, timeout: Timeout) -> Demand:
+    def write(self, written: Body, timeout: Timeout) -> Wait:
         obj, key = self._own(written)
         if not obj.resource_version:
             raise ValueError("wait_for_write takes what a write returned, which has a resourceVersion")
-        return self._cache.demand(
+        return self._cache.wait_for(
             self._shows(obj, key), timeout, f"show the write to {key}", self._cache.changes
         )
 
     @contextmanager
-    def delete(self, deleted: Body, timeout: Timeout) -> Iterator[Demand]:
+    def delete(self, deleted: Body, timeout: Timeout) -> Iterator[Wait]:
         obj, key = self._own(deleted)
         is_shown = self._shows(obj, key, gone=True)
         with self._waiters.waiter(key) as waiter, ExitStack() as listening:
@@ -73,14 +73,14 @@ class Lookups:
                     listening.enter_context(self._cache.changes.listening(waiter.news.notify))
                 return is_shown() and self._scope.has_listed(key)
 
-            yield self._cache.demand(
+            yield self._cache.wait_for(
                 is_gone, timeout, f"lose {key}", [waiter.news, self._cache.state_changes]
             )
 
     @contextmanager
     def until(
         self, target: str | Body, test: Callable[..., object], timeout: Timeout
-    ) -> Iterator[tuple[Demand, Until]]:
+    ) -> Iterator[tuple[Wait, Until]]:
         validation.plain_function("test", test)
         if isinstance(target, str):
             until: Until = UntilKey(
@@ -92,7 +92,7 @@ class Lookups:
             until = UntilObject(self._cache, self._waiters, test, obj, key, self._shows(obj, key))
         with until:
             yield (
-                self._cache.demand(
+                self._cache.wait_for(
                     until.passes, timeout, f"show {until.key} in the awaited state", until.news
                 ),
                 until,

@@ -15,7 +15,7 @@ from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, Purpose, Ticket, at_once
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck, Purpose, already_done
 from informer._cache.reflector_context import CacheSpec
 from informer._cache.reflector_state import ReflectorStatus
 from informer._cache.shared_cache import JOINING, AnyCache, SharedCache, StalePart
@@ -29,10 +29,8 @@ from informer._model.delta import Cause
 from informer._model.errors import SyncError
 from informer._model.object import Object, group_kind
 from informer._model.resource import Resource, ResourceName
-from informer._runtime.control_loop import ControlLoop
-from informer._runtime.fronts import inner
-from informer._runtime.runnable import join, stopped_on_failure
-from informer._runtime.threads import OwnThread
+from informer._runtime.runnable import ControlLoop, join, stopped_on_failure
+from informer._runtime.threads import LibraryThread
 
 
 @dataclass
@@ -40,7 +38,7 @@ class _Question:
     """Are the members right, going by discovery and the CRDs' labels as read after a request?"""
 
     asked_at: float
-    crds_match: Ticket
+    crds_match: DoneCheck
     answered: bool = False
 
     def can_be_answered(self, mapper: RESTMapper) -> bool:
@@ -58,7 +56,7 @@ class ManyKinds:
         self._choice = choice
         self._spec = spec
         self._loop = ControlLoop("an informer set", set=str(choice))
-        self._thread: OwnThread | None = None
+        self._thread: LibraryThread | None = None
         self._setups: list[ForEach] = []
         self._children: dict[tuple[str, int], Child] = {}
         self._ending: dict[tuple[str, int], Child] = {}
@@ -81,7 +79,7 @@ class ManyKinds:
 
     def _ask(self, request: CatchUpRequest) -> _Question:
         by_label = self._choice.crd_selector is not None
-        question = _Question(request.at, self.monitor.crds.catch_up(request) if by_label else at_once)
+        question = _Question(request.at, self.monitor.crds.catch_up(request) if by_label else already_done)
         self._asked.append(question)
         self.monitor.look()
         return question
@@ -222,7 +220,7 @@ class ManyKinds:
     def is_known(self) -> bool:
         return self._first.answered
 
-    def catch_up(self, request: CatchUpRequest) -> Ticket:
+    def catch_up(self, request: CatchUpRequest) -> DoneCheck:
         if (resource := request.resource) is not None:
             return lambda: self._has_joined_if_it_should(resource, request.at)
         question = self._ask(request)
@@ -294,7 +292,7 @@ class ManyKinds:
         return []
 
     def origins(self) -> list[AnyCache]:
-        return [inner(each) for each in self.informers()]
+        return [each._cache for each in self.informers()]
 
     def problem(self) -> str | None:
         if self._loop.error is not None:

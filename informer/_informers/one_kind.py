@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
 from typing import Any, Protocol
 
-from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, Ticket, at_once
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck, already_done
 from informer._cache.indexer import Partition
 from informer._cache.reflector import Reflector
 from informer._cache.reflector_context import Assignment, CacheSpec, CacheTasks, ServedKind, Settings
@@ -17,8 +17,7 @@ from informer._model.object import Object
 from informer._model.resource import Resource, ResourceName
 from informer._model.selectors import Selection
 from informer._model.validation import object_key
-from informer._runtime.cancelling import Cancellation
-from informer._runtime.retry import sleep_async
+from informer._runtime.cancelling import CancelScope
 from informer._runtime.runnable import stopped_on_failure
 
 _BUILT_IN_KIND_RETRY = 30.0
@@ -28,7 +27,7 @@ _ANOTHER_KIND = object()
 class KindWaiter(Protocol):
     def look(self, unless_since: float) -> None: ...
     async def wait_for(
-        self, kind: ServedKind, since: float, stop: Cancellation, on_look: Callable[[], None]
+        self, kind: ServedKind, since: float, stop: CancelScope, on_look: Callable[[], None]
     ) -> None: ...
 
 
@@ -134,9 +133,9 @@ class OneKind:
     def _reflectors(self) -> list[Reflector]:
         return [each for each in self.cache.feeders.values() if isinstance(each, Reflector)]
 
-    async def _wait_for_kind(self, since: float, stop: Cancellation) -> None:
+    async def _wait_for_kind(self, since: float, stop: CancelScope) -> None:
         if self._waiter is None:
-            await sleep_async(_BUILT_IN_KIND_RETRY, stop)
+            await stop.sleep_async(_BUILT_IN_KIND_RETRY)
         else:
             await self._waiter.wait_for(self.kind, since, stop, self.cache.state_changes.notify)
 
@@ -167,9 +166,9 @@ class OneKind:
     def is_known(self) -> bool:
         return self.known
 
-    def catch_up(self, request: CatchUpRequest) -> Ticket:
+    def catch_up(self, request: CatchUpRequest) -> DoneCheck:
         if request.resource is None:
-            return at_once
+            return already_done
         feeder = self.cache.feeders.get(self.place_of(request.resource, request.namespace))
         # Somebody has just written to the kind, so an informer that takes it for absent must look again.
         return lambda: feeder is None or not feeder.is_absent() or self.is_still_absent(request.at)

@@ -20,18 +20,17 @@ from informer._model.errors import SyncError
 from informer._model.resource import Resource, ResourceName
 from informer._model.selectors import Selection
 from informer._runtime import fork
-from informer._runtime.fronts import inner
-from informer._runtime.runnable import WhileHeld
+from informer._runtime.runnable import RefCounted
 
 
 class InformerPool:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.kinds = SharedKindMonitor(lambda: KindMonitor(settings))
-        self.namespaces = WhileHeld(lambda: private_cache(settings, NAMESPACES, Selection()))
+        self.namespaces = RefCounted(lambda: private_cache(settings, NAMESPACES, Selection()))
         self.closed = False
         self.after_fork()
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
@@ -46,7 +45,7 @@ class InformerPool:
         with self._lock:
             self.check_open()
             for informer in self._holds:
-                cache = inner(informer)
+                cache = informer._cache
                 if (
                     cache.scope.spec == spec
                     and not cache.stopped
@@ -80,8 +79,8 @@ class InformerPool:
             if self._holds[informer]:
                 return False
             del self._holds[informer]
-            self._stopping.add(inner(informer))
-        inner(informer).begin_stop()
+            self._stopping.add(informer._cache)
+        informer._cache.begin_stop()
         return True
 
     def informers(self) -> list[Informer]:
@@ -91,7 +90,7 @@ class InformerPool:
     def close(self) -> None:
         with self._lock:
             self.closed = True
-            self._stopping.update(map(inner, self._holds))
+            self._stopping.update(each._cache for each in self._holds)
             self._holds.clear()
             stopping = list(self._stopping)
         for cache in stopping:

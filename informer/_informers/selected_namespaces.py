@@ -13,7 +13,7 @@ import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, Purpose, Ticket
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck, Purpose
 from informer._cache.indexer import Change
 from informer._cache.reflector_context import CacheSpec, ServedKind, Settings
 from informer._cache.reflector_state import ReflectorStatus, State
@@ -24,10 +24,9 @@ from informer._model.errors import ApiError, Forbidden
 from informer._model.object import Object
 from informer._model.resource import Resource
 from informer._runtime import clock
-from informer._runtime.control_loop import ControlLoop
 from informer._runtime.log import log
-from informer._runtime.runnable import WhileHeld
-from informer._runtime.threads import OwnThread
+from informer._runtime.runnable import ControlLoop, RefCounted
+from informer._runtime.threads import LibraryThread
 
 NAMESPACES = Resource("", "v1", "namespaces", "Namespace", False)
 
@@ -52,13 +51,13 @@ class SelectedNamespaces(OneKind):
         kind: ServedKind,
         spec: CacheSpec,
         waiter: KindWaiter,
-        all_namespaces: WhileHeld[SharedCache[OneKind]],
+        all_namespaces: RefCounted[SharedCache[OneKind]],
     ) -> None:
         assert spec.namespace_labels is not None
         self._selector = spec.namespace_labels
         self._shared = all_namespaces
         self._loop = ControlLoop("following namespaces", resource=str(kind))
-        self._thread: OwnThread | None = None
+        self._thread: LibraryThread | None = None
         self._tenants: dict[str, _Tenant] = {}
         self._news = self._acted_on = 0
         self._warned_of: object = None
@@ -170,7 +169,7 @@ class SelectedNamespaces(OneKind):
     def describe(self) -> str:
         return f"{self.name} in the namespaces that match {str(self._selector)!r}"
 
-    def catch_up(self, request: CatchUpRequest) -> Ticket:
+    def catch_up(self, request: CatchUpRequest) -> DoneCheck:
         kind_is_known, of_namespaces = super().catch_up(request), replace(request, resource=None)
         if request.resource is None:
             source_matches = self._source.catch_up(of_namespaces)

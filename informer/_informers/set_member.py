@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, Ticket
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck
 from informer._cache.indexer import Indexer
 from informer._cache.reflector_state import ReflectorStatus, State
 from informer._cache.shared_cache import AnyCache, StalePart, worst_of
@@ -19,7 +19,6 @@ from informer._model.delta import Cause
 from informer._model.errors import ApiError, Forbidden
 from informer._model.resource import Resource, ResourceName
 from informer._runtime import clock
-from informer._runtime.fronts import inner
 from informer._runtime.log import log
 
 # A busy server throttles and drops connections, and that is no reason to sync without a kind.
@@ -38,7 +37,7 @@ class Member:
         wake: Callable[[], None],
     ) -> None:
         self.informer = informer
-        self.source = inner(informer)
+        self.source = informer._cache
         self.spelling = spelling
         self.resource = resource
         self.followed = False  # its objects are in the set
@@ -129,7 +128,7 @@ class Member:
     def is_absent(self) -> bool:
         return self.source.scope.is_absent()
 
-    def catch_up(self, request: CatchUpRequest) -> Ticket:
+    def catch_up(self, request: CatchUpRequest) -> DoneCheck:
         source_matches = self.source.catch_up(request)
         return lambda: self.followed and source_matches()
 

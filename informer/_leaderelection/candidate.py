@@ -17,7 +17,7 @@ from informer._model import validation
 from informer._model.errors import ApiError, ConfigError, Forbidden, NotFound
 from informer._model.validation import is_subdomain
 from informer._runtime import clock
-from informer._runtime.retry import Backoff, Faults, drop_locals
+from informer._runtime.retry import Backoff, FailureTracker, drop_locals
 
 RELEASE_TIMEOUT = 0.75  # stop() returns within a second even if the server hangs
 TIME_TO_RELEASE = 2.0  # what stop() allows for that, beyond the time that it gives to running work
@@ -80,7 +80,7 @@ class Trouble:
         self.death: Exception | None = None  # why the thread that holds the Leases has ended unasked
         self._config = config
         self._verbs = verbs
-        self._faults = Faults(activity, Backoff())
+        self._faults = FailureTracker(activity, Backoff())
         self._refused_since: float | None = None
 
     def failed(self, error: Exception) -> None:

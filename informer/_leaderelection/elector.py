@@ -22,7 +22,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 from informer._cache.reflector_context import Settings
 from informer._client.client import ApiClient, Client, as_client
@@ -40,31 +39,24 @@ from informer._model.errors import InformerError
 from informer._model.selectors import Selection
 from informer._model.validation import check_namespace, is_at_least
 from informer._runtime import clock, fork
-from informer._runtime.cancelling import Cancellation, Cancelled
-from informer._runtime.fronts import inner, overridable
+from informer._runtime.cancelling import Cancelled, CancelScope
+from informer._runtime.leadership import START_GRACE_SECONDS, NonBlockingSubscriber, elector_is_missing
 from informer._runtime.log import log
 from informer._runtime.retry import retry_after
 from informer._runtime.runnable import (
-    LOOK_AGAIN,
+    RECHECK_SECONDS,
     STOP_TIMEOUT,
-    Part,
+    Startable,
     Stoppable,
+    interrupts_deferred,
     join,
     may_block,
     stopped_on_failure,
-    unawaited,
 )
-from informer._runtime.term import (
-    START_PATIENCE,
-    Fence,
-    OwnSubscriber,
-    Term,
-    current_fence,
-    elector_is_missing,
-)
-from informer._runtime.threads import OwnThread, Sideline, endings, log_sideline
+from informer._runtime.term import Fence, Term, current_fence
+from informer._runtime.threads import Executor, LibraryThread, endings, log_executor, this_thread
 from informer._runtime.timers import Timers, Watchdog
-from informer._runtime.waiting import Bell, Notifier, Wait
+from informer._runtime.waiting import Notifier, Wait, Wakeup
 
 # on_started_leading may last the whole term, and need on_stopped_leading to end it.
 _WAIT_FOR_STARTED = 0.25
@@ -77,9 +69,9 @@ class ElectionCallbacks:
         self._timers = timers
         self._lock = threading.Lock()
         self._unstarted: deque[tuple[Callable[[], object], Term | None]] = deque()
-        self._threads: list[OwnThread] = []
+        self._threads: list[LibraryThread] = []
         # What callbacks have asked to stop. From there a stop only begins, so we wait for it in their place.
-        self._stopping: weakref.WeakSet[Part] = weakref.WeakSet()
+        self._stopping: weakref.WeakSet[Stoppable] = weakref.WeakSet()
         self._lacks_a_thread = False
 
     def started(self, callback: Callable[[], object] | None, term: Term) -> None:
@@ -92,7 +84,7 @@ class ElectionCallbacks:
             self._unstarted.append((callback, None))
             self._start_threads()
 
-    def wait_also_for(self, parts: Iterable[Part]) -> None:
+    def wait_also_for(self, parts: Iterable[Stoppable]) -> None:
         with self._lock:
             self._stopping.update(parts)
 
@@ -136,9 +128,9 @@ class ElectionCallbacks:
             except BaseException:
                 log.exception("a leader election callback failed", lease=self._lease)
             watchdog.stop()
-            self.wait_also_for(unawaited.parts)
+            self.wait_also_for(this_thread.unawaited_stops)
 
-        self._threads = [*earlier, OwnThread("elector callback", call)]
+        self._threads = [*earlier, LibraryThread("elector callback", call)]
 
 
 @dataclass(frozen=True)
@@ -174,20 +166,20 @@ class Campaign:
         self._config = config
         self._announce = announce
         self._before = before
-        self._bell = Bell()
-        self._attempt_cancel = Cancellation()
+        self._wakeup = Wakeup()
+        self._attempt_cancel = CancelScope()
         self._held_until = 0.0
         self._terms_at_work: list[_LeaseTerm] = []
         self._watched_version: str | None = None
         # The watch only says when to look. Without the right to it, or while it is silent, we poll.
         selection = Selection.of(config.namespace, None, {"metadata.name": config.name})
         self._watch = private_cache(Settings(config.client), LEASES, selection)
-        self._watch.changes.add(self._bell.ring)
+        self._watch.changes.add(self._wakeup.wake)
         self._callbacks = ElectionCallbacks(config.key, self._watch.timers)
         with stopped_on_failure(self._watch):
-            self._thread = OwnThread(f"elector {config.name}", self._run, self._died, cannot_wait=True)
+            self._thread = LibraryThread(f"elector {config.name}", self._run, self._died, must_not_block=True)
 
-    def begin_stop(self, timeout: float | None, also_stopping: Iterable[Part] = ()) -> None:
+    def begin_stop(self, timeout: float | None, also_stopping: Iterable[Stoppable] = ()) -> None:
         """The Lease is held until what is `also_stopping` has ended too."""
         self._callbacks.wait_also_for(also_stopping)
         if self.stop_by is None:
@@ -196,10 +188,10 @@ class Campaign:
                 term.close()
             if term is None or term.wait_idle(0):
                 self._attempt_cancel.cancel()
-            self._bell.ring()
+            self._wakeup.wake()
 
     def is_running(self) -> bool:
-        return self._thread.is_running() or log_sideline.is_ending()
+        return self._thread.is_running() or log_executor.is_ending()
 
     def join(self) -> None:
         self._thread.join()
@@ -238,7 +230,7 @@ class Campaign:
         next_try = 0.0
         with endings.listening(self._ring_if_stopping):
             while True:
-                self._attempt_cancel = Cancellation()
+                self._attempt_cancel = CancelScope()
                 if self.term is not None and not self.term.active:
                     log.warning("lost leadership: the Lease was not renewed in time", lease=self._config.key)
                     self._end_term()
@@ -249,12 +241,12 @@ class Campaign:
                     continue
                 wake_at = next_try if self.term is None else min(next_try, self._held_until)
                 if self.stop_by is not None:
-                    wake_at = min(wake_at, self.stop_by, clock.after(LOOK_AGAIN))
-                self._bell.wait_until(wake_at)
+                    wake_at = min(wake_at, self.stop_by, clock.after(RECHECK_SECONDS))
+                self._wakeup.wait_until(wake_at)
 
     def _ring_if_stopping(self) -> None:
         if self.stop_by is not None:
-            self._bell.ring()
+            self._wakeup.wake()
 
     def _has_news(self) -> bool:
         watched = self._watch.store.get(self._config.key)
@@ -353,8 +345,8 @@ class Candidate:
         self._lock = fork.lock()
         self._subscribers: dict[object, Callable[[Term | None], None]] = {}
         self._changes = Notifier()
-        self._sideline = Sideline("elector subscribers")
-        fork.tell(self)
+        self._subscriber_thread = Executor("elector subscribers", 1)
+        fork.register(self)
 
     def __repr__(self) -> str:
         return f"<LeaderElector {self.config.key} as {self.config.identity}>"
@@ -402,7 +394,7 @@ class Candidate:
                 self.campaign = Campaign(self.config, self._announce, self.campaign)
 
     def win(self, timeout: float | None) -> Wait:
-        warn_at = clock.after(START_PATIENCE)
+        warn_at = clock.after(START_GRACE_SECONDS)
 
         def settled() -> bool:
             nonlocal warn_at
@@ -439,20 +431,20 @@ class Candidate:
         with self._lock:
             campaign = self.campaign
         if campaign is not None:
-            campaign.begin_stop(timeout, unawaited.parts)
+            campaign.begin_stop(timeout, this_thread.unawaited_stops)
         self._changes.notify()
 
     def is_running(self) -> bool:
         with self._lock:
             campaign = self.campaign
-        return (campaign is not None and campaign.is_running()) or self._sideline.is_running()
+        return (campaign is not None and campaign.is_running()) or self._subscriber_thread.is_running()
 
     def _announce(self, term: Term | None) -> None:
         with self._lock:  # also waits for start() to have noted the campaign that is calling
             subscribers = list(self._subscribers.values())
-        self._tell([each for each in subscribers if isinstance(each, OwnSubscriber)], term)
-        if others := [each for each in subscribers if not isinstance(each, OwnSubscriber)]:
-            self._sideline.run(lambda: self._tell(others, term))
+        self._tell([each for each in subscribers if isinstance(each, NonBlockingSubscriber)], term)
+        if others := [each for each in subscribers if not isinstance(each, NonBlockingSubscriber)]:
+            self._subscriber_thread.hand_off(lambda: self._tell(others, term))
         self._changes.notify()
 
     def _tell(self, subscribers: Sequence[Callable[[Term | None], None]], term: Term | None) -> None:
@@ -463,7 +455,7 @@ class Candidate:
                 log.exception("a subscriber to leadership failed", lease=self.config.key)
 
 
-class LeaderElector(Stoppable):
+class LeaderElector(Startable):
     """Stands for a `coordination.k8s.io` Lease, which client-go candidates can share. `with` starts it.
 
     The leader renews every `retry_period`, and steps down if it has not managed to for `renew_deadline`.
@@ -471,7 +463,7 @@ class LeaderElector(Stoppable):
     The two callbacks take no arguments and run on threads of their own.
     """
 
-    _inner_: Candidate
+    _candidate: Candidate
 
     def __init__(
         self,
@@ -491,7 +483,7 @@ class LeaderElector(Stoppable):
         validation.plain_function("on_stopped_leading", on_stopped_leading)
         api = as_client(client)
         config = ElectionConfig(
-            inner(api).sibling(for_leases=True),
+            api._rest.sibling(for_leases=True),
             check_namespace(api.namespace if namespace is None else namespace),
             name,
             identity or "",
@@ -501,12 +493,13 @@ class LeaderElector(Stoppable):
             on_started_leading,
             on_stopped_leading,
         )
-        self._inner_ = Candidate(config)
+        self._candidate = Candidate(config)
+        super().__init__(self._candidate)
 
     @property
     def identity(self) -> str:
         """What this candidate writes as the holder."""
-        return self._inner_.config.identity
+        return self._candidate.config.identity
 
     @property
     def is_leader(self) -> bool:
@@ -516,19 +509,19 @@ class LeaderElector(Stoppable):
     @property
     def leader(self) -> str | None:
         """The identity of the leader as last seen, or None if there is none or it is not known."""
-        campaign = self._inner_.campaign
+        campaign = self._candidate.campaign
         if self.is_leader:
             return self.identity
         return None if campaign is None or campaign.lease.ours else campaign.lease.holder
 
-    @overridable
+    @property
     def last_error(self) -> Exception | None:
         """Why its last try to read, take or renew the Lease failed. None if that worked."""
-        return self._inner_.last_error()
+        return self._candidate.last_error()
 
     def current(self) -> Term | None:
         """The Term that this process leads in, or None."""
-        return self._inner_.current()
+        return self._candidate.current()
 
     def subscribe(self, callback: Callable[[Term | None], None], /) -> Callable[[], None]:
         """Call `callback(term or None)` after each change, and return what unsubscribes.
@@ -536,11 +529,12 @@ class LeaderElector(Stoppable):
         An elector's subscribers run one at a time, on a thread that does not renew the Lease.
         """
         validation.plain_function("callback", callback)
-        return self._inner_.subscribe(callback)
+        return self._candidate.subscribe(callback)
 
     def start(self) -> None:
         """Stand for election, in the background. After `stop()` it can be started again."""
-        self._inner_.start()
+        with interrupts_deferred():
+            self._candidate.start()
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
         """Start no more leader-only work, renew while what runs finishes, and then release the Lease.
@@ -548,25 +542,19 @@ class LeaderElector(Stoppable):
         If the work outlasts `timeout`, the Lease is left to expire.
         """
         validation.optional_seconds("timeout", timeout, zero=True)
-        self._inner_.begin_stop(timeout)
+        with interrupts_deferred():
+            self._candidate.begin_stop(timeout)
         if may_block():
-            join(self._inner_, None if timeout is None else timeout + TIME_TO_RELEASE)
+            join(self._candidate, None if timeout is None else timeout + TIME_TO_RELEASE)
 
     def wait_until_leader(self, timeout: float | None = None) -> bool:
         """True once leading; False if the time runs out or the elector stops."""
-        self._inner_.win(timeout).block()
+        self._candidate.win(timeout).block()
         return self.is_leader
 
     async def wait_until_leader_async(self, timeout: float | None = None) -> bool:
-        await self._inner_.win(timeout).suspend()
+        await self._candidate.win(timeout).suspend()
         return self.is_leader
 
-    def __enter__(self) -> Self:
-        self.start()
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.stop()
-
     def __repr__(self) -> str:
-        return repr(self._inner_)
+        return repr(self._candidate)

@@ -18,7 +18,7 @@ from informer._model.errors import AlreadyExists, Conflict, NotFound, Unreachabl
 from informer._model.resource import Resource, url_path
 from informer._model.validation import is_at_least
 from informer._runtime import clock
-from informer._runtime.cancelling import Cancellation
+from informer._runtime.cancelling import CancelScope
 from informer._transport.channel import BlockingChannel, run_inline
 from informer._transport.request import Request
 from informer._transport.transport import Transport
@@ -100,7 +100,7 @@ class Lease:
     def is_free(self) -> bool:
         return clock.now() >= self.free_at
 
-    def read(self, deadline: float, cancel: Cancellation | None, *, holding: bool = False) -> None:
+    def read(self, deadline: float, cancel: CancelScope | None, *, holding: bool = False) -> None:
         """`holding` says that our last renewal is recent, so that nobody else can have taken it."""
         try:
             self.observe(self._send("GET", None, deadline, cancel), clock.now())
@@ -132,7 +132,7 @@ class Lease:
         self._stored = None
 
     def renew_or_acquire(
-        self, deadline: float, cancel: Cancellation, held_until: float, may_acquire: Callable[[], bool]
+        self, deadline: float, cancel: CancelScope, held_until: float, may_acquire: Callable[[], bool]
     ) -> float | None:
         """Returns when the write that worked was sent: others may count the duration from that early.
 
@@ -152,7 +152,7 @@ class Lease:
             must_read = True
         return None
 
-    def claim(self, deadline: float, cancel: Cancellation) -> bool:
+    def claim(self, deadline: float, cancel: CancelScope) -> bool:
         """Acquire or renew it. False if it has changed since it was read."""
         now = _micro_time()
         record = {**self._record, "renewTime": now, "leaseDurationSeconds": self._duration}
@@ -181,7 +181,7 @@ class Lease:
         record = {**self._record, "holderIdentity": "", "leaseDurationSeconds": 1, "renewTime": _micro_time()}
         return self._write(record, deadline, None)
 
-    def delete(self, deadline: float, cancel: Cancellation | None) -> bool:
+    def delete(self, deadline: float, cancel: CancelScope | None) -> bool:
         """False if it has changed since it was read."""
         options = {"preconditions": {"resourceVersion": self.version}}
         try:
@@ -193,7 +193,7 @@ class Lease:
         self.maybe_ours = False
         return True
 
-    def rehearse(self, deadline: float, cancel: Cancellation) -> None:
+    def rehearse(self, deadline: float, cancel: CancelScope) -> None:
         """Raise unless this account may get, create, update and delete it. Nothing is stored."""
         body, dry_run = self._body({}, None), {"dryRun": "All"}
         with suppress(AlreadyExists):
@@ -215,7 +215,7 @@ class Lease:
         new = {"apiVersion": LEASES.api_version, "kind": LEASES.kind}
         return {**new, **(stored or {}), "metadata": metadata, "spec": record}
 
-    def _write(self, record: dict[str, Any], deadline: float, cancel: Cancellation | None) -> bool:
+    def _write(self, record: dict[str, Any], deadline: float, cancel: CancelScope | None) -> bool:
         method = "POST" if self._stored is None else "PUT"
         try:
             self.observe(self._send(method, self._body(record, self._stored), deadline, cancel), clock.now())
@@ -227,7 +227,7 @@ class Lease:
             return False
         return True
 
-    def _send(self, method: str, body: object, deadline: float, cancel: Cancellation | None) -> Stored:
+    def _send(self, method: str, body: object, deadline: float, cancel: CancelScope | None) -> Stored:
         return _decode(
             self._request(method, body, deadline, cancel), LEASES.kind, f"{method} {self._path(method)}"
         )
@@ -240,19 +240,19 @@ class Lease:
         method: str,
         body: object,
         deadline: float,
-        cancel: Cancellation | None,
+        cancel: CancelScope | None,
         query: Mapping[str, str] | None = None,
     ) -> bytes:
         path, text = self._path(method), None if body is None else msgspec.json.encode(body)
         return _fetch(self._transport, Request(method, path, query, text), deadline, cancel)
 
 
-def _fetch(transport: Transport, request: Request, deadline: float, cancel: Cancellation | None) -> bytes:
+def _fetch(transport: Transport, request: Request, deadline: float, cancel: CancelScope | None) -> bytes:
     return run_inline(BlockingChannel(transport, cancel, _time_left(deadline, str(request))).fetch(request))
 
 
 def list_leases(
-    transport: Transport, namespace: str, selector: str, deadline: float, cancel: Cancellation | None
+    transport: Transport, namespace: str, selector: str, deadline: float, cancel: CancelScope | None
 ) -> dict[str, Stored]:
     """By name, from a consistent read."""
     path = url_path(LEASES, namespace, None)

@@ -23,7 +23,7 @@ from informer._leaderelection.lease import Lease, Stored, list_leases
 from informer._leaderelection.shard_leases import Shard, ShardsConfig
 from informer._model.validation import is_at_least
 from informer._runtime import clock
-from informer._runtime.cancelling import Cancellation
+from informer._runtime.cancelling import CancelScope
 from informer._runtime.log import log
 
 # These are in units of lease_duration.
@@ -96,7 +96,7 @@ class Roster:
     def expiries(self) -> Iterable[float]:
         return (each.free_at for each in (self.own, *(member.lease for member in self._others.values())))
 
-    def delete_one_long_dead(self, cancel: Cancellation) -> None:
+    def delete_one_long_dead(self, cancel: CancelScope) -> None:
         long_ago = clock.now() - _FORGET_AFTER * self._config.lease_duration
         for name, member in self._others.items():
             if member.lease.expires_at < long_ago:
@@ -114,7 +114,7 @@ class Roster:
     def ask(self) -> int | None:
         return self._asks if self.is_member and self._asks else None
 
-    def renew(self, cancel: Cancellation) -> None:
+    def renew(self, cancel: CancelScope) -> None:
         """Or join. Raises IdentityInUse while another process renews the Lease of our identity."""
         config, before = self._config, self.own.record
         if not self.own.ours:
@@ -163,7 +163,7 @@ class Roster:
             now >= self._short_since + self._config.good_time + self._reminder * self._config.lease_duration
         )
 
-    def ask_for_a_share(self, cancel: Cancellation) -> None:
+    def ask_for_a_share(self, cancel: CancelScope) -> None:
         if self._asks:
             self._short_since, self._reminder = math.inf, min(2 * self._reminder, _LATEST_REMINDER)
             # To ask for what we cannot take would only make the others let go of it for a while.
@@ -252,7 +252,7 @@ class LeaseView:
         heard, _ = self._heard.get(self.roster.own_name, (None, None))
         return not is_at_least(heard, self.roster.own.version or "")
 
-    def relist(self, deadline: float, cancel: Cancellation | None) -> None:
+    def relist(self, deadline: float, cancel: CancelScope | None) -> None:
         config = self._config
         selector = shard_leases.group_selector(config.name)
         leases = list_leases(config.client.transport, config.namespace, selector, deadline, cancel)

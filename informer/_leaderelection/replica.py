@@ -23,7 +23,7 @@ from informer._leaderelection.membership import LeaseView
 from informer._leaderelection.shard_leases import Layout, Shard, ShardsConfig
 from informer._model.errors import InformerError, Unreachable
 from informer._runtime import clock
-from informer._runtime.cancelling import Cancellation, Cancelled
+from informer._runtime.cancelling import Cancelled, CancelScope
 from informer._runtime.log import log
 from informer._runtime.retry import retry_after
 from informer._runtime.term import ShardTerm, Term
@@ -61,7 +61,7 @@ class Replica:
         self._roster = self.view.roster
         self._shards = self.view.shards
         self._balancer = Balancer(config.identity, config.count, config.good_time)
-        self._cancel = Cancellation()
+        self._cancel = CancelScope()
         self._errors: list[Exception] = []  # of this turn
         self._round_began = -math.inf  # each round renews every Lease once
         self._next_round = self._rest_until = 0.0
@@ -80,7 +80,7 @@ class Replica:
 
     def turn(self) -> float:
         """Do what is due, and return when the next turn is, unless `wake` is called before."""
-        self._cancel, self._errors, self._has_more_to_do = Cancellation(), [], False
+        self._cancel, self._errors, self._has_more_to_do = CancelScope(), [], False
         now = clock.now()
         if self.view.take_news():
             self._next_round = min(self._next_round, now)

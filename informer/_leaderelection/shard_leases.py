@@ -22,7 +22,7 @@ from typing import Any
 from informer._leaderelection.candidate import LeaseConfig
 from informer._leaderelection.lease import Lease
 from informer._runtime import clock
-from informer._runtime.cancelling import Cancellation
+from informer._runtime.cancelling import CancelScope
 from informer._runtime.term import ShardTerm
 
 GROUP_LABEL = "kube-informer/shards"  # on the Leases of shards and members
@@ -123,7 +123,7 @@ class Layout:
         # The record as our last request showed it, and when that request was sent.
         self._last_seen: tuple[Mapping[str, Any], float] = {}, -math.inf
 
-    def keep(self, cancel: Cancellation, *, working: bool, may_acquire: bool) -> None:
+    def keep(self, cancel: CancelScope, *, working: bool, may_acquire: bool) -> None:
         """Take it if it is free, and renew it unless another member has just done so."""
         for _ in range(_TRIES):
             self._read(cancel, working)
@@ -136,7 +136,7 @@ class Layout:
             if self._claim(cancel, working):
                 return
 
-    def write(self, cancel: Cancellation, *, working: bool) -> bool:
+    def write(self, cancel: CancelScope, *, working: bool) -> bool:
         """Renew it ourselves, which fails any release that began before we claimed our shards."""
         for attempt in range(_TRIES):
             if attempt or self.lease.version is None:
@@ -160,7 +160,7 @@ class Layout:
         oldest = min(1.5 * config.retry_period, config.renew_deadline - 3 * config.retry_period)
         return self.lease.version is not None and age <= oldest
 
-    def _read(self, cancel: Cancellation, working: bool) -> None:
+    def _read(self, cancel: CancelScope, working: bool) -> None:
         lease, sent_at, deadline = self.lease, clock.now(), self._deadline(working)
         lease.read(deadline, cancel, holding=working and deadline <= self.held_until)
         (before, asked_at), self._last_seen = self._last_seen, (lease.record, sent_at)
@@ -171,7 +171,7 @@ class Layout:
             # We do not know when it was renewed, only that it was after we last asked.
             self.held_until = max(self.held_until, asked_at + self._config.renew_deadline)
 
-    def _claim(self, cancel: Cancellation, working: bool) -> bool:
+    def _claim(self, cancel: CancelScope, working: bool) -> bool:
         sent_at = clock.now()
         if not self.lease.claim(self._deadline(working), cancel):
             return False
@@ -258,10 +258,10 @@ class Shard:
         if self.term is not None:
             self.term.close()
 
-    def renew(self, cancel: Cancellation) -> None:
+    def renew(self, cancel: CancelScope) -> None:
         self._hold(cancel, may_acquire=False)
 
-    def claim(self, cancel: Cancellation) -> None:
+    def claim(self, cancel: CancelScope) -> None:
         self._hold(cancel, may_acquire=True)
 
     def release(self, deadline: float) -> None:
@@ -270,7 +270,7 @@ class Shard:
         if self.lease.ours:  # it was deleted, so there was nothing to write to
             self.lease.observe_gone()
 
-    def _hold(self, cancel: Cancellation, *, may_acquire: bool) -> None:
+    def _hold(self, cancel: CancelScope, *, may_acquire: bool) -> None:
         config = self._config
         deadline = config.deadline(self.held_until)
         sent_at = self.lease.renew_or_acquire(deadline, cancel, self.held_until, lambda: may_acquire)

@@ -14,10 +14,10 @@ _lock guards `driver`.
 
 from __future__ import annotations
 
-import queue
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Literal, Self
+from typing import Literal
 
 from informer._cache.reflector_context import CacheSpec, ServedKind, Settings
 from informer._cache.shared_cache import AnyCache
@@ -38,51 +38,23 @@ from informer._model.resource import ResourceName
 from informer._model.selectors import Selection
 from informer._model.validation import check_namespace
 from informer._runtime import clock, fork
-from informer._runtime.fronts import inner
+from informer._runtime.leadership import Sharding, elector_is_missing
 from informer._runtime.log import log
-from informer._runtime.runnable import STOP_TIMEOUT, Stoppable, join, may_block, unawaited
-from informer._runtime.term import Sharding, ShardTerm, Term, elector_is_missing
-from informer._runtime.threads import OwnThread, log_sideline
-from informer._runtime.waiting import Bell, Notifier
+from informer._runtime.runnable import STOP_TIMEOUT, Startable, interrupts_deferred, join, may_block
+from informer._runtime.term import ShardTerm, Term
+from informer._runtime.threads import Executor, LibraryThread, log_executor, this_thread
+from informer._runtime.waiting import Wakeup
 
 _THREADS = 4
 
 
-class Crew:
-    def __init__(self, name: str) -> None:
-        """Raises RuntimeError, and leaves nothing running, if it cannot have its threads."""
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-        self._threads: list[OwnThread] = []
-        try:
-            for _ in range(_THREADS):
-                self._threads.append(OwnThread(name, self._work, cannot_wait=True))
-        except BaseException:
-            self.close()
-            raise
-
-    def run_all(self, jobs: Sequence[Callable[[], None]]) -> None:
-        """For one thread. What a job raises is raised here, once all have ended."""
-        for job in jobs:
-            self._jobs.put(job)
-        for error in [self._outcomes.get() for _ in jobs]:
-            if error is not None:
-                raise error
-
-    def close(self) -> None:
-        for _ in self._threads:
-            self._jobs.put(None)
-        for thread in self._threads:
-            thread.join()
-
-    def _work(self) -> None:
-        while (job := self._jobs.get()) is not None:
-            try:
-                job()
-            except BaseException as error:
-                self._outcomes.put(error)
-            else:
-                self._outcomes.put(None)
+def _run_all(executor: Executor, jobs: Sequence[Callable[[], None]]) -> None:
+    """Run the jobs side by side. If any raises, the first error is raised once all have ended."""
+    futures = [executor.submit_or_run(job) for job in jobs]
+    for future in futures:
+        future.wait().block()
+    for future in futures:
+        future.result()
 
 
 class Driver:
@@ -94,30 +66,35 @@ class Driver:
         self._config = config
         self._announce = announce
         self._before = before
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._watches: list[AnyCache] = []
         self._has_warned_of_the_watch = False
         with ExitStack() as held:
-            crew = Crew(f"shard Leases {config.name}")
+            executor = Executor(
+                f"shard Leases {config.name}", _THREADS, idle_seconds=3600, must_not_block=True
+            )
             held.callback(join, config.client.transport)
             held.callback(config.client.transport.begin_stop)
-            held.callback(crew.close)
+            held.callback(executor.close)
             held.callback(self._stop_watching)
-            self.replica = Replica(config, crew.run_all, self._bell.ring, announce, owed)
+            executor.start_threads()
+            self.replica = Replica(
+                config, functools.partial(_run_all, executor), self._wakeup.wake, announce, owed
+            )
             # A LeaderElector may have made the Lease of that name, and then it has no label.
             self._watch(Selection.of(config.namespace, None, {"metadata.name": config.name}))
             self._watch(Selection.of(config.namespace, shard_leases.group_selector(config.name), None))
             taken_over = held.pop_all()
             try:
-                self._thread = OwnThread(
-                    f"shards {config.name}", lambda: self._run(taken_over), self._died, cannot_wait=True
+                self._thread = LibraryThread(
+                    f"shards {config.name}", lambda: self._run(taken_over), self._died, must_not_block=True
                 )
             except BaseException:
                 taken_over.close()
                 raise
 
     def is_running(self) -> bool:
-        return self._thread.is_running() or log_sideline.is_ending()
+        return self._thread.is_running() or log_executor.is_ending()
 
     def join(self) -> None:
         self._thread.join()
@@ -161,7 +138,7 @@ class Driver:
                 self.has_tried = True
                 self._announce()
             self._warn_if_the_watch_is_refused()
-            self._bell.wait_until(due)
+            self._wakeup.wait_until(due)
 
     def _warn_if_the_watch_is_refused(self) -> None:
         if self._has_warned_of_the_watch or not self.replica.has_rights:
@@ -195,16 +172,15 @@ class _Relay:
 
 class Sharder(Sharding):
     def __init__(self, config: ShardsConfig) -> None:
+        super().__init__(config.count)
         self._given = config
         self.config = config.with_identity()
         self.driver: Driver | None = None
-        self.changes = Notifier()
-        self.debtors = {}
         self.expects_start = False  # run() will start it
         self._has_warned = False
         self._forked: Exception | None = None
         self._lock = fork.lock()
-        fork.tell(self)
+        fork.register(self)
 
     def __repr__(self) -> str:
         return f"<Shards {self.config.key} as {self.config.identity}>"
@@ -291,7 +267,7 @@ class Sharder(Sharding):
         return driver is not None and driver.is_running()
 
     def _deletes_owed(self, shard: int) -> set[Hashable]:
-        return {(debtor, each) for debtor in self.debtors.copy() for each in debtor(shard)}
+        return {(debtor, each) for debtor in self.pending_deletes.copy() for each in debtor(shard)}
 
     def _announce(self) -> None:
         with self._lock:  # waits for start() to have noted the driver that is calling
@@ -299,14 +275,14 @@ class Sharder(Sharding):
         self.changes.notify()
 
 
-class Shards(Stoppable):
+class Shards(Startable):
     """Spreads the keys over all replicas. Pass it as `leader=` in place of a LeaderElector. `with` starts it.
 
     A key belongs to one of `count` shards, by a hash of the key or, with `by="namespace"`, of its namespace.
     Each shard is a Lease, under the rules and timings of `LeaderElector`, and replicas hold even shares.
     """
 
-    _inner_: Sharder
+    _candidate: Sharder
 
     def __init__(
         self,
@@ -333,7 +309,7 @@ class Shards(Stoppable):
             raise ValueError(f"by is 'key' or 'namespace', not {by!r}")
         api = as_client(client)
         config = ShardsConfig(
-            inner(api).sibling(for_leases=True),
+            api._rest.sibling(for_leases=True),
             check_namespace(api.namespace if namespace is None else namespace),
             name,
             identity or "",
@@ -343,40 +319,42 @@ class Shards(Stoppable):
             count,
             by,
         )
-        self._inner_ = Sharder(config)
+        self._candidate = Sharder(config)
+        super().__init__(self._candidate)
 
     @property
     def identity(self) -> str:
         """What this replica writes as the holder."""
-        return self._inner_.config.identity
+        return self._candidate.config.identity
 
     @property
     def held(self) -> frozenset[int]:
         """The shards whose Terms are active here. It shrinks on time even while a request hangs."""
-        return self._inner_.held()
+        return self._candidate.held()
 
     @property
     def members(self) -> list[str]:
         """The identities of the replicas that share the work, sorted. Empty while standing by."""
-        return self._inner_.members()
+        return self._candidate.members()
 
     @property
     def last_error(self) -> Exception | None:
         """Why its last try to read, take or renew the Leases failed. None if that worked."""
-        return self._inner_.last_error()
+        return self._candidate.last_error()
 
     def shard_of(self, key_or_obj: str | Body) -> int:
         """The shard of a key such as "namespace/name", or of an object. It is the same in every replica."""
-        return self._inner_.shard_of(_key_of(key_or_obj))
+        return self._candidate.shard_of(_key_of(key_or_obj))
 
     def term_of(self, key_or_obj: str | Body) -> Term | None:
         """The Term in which this replica holds the shard of that key or object, or None."""
-        term = self._inner_.terms().get(self._inner_.shard_of(_key_of(key_or_obj)))
+        term = self._candidate.terms().get(self._candidate.shard_of(_key_of(key_or_obj)))
         return term if term is not None and term.active else None
 
     def start(self) -> None:
         """Join the other replicas, in the background. After `stop()` it can be started again."""
-        self._inner_.start()
+        with interrupts_deferred():
+            self._candidate.start()
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
         """Start no more work, and hand over each shard as soon as what runs in it has finished.
@@ -384,21 +362,15 @@ class Shards(Stoppable):
         A shard whose work outlasts `timeout` is left to expire.
         """
         validation.optional_seconds("timeout", timeout, zero=True)
-        self._inner_.begin_stop(timeout)
+        with interrupts_deferred():
+            self._candidate.begin_stop(timeout)
         if may_block():
-            join(self._inner_, None if timeout is None else timeout + TIME_TO_RELEASE)
+            join(self._candidate, None if timeout is None else timeout + TIME_TO_RELEASE)
         else:
-            unawaited.parts.add(self._inner_)
-
-    def __enter__(self) -> Self:
-        self.start()
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.stop()
+            this_thread.unawaited_stops.add(self._candidate)
 
     def __repr__(self) -> str:
-        return repr(self._inner_)
+        return repr(self._candidate)
 
 
 def _key_of(key_or_obj: str | Body) -> str:

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from informer._model.errors import ConfigError
 from informer._runtime import fork
 from informer._runtime.log import log
-from informer._runtime.threads import OwnThread
+from informer._runtime.threads import LibraryThread
 
 Reply: TypeAlias = tuple[int, str, bytes]  # status, content type, body
 Routes: TypeAlias = dict[str, Callable[[], Reply]]
@@ -66,7 +66,7 @@ class _Server(socketserver.ThreadingTCPServer):
             self.address_family = socket.AF_INET6
         self.forked = False
         super().__init__((host, port), _Handler)
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
         """A child that outlives its parent would keep the port."""
@@ -105,7 +105,7 @@ def serve(host: str, port: int, routes: Routes) -> Iterator[None]:
         ) from None
     stop_reader, stop_writer = socket.socketpair()
     with server, stop_reader, stop_writer:
-        thread = OwnThread("probes", lambda: server.serve_until_readable(stop_reader))
+        thread = LibraryThread("probes", lambda: server.serve_until_readable(stop_reader))
         try:
             yield
         finally:

@@ -15,7 +15,6 @@ from informer._controller.engine import Engine, running_engines
 from informer._controller.workqueue import Histogram
 from informer._manager.health import Reply
 from informer._manager.parts import Parts
-from informer._runtime.fronts import inner
 
 T = TypeVar("T")
 
@@ -46,11 +45,14 @@ class PartsCollector(Collector):
         named = _distinct((each.scope.name, each) for each in dict.fromkeys([*origins, *caches]))
         yield from _cache_metrics([(label, cache) for label, cache in named if cache in origins])
         yield from _handler_metrics(named)
-        electors = _distinct((inner(each).config.name, each) for each in self._parts.electors)
+        electors = _distinct((each._candidate.config.name, each) for each in self._parts.electors)
         family = _Families(["name"], electors)
         yield family.gauge("leader_election_master_status", "1 on the leader, else 0.", lambda e: e.is_leader)
         sharders = _Families(
-            ["name"], _distinct((each.config.name, each) for each in map(inner, self._parts.shards))
+            ["name"],
+            _distinct(
+                (each.config.name, each) for each in (shards._candidate for shards in self._parts.shards)
+            ),
         )
         yield sharders.gauge("informer_shards_held", "Shards held here.", lambda each: len(each.held()))
         yield sharders.gauge(

@@ -19,7 +19,6 @@ from informer._informers.informer import Informer
 from informer._leaderelection.elector import Candidate, LeaderElector
 from informer._leaderelection.shards import Sharder, Shards
 from informer._model.errors import InformerError, SyncError
-from informer._runtime.fronts import inner
 
 Part: TypeAlias = AbstractContextManager[Any] | AbstractAsyncContextManager[Any] | Informer
 Leader: TypeAlias = LeaderElector | Shards
@@ -35,17 +34,17 @@ class Parts:
                     f"{caller} takes factories, controllers, electors and context managers, not {part!r}"
                 )
         self.engines = [engine_of(part) for part in parts if isinstance(part, Controller)]
-        self.factories = [inner(part) for part in parts if isinstance(part, InformerFactory)]
+        self.factories = [part._holdings for part in parts if isinstance(part, InformerFactory)]
         leaders = (*parts, *(engine.leader for engine in self.engines))
         self.electors = list(dict.fromkeys(each for each in leaders if isinstance(each, LeaderElector)))
         self.shards = list(dict.fromkeys(each for each in leaders if isinstance(each, Shards)))
-        self._named_caches: list[AnyCache] = [inner(part) for part in parts if isinstance(part, CacheView)]
+        self._named_caches: list[AnyCache] = [part._cache for part in parts if isinstance(part, CacheView)]
         self.listeners: list[Listener] = [
-            inner(each) for each in parts if isinstance(each, Subscription | DeltaStream)
+            each._listener for each in parts if isinstance(each, Subscription | DeltaStream)
         ]
 
     def candidacies(self) -> list[Candidate | Sharder]:
-        return [*map(inner, self.electors), *map(inner, self.shards)]
+        return [*map(candidacy_of, self.electors), *map(candidacy_of, self.shards)]
 
     def add_leader(self, leader: Leader) -> None:
         """The lists are replaced whole, because probes read them on other threads."""
@@ -109,7 +108,7 @@ class Parts:
 
 
 def candidacy_of(leader: Leader) -> Candidate | Sharder:
-    return leader._inner_
+    return leader._candidate
 
 
 def _leaders_among(candidates: Iterable[object]) -> list[Leader]:

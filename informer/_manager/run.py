@@ -37,11 +37,9 @@ from informer._manager import health
 from informer._manager.parts import Leader, Part, Parts, candidacy_of
 from informer._model import validation
 from informer._runtime import clock, fork
-from informer._runtime.fronts import inner
-from informer._runtime.runnable import Part as Stopping
-from informer._runtime.runnable import stop, stop_async
-from informer._runtime.term import elector_is_missing
-from informer._runtime.threads import OwnThread, endings, role
+from informer._runtime.leadership import elector_is_missing
+from informer._runtime.runnable import Stoppable, stop, stop_async
+from informer._runtime.threads import LibraryThread, endings, this_thread
 from informer._runtime.waiting import Notifier, Wait, on_event_loop
 
 
@@ -64,7 +62,7 @@ class Signals(ExitStack):
                 while reader.recv(64):
                     wake()
 
-            undo.callback(OwnThread("signals", relay).join)
+            undo.callback(LibraryThread("signals", relay).join)
             undo.callback(self._end_relay, writer)
             self.push(undo.pop_all())
         self._forked = False
@@ -74,7 +72,7 @@ class Signals(ExitStack):
         self._restore.callback(_unset_wakeup, writer.fileno())
         for number in (signal.SIGTERM, signal.SIGINT):
             self._restore.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
         """Or the child could not be terminated, as its signals would go to a run() that is not there."""
@@ -155,7 +153,7 @@ def _is_async(part: Part) -> bool:
     if isinstance(part, Controller):
         return engine_of(part).reconciler.is_async
     if isinstance(part, Subscription):
-        return isinstance(inner(part), LoopListener)
+        return isinstance(part._listener, LoopListener)
     return not isinstance(part, AbstractContextManager | Informer)
 
 
@@ -193,7 +191,7 @@ class _Process:
                 routes = {"/healthz": self._live, "/readyz": self._readiness, "/metrics": self._metrics}
                 stack.enter_context(health.serve(host, port, routes))
             if threading.current_thread() is threading.main_thread():
-                stack.callback(setattr, role, "calls_back", role.calls_back)
+                stack.callback(setattr, this_thread, "runs_callbacks", this_thread.runs_callbacks)
                 stack.enter_context(Signals(self._on_signal, self._news.notify))
             stack.enter_context(endings.listening(self._on_ending))
             stack.enter_context(elector_is_missing.listening(self._find_unstarted_leaders))
@@ -203,7 +201,7 @@ class _Process:
 
     def _on_ending(self) -> None:
         """The end of each async reconcile comes here too, so only a cache's own thread has caches checked."""
-        if role.fills_cache:
+        if this_thread.fills_cache:
             self._must_check_caches = True
         self._news.notify()
 
@@ -220,7 +218,7 @@ class _Process:
 
     def _on_signal(self, number: int, frame: object) -> None:
         if self.signalled and number == signal.SIGINT:  # a second Ctrl-C does not wait for running work
-            role.calls_back = True  # so that every stop on the way out only begins
+            this_thread.runs_callbacks = True  # so that every stop on the way out only begins
             raise KeyboardInterrupt
         self.signalled = True
         self._news.notify()
@@ -258,7 +256,7 @@ class _Process:
         engine = engine_of(part)
         return engine.stopped and not engine.started and engine not in self._stopped_before
 
-    def never_entered(self) -> list[Stopping]:
+    def never_entered(self) -> list[Stoppable]:
         """After an end during the wait for the sync: the parts that the program may have started itself."""
         if self._has_started_parts:
             return []
@@ -277,7 +275,7 @@ class _Process:
                 cache.state_changes.add(self._news.notify)
                 deadline = math.inf if cache.sync_timeout is None else self._began + cache.sync_timeout
                 if clock.now() >= deadline:
-                    self.failure = cache.first_sync().error()
+                    self.failure = cache.timeout_error("sync", cache.sync_timeout)
                     return True
                 due = min(due, deadline)
             return all(cache.store.synced for cache in unsynced)

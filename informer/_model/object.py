@@ -19,7 +19,6 @@ import msgspec
 
 from informer._model import models, rawjson, write_checks
 from informer._model.compression import Block
-from informer._model.overridable import overridable
 from informer._model.rawjson import (
     MISSING,
     FieldPath,
@@ -229,12 +228,12 @@ class Object(Mapping[str, Any]):
         """Whether it has a `deletionTimestamp`."""
         return self._deleting
 
-    @overridable
+    @property
     def creation_timestamp(self) -> datetime | None:
         """An aware datetime. None for an object that the server has not stored."""
         return _moment(rawjson.decode(self._created))
 
-    @overridable
+    @property
     def deletion_timestamp(self) -> datetime | None:
         """An aware datetime, or None unless it is being deleted."""
         return _moment(self.at("metadata.deletionTimestamp")) if self._deleting else None

@@ -1,122 +1,108 @@
-"""How long one request may still wait. It goes by real time, as the timeouts of its socket do.
+"""CancelScope: ends sleeps and requests in other threads, at a cancel or a deadline, like Go's context.
 
-A signal that ends sleeps and requests in other threads.
-
-_lock guards _callbacks and is held while they run, so that none runs after its `with` has ended.
-They are ours, never block, and take no lock but that of a child.
+There is no lock. `cancel()` sets the flag before it calls the callbacks, and a waiter adds its callback
+before it reads the flag, so no cancel is missed. A callback may be called twice, and must not block.
 """
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import math
-import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 
-from informer._runtime import clock, fork
-from informer._runtime.waiting import Bell, Notifier
+from informer._runtime import clock
+from informer._runtime.waiting import Notifier, Wait, Wakeup
+
+_LONGEST_WAIT = 86400.0  # The system's waits overflow on very long times.
 
 
 class Cancelled(Exception):
-    """The work was cancelled. This never reaches a user."""
+    """The work was cancelled. This exception never reaches a user."""
 
 
-class Cancellation:
-    def __init__(self) -> None:
-        self.cancelled = False
-        self._lock = threading.RLock()
-        self._callbacks: list[Callable[[], object]] = []
-        fork.tell(self)
+class CancelScope:
+    """A scope is cancelled by its own `cancel()`, or by that of its `parent`.
 
-    def after_fork(self) -> None:
-        # The callbacks shut down sockets that the parent is still reading.
-        self._lock, self._callbacks = threading.RLock(), []
+    `seconds` is the time limit of a request, which `left`, `wait_for` and `enforced` obey. It is real time,
+    like the timeout of a socket, so a test that moves the library's clock does not end requests.
+    """
+
+    __slots__ = ("_cancels", "_end", "_is_cancelled", "_parent", "seconds")
+
+    def __init__(self, seconds: float = math.inf, parent: CancelScope | None = None) -> None:
+        self.seconds = seconds
+        self._end = time.monotonic() + seconds
+        self._parent = parent
+        self._is_cancelled = False
+        # The Notifier of this scope, and then those of the scopes round it.
+        self._cancels: tuple[Notifier, ...] = (Notifier(), *(parent._cancels if parent else ()))  # noqa: SLF001
+
+    @property
+    def cancelled(self) -> bool:
+        return self._is_cancelled or (self._parent is not None and self._parent.cancelled)
 
     def cancel(self) -> None:
-        with self._lock:
-            self.cancelled = True
-            while self._callbacks:
-                self._callbacks.pop()()
+        self._is_cancelled = True
+        self._cancels[0].notify()
 
     def check(self) -> None:
         if self.cancelled:
             raise Cancelled
 
+    @contextmanager
+    def on_cancel(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Call `callback` if the scope is cancelled during the block, or has been cancelled already."""
+        listener = functools.partial(callback)  # Two blocks that pass the same callback stay apart.
+        try:
+            for notifier in self._cancels:
+                notifier.add(listener)
+            if self.cancelled:
+                callback()
+            yield
+        finally:
+            for notifier in self._cancels:
+                notifier.remove(listener)
+
+    # Sleeping, by the library's clock
+
     def wait(self, until: float = math.inf) -> None:
-        """Return at the cancel, or at that moment on the clock."""
-        bell = Bell()
-        with self.on_cancel(bell.ring):
-            while not self.cancelled and clock.now() < until:
-                bell.wait_until(until)
+        """Return when the scope is cancelled, or at that moment on the clock."""
+        Wait(self._cancels, lambda: self.cancelled, until - clock.now()).block()
 
     def sleep(self, seconds: float) -> None:
-        """Sleep, or raise Cancelled as soon as that is asked for."""
+        """Sleep, but raise Cancelled as soon as the scope is cancelled."""
         self.wait(clock.after(seconds))
         self.check()
 
-    @contextmanager
-    def on_cancel(self, callback: Callable[[], object]) -> Iterator[None]:
-        """Within the block, a cancel calls `callback`; at once, if it has already come."""
-        with self._lock:
-            if self.cancelled:
-                callback()
-            else:
-                self._callbacks.append(callback)
-        try:
-            yield
-        finally:
-            with self._lock:
-                if callback in self._callbacks:
-                    self._callbacks.remove(callback)
+    async def sleep_async(self, seconds: float) -> None:
+        await Wait(self._cancels, lambda: self.cancelled, seconds).suspend()
+        self.check()
 
-    @contextmanager
-    def child(self) -> Iterator[Cancellation]:
-        """A cancellation that follows this one, and can also be cancelled alone."""
-        child = Cancellation()
-        with self.on_cancel(child.cancel):
-            yield child
-
-
-class Deadline:
-    __slots__ = ("_end", "cancel", "seconds")
-
-    def __init__(self, seconds: float, cancel: Cancellation | None = None) -> None:
-        self.seconds = seconds
-        self.cancel = cancel
-        self._end = time.monotonic() + seconds
-
-    @property
-    def cancelled(self) -> bool:
-        return self.cancel is not None and self.cancel.cancelled
+    # The time limit
 
     def ends_within(self, seconds: float) -> bool:
         return self._end - time.monotonic() <= seconds
 
     def left(self) -> float:
-        """The seconds that remain. Raises Cancelled or TimeoutError when there are none."""
-        if self.cancel is not None:
-            self.cancel.check()
-        left = self._end - time.monotonic()
-        if left <= 0:
+        """The seconds that remain, up to a day. Raises Cancelled or TimeoutError when none remain."""
+        self.check()
+        if (left := self._end - time.monotonic()) <= 0:
             raise TimeoutError(f"timed out after {self.seconds:g} s")
-        # The system's waits overflow on very long times, and every caller waits in a loop.
-        return left if left < 86400 else 86400
-
-    def on_cancel(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
-        return nullcontext() if self.cancel is None else self.cancel.on_cancel(callback)
+        return min(left, _LONGEST_WAIT)
 
     def wait_for(self, done: Callable[[], bool], changes: Notifier) -> None:
-        """Return once `done()` is true, asking again at each change. Raises as `left` does."""
-        bell = Bell()
-        with changes.listening(bell.ring), self.on_cancel(bell.ring):
+        """Block until `done()` is true, testing it at each change. Raises Cancelled or TimeoutError."""
+        wakeup = Wakeup()
+        with changes.listening(wakeup.wake), self.on_cancel(wakeup.wake):
             while not done():
-                bell.wait(self.left())
+                wakeup.wait(self.left())
 
     @asynccontextmanager
     async def enforced(self) -> AsyncIterator[None]:
-        """Interrupts what is awaited within it, at the end or at a cancel, and raises as `left` does."""
+        """Interrupt what the block awaits, with Cancelled at a cancel or TimeoutError at the time limit."""
         self.left()
         loop = asyncio.get_running_loop()
         limit = asyncio.timeout(None if self._end == math.inf else self._end - time.monotonic())
@@ -126,7 +112,7 @@ class Deadline:
                 limit.reschedule(0)
 
         def wake() -> None:
-            with suppress(RuntimeError):  # The loop was closed under the waiter.
+            with suppress(RuntimeError):  # The waiter's event loop has been closed.
                 loop.call_soon_threadsafe(interrupt)
 
         try:
@@ -137,5 +123,5 @@ class Deadline:
             if not limit.expired():
                 raise
         if limit.expired():
-            self._end = -math.inf  # A loop's timer may be a little early.
+            self._end = -math.inf  # The loop's timer can fire a little early, and left() must raise.
             self.left()

@@ -1,7 +1,7 @@
 """The one clock by which the library measures durations and waits. Tests put another in its place.
 
-Write `clock.now()`, never `from clock import now`, so that the replacement is seen. Only the timeouts of
-sockets and child processes go by real time, since it is the kernel that waits for those.
+Write `clock.now()`, never `from clock import now`, so that a test's clock is seen. Only the timeouts of
+requests and child processes go by real time.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from typing import Protocol
 class Clock(Protocol):
     def now(self) -> float: ...
 
-    def alarm(self, moment: float, ring: Callable[[], object]) -> AbstractContextManager[float]:
-        """Gives the real seconds to wait for `moment`. A clock that jumps calls `ring` within the block."""
+    def alarm(self, moment: float, wake: Callable[[], object]) -> AbstractContextManager[float]:
+        """Yield how many real seconds to sleep until `moment`. Call `wake` if the clock jumps meanwhile."""
         ...
 
 
-def _real_alarm(moment: float, ring: Callable[[], object]) -> AbstractContextManager[float]:
+def _real_alarm(moment: float, wake: Callable[[], object]) -> AbstractContextManager[float]:
     return nullcontext(min(max(moment - time.monotonic(), 0), threading.TIMEOUT_MAX))
 
 
@@ -30,7 +30,7 @@ alarm: Callable[[float, Callable[[], object]], AbstractContextManager[float]] = 
 
 
 def after(seconds: float | None) -> float:
-    """The moment so many seconds from now. None means never."""
+    """The moment on the clock that is so many seconds from now. For None it is infinity."""
     return float("inf") if seconds is None else now() + seconds
 
 

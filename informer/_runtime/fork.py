@@ -1,6 +1,6 @@
-"""What a forked child must undo. It has a copy of its parent's memory and sockets, but none of its threads.
+"""Resets the library in a forked child, which has its parent's memory and sockets, but none of its threads.
 
-_registry_lock guards the two sets, and is held across a fork.
+_registry_lock guards _registered and _locks, and is held across a fork.
 """
 
 from __future__ import annotations
@@ -13,37 +13,37 @@ from typing import Protocol, TypeAlias
 Lock: TypeAlias = "threading.Lock"
 
 
-class Heir(Protocol):
+class ForkAware(Protocol):
     def after_fork(self) -> None:
         """Runs in the child, on its only thread. It must not block, log, or touch the parent's sockets."""
 
 
 _registry_lock = threading.RLock()
-_heirs: weakref.WeakSet[Heir] = weakref.WeakSet()
-_freed: weakref.WeakSet[Lock] = weakref.WeakSet()
+_registered: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
 
 
 def lock() -> Lock:
-    """A lock that is free in a forked child, even if one of the parent's threads was holding it."""
+    """Make a lock that is released in a forked child, where the thread that was holding it does not exist."""
     new = threading.Lock()
     with _registry_lock:
-        _freed.add(new)
+        _locks.add(new)
     return new
 
 
-def tell(heir: Heir) -> None:
-    """Call `heir.after_fork()` in each child that is forked while it lives."""
+def register(obj: ForkAware) -> None:
+    """Call `obj.after_fork()` in each forked child, for as long as `obj` exists."""
     with _registry_lock:
-        _heirs.add(heir)
+        _registered.add(obj)
 
 
 def _in_child() -> None:
     _registry_lock.release()
-    for each in list(_freed):
+    for each in list(_locks):
         if each.locked():
             each.release()
-    for heir in list(_heirs):
-        heir.after_fork()
+    for obj in list(_registered):
+        obj.after_fork()
 
 
 if hasattr(os, "register_at_fork"):

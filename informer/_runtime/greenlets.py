@@ -1,11 +1,11 @@
 """What the library needs once gevent has patched a program, so that its threads are greenlets.
 
-- Python allows one running event loop to a real thread. Each greenlet is given its own, or every greenlet
-  would take the library's loop for its own.
+- Python allows one running event loop to a real thread. So the running loop is swapped at each switch.
+  Otherwise every greenlet would see the library's loop as the running one.
 - Greenlets, unlike threads, live on in a forked child. The library's are never resumed there, or the child
   would renew its parent's Lease.
 
-gevent is used only if the program has imported it. Greenlets take turns, so there is no lock.
+gevent is used only if the program has imported it. Only one greenlet runs at a time, so there is no lock.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from collections.abc import Callable
 from typing import Any
 
 _ours: weakref.WeakSet[Any] = weakref.WeakSet()
-# Those of a parent process. If they were collected, they would run their `finally` blocks.
+# The parent's greenlets, in a forked child. If they were garbage collected, they would run `finally` blocks.
 _inherited: set[Any] = set()
 _loops: weakref.WeakKeyDictionary[Any, asyncio.AbstractEventLoop] = weakref.WeakKeyDictionary()
 _traced_hubs: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -40,9 +40,10 @@ def is_inherited(greenlet: object) -> bool:
 
 
 def spawn(target: Callable[[], object]) -> Any:
-    """Unlike `Thread.start`, this does not let other greenlets run.
+    """Start a greenlet without switching to any other, which `Thread.start` would do.
 
-    The caller may hold a lock from before the patch, on which they would block the whole process.
+    The caller may hold a lock that was made before gevent's patch. Another greenlet that waited for such a
+    lock would block the whole process.
     """
     gevent = sys.modules["gevent"]
     if (hub := gevent.get_hub()) not in _traced_hubs:
@@ -53,6 +54,8 @@ def spawn(target: Callable[[], object]) -> Any:
 
 
 def _trace_switches(hub: Any) -> None:
+    """At each switch, restore the target's running event loop, and never let an inherited greenlet run."""
+
     def on_switch(event: str, greenlets: tuple[Any, Any]) -> None:
         origin, target = greenlets
         if (loop := asyncio._get_running_loop()) is not None:  # noqa: SLF001 - asyncio exports it

@@ -7,13 +7,28 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, MutableMapping
+from contextvars import ContextVar
 from typing import Any
 
 import structlog
 
 from informer._runtime import greenlets
 
+# Inside a reconcile: the name of the controller, and the key.
+current_reconcile: ContextVar[tuple[str, str] | None] = ContextVar("informer_reconcile", default=None)
+
 _render_fields = structlog.processors.LogfmtRenderer(bool_as_flag=False)
+
+
+def _add_reconcile(logger: Any, method: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+    """Inside a reconcile, add `controller` and `key`. A key of some other object moves to `object`."""
+    if (reconcile := current_reconcile.get()) is not None:
+        controller, key = reconcile
+        if event.setdefault("controller", controller) == controller:
+            if event.get("key", key) != key:
+                event.setdefault("object", event["key"])
+            event["key"] = key
+    return event
 
 
 def _to_stdlib(logger: Any, method: str, event: MutableMapping[str, Any]) -> dict[str, Any]:
@@ -29,15 +44,15 @@ def _to_stdlib(logger: Any, method: str, event: MutableMapping[str, Any]) -> dic
     return {"msg": message, "exc_info": exc_info, "extra": {"fields": fields}}
 
 
-# For each thread that must not wait for a log handler, what runs the handlers in its place.
-threads_that_cannot_wait: weakref.WeakKeyDictionary[object, Callable[[Callable[[], object]], None]]
-threads_that_cannot_wait = weakref.WeakKeyDictionary()
+# The threads that must not wait for a log handler, each with the function that logs on another thread.
+log_handoffs: weakref.WeakKeyDictionary[object, Callable[[Callable[[], object]], None]]
+log_handoffs = weakref.WeakKeyDictionary()
 _logger = logging.getLogger("informer")
 
 
 def _hand_over(logger: Any, method: str, call: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-    """The last processor. For a thread that must not block, it has another thread log the record."""
-    if (run := threads_that_cannot_wait.get(greenlets.current())) is None:
+    """On a thread that must not block, pass the record to another thread, and drop it here."""
+    if (run := log_handoffs.get(greenlets.current())) is None:
         return call
     if call["exc_info"] is True:
         call["exc_info"] = sys.exception()
@@ -46,14 +61,14 @@ def _hand_over(logger: Any, method: str, call: MutableMapping[str, Any]) -> Muta
 
 
 log = structlog.stdlib.BoundLogger(
-    _logger, processors=[structlog.stdlib.filter_by_level, _to_stdlib, _hand_over], context={}
+    _logger, processors=[structlog.stdlib.filter_by_level, _add_reconcile, _to_stdlib, _hand_over], context={}
 )
 
 
 def log_user_error(message: str, **fields: object) -> None:
-    """Call this from `except BaseException` round user code, which may raise anything at all.
+    """Log the exception that a user's function has just raised. Call this inside `except BaseException`.
 
-    Only a Ctrl-C goes on, and that can happen on the main thread alone.
+    A KeyboardInterrupt on the main thread is a Ctrl-C, so that is raised again instead.
     """
     error = sys.exception()
     if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
@@ -62,5 +77,5 @@ def log_user_error(message: str, **fields: object) -> None:
 
 
 def fall_silent() -> None:
-    """For when Python exits: it aborts if a daemon thread is then in the middle of writing to stderr."""
+    """Drop the records of daemon threads. Python aborts if it exits while such a thread writes to stderr."""
     _logger.addFilter(lambda record: not threading.current_thread().daemon)

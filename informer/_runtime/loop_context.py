@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 
 from informer._runtime import clock
-from informer._runtime.cancelling import Cancellation, Cancelled
-from informer._runtime.runnable import LOOK_AGAIN
+from informer._runtime.cancelling import Cancelled, CancelScope
+from informer._runtime.runnable import RECHECK_SECONDS
 from informer._runtime.waiting import Notifier, Wait
 
 
@@ -19,7 +19,7 @@ class LoopContext:
         self,
         loop: asyncio.AbstractEventLoop,
         context: AbstractAsyncContextManager[object],
-        held: Cancellation,
+        held: CancelScope,
     ) -> None:
         """Cancelling `held` cuts the entering short. It is cancelled here if the context ends by itself."""
         self._loop = loop
@@ -55,7 +55,7 @@ class LoopContext:
             halted = self._loop.is_closed() or (self._held.cancelled and not self._loop.is_running())
             return done() or halted
 
-        Wait(self._news, is_over, due=lambda: clock.after(LOOK_AGAIN)).block()
+        Wait(self._news, is_over, due=lambda: clock.after(RECHECK_SECONDS)).block()
 
     def _on_loop(self, call: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # it is closed, which _wait finds out

@@ -7,7 +7,7 @@
 
 A forked child has none of this. It starts a thread of its own, and never touches the parent's loop.
 
-_lock guards _current, _ending, and the users of each _Life. No coroutine runs under it.
+_lock guards _current, _ending, and the users of each _RunningLoop. No coroutine runs under it.
 """
 
 from __future__ import annotations
@@ -27,12 +27,12 @@ import aiofastnet
 
 from informer._model.errors import ConfigError
 from informer._runtime import fork, greenlets
-from informer._runtime.threads import OwnThread, endings
-from informer._runtime.waiting import Bell
+from informer._runtime.threads import LibraryThread, endings
+from informer._runtime.waiting import Wakeup
 
 T = TypeVar("T")
 
-# What a forked child has inherited. If it were collected, it would close the parent's connections.
+# The parent's loops, in a forked child. If they were garbage collected, they would close its connections.
 _inherited: list[object] = []
 
 
@@ -73,15 +73,15 @@ class Job(Generic[T]):
         self._wake = endings.notify
         if self._loop is None:
             return
-        with suppress(RuntimeError):  # the loop has ended, and the Job with it
+        with suppress(RuntimeError):  # The loop has ended, and the Job with it.
             self._loop.call_soon_threadsafe(cancel_task)
 
     def block(self) -> T:
         try:
-            bell = Bell()
-            self._wake = bell.ring
+            wakeup = Wakeup()
+            self._wake = wakeup.wake
             while not self.done:
-                bell.wait_until()
+                wakeup.wait_until()
         except BaseException:
             self.cancel()
             raise
@@ -96,7 +96,7 @@ class Job(Generic[T]):
                 ended.set_result(None)
 
         def wake() -> None:
-            with suppress(RuntimeError):  # the caller's loop was closed under it
+            with suppress(RuntimeError):  # The caller's event loop has been closed.
                 loop.call_soon_threadsafe(end_the_wait)
 
         self._wake = wake
@@ -109,38 +109,32 @@ class Job(Generic[T]):
         return self._result()
 
     def _result(self) -> T:
-        outcomes, self._outcome = [self._outcome], None  # an error's traceback must not lead back to itself
+        outcomes, self._outcome = [self._outcome], None  # so that an error's traceback makes no cycle
         try:
             return outcomes.pop()()  # type: ignore[misc]  # it is set once the Job is done
         except _Exit as carrier:
             raise carrier.args[0] from None
 
 
-class _Life:
-    """One life of a LoopThread's thread and loop."""
+class _RunningLoop:
+    """A thread and its event loop, from the first user of a LoopThread to the last."""
 
-    def __init__(self, name: str, on_death: Callable[[_Life], None]) -> None:
+    def __init__(self, name: str, on_death: Callable[[_RunningLoop], None]) -> None:
         self.is_greenlet = greenlets.is_patched()
         self.users: set[object] = set()
         self.shared: dict[Callable[[], Any], Any] = {}
         self.selector = selectors.DefaultSelector()
         self.loop = asyncio.SelectorEventLoop(self.selector)
-        self._claim = threading.Lock()  # whoever takes it closes the loop
         try:
-            # As on a thread that renews Leases, a blocked log handler must not hold up all the others' work.
-            self.thread = OwnThread(
-                name, self._run, lambda error: on_death(self), fills_cache=True, cannot_wait=True
+            # A log handler that blocked on this thread would hold up every watch and request.
+            self.thread = LibraryThread(
+                name, self._run, lambda error: on_death(self), fills_cache=True, must_not_block=True
             )
         except BaseException:
-            if self._claim.acquire(blocking=False):
-                self.loop.close()
-            else:  # a Ctrl-C, when the thread had already begun
-                self.loop.call_soon_threadsafe(self.loop.stop)
+            self.loop.close()
             raise
 
     def _run(self) -> None:
-        if not self._claim.acquire(blocking=False):
-            return
         try:
             # aiofastnet keeps the GIL while it decrypts, but each of its handshakes writes a temporary file.
             # In a container with no writable folder, asyncio's own TLS has to do.
@@ -157,15 +151,15 @@ class LoopThread:
     def __init__(self, name: str) -> None:
         self._name = name
         self._lock = threading.Lock()
-        self._current: _Life | None = None
-        self._ending: list[OwnThread] = []
-        fork.tell(self)
+        self._current: _RunningLoop | None = None
+        self._ending: list[LibraryThread] = []
+        fork.register(self)
 
     def after_fork(self) -> None:
-        if (life := self._current) is not None:
-            _inherited.append(life)
-            # The kernel's list of watched sockets is shared with the parent.
-            if fileno := getattr(life.selector, "fileno", None):
+        if (running := self._current) is not None:
+            _inherited.append(running)
+            # The epoll descriptor is shared with the parent, so the child must never change its sockets.
+            if fileno := getattr(running.selector, "fileno", None):
                 with suppress(OSError, ValueError):
                     replace_with_null(fileno())
         self._lock, self._current, self._ending = threading.Lock(), None, []
@@ -179,33 +173,33 @@ class LoopThread:
             return refused
 
         def begin() -> None:
-            job.task = life.loop.create_task(_contained(coroutine))
+            job.task = running.loop.create_task(_contained(coroutine))
             job.task.add_done_callback(end)
 
         def end(task: asyncio.Task[T]) -> None:
-            coroutine.close()  # in case it was cancelled before its first step
+            coroutine.close()  # The task may have been cancelled before its first step.
             if not task.cancelled():
-                task.exception()  # or asyncio would log it, if the caller has left
-            self._leave(life, job)
+                task.exception()  # Otherwise asyncio would log the exception if the caller has left.
+            self._leave(running, job)
             job.finish(task.result)
 
         with self._lock:
             try:
                 if self._current is not None and self._current.is_greenlet != greenlets.is_patched():
                     self._leave_behind(self._current)
-                life = self._current = self._current or _Life(self._name, self._abandon)
+                running = self._current = self._current or _RunningLoop(self._name, self._abandon)
             except BaseException:
                 coroutine.close()
                 raise
-            job: Job[T] = Job(life.loop)
-            life.users.add(job)
+            job: Job[T] = Job(running.loop)
+            running.users.add(job)
             # An empty context, or a reflector would keep the fence of the reconcile that started it.
-            life.loop.call_soon_threadsafe(begin, context=contextvars.Context())
+            running.loop.call_soon_threadsafe(begin, context=contextvars.Context())
         return job
 
-    def _leave_behind(self, life: _Life) -> None:
-        """gevent has patched since the thread began. It may only linger until its connections close."""
-        if any(isinstance(each, Job) for each in life.users):
+    def _leave_behind(self, running: _RunningLoop) -> None:
+        """Stop using a real thread that began before gevent's patch. It ends when its connections close."""
+        if any(isinstance(each, Job) for each in running.users):
             raise ConfigError(
                 "gevent has patched this process while an informer or a call was running: "
                 "call monkey.patch_all() before starting any"
@@ -228,39 +222,42 @@ class LoopThread:
 
     def hold(self, user: object) -> Callable[[], None]:
         """Keep the loop running until the result is called."""
-        life = self._life()
+        running = self._running()
         with self._lock:
-            life.users.add(user)
-        return lambda: self._leave(life, user)
+            running.users.add(user)
+        return lambda: self._leave(running, user)
 
     def shared(self, make: Callable[[], T]) -> T:
-        """The one result of `make` for this loop. Its `close`, if any, is called when the loop has ended."""
-        shared = self._life().shared
+        """Call `make` once for the running loop, and return the same object to every caller.
+
+        If the object has a `close` method, that is called when the loop has ended.
+        """
+        shared = self._running().shared
         found: T = shared[make] if make in shared else shared.setdefault(make, make())
         return found
 
-    def _life(self) -> _Life:
-        assert self._current is not None  # the caller is one of its users
+    def _running(self) -> _RunningLoop:
+        assert self._current is not None  # The caller runs on the loop, so the loop has a user.
         return self._current
 
-    def _leave(self, life: _Life, user: object) -> None:
+    def _leave(self, running: _RunningLoop, user: object) -> None:
         with self._lock:
-            life.users.discard(user)
-            if not life.users:
-                life.loop.call_soon(life.loop.stop)
-                if self._current is life:
+            running.users.discard(user)
+            if not running.users:
+                running.loop.call_soon(running.loop.stop)
+                if self._current is running:
                     self._current = None
-                    self._ending = [*self._ending[-3:], life.thread]
+                    self._ending = [*self._ending[-3:], running.thread]
 
-    def _abandon(self, life: _Life) -> None:
-        """The thread has died. Nobody may be left waiting for it."""
+    def _abandon(self, running: _RunningLoop) -> None:
+        """Fail every Job of a loop whose thread has died, so that no caller waits for ever."""
 
         def fail() -> Any:
             raise RuntimeError(f"the thread {self._name!r} has ended unasked: see the log")
 
         with self._lock:
-            users = list(life.users)
-            if self._current is life:
+            users = list(running.users)
+            if self._current is running:
                 self._current = None
         for user in users:
             if isinstance(user, Job):
@@ -272,6 +269,9 @@ def _refuse_at_exit() -> Any:
 
 
 def replace_with_null(descriptor: int) -> None:
-    """In a forked child: let go of what a descriptor shares with the parent, but keep its number in use."""
+    """Point a file descriptor at /dev/null, so that a forked child cannot disturb its parent's use of it.
+
+    Closing it instead would free its number, which objects in the child still believe to be theirs.
+    """
     with open(os.devnull, "rb") as null:
         os.dup2(null.fileno(), descriptor, inheritable=False)

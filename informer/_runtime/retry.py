@@ -1,7 +1,4 @@
-"""How long to wait after a failure, and trying a request again.
-
-The failures in a row of one loop: how long to wait after each, and logging them once.
-"""
+"""Retrying: backoff, the retries of one request, and logging the failures of a loop that never gives up."""
 
 from __future__ import annotations
 
@@ -13,17 +10,15 @@ import tenacity
 
 from informer._model.errors import ApiError, InformerError, NotFound, TimedOut, UnknownResource, Unreachable
 from informer._runtime import clock
-from informer._runtime.cancelling import Cancellation
 from informer._runtime.log import log
-from informer._runtime.waiting import Notifier, Wait
 
 T = TypeVar("T")
 
-_MAX_RETRY_AFTER = 10.0  # a call with no deadline gives up rather than block its caller for longer
+_MAX_RETRY_AFTER = 10.0  # A call with no timeout gives up rather than obey a longer Retry-After.
 
 
 def _jittered(first: float, longest: float) -> Callable[[tenacity.RetryCallState], float]:
-    """Doubling from `first` to `longest`; each wait is between half of that and all of it."""
+    """A delay that doubles from `first` to `longest`. Jitter takes up to half of it off."""
     fixed = tenacity.wait_exponential(multiplier=first / 2, max=longest / 2)
     return fixed + tenacity.wait_random_exponential(multiplier=first / 2, max=longest / 2)
 
@@ -33,7 +28,7 @@ class Backoff:
 
     def __init__(self, first: float = 0.25, longest: float = 30.0) -> None:
         self._bounds = first, longest
-        self._state: tenacity.RetryCallState | None = None  # made at need, as most loops never fail
+        self._state: tenacity.RetryCallState | None = None  # made at the first failure
 
     def next(self) -> float:
         state = self._state = self._state or tenacity.RetryCallState(tenacity.Retrying(), None, (), {})
@@ -49,8 +44,8 @@ def retry_after(error: BaseException | None) -> float:
     return (error.retry_after or 0.0) if isinstance(error, ApiError) else 0.0
 
 
-def is_passing(error: BaseException) -> bool:
-    """Whether a fault may well be over in a moment."""
+def is_transient(error: BaseException) -> bool:
+    """Whether the same request may well succeed in a moment."""
     if isinstance(error, ApiError):
         return error.status == 429 or error.status >= 500
     return isinstance(error, Unreachable)
@@ -66,8 +61,9 @@ async def with_retries(
 ) -> T:
     """Make `call` up to `tries` times, for as long as `when` is true of its error.
 
-    `limit` is the caller's timeout, and the moment on the clock at which it ends. With one, the server's
-    `Retry-After` is obeyed however long it is and however often it comes, as long as the wait ends in time.
+    `delays` are the first and the longest backoff. `limit` is the caller's timeout in seconds, and the moment
+    on the clock at which it ends. With a limit, a reply with `Retry-After` does not count as a try, and is
+    obeyed as long as the wait ends in time.
     """
     try:
         return await call()
@@ -111,24 +107,16 @@ async def with_retries(
     return await retrying(attempt)
 
 
-async def sleep_async(seconds: float, cancel: Cancellation | None) -> None:
-    """`Cancellation.sleep` for a coroutine."""
-    stop, news = cancel or Cancellation(), Notifier()
-    with stop.on_cancel(news.notify):
-        await Wait(news, lambda: stop.cancelled, seconds).suspend()
-    stop.check()
-
-
-_LASTING_AFTER = 3
+_LASTING_AFTER = 3  # A transient error is logged only after this many failures in a row.
 _MOST_WARNINGS, _WITHIN = 3, 120.0
 
 
-class WarningRation:
-    """A trouble that keeps ending and beginning again must not fill the log."""
+class WarningLimiter:
+    """Allows three warnings in two minutes, so that a fault which keeps coming back cannot fill the log."""
 
     _given_at: tuple[float, ...] = ()
 
-    def take(self) -> bool:
+    def allows(self) -> bool:
         now = clock.now()
         if len(self._given_at) == _MOST_WARNINGS and now - self._given_at[0] < _WITHIN:
             return False
@@ -137,14 +125,17 @@ class WarningRation:
 
 
 def drop_locals(error: BaseException | None) -> None:
-    """An error that is kept would keep its frames' variables too: a page, or half a list."""
+    """Clear the variables in an error's traceback. A stored error could keep a page of objects alive."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__ or error.__context__
 
 
-class Faults:
-    """For one thread at a time. With `quiet`, only errors that are not the server's are logged."""
+class FailureTracker:
+    """Counts a loop's failures in a row, gives the backoff for each, and logs each kind of failure once.
+
+    With `quiet`, it logs only errors that are no InformerError, which are bugs. It is not thread-safe.
+    """
 
     def __init__(
         self, activity: str, backoff: Backoff, *, quiet: bool = False, outcome: str = "retrying"
@@ -156,17 +147,17 @@ class Faults:
         self._quiet = quiet
         self._outcome = outcome
         self._logged: set[object] = set()
-        self._outages = WarningRation()
+        self._outages = WarningLimiter()
 
     def failed(self, error: Exception, **fields: object) -> float:
         """Note a failure, and return how long to wait."""
         if not self.count:
             self.since = clock.now()
         self.count += 1
-        may_pass = is_passing(error) or isinstance(error, NotFound)
-        fault = "outage" if may_pass else (type(error), getattr(error, "status", None))
+        is_outage = is_transient(error) or isinstance(error, NotFound)
+        fault = "outage" if is_outage else (type(error), getattr(error, "status", None))
         if fault not in self._logged and (
-            not may_pass or (self.count >= _LASTING_AFTER and self._outages.take())
+            not is_outage or (self.count >= _LASTING_AFTER and self._outages.allows())
         ):
             self._logged.add(fault)
             if not isinstance(error, InformerError):

@@ -1,21 +1,19 @@
-"""What handlers and controllers know of leadership.
+"""Term, one period of leadership, and the Fence that refuses writes once that period is over.
+
+1. Whoever calls users' code for a leader first enters the Term, and leaves it when the call has returned. An
+   elector releases its Lease only when all work has left.
+2. During the call, `current_fence` holds a Fence for that Term. Every Client asks the Fence before a write.
+3. A task inherits the Fence of the code that made it. A thread does not.
 
 Term._lock guards all of a Term's fields. No other lock is taken under it.
-
-Fence: ties the writes of some work to the term of leadership in which that work began.
-
-Whoever calls user code for a leader puts a Fence into `current_fence`. Every Client asks that Fence before it
-sends a write. A task inherits the Fence of the code that made it. A thread does not, and the library's own
-threads, such as the elector's, have none.
 """
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from informer._model.body import Write
 from informer._model.errors import NotLeader
@@ -25,7 +23,7 @@ from informer._runtime.waiting import Notifier, Wait
 
 
 class Term:
-    """One unbroken spell of leadership. Once over, it is over for good: a new win makes a new Term.
+    """One unbroken period of leadership. Once over, it is over for good: a new win makes a new Term.
 
     With a `deadline` on `time.monotonic()`, it ends by itself unless it is extended in time.
     """
@@ -81,6 +79,22 @@ class Term:
         return Wait(self._idle, lambda: self._work == 0, timeout).block()
 
 
+class _EndlessTerm(Term):
+    """The Term of work that has no leader. It takes no lock, because nobody ever waits for it."""
+
+    @property
+    def active(self) -> bool:
+        return True
+
+    def enter(self) -> bool:
+        return True
+
+    def leave(self) -> None:
+        pass
+
+
+ENDLESS_TERM: Term = _EndlessTerm()
+
 # How long a handover may hold back a shard's new calls. A call that has run this long is a long call.
 # The rest of the ten seconds that a key may wait is left for the next holder to take the shard.
 _HANDOVER_PAUSE = 7.0
@@ -96,7 +110,7 @@ class Call(Protocol):
 
 
 class ShardTerm(Term):
-    """The Term of one shard. Those that began together have the same `win`, and share a catch-up.
+    """The Term of one shard. Shards that were gained together have the same `win`, and share one catch-up.
 
     A shard can be handed over only when no work runs in it. After `hand_over()`:
 
@@ -146,13 +160,13 @@ class ShardTerm(Term):
             self._on_leave()
 
     def hand_over(self) -> None:
-        """Close as soon as no work runs."""
+        """Have the Term close itself as soon as no work runs in it."""
         with self._lock:
             self.is_to_move = True
             self._closed |= self._work == 0
 
     def keep(self) -> bool:
-        """Take back `hand_over()`, unless the Term has closed already. True if that has ended a pause."""
+        """Cancel `hand_over()`, unless the Term has closed already. Returns True if this ends a pause."""
         with self._lock:
             if self._closed:
                 return False
@@ -163,7 +177,7 @@ class ShardTerm(Term):
 
     @property
     def is_open(self) -> bool:
-        """Whether it will admit calls, now or after a pause. Once false, it stays false."""
+        """Whether the Term will admit calls, now or after a pause. Once false, it stays false."""
         with self._lock:
             return not self._closed and clock.now() < self._deadline
 
@@ -178,7 +192,7 @@ class ShardTerm(Term):
 
     @property
     def can_drain(self) -> bool:
-        """Whether it is paused for a handover, or could pause now."""
+        """Whether the Term is paused for a handover, or could pause now."""
         with self._lock:
             now = clock.now()
             return now < self.paused_until or self._may_pause(now)
@@ -190,118 +204,49 @@ class ShardTerm(Term):
         return now >= self.paused_until + _WORK_BETWEEN_PAUSES and not self._has_long_call(now)
 
 
-class Sharding(ABC):
-    """What stands behind `Shards`, as far as listeners and controllers need to know."""
-
-    changes: Notifier  # told after `terms` or `is_starting` has changed, or a Term's pause was cut short
-    # Each gives the deletes in a shard that a handler or controller has yet to deal with. Any thread asks.
-    debtors: dict[Callable[[int], Iterable[Hashable]], None]
-
-    @abstractmethod
-    def terms(self) -> Mapping[int, ShardTerm]:
-        """By shard. It is replaced, never changed, and may have a Term that has just run out."""
-
-    @abstractmethod
-    def shard_of(self, key: str) -> int: ...
-
-    @abstractmethod
-    def is_starting(self) -> bool:
-        """Whether it has been started, and has yet to make its first try for shards."""
-
-    @abstractmethod
-    def has_tried(self) -> bool:
-        """Whether it has been started, and has made that try."""
-
-    @abstractmethod
-    def warn_if_not_started(self) -> None: ...
+def begin_call(term: Term, call: Call) -> bool:
+    """Enter `term` for a handler or a reconcile. After True, call `term.leave()`."""
+    return term.begin_call(call) if isinstance(term, ShardTerm) else term.enter()
 
 
-class Sharded(Protocol):
-    """`Shards`, for the annotations of the layers below it."""
-
-    @property
-    def _inner_(self) -> Sharding: ...
-
-
-def sharding_of(leader: object) -> Sharding | None:
-    behind = getattr(leader, "_inner_", None)
-    return behind if isinstance(behind, Sharding) else None
-
-
-@runtime_checkable
-class Leadership(Protocol):
-    """What `leader=` takes. `LeaderElector` is one; implement these two methods to bring your own."""
-
-    def current(self) -> Term | None:
-        """The Term that this process leads in, or None on a standby."""
-        ...
-
-    def subscribe(self, callback: Callable[[Term | None], None], /) -> Callable[[], None]:
-        """Call `callback(current())` after each change, one call at a time. Returns what unsubscribes."""
-        ...
-
-
-@runtime_checkable
-class NeedsStarting(Protocol):
-    """What stands behind a Leadership of the library's own, which leads only once it has been started."""
-
-    def warn_if_not_started(self) -> None: ...
-
-
-# How long a part waits for an elector before it asks whether anybody means to start that.
-START_PATIENCE = 5.0
-# Notified when something waits for an elector that nobody has started, so that run() can start that elector.
-elector_is_missing = Notifier()
-
-
-def check_leadership(leader: object) -> None:
-    if leader is not None and not isinstance(leader, Leadership) and sharding_of(leader) is None:
-        raise TypeError(
-            "leader must be a LeaderElector or Shards, or have the current() and subscribe() of Leadership"
-        )
-
-
-class OwnSubscriber:
-    """A subscriber of the library's own. It never blocks, so it may run on the thread that renews a Lease."""
-
-    def __init__(self, callback: Callable[[], object]) -> None:
-        self._callback = callback
-
-    def __call__(self, *term: object) -> None:
-        self._callback()
+def pause_end(term: Term) -> float | None:
+    """When a Term that has refused a call will admit calls again. None if it never will."""
+    return term.paused_until if isinstance(term, ShardTerm) and term.is_open else None
 
 
 class Fence:
+    """Decides whether a piece of work may still write, and hears of what it reads and writes."""
+
     __slots__ = ("term",)
 
     def __init__(self, term: Term | None) -> None:
-        """With no term it refuses nothing."""
+        """A Fence with no term refuses nothing."""
         self.term = term
 
     def time_left(self) -> float | None:
-        """The most seconds that a call may take from now, reads included. Raises if there are none."""
+        """How many seconds any request of this work may take, or None for no limit. Raises if none remain."""
         return None
 
     def before_read(self, cache: Any, namespace: str | None) -> None:
-        """The work is about to read that SharedCache, in one namespace or in all."""
+        """Called before the work reads the SharedCache `cache`, in one namespace or in all."""
 
     def before_write(self, request: str) -> None:
-        """Raises to keep the request from being sent."""
+        """Called before a write is begun. It raises to keep the request from being sent."""
         if self.term is not None and not self.term.active:
             raise NotLeader(f"{request} was not sent: the term in which this work began is over")
 
     def before_send(self, request: str) -> None:
-        """The same, once the request has its connection. This runs on the I/O thread, and no user code."""
+        """Called again once the write has its connection. This is on the I/O thread, so it must not block."""
         self.before_write(request)
 
     def wrote(self, host: str, write: Write) -> None:
-        """The API server at `host` has accepted that write."""
+        """Called when the API server at `host` has accepted a write."""
 
     def may_have_created(self, host: str, resource: Resource, namespace: str | None) -> None:
-        """A create with `generateName` got no answer, so an object may exist whose name we do not know."""
+        """Called when a create with `generateName` got no reply, so an object of unknown name may exist."""
 
 
-# For the callbacks that are told of a loss, which may write through a controller's client all the same.
-OPEN = Fence(None)
+# For callbacks such as on_shard_lost, which run after their term and may still write.
+NO_FENCE = Fence(None)
 
 current_fence: ContextVar[Fence | None] = ContextVar("informer_fence", default=None)

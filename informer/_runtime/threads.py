@@ -1,39 +1,38 @@
-"""The library's own threads. None ends unasked without saying so.
+"""The library's own threads: one for a long task, or an Executor for many short ones.
 
-Workers: threads for the work that would hold up an event loop of the library's own.
-
-A thread is started when none is idle, and ends when it has been idle for a second. So the callers decide how
-many there are, by how many jobs they run at once.
-
-_lock guards _idle and _threads.
+No thread ends by an exception without saying so in the log.
 """
 
 from __future__ import annotations
 
-import asyncio
 import contextvars
+import math
+import os
 import queue
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from informer._model.errors import InformerError
 from informer._runtime import fork, greenlets
-from informer._runtime.log import log, threads_that_cannot_wait
-from informer._runtime.waiting import Bell, Notifier
+from informer._runtime.log import log, log_handoffs
+from informer._runtime.waiting import Notifier, Wait, Wakeup
 
-# Told whenever a thread or a task of ours ends, so that a stop can wait without polling.
+T = TypeVar("T")
+
+# Notified whenever a thread or a task of the library ends, so that a stop can wait without polling.
 endings = Notifier()
 
-# How long `Sideline.run` waits for a job, before its caller goes on without it.
-_PATIENCE_SECONDS = 0.25
+# How long `Executor.hand_off` waits for a job before its caller goes on.
+_HAND_OFF_SECONDS = 0.25
 
 
 class PerThread:
-    """Like `threading.local`, but it also tells greenlets apart if gevent patches after it was made."""
+    """Like `threading.local`, but it also keeps greenlets apart if gevent patches after it was made.
+
+    Each keyword names an attribute, and gives the function that makes its first value.
+    """
 
     def __init__(self, **defaults: Callable[[], Any]) -> None:
         vars(self).update(_defaults=defaults, _values=weakref.WeakKeyDictionary())
@@ -48,32 +47,35 @@ class PerThread:
         self._values.setdefault(greenlets.current(), {})[name] = value
 
 
-class _Role(PerThread):
-    # Set where user code is called back. A stop from there must not wait: it might wait for itself.
-    calls_back: bool
-    # Set on a thread that fills a cache. It must not wait for a cache: that might be its own.
+class _ThisThread(PerThread):
+    # True on a thread that calls users' code. A stop() from there must not wait, or it could wait for itself.
+    runs_callbacks: bool
+    # True on a thread that fills a cache. It must not wait for a cache to sync, which could be its own.
     fills_cache: bool
+    # The parts that this thread has asked to stop, and could not wait for.
+    unawaited_stops: weakref.WeakSet[Any]
 
     def after_fork(self) -> None:
-        self.calls_back = self.fills_cache = False
+        self.runs_callbacks = self.fills_cache = False
 
 
-role = _Role(calls_back=bool, fills_cache=bool)
-fork.tell(role)
+this_thread = _ThisThread(runs_callbacks=bool, fills_cache=bool, unawaited_stops=weakref.WeakSet)
+fork.register(this_thread)
 
 
 def report_death(name: str, error: BaseException, on_death: Callable[[Exception], object] | None) -> None:
-    """For a thread or a task that has raised. `on_death` shows the error in its owner's status."""
+    """Log that a thread or a task has raised, and give `on_death` an error to show in its owner's status."""
     if on_death is not None:
         on_death(InformerError(f"the thread {name!r} ended with {type(error).__name__}"))
     log.error("a thread of the library has ended unasked", thread=name, exc_info=error)
 
 
-class OwnThread:
-    """A daemon thread, started at once. Raises RuntimeError if the system has none to give.
+class LibraryThread:
+    """A daemon thread that starts at once.
 
-    Should `target` raise, that is logged, and `on_death` is given an error to show in its owner's status.
-    With `cannot_wait`, the thread's log records are handled on another thread, in case a handler blocks.
+    If the constructor raises, `target` never runs. It raises RuntimeError when the system has no thread to
+    give. If `target` raises, `report_death` is called. With `must_not_block`, another thread runs the log
+    handlers for this thread's records, because a handler may block.
     """
 
     def __init__(
@@ -83,12 +85,12 @@ class OwnThread:
         on_death: Callable[[Exception], object] | None = None,
         *,
         fills_cache: bool = False,
-        cannot_wait: bool = False,
+        must_not_block: bool = False,
     ) -> None:
         def run() -> None:
-            role.calls_back, role.fills_cache = True, fills_cache
-            if cannot_wait:
-                threads_that_cannot_wait[greenlets.current()] = log_sideline.run
+            this_thread.runs_callbacks, this_thread.fills_cache = True, fills_cache
+            if must_not_block:
+                log_handoffs[greenlets.current()] = log_executor.hand_off
             try:
                 target()
             except BaseException as error:
@@ -102,25 +104,39 @@ class OwnThread:
         self._thread: Any
         if self._is_greenlet:
             self._thread = greenlets.spawn(run)
-            return
-        # An empty context, since some Pythons would pass on that of the reconcile which starts the thread.
-        self._thread = threading.Thread(
-            target=contextvars.Context().run, args=[run], name=f"informer {name}", daemon=True
-        )
-        self._thread.start()
+        else:
+            self._start(name, run)
+
+    def _start(self, name: str, run: Callable[[], None]) -> None:
+        # Thread.start() can raise KeyboardInterrupt after the thread has begun. The caller then has no way to
+        # stop that thread, so the thread runs only once it knows that start() has returned.
+        start_is_over, has_started = Wakeup(), False
+
+        def run_if_started() -> None:
+            start_is_over.wait_until()
+            if has_started:
+                # An empty context, as some Pythons would copy that of the reconcile which starts the thread.
+                contextvars.Context().run(run)
+
+        self._thread = threading.Thread(target=run_if_started, name=f"informer {name}", daemon=True)
+        try:
+            self._thread.start()
+            has_started = True
+        finally:
+            start_is_over.wake()
 
     @property
     def is_current(self) -> bool:
         return self._thread is greenlets.current()
 
     def is_running(self) -> bool:
-        """False on the thread itself, which could never see its own end."""
+        """Whether the thread has yet to end. To the thread itself it says False, to prevent a deadlock."""
         if self.is_current:
             return False
         if self._is_greenlet:
             return not self._finished and not greenlets.is_inherited(self._thread)
         if self._finished:
-            self._thread.join()  # it has only a few instructions left
+            self._thread.join()  # The thread has only a few instructions left.
         return bool(self._thread.is_alive())
 
     def join(self, timeout: float | None = None) -> None:
@@ -128,160 +144,181 @@ class OwnThread:
             self._thread.join(timeout)
 
 
-class OnDemandThreads:
-    """Runs jobs in order on up to `most` threads, which exist only while there are jobs.
+class Future(Generic[T]):
+    """The outcome of one job of an Executor.
 
-    _lock guards the other fields.
+    Unlike the standard Future it has no lock that a fork could leave held. The job's thread stores the
+    outcome first, and only then sets `done`.
     """
 
-    def __init__(self, name: str, most: int) -> None:
+    _value: T
+
+    def __init__(self) -> None:
+        self.done = False
+        self.error: BaseException | None = None
+        self.finished = Notifier()
+        self._pid = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child of the one that ran the job, which cannot finish here."""
+        return self._pid != os.getpid()
+
+    def wait(self) -> Wait:
+        return Wait(self.finished, lambda: self.done)
+
+    def result(self) -> T:
+        """Return the finished job's value, or raise its error."""
+        if self.error is not None:
+            raise self.error
+        return self._value
+
+    def run(self, job: Callable[[], T]) -> None:
+        try:
+            self._value = job()
+        except BaseException as error:
+            self.error = error
+
+    def finish(self) -> None:
+        self.done = True
+        self.finished.notify()
+
+
+class Executor:
+    """Runs jobs in the order of their submission, on up to `max_threads` threads.
+
+    A thread is started when none is free, and ends when it has had no job for `idle_seconds`. Unlike
+    ThreadPoolExecutor, it still works after the main thread has returned, and in a forked child.
+
+    _lock guards _threads, _thread_count, _unfinished, and additions to _jobs. No job runs under it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        max_threads: float = math.inf,
+        *,
+        idle_seconds: float = 0,
+        fills_cache: bool = False,
+        must_not_block: bool = False,
+    ) -> None:
         self._name = name
-        self._most = most
+        self._max_threads = max_threads
+        self._idle_seconds = idle_seconds
+        self._fills_cache = fills_cache
+        self._must_not_block = must_not_block
         self.after_fork()
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
-        self._jobs: deque[Callable[[], object]] = deque()
-        self._threads: list[OwnThread] = []
-        self._working = 0
+        # None tells a thread to look at once whether it is still needed.
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._threads: list[LibraryThread] = []
+        self._thread_count = 0  # the threads that will still take a job
+        self._unfinished = 0  # the jobs that are waiting or running
 
-    def submit(self, job: Callable[[], object]) -> None:
-        """Raises RuntimeError, and keeps nothing, if there is no thread and none can be started."""
+    def start_threads(self) -> None:
+        """Start all `max_threads` now, for jobs that must not fail later for want of a thread."""
         with self._lock:
-            if self._working < self._most:
+            while self._thread_count < self._max_threads:
+                self._add_thread()
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        """Raises RuntimeError, and keeps nothing, if the executor has no thread and cannot start one."""
+        future: Future[T] = Future()
+        with self._lock:
+            if self._thread_count <= self._unfinished and self._thread_count < self._max_threads:
                 try:
-                    thread = OwnThread(self._name, self._work)
+                    self._add_thread()
                 except RuntimeError:
-                    if not self._working:
+                    if not self._thread_count:
                         raise
-                else:
-                    self._working += 1
-                    self._threads.append(thread)
-                    if len(self._threads) > 2 * self._working:
-                        self._threads = [
-                            each for each in self._threads if each.is_current or each.is_running()
-                        ]
-            self._jobs.append(job)
+            self._unfinished += 1
+            self._jobs.put((job, future))
+        return future
+
+    def submit_or_run(self, job: Callable[[], T]) -> Future[T]:
+        """Like `submit`, but the caller runs the job itself if there is no thread to be had."""
+        try:
+            return self.submit(job)
+        except RuntimeError:
+            future: Future[T] = Future()
+        future.run(job)
+        future.finish()
+        return future
+
+    def run_in_background(self, job: Callable[[], object]) -> None:
+        """Like `submit`, for a job whose outcome nobody reads. An exception in it is logged."""
+        self.submit(lambda: self._run_and_log(job))
+
+    def hand_off(self, job: Callable[[], object]) -> None:
+        """Run users' code for a caller that must not block for long, such as the thread that renews a Lease.
+
+        The caller waits a moment for the job to end, so that a quick job seems to be an ordinary call. It
+        does not wait at all while an earlier job is unfinished.
+        """
+        is_next, ended = not self._unfinished, Wakeup()
+        future = self.submit_or_run(lambda: self._run_and_log(job))
+        future.finished.add(ended.wake)
+        if is_next and not future.done:
+            ended.wait(_HAND_OFF_SECONDS)
 
     def is_running(self) -> bool:
         with self._lock:
             threads = list(self._threads)
         return any(thread.is_running() for thread in threads)
 
-    def _work(self) -> None:
-        while True:
-            with self._lock:
-                if not self._jobs:
-                    self._working -= 1
-                    return
-                job = self._jobs.popleft()
-            try:
-                job()
-            except BaseException:
-                log.exception("unexpected error in a thread of the library", thread=self._name)
-
-
-class Sideline(OnDemandThreads):
-    """A second thread that runs users' code in order, so that the calling thread is never blocked for long.
-
-    The callers are the library's event loops, and the threads that renew Leases.
-    """
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name, 1)
-
-    def run(self, job: Callable[[], object]) -> None:
-        """Waits a moment for `job` to end, unless an earlier job has yet to."""
-
-        def run_and_ring() -> None:
-            try:
-                job()
-            finally:
-                self._unfinished.discard(ended)
-                ended.ring()
-
-        is_next, ended = not self._unfinished, Bell()
-        self._unfinished.add(ended)
-        try:
-            self.submit(run_and_ring)
-        except RuntimeError:  # There is no thread to be had.
-            run_and_ring()
-        if is_next:
-            ended.wait(_PATIENCE_SECONDS)
-
-    def after_fork(self) -> None:
-        super().after_fork()
-        self._unfinished: set[Bell] = set()  # needs no lock, as each use is one atomic step
-
     def is_ending(self) -> bool:
-        """Whether its thread has nothing left to do, and has yet to end."""
+        """Whether all the jobs have finished, and a thread has yet to end."""
         return not self._unfinished and self.is_running()
 
-
-log_sideline = Sideline("log")
-
-
-T = TypeVar("T")
-
-_IDLE_SECONDS = 1.0
-
-
-class Workers:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._jobs: queue.SimpleQueue[Callable[[], Callable[[], object]] | None] = queue.SimpleQueue()
-        self._idle = 0  # threads that wait for a job, less the jobs that are on their way to them
-        self._threads: list[OwnThread] = []
-
-    async def run(self, work: Callable[[], T]) -> T:
-        """A thread cannot be interrupted, so a cancel takes effect once `work` has ended."""
-        loop, ended, results, errors = asyncio.get_running_loop(), asyncio.Event(), [], []
-
-        def job() -> Callable[[], object]:
-            try:
-                results.append(work())
-            except BaseException as error:
-                errors.append(error)
-            return lambda: loop.call_soon_threadsafe(ended.set)
-
+    def close(self, timeout: float | None = None) -> None:
+        """End the threads as soon as they have no job, and wait up to `timeout` for each."""
         with self._lock:
-            if self._idle:
-                self._idle -= 1
-            else:
-                running = [thread for thread in self._threads if thread.is_running()]
-                self._threads = [*running, OwnThread("cache worker", self._work, fills_cache=True)]
-        self._jobs.put(job)
-        cancel = None
-        while not ended.is_set():
-            try:
-                await ended.wait()
-            except asyncio.CancelledError as error:
-                cancel = error
-        if errors or cancel:
-            raise errors.pop() if errors else cancel  # type: ignore[misc]  # one of the two is set
-        return results.pop()
-
-    def close(self) -> None:
-        """Call it when no job is running."""
-        with self._lock:
-            threads = self._threads
-        for _ in threads:
-            self._jobs.put(None)
+            threads, self._idle_seconds = list(self._threads), 0
+            for _ in range(self._thread_count):
+                self._jobs.put(None)
         for thread in threads:
-            thread.join()
+            thread.join(timeout)
+
+    def _add_thread(self) -> None:
+        thread = LibraryThread(
+            self._name, self._work, fills_cache=self._fills_cache, must_not_block=self._must_not_block
+        )
+        self._thread_count += 1
+        self._threads.append(thread)
+        if len(self._threads) > 2 * self._thread_count:
+            self._threads = [each for each in self._threads if each.is_current or each.is_running()]
 
     def _work(self) -> None:
         while True:
-            with suppress(queue.Empty):
-                if (job := self._jobs.get(timeout=_IDLE_SECONDS)) is None:
-                    return
-                tell_the_caller, job = job(), None
+            if not self._run_next_job():
                 with self._lock:
-                    self._idle += 1  # first, so that the caller's next job finds this thread
-                tell_the_caller()
-                continue
-            with self._lock:
-                if self._idle:
-                    self._idle -= 1
-                    return
+                    if self._thread_count > self._unfinished:  # The other threads are enough.
+                        self._thread_count -= 1
+                        return
+
+    def _run_next_job(self) -> bool:
+        """Returns False if no job came within `idle_seconds`."""
+        try:
+            if (entry := self._jobs.get(self._idle_seconds > 0, self._idle_seconds)) is None:
+                return False
+        except queue.Empty:
+            return False
+        job, future = entry
+        future.run(job)
+        with self._lock:
+            self._unfinished -= 1  # Do this before waking the caller, so that its next job finds this thread.
+        future.finish()
+        return True
+
+    def _run_and_log(self, job: Callable[[], object]) -> None:
+        try:
+            job()
+        except BaseException:
+            log.exception("unexpected error in a thread of the library", thread=self._name)
+
+
+# Runs the log handlers for the threads that must not block.
+log_executor = Executor("log", 1)

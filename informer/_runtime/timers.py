@@ -1,11 +1,8 @@
-"""Calls at a moment on the clock. One thread makes them all, and lives while any Timers is open.
+"""Timers, and the Watchdog that uses them to warn of users' code that does not return.
+
+One thread runs the timers of the whole process. It lives for as long as any Timers object is open.
 
 _lock guards _shared and the fields of each _Scheduler. No callback runs under it.
-
-Warns of user code that does not return, with the stack that shows where it is.
-
-There is no lock. The caller sets _call before it reads _armed, and the timer clears _armed before it reads
-_call, so one of the two always sets the timer.
 """
 
 from __future__ import annotations
@@ -22,8 +19,8 @@ from typing import Any, TypeAlias
 from informer._model.delta import Delta
 from informer._runtime import clock, fork
 from informer._runtime.log import log
-from informer._runtime.threads import OwnThread
-from informer._runtime.waiting import Bell
+from informer._runtime.threads import LibraryThread
+from informer._runtime.waiting import Wakeup
 
 Callback: TypeAlias = Callable[[], object]
 
@@ -34,19 +31,19 @@ class _Scheduler:
     def __init__(self) -> None:
         self.due: dict[Timers, dict[Callback, float]] = {}
         self.wake_at = math.inf
-        self.bell = Bell()
-        self.thread = OwnThread("timers", self._run)
-        fork.tell(self)
+        self.wakeup = Wakeup()
+        self.thread = LibraryThread("timers", self._run)
+        fork.register(self)
 
     def after_fork(self) -> None:
         self.due = {}
 
     def _run(self) -> None:
         while self._call_what_is_due():
-            self.bell.wait_until(self.wake_at)
+            self.wakeup.wait_until(self.wake_at)
 
     def _call_what_is_due(self) -> bool:
-        """False once every Timers is closed."""
+        """Returns False once every Timers object is closed, so that the thread can end."""
         with _lock:
             if not self.due:
                 return False
@@ -70,7 +67,10 @@ _shared: _Scheduler | None = None
 
 
 class Timers:
-    """One owner's timers. Callbacks are ours, and return at once. Raises RuntimeError if it has no thread."""
+    """The timers of one owner. Their callbacks are the library's own, and must not block.
+
+    The constructor raises RuntimeError if the thread for timers cannot be started.
+    """
 
     def __init__(self) -> None:
         global _shared
@@ -82,13 +82,13 @@ class Timers:
             _shared.due[self] = {}
 
     def set(self, callback: Callback, moment: float) -> None:
-        """Call it once, at that moment. Setting the same callback again moves its moment."""
+        """Call `callback` once, at that moment. Setting the same callback again moves its moment."""
         scheduler = self._scheduler
         with _lock:
             if self in scheduler.due:
                 scheduler.due[self][callback] = moment
                 if moment < scheduler.wake_at:
-                    scheduler.bell.ring()
+                    scheduler.wakeup.wake()
 
     def clear(self, callback: Callback) -> None:
         with _lock:
@@ -98,10 +98,10 @@ class Timers:
         with _lock:
             if self._scheduler.due.pop(self, None) is not None and not self._scheduler.due:
                 self._was_last = True
-                self._scheduler.bell.ring()
+                self._scheduler.wakeup.wake()
 
     def is_running(self) -> bool:
-        """For the last owner to close: whether the thread has yet to end."""
+        """Whether this object was the last to be closed, and the shared thread has yet to end."""
         return self._was_last and self._scheduler.thread.is_running()
 
 
@@ -109,10 +109,15 @@ FIRST_WARNING = 60.0
 
 
 class Watchdog:
-    """Watches one call at a time. It warns after a minute, and then each time that the age has doubled."""
+    """Warns of a call that has not returned after a minute, and again whenever its age has doubled.
+
+    It watches one call at a time, and the warning shows that call's stack. There is no lock. `start` sets
+    _call before it reads _armed, and the timer clears _armed before it reads _call. So one of the two always
+    sets the timer for a new call.
+    """
 
     def __init__(self, timers: Timers, what: str, **fields: object) -> None:
-        self.task: asyncio.Task[Any] | None = None  # set it where the calls are async
+        self.task: asyncio.Task[Any] | None = None  # The owner sets this if the calls run in a task.
         # Called when a call becomes overdue, and again when that call returns.
         self.on_overdue_change: Callable[[], None] = lambda: None
         self._timers = timers
@@ -137,12 +142,12 @@ class Watchdog:
             log.info(f"{self._what} has returned at last", **self._about(call))
 
     def close(self) -> None:
-        """Let go of it now, rather than when its timer next runs."""
+        """Clear the timer, which would otherwise keep this Watchdog in memory until it fires."""
         self._timers.clear(self._look)
 
     @property
     def overdue(self) -> str | None:
-        """What to say of the present call, if it has been warned of."""
+        """A sentence for a status if the present call has been warned of, and otherwise None."""
         call = self._call
         if call is None or call is not self._overdue:
             return None
@@ -160,7 +165,7 @@ class Watchdog:
             self._overdue = call
             self.on_overdue_change()
             log.warning(f"{self._what} has not returned", **self._about(call), stack=self._stack(thread))
-            if self._call is not call:  # it returned just now, and the next must not get the longer wait
+            if self._call is not call:  # The call has just returned. The next must get the short wait.
                 self._timers.set(self._look, clock.now())
 
     def _about(self, call: tuple[object, float, int]) -> dict[str, object]:
@@ -177,7 +182,7 @@ class Watchdog:
 
 
 def _awaiting(coroutine: object) -> Iterator[tuple[FrameType, int]]:
-    """A suspended task's frames. Task.get_stack would give only the outermost."""
+    """The frames of a suspended coroutine, and of all that it awaits. Task.get_stack gives only the first."""
     while (frame := getattr(coroutine, "cr_frame", None)) is not None:
         yield frame, frame.f_lineno
         coroutine = getattr(coroutine, "cr_await", None)

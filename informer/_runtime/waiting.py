@@ -1,4 +1,10 @@
-"""The one way to wait: for a condition, woken by whoever changes it, from a thread or a coroutine."""
+"""Waiting for a condition, on a thread or in a coroutine, without polling.
+
+1. Whoever changes something calls `notify()` on a Notifier.
+2. A Wait listens to that Notifier, and tests its condition again after each notification.
+3. Between tests the Wait sleeps on a Wakeup. A thread with a loop of its own, such as a handler's, uses a
+   Wakeup directly.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +12,7 @@ import asyncio
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from enum import Enum
 from typing import TypeAlias
 
@@ -16,6 +21,8 @@ from informer._runtime import clock
 
 
 class Default(Enum):
+    """The default of a `timeout` argument. None cannot be that, because None means no limit."""
+
     TIMEOUT = "the factory's sync_timeout"
 
     def __repr__(self) -> str:
@@ -26,17 +33,16 @@ Timeout: TypeAlias = float | Default | None
 
 
 def resolve_timeout(timeout: Timeout, default: float | None) -> float | None:
-    return (
-        default
-        if isinstance(timeout, Default)
-        else validation.optional_seconds("timeout", timeout, zero=True)
-    )
+    if isinstance(timeout, Default):
+        return default
+    return validation.optional_seconds("timeout", timeout, zero=True)
 
 
 class Notifier:
-    """Tells listeners that something may have changed. They are ours, and return at once.
+    """Calls its listeners when something may have changed.
 
-    It needs no lock, as each use of the dict is a single atomic step.
+    The listeners are the library's own functions, and must not block. There is no lock, because each use of
+    the dict is a single atomic step.
     """
 
     def __init__(self) -> None:
@@ -62,31 +68,123 @@ class Notifier:
             self.remove(listener)
 
 
-class Bell:
-    """Wakes one thread. A ring that comes before the wait is kept. Far cheaper than an Event."""
+class Wakeup:
+    """Wakes one sleeping thread. If the thread is not asleep yet, its next sleep returns at once.
+
+    It is like a `threading.Event` that clears itself, and it is far cheaper.
+    """
 
     def __init__(self) -> None:
-        self._silent = threading.Lock()  # guards nothing: it is held while there is no ring to answer
-        self._silent.acquire()
+        # This lock guards nothing. It is held until wake() releases it, and a sleeper tries to acquire it.
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
 
-    def ring(self) -> None:
-        if self._silent.locked():
+    def wake(self) -> None:
+        if self._asleep.locked():
             try:  # noqa: SIM105 - this runs for every event, and suppress() is slow
-                self._silent.release()
-            except RuntimeError:
+                self._asleep.release()
+            except RuntimeError:  # Another thread has released the lock since we looked.
                 pass
 
     def wait(self, seconds: float) -> None:
-        """Goes by real time, for a wait that stands beside a socket's or a process's."""
-        self._silent.acquire(timeout=seconds)
+        """Sleep until `wake()`, or for so many seconds of real time, whatever clock a test has injected."""
+        self._asleep.acquire(timeout=seconds)
 
     def wait_until(self, moment: float = math.inf) -> None:
-        """Return at a ring or at that moment on the clock, or early: the caller looks again in any case."""
+        """Sleep until `wake()`, or until that moment on the library's clock.
+
+        It can return early, so the caller must test its condition again.
+        """
         if moment == math.inf:
-            self._silent.acquire()
+            self._asleep.acquire()
         else:
-            with clock.alarm(moment, self.ring) as seconds:
-                self._silent.acquire(timeout=seconds)
+            with clock.alarm(moment, self.wake) as seconds:
+                self._asleep.acquire(timeout=seconds)
+
+
+class _AsyncWakeup:
+    """A Wakeup for a coroutine. Any thread may call `wake()`."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._event = asyncio.Event()
+        self._is_pending = False
+
+    def wake(self) -> None:
+        if not self._is_pending:
+            self._is_pending = True
+            with suppress(RuntimeError):  # The waiter's event loop has been closed.
+                self._loop.call_soon_threadsafe(self._event.set)
+
+    async def wait_until(self, moment: float) -> None:
+        if moment == math.inf:
+            await self._event.wait()
+        else:
+            with clock.alarm(moment, self.wake) as seconds, suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._event.wait()
+        self._event.clear()
+        self._is_pending = False
+
+
+class Wait:
+    """A wait until `done()` is true. A thread calls `block()`, and a coroutine awaits `suspend()`.
+
+    `done` runs on the waiter's side, and may raise. It is called again after each notification of `changes`,
+    and at the moment that `due()` gives, for a condition that time alone makes true.
+
+    The `timeout` counts from the making of the Wait. When it runs out, the Wait raises `error()` if that was
+    given, and otherwise returns False.
+    """
+
+    def __init__(
+        self,
+        changes: Notifier | Sequence[Notifier],
+        done: Callable[[], bool],
+        timeout: float | None = None,
+        due: Callable[[], float] = lambda: math.inf,
+        error: Callable[[], Exception] | None = None,
+    ) -> None:
+        self.done = done
+        self._changes = [changes] if isinstance(changes, Notifier) else changes
+        self._deadline = clock.after(timeout)
+        self._due = due
+        self._error = error
+
+    def block(self) -> bool:
+        wakeup = Wakeup()
+        with self._listening(wakeup.wake):
+            while not self.done():
+                if self._has_timed_out():
+                    return False
+                wakeup.wait_until(min(self._deadline, self._due()))
+        return True
+
+    async def suspend(self) -> bool:
+        wakeup = _AsyncWakeup()
+        with self._listening(wakeup.wake):
+            while not self.done():
+                if self._has_timed_out():
+                    return False
+                await wakeup.wait_until(min(self._deadline, self._due()))
+        return True
+
+    def _has_timed_out(self) -> bool:
+        if clock.now() < self._deadline:
+            return False
+        if self._error is not None:
+            raise self._error()
+        return True
+
+    @contextmanager
+    def _listening(self, wake: Callable[[], None]) -> Iterator[None]:
+        try:
+            for notifier in self._changes:
+                notifier.add(wake)
+            yield
+        finally:
+            for notifier in self._changes:
+                notifier.remove(wake)
 
 
 class NeedsEventLoop(TypeError):
@@ -102,90 +200,3 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 
 def on_event_loop() -> bool:
     return running_loop() is not None
-
-
-class _LoopBell:
-    """A Bell for a coroutine. Any thread may ring it."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._heard = asyncio.Event()
-        self._rung = False
-
-    def ring(self) -> None:
-        if not self._rung:
-            self._rung = True
-            with suppress(RuntimeError):  # the loop was closed under the waiter
-                self._loop.call_soon_threadsafe(self._heard.set)
-
-    async def wait_until(self, moment: float) -> None:
-        if moment == math.inf:
-            await self._heard.wait()
-        else:
-            with clock.alarm(moment, self.ring) as seconds, suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._heard.wait()
-        self._heard.clear()
-        self._rung = False
-
-
-class Wait:
-    """One wait, on a thread or in a coroutine, whose `timeout` counts from now.
-
-    `done` runs on the waiter's side and may raise. It is asked after each notice from `news`, and at the
-    moment that `due` gives, for a condition that time alone makes true.
-    """
-
-    def __init__(
-        self,
-        news: Notifier | Sequence[Notifier],
-        done: Callable[[], bool],
-        timeout: float | None = None,
-        due: Callable[[], float] = lambda: math.inf,
-    ) -> None:
-        self.done = done
-        self._news = [news] if isinstance(news, Notifier) else news
-        self._deadline = clock.after(timeout)
-        self._due = due
-
-    def block(self) -> bool:
-        """False if the time ran out."""
-        bell = Bell()
-        with self._ringing(bell.ring):
-            while not self.done():
-                if clock.now() >= self._deadline:
-                    return False
-                bell.wait_until(min(self._deadline, self._due()))
-        return True
-
-    async def suspend(self) -> bool:
-        bell = _LoopBell()
-        with self._ringing(bell.ring):
-            while not self.done():
-                if clock.now() >= self._deadline:
-                    return False
-                await bell.wait_until(min(self._deadline, self._due()))
-        return True
-
-    def _ringing(self, ring: Callable[[], None]) -> ExitStack:
-        stack = ExitStack()
-        for notifier in self._news:
-            notifier.add(ring)
-            stack.callback(notifier.remove, ring)
-        return stack
-
-
-@dataclass(frozen=True)
-class Demand:
-    """A Wait that raises if its time runs out."""
-
-    wait: Wait
-    error: Callable[[], Exception]
-
-    def block(self) -> None:
-        if not self.wait.block():
-            raise self.error()
-
-    async def suspend(self) -> None:
-        if not await self.wait.suspend():
-            raise self.error()

@@ -10,7 +10,6 @@ Lets blocking code run the coroutines that it shares with async code.
 from __future__ import annotations
 
 import asyncio
-import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
@@ -18,9 +17,9 @@ from typing import Any, TypeVar
 
 from informer._model.errors import ConfigError, TimedOut, Unreachable
 from informer._runtime import clock
-from informer._runtime.cancelling import Cancellation, Deadline
+from informer._runtime.cancelling import CancelScope
 from informer._runtime.loop_thread import Job
-from informer._runtime.retry import sleep_async, with_retries
+from informer._runtime.retry import with_retries
 from informer._transport.connections import IO_THREAD
 from informer._transport.errors import BadReply
 from informer._transport.request import (
@@ -55,12 +54,12 @@ class Channel(ABC):
     bytes_at_once: int | None = None  # the most of a list to work on in one go, if others have to wait
 
     def __init__(
-        self, transport: Transport, cancel: Cancellation | None = None, timeout: float | None = None
+        self, transport: Transport, cancel: CancelScope | None = None, timeout: float | None = None
     ) -> None:
         transport.check_allowed()  # also for a call that needs no request, as discovery is cached
         self.transport = transport
         self.cancel = cancel
-        self.deadline = None if timeout is None else Deadline(timeout, cancel)
+        self.deadline = None if timeout is None else CancelScope(timeout, cancel)
         self._until = None if timeout is None else clock.after(timeout)
 
     async def fetch(self, request: Request) -> bytes:
@@ -114,7 +113,7 @@ class BlockingChannel(Channel):
             pass
 
     async def _sleep(self, seconds: float) -> None:
-        (self.cancel or Cancellation()).sleep(seconds)
+        (self.cancel or CancelScope()).sleep(seconds)
 
 
 # For each loop and key, what tells that the first task has left. Each use of the dict is one atomic step.
@@ -129,7 +128,7 @@ class AsyncChannel(Channel):
         key = (asyncio.get_running_loop(), key)
         if (left := _first_tasks.get(key)) is not None:
             with suppress(TimeoutError):  # its first request will say so
-                async with (self.deadline or Deadline(math.inf, self.cancel)).enforced():
+                async with (self.deadline or CancelScope(parent=self.cancel)).enforced():
                     await left.wait()
             yield
             return
@@ -148,7 +147,7 @@ class AsyncChannel(Channel):
             await asyncio.sleep(0)
 
     async def _sleep(self, seconds: float) -> None:
-        await sleep_async(seconds, self.cancel)
+        await (self.cancel or CancelScope()).sleep_async(seconds)
 
 
 class Download:

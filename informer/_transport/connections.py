@@ -113,7 +113,7 @@ class Connections:
         self._release_loop = thread.hold(self)
         if budget is not None:
             budget.users.add(self)
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
         for sock in list(self._sockets):

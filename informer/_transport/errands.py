@@ -13,9 +13,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from informer._config.credentials import Background
 from informer._runtime import fork
-from informer._runtime.cancelling import Cancellation
+from informer._runtime.cancelling import CancelScope
+from informer._runtime.threads import Executor, Future
 from informer._runtime.waiting import on_event_loop
 
 T = TypeVar("T")
@@ -23,8 +23,9 @@ T = TypeVar("T")
 
 @dataclass
 class _Errand:
-    background: Background[Any]
-    cancel: Cancellation
+    executor: Executor
+    future: Future[Any]
+    cancel: CancelScope
     waiters: int = 0
 
 
@@ -32,30 +33,32 @@ class Errands:
     def __init__(self) -> None:
         self._lock = fork.lock()
         self._running: dict[Hashable, _Errand] = {}
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
         self._running = {}
 
-    async def run(self, name: str, key: Hashable, work: Callable[[Cancellation], T]) -> T:
+    async def run(self, name: str, key: Hashable, work: Callable[[CancelScope], T]) -> T:
         """It goes on if its waiters leave, or requests with short timeouts would never see a login finish."""
         key = (name, key)
         with self._lock:
             errand = self._running.get(key)
-            if errand is None or errand.background.done:
-                cancel = Cancellation()
-                errand = self._running[key] = _Errand(Background(name, lambda: work(cancel)), cancel)
+            if errand is None or errand.future.done:
+                executor, cancel = Executor(name), CancelScope()
+                errand = self._running[key] = _Errand(
+                    executor, executor.submit_or_run(lambda: work(cancel)), cancel
+                )
             errand.waiters += 1
         try:
-            await errand.background.suspend()
+            await errand.future.wait().suspend()
         finally:
             with self._lock:
                 errand.waiters -= 1
-                if errand.background.done and self._running.get(key) is errand:
+                if errand.future.done and self._running.get(key) is errand:
                     del self._running[key]
-        if errand.background.error is not None:
-            raise copy.copy(errand.background.error)  # so that each waiter has a traceback of its own
-        result: T = errand.background.result()
+        if errand.future.error is not None:
+            raise copy.copy(errand.future.error)  # so that each waiter has a traceback of its own
+        result: T = errand.future.result()
         return result
 
     def abandon(self) -> None:
@@ -67,4 +70,4 @@ class Errands:
         for errand in unwanted:
             errand.cancel.cancel()
             if not on_event_loop():
-                errand.background.join()
+                errand.executor.close(0.5)

@@ -31,7 +31,7 @@ from informer._config.proxy import host_and_port, plain_url, proxy_of
 from informer._config.tls import PemFile, tls_context
 from informer._model.errors import ConfigError, printable
 from informer._runtime import fork
-from informer._runtime.cancelling import Cancellation, Cancelled, Deadline
+from informer._runtime.cancelling import Cancelled, CancelScope
 from informer._runtime.log import log
 from informer._transport.errors import BadReply, blames_credentials, explain, is_about_secrets, refusal
 
@@ -89,7 +89,7 @@ class Router:
         self._configuration = configuration
         self._lock = fork.lock()
         self._latest: tuple[object, Route] | None = None
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
         # One of the parent's threads may have held a lock inside the TLS context.
@@ -132,8 +132,8 @@ class Request:
     content_type: str = JSON
     accept: str = JSON
     gzip: bool = True
-    cancel: Cancellation | None = None
-    whole: Deadline | None = None
+    cancel: CancelScope | None = None
+    whole: CancelScope | None = None
     server_timeout: float | None = None
     idle_timeout: float | None = None
     # Called once there are credentials and a connection. It may raise, to keep the request from being sent.
@@ -154,13 +154,13 @@ class Request:
             headers["content-length"] = str(len(self.body or b""))
         return headers
 
-    def login_deadline(self) -> Deadline:
-        return self.whole or Deadline(LOGIN_SECONDS, self.cancel)
+    def login_deadline(self) -> CancelScope:
+        return self.whole or CancelScope(LOGIN_SECONDS, self.cancel)
 
-    def server_deadline(self) -> Deadline:
+    def server_deadline(self) -> CancelScope:
         if self.whole and self.whole.ends_within(self.server_timeout or math.inf):
             return self.whole
-        return Deadline(self.server_timeout or _SERVER_SECONDS, self.cancel)
+        return CancelScope(self.server_timeout or _SERVER_SECONDS, self.cancel)
 
     def may_resend(self, error: Exception) -> bool:
         """After a kept-alive connection broke before any byte of a reply."""
@@ -230,7 +230,7 @@ class ServerWarnings:
 
     def __init__(self) -> None:
         self.after_fork()
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()

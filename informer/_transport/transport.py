@@ -33,7 +33,7 @@ from typing import Self
 from informer._config.credentials import LOGIN_SECONDS, Credentials, Refused, no_credentials
 from informer._config.login import Login
 from informer._runtime import fork
-from informer._runtime.cancelling import Cancellation, Cancelled, Deadline
+from informer._runtime.cancelling import Cancelled, CancelScope
 from informer._runtime.loop_thread import Job, LoopThread
 from informer._transport.connections import (
     AIOHTTP_ERRORS,
@@ -148,7 +148,7 @@ class Reply:
     """A reply whose headers have come. It must be closed, on its loop."""
 
     def __init__(
-        self, connections: Connections, request: Request, deadline: Deadline, held: ExitStack
+        self, connections: Connections, request: Request, deadline: CancelScope, held: ExitStack
     ) -> None:
         """`held` has what the request must give back when it ends."""
         self.deadline = deadline
@@ -243,7 +243,7 @@ class Transport:
     def _begin(self) -> None:
         self._connections: dict[LoopThread, Connections] = {}
         self._closing: dict[LoopThread, Job[None]] = {}
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
         self._connections, self._closing = {}, {}
@@ -308,13 +308,13 @@ class Transport:
         return outcome
 
     async def _log_in(
-        self, request: Request, key: Hashable, fetch: Callable[[Deadline], Credentials]
+        self, request: Request, key: Hashable, fetch: Callable[[CancelScope], Credentials]
     ) -> Credentials:
         deadline = request.login_deadline()
         try:
             async with deadline.enforced():
                 return await self._errands.run(
-                    "login", key, lambda cancel: fetch(Deadline(LOGIN_SECONDS, cancel))
+                    "login", key, lambda cancel: fetch(CancelScope(LOGIN_SECONDS, cancel))
                 )
         except Cancelled:  # a stop, as against one task's cancel or timeout
             self._errands.abandon()
@@ -363,14 +363,14 @@ class Transport:
         return Setback(reply.failure(cause), blame)
 
     async def _load_route(self, credentials: Credentials) -> Route:
-        def load(cancel: Cancellation) -> Route:
+        def load(cancel: CancelScope) -> Route:
             user_agent()  # which reads from the disk too
             return self._router.route_for(credentials)
 
         return await self._errands.run("setup", repr(credentials.tls), load)
 
     async def _wait_for_turn(
-        self, thread: LoopThread, request: Request, deadline: Deadline, held: ExitStack
+        self, thread: LoopThread, request: Request, deadline: CancelScope, held: ExitStack
     ) -> None:
         if thread is not IO_THREAD:
             return

@@ -22,7 +22,6 @@ from informer._config import login as logins
 from informer._config.login import Login, chosen_api_clients, default_logins, default_servers
 from informer._config.proxy import plain_url
 from informer._informers.factory import Holdings
-from informer._runtime.fronts import inner
 
 _PACKAGES = ("kubernetes", "kubernetes.aio", "kubernetes_asyncio")
 _LOCATION = "KUBE_CONFIG_DEFAULT_LOCATION"  # each package reads KUBECONFIG into this when it is imported
@@ -136,7 +135,7 @@ def _stop_refused_informers() -> None:
         return
     # Only tests need to find every factory, so the library keeps no list of them.
     for holdings in [each for each in gc.get_objects() if type(each) is Holdings]:
-        login = inner(holdings.client).login
+        login = holdings.client._rest.login
         if login.is_refused():
-            for cache in (*holdings.caches(), *map(inner, holdings.pool.informers())):
+            for cache in (*holdings.caches(), *(each._cache for each in holdings.pool.informers())):
                 cache.begin_stop(logins.refusal(login.server))

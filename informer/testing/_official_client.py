@@ -17,7 +17,7 @@ class OfficialClient:
         configuration.proxy = None  # one from the environment could not reach our loopback
         self.api_client = ApiClient(configuration)
         chosen_api_clients.add(self.api_client)
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
         # Two processes on one kept-alive connection would read each other's replies.

@@ -4,7 +4,6 @@ import threading
 import pytest
 
 from informer import AsyncEventHandler, InformerFactory, SyncError
-from informer._runtime.fronts import inner
 from tests.support.objects import config_map
 from tests.support.waiting import eventually
 
@@ -121,5 +120,5 @@ def test_a_closed_loop_ends_its_subscription_quietly(client, config_maps, caplog
     subscription = asyncio.run(add())
     config_maps.wait_for_write(client.create(config_map("a")))
 
-    eventually(lambda: not inner(config_maps).subscribers())
+    eventually(lambda: not config_maps._cache.subscribers())
     assert subscription.backlog == 0 and caplog.text == ""

@@ -12,7 +12,7 @@ import pytest
 
 from informer import Client, NotFound, finalizers
 from informer._client.finalizer_patch import read_again_async
-from informer._runtime.cancelling import Cancellation, Cancelled
+from informer._runtime.cancelling import Cancelled, CancelScope
 from tests.client.test_call_options import FINALIZER, generated, observed
 from tests.support.objects import config_map
 from tests.support.twins import VERBS, loop_on_a_thread, run_on
@@ -67,7 +67,7 @@ def test_a_cancelled_create_counts_as_unanswered_and_its_connection_is_closed(pr
 
 def test_a_stop_ends_the_lookups_of_the_layers_above(proxy, namespace):
     obj = proxy.client.create(config_map("a", namespace))
-    client, _ = observed(proxy.client, cancel := Cancellation())
+    client, _ = observed(proxy.client, cancel := CancelScope())
     proxy.partition()
     before = len(proxy.requests)
 

@@ -18,8 +18,7 @@ from informer import (
     finalizers,
 )
 from informer._client.client import client_over
-from informer._runtime.cancelling import Cancellation, Cancelled
-from informer._runtime.fronts import inner
+from informer._runtime.cancelling import Cancelled, CancelScope
 from tests.support.objects import config_map, new_namespace
 from tests.support.waiting import eventually
 
@@ -60,7 +59,7 @@ class Observer:
 
 def observed(client, cancel=None):
     observer = Observer()
-    return client_over(dataclasses.replace(inner(client), fence=observer, cancel=cancel)), observer
+    return client_over(dataclasses.replace(client._rest, fence=observer, cancel=cancel)), observer
 
 
 def generated(namespace):
@@ -134,7 +133,7 @@ def test_a_timeout_in_the_older_discovery_marks_no_group_as_down(serve, kubeconf
     with pytest.raises(TimeoutError):
         client.list("widgets", timeout=0.5)
 
-    assert inner(client).discovery.cached() is None
+    assert client._rest.discovery.cached() is None
 
 
 def test_an_unknown_kind_is_still_that_under_a_short_timeout(frozen_clock, fake_cluster, monkeypatch):
@@ -260,7 +259,7 @@ def test_a_generated_name_may_exist_after_a_timeout_but_not_after_a_refusal(prox
 
 
 def test_a_stop_ends_the_pause_before_a_retry(frozen_clock, proxy, namespace):
-    client, _ = observed(proxy.client, cancel := Cancellation())
+    client, _ = observed(proxy.client, cancel := CancelScope())
     proxy.fail_next(429, match=is_for_config_maps, headers={"Retry-After": "5"})
 
     with ThreadPoolExecutor() as pool:

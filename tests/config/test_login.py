@@ -12,7 +12,6 @@ from kubernetes.config import incluster_config
 
 from informer import Client
 from informer._model.errors import ApiError, ConfigError
-from informer._runtime.fronts import inner
 from tests.support.login_fixtures import CONFIG_MAP, read
 from tests.support.scripted import TOKEN, accepting, document, inline_certificate, replace
 
@@ -180,8 +179,8 @@ def test_a_logins_own_api_client_leads_back_to_it_and_no_repr_shows_the_token(ku
 
     again = Client(first.api_client)
 
-    found = inner(first).login
-    assert (again.namespace, inner(again).login.keeper) == ("shop", found.keeper)
+    found = first._rest.login
+    assert (again.namespace, again._rest.login.keeper) == ("shop", found.keeper)
     assert TOKEN not in repr([first, found, vars(found), vars(found.keeper)])
 
 

@@ -9,7 +9,6 @@ import pytest
 from informer._client import list_watch
 from informer._client.list_watch import ListParser
 from informer._model.rawjson import MAX_NESTING
-from informer._runtime.fronts import inner
 from informer._transport import request
 from tests.contract.player import Player, body, event, page
 from tests.support.waiting import eventually
@@ -46,7 +45,7 @@ def first_error(informer, provoke):
 
     tracemalloc.start()
     try:
-        with inner(informer).state_changes.listening(look):
+        with informer._cache.state_changes.listening(look):
             provoke()
             assert shown.wait(60)
         return str(errors[0]), tracemalloc.get_traced_memory()[1]

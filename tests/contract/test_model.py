@@ -18,7 +18,6 @@ from hypothesis.stateful import (
 
 from informer import InformerFactory, predicates
 from informer._cache.catch_up import CatchUpRequest, Purpose
-from informer._runtime.fronts import inner
 from informer._runtime.retry import Backoff
 from tests.contract.witness import CatchUp, Model, Witness, is_red
 from tests.support.kinds import own_label
@@ -148,7 +147,7 @@ class Contract(RuleBasedStateMachine):
         request = CatchUpRequest(Purpose.WAIT)
         if which is not None:
             request = CatchUpRequest(Purpose.FAILED_WRITE, self.informer.resource, self.namespaces[which])
-        self.catch_ups.append(CatchUp(inner(self.informer), request, self.model, self.selected))
+        self.catch_ups.append(CatchUp(self.informer._cache, request, self.model, self.selected))
 
     @rule(name=st.sampled_from(sorted(INDEXES)))
     def add_index(self, name):

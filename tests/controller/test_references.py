@@ -2,7 +2,6 @@
 
 import pytest
 
-from informer._runtime.fronts import inner
 from tests.support.controllers import Scripted
 from tests.support.objects import config_map, new_namespace
 
@@ -65,7 +64,7 @@ def test_the_predicate_hides_updates_and_the_index_goes_with_the_controller(clie
         factory.informer("secrets"), "data.uses", predicate=lambda _: False
     ) as each:
         assert woken_by(each, lambda: client.patch(tls, {"stringData": {"a": "b"}})) == []
-    assert inner(maps).store._indexes == {}
+    assert maps._cache.store._indexes == {}
 
 
 def test_what_is_no_name_is_logged_and_bad_arguments_are_refused(client, factory, maps, caplog):

@@ -9,8 +9,6 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-from informer._runtime.fronts import overridable
-
 MODULES = (
     "informer",
     "informer.predicates",
@@ -116,7 +114,7 @@ def _members_of(cls):
             yield Member(name, "operator")
         elif name.startswith("_"):
             continue
-        elif isinstance(value, property | overridable):
+        elif isinstance(value, property):
             # One with no type is there only to raise an error that shows the right spelling.
             if returns := value.fget.__annotations__.get("return"):
                 yield Member(name, "attribute", detail=str(returns), doc=doc_of(value))

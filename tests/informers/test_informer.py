@@ -5,7 +5,6 @@ import kubernetes.client as official
 import pytest
 
 from informer import InformerFactory, SyncError, UnknownResource, Unreachable
-from informer._runtime.fronts import inner
 from tests.support.objects import Gate, Recorder, config_map, new_namespace
 from tests.support.waiting import eventually
 
@@ -174,7 +173,7 @@ def test_a_deleted_object_leaves_every_index_with_no_call_and_no_empty_bucket(cl
 
     assert len(calls) == 200
     assert config_maps.index_values("name") == []
-    index = inner(config_maps).store._indexes["name"]
+    index = config_maps._cache.store._indexes["name"]
     eventually(lambda: not index.buckets and not index._buckets_of)
 
 

@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from informer import InformerFactory, SyncError, UnknownResource
-from informer._runtime.fronts import inner
 from tests.support.kinds import kinds_of
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
@@ -57,4 +56,4 @@ def test_an_informer_whose_start_is_cancelled_is_not_left_running(factory, confi
 
     asyncio.run(main())
 
-    assert inner(factory).pool.informers() == [config_maps]
+    assert factory._holdings.pool.informers() == [config_maps]

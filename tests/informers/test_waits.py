@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from informer import InformerFactory, NotFound, SyncError
-from informer._runtime.waiting import Bell
+from informer._runtime.waiting import Wakeup
 from tests.support.controllers import problems
 from tests.support.objects import Gate, Widgets, config_map, new_namespace
 from tests.support.proxy import FaultProxy
@@ -216,8 +216,8 @@ def test_an_object_that_can_never_come_is_refused(client, factory, options, make
 def test_a_change_wakes_only_those_who_wait_for_its_key(client, config_maps, monkeypatch):
     other, asked, woken = client.create(config_map("other")), [], []
     config_maps.wait_for_write(other)
-    ring = Bell.ring
-    monkeypatch.setattr(Bell, "ring", lambda bell: (woken.append(bell), ring(bell)))
+    ring = Wakeup.wake
+    monkeypatch.setattr(Wakeup, "wake", lambda bell: (woken.append(bell), ring(bell)))
     with ThreadPoolExecutor(20) as pool:
         for number in range(20):
             target = other if number % 2 else "other"

@@ -22,7 +22,7 @@ from informer import (
     run_async,
 )
 from informer._controller.controller import engine_of
-from informer._runtime.threads import role
+from informer._runtime.threads import this_thread
 from tests.support.controllers import Scripted
 from tests.support.objects import Gate, config_map
 from tests.support.probes import fetch, listening_ports
@@ -138,7 +138,7 @@ def test_a_second_ctrl_c_does_not_wait_for_running_work(client, factory, maps, c
     gate.open()
 
     assert "gave up waiting" not in caplog.text
-    assert not role.calls_back
+    assert not this_thread.runs_callbacks
 
 
 def test_nothing_starts_and_it_is_not_ready_until_the_caches_have_synced(client, factory, maps):

@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 import pytest
 import trustme
 
-from informer._runtime.fronts import inner
 from informer.testing._control_plane import programs
 from informer.testing._plugin import skip_or_fail
 from tests.support.scripted import FakePlugin, Server, document, replace
@@ -63,7 +62,7 @@ def ask_for_informer(factory, way):
 @contextlib.contextmanager
 def another_request_for_credentials(client):
     """While one request waits for credentials, the block ends once a second has asked for them too."""
-    keeper, asked = inner(client).login.keeper, []
+    keeper, asked = client._rest.login.keeper, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(keeper, "at_hand", lambda: asked.append(True))
         yield

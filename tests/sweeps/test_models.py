@@ -16,7 +16,6 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from informer import Conflict, Object
 from informer._model import models
-from informer._runtime.fronts import inner
 from tests.support.objects import new_namespace
 from tests.support.waiting import eventually
 
@@ -36,7 +35,7 @@ def ns(client):
 
 @pytest.fixture
 def built_in(client):
-    discovery = inner(client).discovery
+    discovery = client._rest.discovery
     return [
         each for each in (discovery.cached() or discovery.refresh()).resources if "example" not in each.group
     ]

@@ -8,7 +8,6 @@ import pytest
 
 from informer import Client
 from informer._model.resource import ResourceName
-from informer._runtime.fronts import inner
 from tests.support.objects import Widgets
 from tests.support.waiting import eventually
 
@@ -35,7 +34,7 @@ def mapper(real_cluster):
         names = {"kind": kind, "plural": plural, "singular": singular, "shortNames": short}
         crd["spec"].update(group=group, names=names)
         crds.append(client.create(crd))
-    discovery = inner(Client.from_kubeconfig(real_cluster.kubeconfig)).discovery
+    discovery = Client.from_kubeconfig(real_cluster.kubeconfig)._rest.discovery
 
     def served():
         return sum(GROUP in each.group for each in discovery.refresh().resources)

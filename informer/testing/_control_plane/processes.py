@@ -54,7 +54,7 @@ class Supervisor:
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Out of reach of a signal to the test run's process group.
         )
-        fork.tell(self)
+        fork.register(self)
 
     def after_fork(self) -> None:
         # The warden learns of its owner's death when the pipe closes, so no child may keep a copy open.

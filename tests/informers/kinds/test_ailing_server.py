@@ -3,7 +3,6 @@
 import pytest
 
 from informer import EVERYTHING, ApiError
-from informer._runtime.fronts import inner
 from informer.testing import ControlPlane
 from informer.testing._plugin import start_or_skip
 from tests.support.kinds import Account, Children, filled, kinds_of, names, own_label, recorded
@@ -33,7 +32,7 @@ def ailing():
 
 @pytest.fixture
 def broken(ailing):
-    eventually(lambda: not inner(ailing.client).discovery.refresh().knows(BROKEN), timeout=60)
+    eventually(lambda: not ailing.client._rest.discovery.refresh().knows(BROKEN), timeout=60)
     return ailing
 
 

@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 from informer import Controller
-from informer._runtime.fronts import inner
 from tests.support.kinds import Children, filled, kinds_of, own_label, relabel, uninstall
 from tests.support.objects import Gate, Widgets
 from tests.support.waiting import eventually
@@ -62,7 +61,7 @@ def test_a_controller_reconciles_the_last_deletes_before_its_exit(fake_cluster, 
 
     uninstall(fake_cluster.client, widgets)
     gate.wait_until_reached()
-    eventually(lambda: inner(kinds).scope.members == {})
+    eventually(lambda: kinds._cache.scope.members == {})
     gate.open()
 
     eventually(lambda: "exit" in diary)
@@ -106,7 +105,7 @@ def test_a_stream_is_read_to_its_last_delete_before_the_exit(fake_cluster, facto
     assert eventually(lambda: streams)[0].get().type == "ADDED"
 
     uninstall(fake_cluster.client, widgets)
-    eventually(lambda: inner(kinds).scope.members == {})
+    eventually(lambda: kinds._cache.scope.members == {})
 
     assert [delta.type for delta in streams[0]] == ["DELETED"]
 
@@ -241,7 +240,7 @@ def test_twenty_rounds_of_install_fill_and_uninstall_leave_nothing_behind(
     kinds.add_index("uid", "metadata.uid")
     kinds.for_each(children)
     kinds.wait_for_sync()
-    threads, index = set(threading.enumerate()), inner(kinds).store._indexes["uid"]
+    threads, index = set(threading.enumerate()), kinds._cache.store._indexes["uid"]
 
     def two_rounds(widgets):
         for number in (1, 2):
@@ -257,10 +256,12 @@ def test_twenty_rounds_of_install_fill_and_uninstall_leave_nothing_behind(
 
     eventually(lambda: set(threading.enumerate()) <= threads)
     assert (len(kinds), kinds_of(kinds), index.buckets, index._buckets_of) == (0, [], {}, {})
-    assert inner(factory).pool.informers() == []
+    assert factory._holdings.pool.informers() == []
     assert len(complaints("no longer served")) == 20
     eventually(
-        lambda: inner(factory).pool.settings.client.transport.begin_stop() or len(sockets() - strangers) == 1
+        lambda: (
+            factory._holdings.pool.settings.client.transport.begin_stop() or len(sockets() - strangers) == 1
+        )
     )  # the CRDs'
     factory.stop()
     assert sockets() <= strangers

@@ -3,7 +3,6 @@
 import pytest
 
 from informer import EVERYTHING, SyncError, UnknownResource
-from informer._runtime.fronts import inner
 from tests.support.kinds import (
     Account,
     filled,
@@ -79,7 +78,7 @@ def test_a_name_keeps_its_kind_when_one_comes_that_it_fits_better(fake_cluster, 
     sentinel.install(fake_cluster.client)
 
     eventually(lambda: sentinel.name in kinds_of(kinds))
-    assert set(inner(kinds).scope.members) == {first.name, sentinel.name}
+    assert set(kinds._cache.scope.members) == {first.name, sentinel.name}
     uninstall(fake_cluster.client, first)
     eventually(lambda: kinds_of(kinds) == [sentinel.name, better.name])
 
@@ -139,7 +138,7 @@ def test_a_selected_crd_that_serves_nothing_is_skipped(fake_cluster, factory):
 def test_a_selector_of_crds_that_cannot_be_read_never_passes_for_no_kinds(fake_cluster, factory):
     fake_cluster.fail_next(403, times=1000, resource="customresourcedefinitions")
     kinds = factory.informer_set(crd_selector="a=b")
-    eventually(lambda: "403" in inner(kinds).why_behind())
+    eventually(lambda: "403" in kinds._cache.why_behind())
 
     with pytest.raises(SyncError, match=r"the CRDs cannot be read.*Grant"):
         kinds.wait_for_sync(0.01)
@@ -203,17 +202,17 @@ def test_old_discovery_does_not_bring_back_a_kind_that_was_found_gone(
     widgets = filled(fake_cluster.client, "a", labels=label)
     kinds = factory.informer_set(crd_selector=label)
     kinds.wait_for_sync()
-    monkeypatch.setattr(inner(kinds).scope.monitor, "_poll_crds", gate)  # holds it between two readings
-    inner(kinds).scope.monitor.look()
+    monkeypatch.setattr(kinds._cache.scope.monitor, "_poll_crds", gate)  # holds it between two readings
+    kinds._cache.scope.monitor.look()
     gate.wait_until_reached()
     try:
         uninstall(fake_cluster.client, widgets)
-        eventually(lambda: inner(kinds).scope.members == {})
+        eventually(lambda: kinds._cache.scope.members == {})
         widgets.crd["spec"]["versions"][0]["served"] = False  # as a CRD is for a moment after it is made
         fake_cluster.client.create(widgets.crd)
 
-        eventually(lambda: widgets.name in kinds.skipped or inner(kinds).scope.members)
-        assert (inner(kinds).scope.members, len(complaints("no longer served"))) == ({}, 1)
+        eventually(lambda: widgets.name in kinds.skipped or kinds._cache.scope.members)
+        assert (kinds._cache.scope.members, len(complaints("no longer served"))) == ({}, 1)
     finally:
         gate.open()
 
@@ -225,7 +224,7 @@ def test_a_set_shares_informers_and_never_stops_one_that_another_holds(fake_clus
     first, second = (factory.informer_set(crd_selector=label) for _ in range(2))
     first.add_index("size", "spec.size")
     factory.wait_for_sync()
-    assert inner(first).scope.informers() == inner(second).scope.informers() == [mine]
+    assert first._cache.scope.informers() == second._cache.scope.informers() == [mine]
 
     first.stop()
     relabel(fake_cluster.client, widgets, dict.fromkeys(label))
@@ -276,7 +275,7 @@ def test_a_stopped_set_tells_its_handlers_nothing_and_cannot_be_read(fake_cluste
     assert recorder.story == [("ADDED", "a", "replay")]
     with pytest.raises(SyncError, match="stopped"):
         kinds.list()
-    assert inner(factory).pool.informers() == []
+    assert factory._holdings.pool.informers() == []
 
 
 def test_an_index_entry_goes_in_each_of_four_ways_without_a_call_for_a_delete(fake_cluster, factory_for):
@@ -318,13 +317,13 @@ def test_an_index_entry_goes_in_each_of_four_ways_without_a_call_for_a_delete(fa
         wait_for_teams()
 
         assert calls == ["none"]
-        eventually(lambda: inner(kinds).store._indexes["team"].buckets == {})
+        eventually(lambda: kinds._cache.store._indexes["team"].buckets == {})
 
 
 def test_a_renewed_watch_is_no_news_to_a_set(fake_cluster, factory):
     kinds = factory.informer_set(["pods"])
     kinds.wait_for_sync()
-    pods, news = inner(factory.informer("pods")), []
+    pods, news = factory.informer("pods")._cache, []
 
     def watches():
         return sum(each.verb == "watch" and each.resource == "pods" for each in fake_cluster.requests)

@@ -3,7 +3,6 @@
 import pytest
 
 from informer import SyncError
-from informer._runtime.fronts import inner
 from tests.support.kinds import Account, Children, filled, names, recorded, uninstall
 from tests.support.objects import config_map, new_namespace
 from tests.support.proxy import FaultProxy
@@ -26,7 +25,7 @@ def test_several_namespaces_need_only_roles_in_them(real_cluster, factory_for):
     assert (
         sorted(obj.key for obj in kinds) == sorted(recorder.objects) == sorted([f"{one}/same", f"{two}/same"])
     )
-    assert inner(kinds).scope.informers() == [informer]
+    assert kinds._cache.scope.informers() == [informer]
     client.create(config_map("later", two))
     assert recorder.wait_for(3)[2] == ("ADDED", "later", "watch")
     with pytest.raises(ValueError, match="several namespaces"):
@@ -52,7 +51,7 @@ def test_a_relist_of_one_namespace_leaves_the_others_alone(fake_cluster, factory
         proxy.requests.clear()
 
         proxy.fail_next(410, match=lambda request: request.is_watch and one in request.path)
-        inner(informer).feeders[one].reconnect()
+        informer._cache.feeders[one].reconnect()
 
         assert recorder.wait_for(3)[2:] == [("DELETED", "missed", "relist")]
         assert names(informer) == ["kept"]

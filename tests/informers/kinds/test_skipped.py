@@ -4,7 +4,6 @@ import pytest
 
 from informer import EVERYTHING, Client, SyncError
 from informer._informers import set_member
-from informer._runtime.fronts import inner
 from tests.support.kinds import Account, filled, kinds_of, names
 from tests.support.objects import Gate, config_map
 from tests.support.proxy import FaultProxy
@@ -94,7 +93,7 @@ def test_one_malformed_group_in_discovery_hides_no_other(fake_cluster):
         body = {"kind": "APIGroupDiscoveryList", "items": [group]}
         proxy.fail_next(200, match=lambda request: request.path == "/apis", body=body)
 
-        catalog = inner(Client(proxy.api_client)).discovery.refresh()
+        catalog = Client(proxy.api_client)._rest.discovery.refresh()
 
     assert "pods" in catalog.preferred()
     assert not catalog.knows("odd.example.com")
