@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from benchmarks.meter import Meter, Usage
 from informer.testing import ControlPlane
+from tests.support.control_plane import spawn_program
 
 _SYNCED = re.compile(r"Caches are synced.*PVC protection")
 
@@ -23,7 +24,7 @@ def running(cluster: ControlPlane) -> Iterator[tuple[Meter, Usage]]:
         "--controllers=persistentvolumeclaim-protection-controller",
     ]
     began = time.monotonic()
-    process = cluster._spawn("kube-controller-manager", flags)
+    process = spawn_program(cluster, "kube-controller-manager", flags)
     try:
         process.wait_until(lambda: bool(_SYNCED.search(process.log.read_text())))
         wall, meter = time.monotonic() - began, Meter(process.pid)

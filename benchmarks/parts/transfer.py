@@ -5,6 +5,7 @@ from __future__ import annotations
 from benchmarks.lab import Lab
 from benchmarks.results import FLOOR, MIB, OURS, Table
 from benchmarks.server import FLAGS
+from tests.support.control_plane import restart_with
 
 _WAYS = {"gzip": "Pages with gzip", "plain": "Pages without gzip", "stream": "Streaming list"}
 
@@ -31,7 +32,7 @@ def streaming(lab: Lab) -> Table:
         "Only reading the bytes. The server's watch cache is off: with this etcd, it cannot stream otherwise."
     )
     table = Table(f"Streaming lists against pages, with {count:,} Pods", note)
-    lab.server.cluster._restart_with([*FLAGS, "--watch-cache=false", "--feature-gates=WatchList=true"])
+    restart_with(lab.server.cluster, [*FLAGS, "--watch-cache=false", "--feature-gates=WatchList=true"])
     try:
         for _ in lab.rounds():
             for way, label in _WAYS.items():

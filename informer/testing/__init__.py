@@ -14,15 +14,15 @@ if TYPE_CHECKING:
 
 __all__ = ["ControlPlane", "FakeCluster"]
 
-# Loaded on first use, because pytest imports this package in every run to reach the plugin.
-_HOMES = {"ControlPlane": "._control_plane.cluster", "FakeCluster": "._fake.cluster"}
+# The classes are imported on first use, because pytest imports this package in every run to reach the plugin.
+_MODULES = {"ControlPlane": "._control_plane.cluster", "FakeCluster": "._fake.cluster"}
 
-if not TYPE_CHECKING:  # Hidden, or a type checker would accept any misspelled name.
+if not TYPE_CHECKING:  # A type checker that saw __getattr__ would accept any misspelled name.
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name], __name__), name)
+        return getattr(import_module(_MODULES[name], __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,8 @@
 """Makes a test's cluster the default one, and keeps default logins away from every other cluster.
 
-1. A login that is made during the test finds the test's cluster, in this process and in others.
+A default login is one that names no cluster, such as `Client()` or `load_kube_config()`.
+
+1. A default login that is made during the test finds the test's cluster, in this process and in others.
 2. A default login from before the test has already found another cluster. Its requests are refused.
 3. An informer that runs on such a login is stopped, because its cache holds that cluster's objects.
 """
@@ -24,11 +26,13 @@ from informer._config.proxy import plain_url
 from informer._informers.factory import Holdings
 
 _PACKAGES = ("kubernetes", "kubernetes.aio", "kubernetes_asyncio")
-_LOCATION = "KUBE_CONFIG_DEFAULT_LOCATION"  # each package reads KUBECONFIG into this when it is imported
+# Each package copies KUBECONFIG into this variable of its own when it is imported.
+_LOCATION = "KUBE_CONFIG_DEFAULT_LOCATION"
 
 
 @contextmanager
 def as_default(kubeconfig: Path) -> Iterator[None]:
+    """Make the cluster of `kubeconfig` the only one that default logins can reach, inside the block."""
     from kubernetes import client, config
 
     loaded = client.Configuration()
@@ -50,7 +54,7 @@ def as_default(kubeconfig: Path) -> Iterator[None]:
 
 
 def _own_servers(packages: list[str]) -> set[str]:
-    """The servers that default logins have led to until now."""
+    """Return the addresses that default logins have used so far, which may be the developer's clusters."""
     loaded = [sys.modules[f"{package}.client"].Configuration.get_default_copy() for package in packages]
     return default_servers() | set(map(_server_of, loaded))
 
@@ -60,6 +64,7 @@ def _server_of(configuration: Any) -> str:
 
 
 def _set_variables(patch: pytest.MonkeyPatch, kubeconfig: Path) -> None:
+    """Point KUBECONFIG at the test's cluster, hide any in-cluster login, and bypass proxies for it."""
     patch.setenv("KUBECONFIG", str(kubeconfig))
     patch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     patch.delenv("KUBERNETES_SERVICE_PORT", raising=False)
@@ -76,12 +81,18 @@ def _config_modules(package: str) -> list[Any]:
 
 
 def _set_defaults(patch: pytest.MonkeyPatch, package: str, kubeconfig: Path, loaded: Any) -> None:
+    """Point the default Configuration and kubeconfig path of a kubernetes package at the test's cluster.
+
+    `loaded` is that cluster's Configuration, as the synchronous package has loaded it.
+    """
     client, configuration = sys.modules[f"{package}.client"], loaded
-    if not isinstance(loaded, client.Configuration):  # the async packages' own loaders need an event loop
+    # The loaders of the async packages need an event loop, so copy the settings instead.
+    if not isinstance(loaded, client.Configuration):
         configuration = client.Configuration()
         for name in ("host", "proxy", "ssl_ca_cert", "cert_file", "key_file"):
             setattr(configuration, name, getattr(loaded, name))
-        for token in loaded.api_key.values():  # the key's name differs between versions
+        # Versions of the packages look for the token under different keys.
+        for token in loaded.api_key.values():
             configuration.api_key = dict.fromkeys(("authorization", "BearerToken"), token)
     patch.setattr(client.Configuration, "_default", configuration)
     patch.setattr(client.ApiClient, "_default", None, raising=False)
@@ -90,7 +101,10 @@ def _set_defaults(patch: pytest.MonkeyPatch, package: str, kubeconfig: Path, loa
 
 
 def _forget_test_cluster(package: str, own_location: str) -> None:
-    """For a package that the test may have been the first to import."""
+    """Reset the defaults of a kubernetes package that was not yet imported when the test began.
+
+    If the test imported the package, the package has read the test's KUBECONFIG and would keep using it.
+    """
     for module in _config_modules(package):
         setattr(module, _LOCATION, own_location)
     if client := sys.modules.get(f"{package}.client"):
@@ -98,9 +112,10 @@ def _forget_test_cluster(package: str, own_location: str) -> None:
 
 
 def _guard_api_clients(patch: pytest.MonkeyPatch, api_client_class: Any, own_servers: set[str]) -> None:
-    """Refuse the requests of ApiClients that were made before the test, for one of `own_servers`.
+    """Refuse the requests of each ApiClient that was made before the test for one of `own_servers`.
 
-    An ApiClient does not record how it was configured, so its server has to tell that it is a default one.
+    An ApiClient does not record how it was configured. So its server's address is the only sign that it came
+    from a default login.
     """
     initialize = api_client_class.__init__
 
@@ -113,7 +128,8 @@ def _guard_api_clients(patch: pytest.MonkeyPatch, api_client_class: Any, own_ser
         @functools.wraps(method)
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             hook = getattr(self.configuration, "refresh_api_key_hook", None)
-            if isinstance(login := getattr(hook, "login", None), Login):  # it is the api_client of a Client
+            # This ApiClient is the `api_client` of one of this library's Clients.
+            if isinstance(login := getattr(hook, "login", None), Login):
                 login.check_allowed()
             elif self not in chosen_api_clients:
                 server = _server_of(self.configuration)
@@ -131,6 +147,7 @@ def _guard_api_clients(patch: pytest.MonkeyPatch, api_client_class: Any, own_ser
 
 
 def _stop_refused_informers() -> None:
+    """Stop every informer whose client is a default login to another cluster."""
     if not any(login.is_refused() for login in default_logins()):
         return
     # Only tests need to find every factory, so the library keeps no list of them.

@@ -32,13 +32,14 @@ def fake_cluster() -> Iterator[FakeCluster]:
 def real_cluster(_informer_control_plane: ControlPlane) -> Iterator[ControlPlane]:
     """A real control plane, which is also the default client during the test.
 
-    Tests in one process share it and see each other's objects, so give each a namespace of its own. Where
-    its programs cannot be had the test is skipped, or fails if the variable CI is true.
+    Tests in one process share the cluster and see each other's objects, so give each test its own namespace.
+    If the control plane's programs are not available, the test is skipped. It fails instead if the
+    environment variable CI is true.
     """
     from informer.testing._default_cluster import as_default
 
     cluster = _informer_control_plane
-    # An earlier test may have left it down.
+    # An earlier test may have stopped the cluster or its API server.
     start_or_skip(cluster).start_apiserver()
     with as_default(cluster.kubeconfig):
         yield cluster
@@ -46,6 +47,7 @@ def real_cluster(_informer_control_plane: ControlPlane) -> Iterator[ControlPlane
 
 @pytest.fixture(scope="session")
 def _informer_control_plane() -> Iterator[ControlPlane]:
+    """The ControlPlane that all tests of a process share."""
     from informer.testing._control_plane.cluster import ControlPlane
     from informer.testing._control_plane.programs import NoControllerManager, Unavailable
 
@@ -65,6 +67,7 @@ def _informer_control_plane() -> Iterator[ControlPlane]:
 
 
 def start_or_skip(cluster: ControlPlane) -> ControlPlane:
+    """Start the cluster. If this machine cannot run one, skip the test, or fail it in CI."""
     from informer.testing._control_plane.programs import Unavailable
 
     try:
@@ -74,7 +77,7 @@ def start_or_skip(cluster: ControlPlane) -> ControlPlane:
 
 
 def skip_or_fail(error: Exception) -> NoReturn:
-    """In CI a skip would pass for success, and nobody would notice that these tests never run."""
+    """Skip the test, or raise `error` in CI, where nobody would notice that the test never runs."""
     if os.environ.get("CI", "").lower() in ("true", "1"):
         raise error
     pytest.skip(str(error))

@@ -7,6 +7,7 @@ import pytest
 from informer import Client, InformerFactory, SyncError
 from informer._client import list_watch
 from informer._runtime.retry import Backoff
+from tests.support.control_plane import restore_etcd, snapshot_etcd
 from tests.support.objects import Recorder, Widgets, config_map, grant
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
@@ -293,14 +294,14 @@ def test_after_a_real_410_and_after_a_restore_only_the_differences_arrive(own_cl
         assert informer.get("same") is same
 
         def lose_in_a_restore(writes_after):
-            snapshot = cluster._snapshot()
+            snapshot = snapshot_etcd(cluster)
             for number in range(60):
                 client.patch(same, {"data": {"n": f"lost {number}"}})
             client.create(config_map("lost"))
             eventually(lambda: "default/lost" in recorder.objects)
 
             def restore():
-                cluster._restore(snapshot)
+                restore_etcd(cluster, snapshot)
                 for number in range(writes_after):
                     client.apply(
                         config_map("counter", "kube-public", data={"n": str(number)}), field_manager="t"

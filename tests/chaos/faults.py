@@ -9,6 +9,7 @@ from tests.chaos.one_informer_fails import fail_one_informer
 from tests.chaos.subject import KINDS, NAMESPACE, ODD_KIND
 from tests.chaos.sweeper import is_for_the_sweeper
 from tests.chaos.tenants import Tenants
+from tests.support.control_plane import restore_etcd, snapshot_etcd
 from tests.support.waiting import eventually
 
 HTML = "<html><head><title>Oops</title></head><body><h1>The upstream is unwell</h1></body></html>"
@@ -163,13 +164,13 @@ class Faults:
         self._cluster.restart(kill=True)
 
     def restore_etcd(self):
-        snapshot = self._cluster._snapshot()
+        snapshot = snapshot_etcd(self._cluster)
         namespace = self._cluster.client.get("namespaces", NAMESPACE)
         for number in range(next(self._versions_lost)):
             self._cluster.client.patch(namespace, {"metadata": {"annotations": {"lost": str(number)}}})
         self._writers.wait_for(self._random.randrange(3, 20))
         self._subject.ask("restoring", True)
-        self._cluster._restore(snapshot)
+        restore_etcd(self._cluster, snapshot)
         shutil.rmtree(snapshot)
 
     def _target(self, *choices):

@@ -5,6 +5,7 @@ import itertools
 import urllib3
 
 from tests.chaos.subject import NAMESPACE, ODD_KIND
+from tests.support.control_plane import admin_token, ca_path
 
 # The server keeps a ControllerRevision's data byte for byte. Each has the text that a reader should get.
 ODDITIES = {
@@ -46,11 +47,11 @@ class OddObjects:
         """Not through the library, which is under test. The reply holds only metadata, so it is not odd."""
         cluster, form = self._cluster, "PartialObjectMetadata" + ("" if body else "List")
         headers = {
-            "Authorization": f"Bearer {cluster._token}",
+            "Authorization": f"Bearer {admin_token(cluster)}",
             "Content-Type": "application/json",
             "Accept": f"application/json;as={form};g=meta.k8s.io;v=v1",
         }
-        with urllib3.connection_from_url(cluster.url, ca_certs=cluster._ca_file) as pool:
+        with urllib3.connection_from_url(cluster.url, ca_certs=ca_path(cluster)) as pool:
             reply = pool.request(
                 method, f"/apis/apps/v1/namespaces/{NAMESPACE}/{ODD_KIND}", body=body, headers=headers
             )

@@ -19,6 +19,7 @@ from informer import (
 )
 from informer._client.client import client_over
 from informer._runtime.cancelling import Cancelled, CancelScope
+from tests.support.control_plane import admin_token, ca_path
 from tests.support.objects import config_map, new_namespace
 from tests.support.waiting import eventually
 
@@ -227,11 +228,11 @@ def test_a_controllers_writes_are_noted_and_fenced(real_cluster, namespace):
 def test_a_write_is_fenced_if_leadership_is_lost_while_it_waits_for_a_login(
     real_cluster, namespace, kubeconfig, plugin
 ):
-    cluster = {"certificate-authority": str(real_cluster._ca_file)}
-    path = kubeconfig(real_cluster.url, {"token": real_cluster._token}, cluster=cluster)
+    cluster = {"certificate-authority": str(ca_path(real_cluster))}
+    path = kubeconfig(real_cluster.url, {"token": admin_token(real_cluster)}, cluster=cluster)
     client, observer = observed(Client.from_kubeconfig(path))
     client.list("cm", namespace)
-    plugin.issue(token=real_cluster._token)
+    plugin.issue(token=admin_token(real_cluster))
     plugin.hold.touch()
     kubeconfig(real_cluster.url, plugin.user, cluster=cluster)
 

@@ -8,6 +8,7 @@ from kubernetes import client as official
 from kubernetes import config
 
 from informer import Client, ConfigError, Forbidden
+from tests.support.control_plane import admin_token, ca_path
 from tests.support.login_fixtures import read
 from tests.support.scripted import TOKEN, document, inline_certificate, replace
 
@@ -37,8 +38,8 @@ def load_async(request, monkeypatch):
 def test_a_loaded_user_who_acts_as_nobody_cannot_delete(real_cluster, namespace, kubeconfig):
     body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "a", "namespace": namespace}}
     created = real_cluster.client.create(body)
-    cluster = {"certificate-authority": str(real_cluster._ca_file)}
-    path = kubeconfig(real_cluster.url, {"token": real_cluster._token, "as": "nobody"}, cluster=cluster)
+    cluster = {"certificate-authority": str(ca_path(real_cluster))}
+    path = kubeconfig(real_cluster.url, {"token": admin_token(real_cluster), "as": "nobody"}, cluster=cluster)
     config.load_kube_config(str(path))
 
     with pytest.raises(Forbidden, match="nobody"):

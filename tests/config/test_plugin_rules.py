@@ -18,6 +18,7 @@ from informer._client import discovery
 from informer._client.list_watch import ListerWatcher
 from informer._config import exec_plugin
 from informer._model.errors import ApiError, ConfigError, Unreachable
+from tests.support.control_plane import admin_token, ca_path
 from tests.support.login_fixtures import CONFIG_MAP, another_request_for_credentials, ask_for_informer, read
 from tests.support.scripted import accepting, document, inline_certificate, replace
 from tests.support.waiting import eventually
@@ -35,11 +36,11 @@ def outlast(plugin, seconds):
 
 def test_a_slow_login_does_not_use_up_discoverys_time(real_cluster, plugin, tmp_path, monkeypatch):
     monkeypatch.setattr(discovery, "_TIMEOUT", 1)
-    cluster = {"certificate-authority": str(real_cluster._ca_file)}
+    cluster = {"certificate-authority": str(ca_path(real_cluster))}
     client = Client.from_kubeconfig(
         replace(tmp_path / "config", document(real_cluster.url, plugin.user, cluster=cluster))
     )
-    plugin.issue(token=real_cluster._token)
+    plugin.issue(token=admin_token(real_cluster))
     plugin.hold.touch()
 
     with ThreadPoolExecutor() as pool:
@@ -118,9 +119,9 @@ def test_a_plugin_still_runs_when_no_thread_can_be_started(real_cluster, kubecon
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    cluster = {"certificate-authority": str(real_cluster._ca_file)}
+    cluster = {"certificate-authority": str(ca_path(real_cluster))}
     client = Client.from_kubeconfig(kubeconfig(real_cluster.url, plugin.user, cluster=cluster))
-    plugin.issue(token=real_cluster._token)
+    plugin.issue(token=admin_token(real_cluster))
     real_cluster.client.list("namespaces")  # The threads that all clients share are running by now.
 
     with monkeypatch.context() as patch:

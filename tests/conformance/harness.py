@@ -16,6 +16,7 @@ from urllib.parse import urlencode
 
 import urllib3
 
+from tests.support.control_plane import admin_token, ca_path
 from tests.support.waiting import eventually
 
 MERGE = "application/merge-patch+json"
@@ -144,8 +145,8 @@ class Api:
         self.config_maps = self.path("configmaps")
         self._cleanup = contextlib.ExitStack()
         secure = cluster.url.startswith("https")
-        self._login = {"Authorization": f"Bearer {cluster._token}"} if secure else {}
-        tls = {"ca_certs": cluster._ca_file} if secure else {}
+        self._login = {"Authorization": f"Bearer {admin_token(cluster)}"} if secure else {}
+        tls = {"ca_certs": ca_path(cluster)} if secure else {}
         self._pool = urllib3.connection_from_url(cluster.url, maxsize=8, retries=False, timeout=60, **tls)
 
     def __enter__(self):

@@ -7,6 +7,7 @@ import uuid
 
 import pytest
 
+from informer.testing._control_plane import programs
 from tests.conformance.harness import POD_SPEC, Api, named, outline, owner, version_of
 
 JOB = {"apiVersion": "batch/v1", "kind": "Job", **named("backup"), "spec": {"template": {"spec": POD_SPEC}}}
@@ -49,7 +50,8 @@ class OfficialClient:
 
 class Kubectl:
     def __init__(self, cluster, namespace, request):
-        program = request.getfixturevalue("_informer_control_plane")._program("kubectl")
+        request.getfixturevalue("_informer_control_plane")  # It skips the test if the programs are missing.
+        program = programs.find("kubectl")
         self.command = [str(program), "--namespace", namespace]
         self.environment = {**os.environ, "KUBECONFIG": str(cluster.kubeconfig)}
 

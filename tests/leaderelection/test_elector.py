@@ -7,6 +7,7 @@ import pytest
 
 from informer import Client, InformerFactory, LeaderElector, NotFound, Term
 from informer.predicates import generation_changed
+from tests.support.control_plane import spawn_program
 from tests.support.objects import Gate, Recorder, Widgets, config_map, grant
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
@@ -287,7 +288,8 @@ def test_a_missing_right_is_logged_once(fake_cluster, caplog):
 
 def test_a_lease_is_shared_with_client_go_in_both_directions(stand, real_cluster, namespace, lease):
     ours = leading(stand("ours", {"lease_duration": 5, "renew_deadline": 3.9, "retry_period": 0.25}))
-    rival = real_cluster._spawn(
+    rival = spawn_program(
+        real_cluster,
         "kube-controller-manager",
         [
             f"--kubeconfig={real_cluster.kubeconfig}",

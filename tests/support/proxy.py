@@ -22,6 +22,8 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
+from tests.support.control_plane import admin_token, ca_path
+
 _HOP_BY_HOP = {"connection", "content-length", "host", "keep-alive", "transfer-encoding"}
 _REASONS = {410: "Expired", 422: "Invalid", 500: "InternalError", 504: "Timeout"}
 _JUNK = b'\x00\xff{"this is": not JSON]\n'
@@ -62,8 +64,8 @@ class FaultProxy:
         self.requests = []
         self._upstream = urlsplit(cluster.url)
         secure = self._upstream.scheme == "https"
-        self._tls = ssl.create_default_context(cafile=cluster._ca_file) if secure else None
-        self._token = cluster._token if secure else None
+        self._tls = ssl.create_default_context(cafile=ca_path(cluster)) if secure else None
+        self._token = admin_token(cluster) if secure else None
         self._changed = threading.Condition()
         self._connections = set()
         self._faults = []

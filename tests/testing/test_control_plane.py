@@ -16,8 +16,8 @@ import urllib3
 from informer._model.errors import ApiError, ConfigError, InformerError
 from informer.testing import ControlPlane
 from informer.testing._control_plane import programs
-from informer.testing._control_plane.ports import Ports
-from informer.testing._control_plane.processes import Supervisor
+from informer.testing._control_plane.programs import Ports, Supervisor
+from tests.support.control_plane import ca_path, restore_etcd, snapshot_etcd, spawn_program
 from tests.support.waiting import eventually
 
 CONFIG_MAPS = "/api/v1/namespaces/default/configmaps"
@@ -52,7 +52,7 @@ def test_a_service_accounts_kubeconfig_has_only_that_accounts_rights(real_cluste
 
 def test_a_spawned_program_can_be_stopped_twice(real_cluster):
     flags = [f"--kubeconfig={real_cluster.kubeconfig}", "--secure-port=0", "--controllers=ttl"]
-    rival = real_cluster._spawn("kube-controller-manager", [*flags, "--leader-elect=false"])
+    rival = spawn_program(real_cluster, "kube-controller-manager", [*flags, "--leader-elect=false"])
     process = psutil.Process(rival.pid)
     assert alive(process)
 
@@ -75,17 +75,17 @@ def test_a_private_cluster_survives_lost_ports_a_restore_and_compaction(own_clus
         cluster = own_cluster(apiserver_args=[f"--client-ca-file={tmp_path}/ca.crt", "--watch-cache=false"])
     assert next(lost, None) is None
 
-    with urllib3.PoolManager(ca_certs=str(cluster._ca_file), cert_file=str(tmp_path / "ada.pem")) as pool:
+    with urllib3.PoolManager(ca_certs=str(ca_path(cluster)), cert_file=str(tmp_path / "ada.pem")) as pool:
         assert pool.request("GET", cluster.url + CONFIG_MAPS).status == 200
 
     call, url = cluster._running.apiserver.endpoint.call, cluster.url
     kept = call("POST", CONFIG_MAPS, {"metadata": {"name": "kept"}})
-    snapshot = cluster._snapshot()
+    snapshot = snapshot_etcd(cluster)
     call("POST", CONFIG_MAPS, {"metadata": {"name": "undone"}})
     cluster.stop_apiserver(kill=True)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", urlsplit(url).port))
-    cluster._restore(snapshot)
+    restore_etcd(cluster, snapshot)
     assert cluster.url == url
     assert [item["metadata"]["name"] for item in call("GET", CONFIG_MAPS)["items"]] == ["kept"]
 

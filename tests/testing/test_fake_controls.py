@@ -7,7 +7,7 @@ from urllib3.exceptions import ProtocolError
 
 from informer._model.errors import ApiError
 from informer._model.object import Object
-from informer.testing._fake import storage, watch
+from informer.testing._fake import reads, storage
 from tests.conformance.harness import CRDS, HOLD, Api, named, names, owner, version_of
 
 
@@ -71,7 +71,7 @@ def test_history_is_bounded(api, monkeypatch):
 
 
 def test_a_watch_that_falls_far_behind_ends_cleanly_and_can_resume(api, monkeypatch):
-    monkeypatch.setattr(watch, "_MAX_BACKLOG", 2)
+    monkeypatch.setattr(reads, "_MAX_BACKLOG", 2)
     for name in "abc":
         api.config_map(name)
     stream = api.watch(api.config_maps)

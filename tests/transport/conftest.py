@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from informer import Client
+from tests.support.control_plane import admin_token, ca_path
 from tests.support.login_fixtures import ca, kubeconfig, plugin, serve  # noqa: F401
 from tests.support.proxy import Link
 from tests.support.scripted import ApiServer
@@ -43,7 +44,7 @@ def link_to(connect):
 
         def link_to(cluster, **options):
             link = stack.enter_context(contextlib.closing(Link(cluster, **options)))
-            trust = {"certificate-authority": str(cluster._ca_file)}
-            return link, connect(link.url, {"token": cluster._token}, cluster=trust)
+            trust = {"certificate-authority": str(ca_path(cluster))}
+            return link, connect(link.url, {"token": admin_token(cluster)}, cluster=trust)
 
         yield link_to

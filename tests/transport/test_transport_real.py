@@ -8,6 +8,7 @@ import pytest
 from kubernetes.client import AuthenticationV1Api, CoreV1Api
 
 from informer import AlreadyExists, ApiError, Client, Forbidden, InformerFactory, NotFound
+from tests.support.control_plane import admin_token, ca_path
 from tests.support.objects import config_map
 from tests.support.scripted import Call, Server, SocksProxy, document, replace
 
@@ -19,7 +20,7 @@ REVIEW = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview",
 
 @pytest.fixture
 def config_for(real_cluster, tmp_path):
-    cluster = {"certificate-authority": str(real_cluster._ca_file)}
+    cluster = {"certificate-authority": str(ca_path(real_cluster))}
     return lambda user: replace(tmp_path / "config", document(real_cluster.url, user, cluster=cluster))
 
 
@@ -69,7 +70,7 @@ def test_the_server_cannot_echo_a_secret_into_an_error(real_cluster, namespace, 
 
 def test_impersonation_narrows_the_rights_and_the_refusal_says_which(real_cluster, config_for):
     client = Client.from_kubeconfig(
-        config_for({"token": real_cluster._token, "as": "ann", "as-groups": ["a", "b"]})
+        config_for({"token": admin_token(real_cluster), "as": "ann", "as-groups": ["a", "b"]})
     )
 
     who = client.create(REVIEW)["status"]["userInfo"]
@@ -84,7 +85,7 @@ def test_a_plugins_revoked_token_is_replaced_for_us_and_for_the_official_api(
 ):
     client = Client.from_kubeconfig(config_for(plugin.user))
     client.api_client.configuration.auth_settings()
-    plugin.issue(token=real_cluster._token)
+    plugin.issue(token=admin_token(real_cluster))
 
     assert client.get("namespaces", "default").name == "default"
     assert CoreV1Api(client.api_client).read_namespace("default").metadata.name == "default"
@@ -94,7 +95,7 @@ def test_a_plugins_revoked_token_is_replaced_for_us_and_for_the_official_api(
 def test_a_client_certificate_that_the_server_refuses_is_replaced(own_cluster, plugin, ca, tmp_path):
     trusted = replace(tmp_path / "clients.pem", ca.cert_pem.bytes())
     cluster = own_cluster(apiserver_args=[f"--client-ca-file={trusted}"])
-    settings = {"certificate-authority": str(cluster._ca_file)}
+    settings = {"certificate-authority": str(ca_path(cluster))}
     client = Client.from_kubeconfig(
         replace(tmp_path / "config", document(cluster.url, plugin.user, cluster=settings))
     )
@@ -113,11 +114,11 @@ def test_a_client_certificate_that_the_server_refuses_is_replaced(own_cluster, p
 def test_a_real_server_is_reached_through_a_proxy(real_cluster, kubeconfig, scheme):
     with contextlib.closing(Server(Call.tunnel) if scheme == "http" else SocksProxy()) as proxy:
         cluster = {
-            "certificate-authority": str(real_cluster._ca_file),
+            "certificate-authority": str(ca_path(real_cluster)),
             "proxy-url": f"{scheme}://ann:pw@127.0.0.1:{proxy.port}",
         }
         client = Client.from_kubeconfig(
-            kubeconfig(real_cluster.url, {"token": real_cluster._token}, cluster=cluster)
+            kubeconfig(real_cluster.url, {"token": admin_token(real_cluster)}, cluster=cluster)
         )
 
         replies = [client.get("namespaces", "default") for _ in range(2)]

@@ -1,23 +1,22 @@
-"""ControlPlane: puts etcd, the API server and the controllers together."""
+"""ControlPlane: starts etcd, the API server and the controller manager, and gives a test access to them."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import subprocess
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
 
-from informer._model.errors import AlreadyExists, ConfigError, InformerError
-from informer.testing._control_plane import definitions, programs
-from informer.testing._control_plane.apiserver import ApiServer
-from informer.testing._control_plane.controllers import start_controllers
-from informer.testing._control_plane.etcd import Etcd
-from informer.testing._control_plane.ports import Ports
-from informer.testing._control_plane.processes import SupervisedProcess, Supervisor, clean_environment
-from informer.testing._official_client import OfficialClient
+from informer._model.errors import AlreadyExists, ApiError, ConfigError, Conflict, InformerError, Unreachable
+from informer._model.validation import path_segment
+from informer.testing._common import OfficialClient, manifests_in
+from informer.testing._control_plane import programs
+from informer.testing._control_plane.components import ApiServer, Etcd, JsonEndpoint, start_controllers
+from informer.testing._control_plane.programs import Ports, SupervisedProcess, Supervisor, clean_environment
 
 if TYPE_CHECKING:
     from kubernetes.client import ApiClient
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
     from informer._client.client import Client
     from informer._model.body import Body
 
-_TOKEN_LIFETIME = 24 * 3600  # Longer than any test run.
+_TOKEN_LIFETIME = 24 * 3600  # In seconds. This is longer than any test run.
 
 
 class _KubectlFailed(InformerError, subprocess.CalledProcessError):
@@ -35,7 +34,7 @@ class _KubectlFailed(InformerError, subprocess.CalledProcessError):
 
 
 class _Running:
-    """What exists only between start() and stop()."""
+    """The parts of a ControlPlane that exist only between start() and stop()."""
 
     supervisor: Supervisor
     etcd: Etcd
@@ -77,12 +76,15 @@ class ControlPlane:
         self.stop()
 
     def start(self) -> Self:
-        """Start an empty cluster, unless it is running. Raises ConfigError with the log if a part fails."""
+        """Start an empty cluster, unless this one is running already.
+
+        If a program fails to start, this raises ConfigError with the end of the program's log.
+        """
         if self._state is not None:
             return self
         programs.require("trustme")
-        apiserver, etcd = self._program("kube-apiserver"), self._program("etcd")
-        controllers = self._program("kube-controller-manager") if self._controller_manager else None
+        apiserver, etcd = programs.find("kube-apiserver"), programs.find("etcd")
+        controllers = programs.find("kube-controller-manager") if self._controller_manager else None
 
         state = _Running()
         try:
@@ -99,7 +101,7 @@ class ControlPlane:
         return self
 
     def stop(self) -> None:
-        """End every process and delete the data. It can be called twice."""
+        """End every process and delete the data. A second call does nothing."""
         state, self._state = self._state, None
         if state is not None and not state.supervisor.inherited:
             if state.client is not None:
@@ -141,12 +143,11 @@ class ControlPlane:
     def install_crd(self, crd: Body | str | os.PathLike[str]) -> None:
         """Create or replace a CustomResourceDefinition, which is established on return.
 
-        `crd` is a body, or the path of a YAML file or of a folder of them, whose other objects are left out.
+        `crd` is a body, or the path of a YAML file or of a folder of such files. Objects of other kinds in
+        the files are ignored.
         """
-        from informer.testing._fake.crd_files import manifests_in  # here, to keep the pytest plugin light
-
         for manifest in manifests_in(crd):
-            definitions.install(self._running.apiserver.endpoint, manifest)
+            _install_crd(self._running.apiserver.endpoint, manifest)
 
     def kubectl(self, *args: str, input: str | None = None) -> str:
         """Run kubectl as the administrator and return what it prints.
@@ -155,16 +156,17 @@ class ControlPlane:
         """
         cache = self._running.supervisor.folder / "kubectl-cache"
         env = clean_environment() | {"KUBECONFIG": str(self.kubeconfig), "KUBECACHEDIR": str(cache)}
-        command = [str(self._program("kubectl")), *args]
+        command = [str(programs.find("kubectl")), *args]
         done = subprocess.run(command, input=input or "", env=env, capture_output=True, encoding="utf-8")
         if done.returncode:
             raise _KubectlFailed(done.returncode, "kubectl", done.stdout, done.stderr)
         return done.stdout
 
     def kubeconfig_for(self, namespace: str, service_account: str) -> Path:
-        """A kubeconfig that logs in as a ServiceAccount, which is created if need be, to test RBAC rules.
+        """Return a kubeconfig that logs in as a ServiceAccount, to test RBAC rules.
 
-        The namespace must exist, and becomes the context's. The account has only the rights bound to it.
+        The account is created if it does not exist, and has only the rights that are bound to it. The
+        namespace must exist, and becomes the kubeconfig's default namespace.
         """
         apiserver = self._running.apiserver
         accounts = f"/api/v1/namespaces/{quote(namespace, safe='')}/serviceaccounts"
@@ -175,12 +177,12 @@ class ControlPlane:
         return apiserver.write_kubeconfig(reply["status"]["token"], namespace)
 
     def restart(self, *, kill: bool = False) -> None:
-        """Stop the API server and start it again. The objects stay; its history of changes does not."""
+        """Stop the API server and start it again. The objects stay, but its watch cache is lost."""
         self.stop_apiserver(kill=kill)
         self.start_apiserver()
 
     def stop_apiserver(self, *, kill: bool = False) -> None:
-        """Take the API server down: cleanly, so that watches end, or with `kill` as in a crash."""
+        """Stop the API server. It ends its watches cleanly, unless `kill` imitates a crash."""
         self._running.apiserver.stop(kill=kill)
 
     def start_apiserver(self) -> None:
@@ -201,38 +203,58 @@ class ControlPlane:
             raise ConfigError("This ControlPlane is not running. Use it in a `with` block, or call start().")
         return self._state
 
-    @property
-    def _token(self) -> str:
-        return self._running.apiserver.token
 
-    @property
-    def _ca_file(self) -> Path:
-        return self._running.apiserver.ca_file
+_CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+_CRD_TIMEOUT, _POLL_INTERVAL = 60.0, 0.02
 
-    def _program(self, name: str) -> Path:
-        return programs.find(name)
 
-    def _spawn(self, name: str, args: Sequence[str]) -> SupervisedProcess:
-        """Run one more program, which ends with the cluster at the latest."""
-        return self._running.supervisor.spawn(self._program(name), args)
+def _install_crd(endpoint: JsonEndpoint, manifest: dict[str, Any]) -> None:
+    """Create or replace a CRD, and wait until discovery lists each of its served versions."""
+    metadata = {
+        key: value for key, value in manifest["metadata"].items() if key not in ("uid", "resourceVersion")
+    }
+    path = f"{_CRDS}/{path_segment(metadata.get('name', ''), 'name')}"
 
-    def _restart_with(self, apiserver_args: Sequence[str]) -> None:
-        """Serve the same objects under other flags."""
-        self._running.apiserver.configure(apiserver_args)
-        self.restart(kill=True)
+    def read() -> Any:
+        crd = endpoint.call("GET", path)
+        if "deletionTimestamp" in crd["metadata"]:
+            raise Conflict(
+                f"{metadata['name']} is still being deleted. Remove the finalizers that hold it", 409
+            )
+        return crd
 
-    def _snapshot(self) -> Path:
-        """Save etcd's state for _restore(), without disturbing any connection."""
-        return self._running.etcd.snapshot()
+    def is_replaced() -> bool:
+        version = {"resourceVersion": read()["metadata"]["resourceVersion"]}
+        with contextlib.suppress(Conflict):  # The server may have written the CRD's status since the read.
+            return bool(endpoint.call("PUT", path, {**manifest, "metadata": metadata | version}))
+        return False
 
-    def _restore(self, snapshot: Path) -> None:
-        """Go back to a snapshot, resourceVersions included, as after a restore from backup."""
-        state = self._running
-        state.apiserver.stop(kill=True)
-        if state.controllers:
-            state.controllers.stop(kill=True)  # Its caches are now from a future that never was.
-        state.etcd.restore(snapshot)
-        state.apiserver.start()
-        if state.controllers:
-            program = self._program("kube-controller-manager")
-            state.controllers = start_controllers(program, state.supervisor, state.apiserver)
+    def is_established() -> bool:
+        conditions = {each["type"]: each for each in read()["status"].get("conditions") or ()}
+        if (names := conditions.get("NamesAccepted", {})).get("status") == "False":
+            raise Conflict(f"{metadata['name']} is not served: {names.get('message')}", 409)
+        return bool(conditions.get("Established", {}).get("status") == "True")
+
+    def is_discovered(version: str) -> bool:
+        # A version that is not served yet gives a 404 that is not JSON, which raises Unreachable.
+        with contextlib.suppress(ApiError, Unreachable):
+            listed = endpoint.call("GET", f"/apis/{spec['group']}/{version}")["resources"]
+            return any(each["name"] == spec["names"]["plural"] for each in listed)
+        return False
+
+    def wait_until(done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _CRD_TIMEOUT
+        while not done():
+            if time.monotonic() > deadline:
+                raise InformerError(
+                    f"{metadata['name']} was not served within {_CRD_TIMEOUT:g} s: see its status"
+                )
+            time.sleep(_POLL_INTERVAL)
+
+    try:
+        endpoint.call("POST", _CRDS, {**manifest, "metadata": metadata})
+    except AlreadyExists:
+        wait_until(is_replaced)
+    spec = manifest["spec"]
+    served = [each["name"] for each in spec["versions"] if each.get("served")]
+    wait_until(lambda: is_established() and all(map(is_discovered, served)))

@@ -1,7 +1,7 @@
 """Installs conda-forge packages once: `python installer.py PREFIX SPEC...`.
 
-It is a script so that py-rattler's event loop and native threads stay out of the test process, and so that
-the lock lasts exactly as long as the work. The lock file beside PREFIX guards PREFIX.
+This is a script so that py-rattler's event loop and native threads stay out of the test process. A lock file
+beside PREFIX guards PREFIX, so test processes that start together install only once.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ import shutil
 import sys
 from pathlib import Path
 
-COMPLETE = ".complete"  # Written last: a prefix without it is the remains of an interrupted install.
+# This file is written last. A prefix that lacks it is left over from an interrupted install.
+COMPLETE = ".complete"
 
 
 async def _install(prefix: Path, specs: list[str]) -> None:
@@ -44,4 +45,4 @@ if __name__ == "__main__":
         main(Path(sys.argv[1]), sys.argv[2:])
     except Exception as error:
         sys.exit(f"{type(error).__name__}: {error}")
-    os._exit(0)  # py-rattler's threads can crash an interpreter that is shutting down.
+    os._exit(0)  # Skip the interpreter's shutdown, which py-rattler's threads can crash.

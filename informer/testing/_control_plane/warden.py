@@ -1,8 +1,11 @@
-"""The parent of a control plane's processes: `python warden.py FOLDER`.
+"""The parent of a control plane's programs: `python warden.py FOLDER`.
 
-It answers one JSON request a line. When its owner goes, by whatever means, it kills its children and removes
-FOLDER. The owner cannot do that after a SIGKILL, and Linux's parent-death signal alone would fire as soon as
-the starting thread ended. It uses only the standard library, so that it starts in milliseconds.
+The warden answers the requests of a `Supervisor`, one JSON object a line. When the test process ends in any
+way, the warden kills its children and removes FOLDER.
+
+The test process cannot clean up after its own SIGKILL. Linux's parent-death signal is not enough either,
+because it fires as soon as the thread that started a program ends. The warden uses only the standard library,
+so that it starts in milliseconds.
 """
 
 from __future__ import annotations
@@ -20,12 +23,16 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _die_with_parent() -> None:
-    """Covers the warden's own SIGKILL. It has one thread, so here the signal means what it says."""
+    """Have Linux kill this child process if the warden is killed.
+
+    The signal fires when the parent's thread ends. That is safe here, because the warden has only one thread.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _answer(request: dict[str, Any], children: dict[int, subprocess.Popen[bytes]]) -> int | None:
+    """Start a program and return its PID, or signal a program and return its exit status, if it has one."""
     if "command" in request:
         with open(request["log"], "wb") as log:
             child = subprocess.Popen(
@@ -42,13 +49,13 @@ def _answer(request: dict[str, Any], children: dict[int, subprocess.Popen[bytes]
     if request["signal"] and child.poll() is None:
         child.send_signal(request["signal"])
         if request["signal"] == signal.SIGSTOP:
-            os.waitpid(child.pid, os.WUNTRACED)
+            os.waitpid(child.pid, os.WUNTRACED)  # Reply only when the program has really paused.
     return child.poll()
 
 
 def _serve(children: dict[int, subprocess.Popen[bytes]]) -> None:
     pending = b""
-    while data := os.read(0, 1 << 16):  # The input ends when the owner does.
+    while data := os.read(0, 1 << 16):  # The input ends when the test process does.
         *lines, pending = (pending + data).split(b"\n")
         for line in lines:
             request = json.loads(line)

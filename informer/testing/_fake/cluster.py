@@ -1,28 +1,35 @@
-"""FakeCluster: the API server's life cycle, the ways to reach it, and the controls that a test has."""
+"""FakeCluster, and the HTTP/1.1 server on loopback through which clients reach it.
+
+One thread accepts connections, and each connection gets a thread that passes its requests to `Api.answer`.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
+import selectors
 import shutil
+import socket
 import tempfile
+import threading
 import warnings
 import weakref
+from collections.abc import Callable
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
 
 from informer._model.body import Body
 from informer._model.errors import ConfigError, api_error
 from informer._runtime import fork
-from informer.testing._fake.api import Api
-from informer.testing._fake.crd_files import manifests_in
-from informer.testing._fake.documents import Document
-from informer.testing._fake.faults import Fault, RequestRecord
+from informer.testing._common import OfficialClient, kubeconfig_text, manifests_in
+from informer.testing._fake.api import Api, Fault, RequestRecord
+from informer.testing._fake.messages import ApiReply, ApiRequest, Failure
+from informer.testing._fake.reads import Watch
 from informer.testing._fake.schema import UNCHECKED_RULES, has_unchecked_rules
-from informer.testing._fake.server import FakeServer
-from informer.testing._fake.status import Failure
-from informer.testing._official_client import OfficialClient
 
 if TYPE_CHECKING:
     from informer._client.client import Client
@@ -31,14 +38,14 @@ if TYPE_CHECKING:
 class FakeCluster:
     """An API server in this process, on loopback HTTP, that honours finalizers and owner references.
 
-    It runs no workload controllers, defaulting or admission. What it cannot imitate it refuses with 501.
-    Use it in a `with` block, or call `start()` and `stop()`. It can be started once. A forked child can
-    send it requests, but only the process that started it can control or stop it.
+    It runs no workload controllers, defaulting or admission. A request that it cannot imitate gets a 501. Use
+    it in a `with` block, or call `start()` and `stop()`. It can be started once. A forked child can send it
+    requests, but only the process that started it can control or stop it.
     """
 
     def __init__(self) -> None:
         self._api = Api()
-        self._lock = fork.lock()  # guards the fields below; no request takes it
+        self._lock = fork.lock()  # Guards the fields below. Serving a request never takes it.
         self._server: FakeServer | None = None
         self._stopped = False
         self._cleanup = contextlib.ExitStack()
@@ -57,7 +64,7 @@ class FakeCluster:
         return f"<FakeCluster {server.url if server else 'stopped' if self._stopped else 'not started'}>"
 
     def start(self) -> Self:
-        """Listen on a free port. It answers as soon as this returns."""
+        """Listen on a free port. The cluster answers requests as soon as this returns."""
         with self._lock:
             if self._stopped:
                 raise ConfigError("This FakeCluster has been stopped and cannot start again. Make a new one.")
@@ -67,32 +74,33 @@ class FakeCluster:
         return self
 
     def stop(self) -> None:
-        """Cut every connection, end every thread and delete the kubeconfig. Can be called twice."""
+        """Cut every connection, end every thread and delete the kubeconfig. A second call does nothing."""
         with self._lock:
             self._stopped = self._stopped or self._server is not None
             if _is_inherited(self._server):
-                self._cleanup.pop_all()  # all of it is the parent's
+                # The server and the files belong to the parent process, so skip their clean-up.
+                self._cleanup.pop_all()
             self._server = None
             self._cleanup.close()
 
     @property
     def url(self) -> str:
-        """Where it listens, such as `http://127.0.0.1:40123`."""
+        """The cluster's address, such as `http://127.0.0.1:40123`."""
         if (server := self._server) is None:
             raise ConfigError("This FakeCluster is not running. Use it inside `with FakeCluster() as ...`.")
         return server.url
 
     @property
     def kubeconfig(self) -> Path:
-        """A kubeconfig file that points here, for kubectl and other processes."""
+        """A kubeconfig file for this cluster, for kubectl and other processes."""
         with self._lock:
             if self._kubeconfig is None:
-                config = _kubeconfig_for(self.url)
+                text = kubeconfig_text("fake", {"server": self.url}, {})
                 directory = tempfile.mkdtemp(prefix="fake-cluster-")
-                # Not a TemporaryDirectory, which a forked child would delete as it exits.
+                # A TemporaryDirectory is not used, because a forked child would delete it on exit.
                 self._cleanup.callback(weakref.finalize(self, _remove, directory, os.getpid()))
                 self._kubeconfig = Path(directory, "kubeconfig")
-                self._kubeconfig.write_text(json.dumps(config, indent=2))
+                self._kubeconfig.write_text(text)
             return self._kubeconfig
 
     @property
@@ -109,7 +117,7 @@ class FakeCluster:
 
     @property
     def client(self) -> Client:
-        """A `Client` of this library."""
+        """A `Client` of this library for this cluster. It is closed when the cluster stops."""
         api_client = self.api_client
         with self._lock:
             if self._client is None:
@@ -121,10 +129,10 @@ class FakeCluster:
 
     @property
     def requests(self) -> list[RequestRecord]:
-        """Every request so far, in order. The list itself, so `clear()` starts afresh.
+        """Every request so far, in order. This is the log itself, so `clear()` starts it afresh.
 
         A record has `method`, `path`, `query` (a mapping), `verb`, `resource` (the plural, or None for
-        discovery) and `status`. It is there before its reply leaves; for a watch, from when it opens.
+        discovery) and `status`. A request is recorded before its reply is sent, and a watch when it opens.
         """
         _refuse_in_a_fork(self._server)
         return self._api.requests
@@ -132,8 +140,8 @@ class FakeCluster:
     def install_crd(self, crd: Body | str | os.PathLike[str]) -> None:
         """Create or replace a CustomResourceDefinition, which is established on return.
 
-        `crd` is a body, or the path of a YAML file or of a folder of them, whose other objects are left out.
-        No request is made, so none is logged or failed.
+        `crd` is a body, or the path of a YAML file or of a folder of such files. Objects of other kinds in
+        the files are ignored. No request is made, so `requests` and `fail_next` do not see the call.
         """
         _refuse_in_a_fork(self._server)
         for manifest in manifests_in(crd):
@@ -152,16 +160,20 @@ class FakeCluster:
 
     def settle(self) -> None:
         """Return when garbage collection is done. Watchers may not have read its events yet."""
-        if not _is_inherited(self._server):  # the parent settles before each reply anyway
+        # A forked child has nothing to wait for, because the parent collects garbage before each reply.
+        if not _is_inherited(self._server):
             self._api.settle()
 
     def drop_watches(self) -> None:
-        """Cut every open watch as a network fault would. None of them delivers a later write."""
+        """Cut every open watch as a network fault would. A cut watch delivers no later write."""
         _refuse_in_a_fork(self._server)
         self._api.drop_watches()
 
     def expire_history(self) -> None:
-        """Answer 410 to a watch or continue token from any resource version so far. Open watches go on."""
+        """Make every resource version so far too old.
+
+        A watch from such a version, or a list with an earlier continue token, gets a 410. Open watches go on.
+        """
         _refuse_in_a_fork(self._server)
         self._api.expire_history()
 
@@ -199,11 +211,12 @@ class FakeCluster:
 
 
 def _is_inherited(server: FakeServer | None) -> bool:
+    """Whether this process is a forked child of the process that runs `server`."""
     return server is not None and server.pid != os.getpid()
 
 
 def _refuse_in_a_fork(server: FakeServer | None) -> None:
-    """A child has only a copy of the fake's state, so a control would silently do nothing there."""
+    """Raise in a forked child. It has only a copy of the fake's state, so controls would do nothing."""
     if _is_inherited(server):
         raise ConfigError(
             "This FakeCluster runs in the process that this one was forked from. Use its controls there, or "
@@ -211,17 +224,150 @@ def _refuse_in_a_fork(server: FakeServer | None) -> None:
         )
 
 
-def _remove(directory: str, maker: int) -> None:
-    if os.getpid() == maker:
+def _remove(directory: str, owner_pid: int) -> None:
+    """Delete the directory, unless this process is a forked child of the process that made it."""
+    if os.getpid() == owner_pid:
         shutil.rmtree(directory, ignore_errors=True)
 
 
-def _kubeconfig_for(url: str) -> Document:
-    return {
-        "apiVersion": "v1",
-        "kind": "Config",
-        "current-context": "fake",
-        "clusters": [{"name": "fake", "cluster": {"server": url}}],
-        "contexts": [{"name": "fake", "context": {"cluster": "fake", "user": "fake"}}],
-        "users": [{"name": "fake", "user": {}}],
-    }
+# The HTTP server
+
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+
+
+class FakeServer:
+    """Serves HTTP on a free loopback port, from construction until `stop()`."""
+
+    def __init__(self, answer: Callable[[ApiRequest], ApiReply]) -> None:
+        self.answer = answer
+        self.pid = os.getpid()
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+        self._listener.setblocking(False)
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        # Guards _connections, so that stop() never shuts down a socket that is being closed.
+        self._lock = threading.Lock()
+        self._connections: set[socket.socket] = set()
+        # Only the accepting thread uses this list, until that thread has ended.
+        self._threads: list[threading.Thread] = []
+        self._acceptor = threading.Thread(target=self._accept, name="fake-cluster-accept", daemon=True)
+        self._acceptor.start()
+
+    def stop(self) -> None:
+        self._wakeup_writer.send(b"!")
+        self._acceptor.join()
+        _shut_down(self._listener)
+        for sock in (self._listener, self._wakeup_reader, self._wakeup_writer):
+            sock.close()
+        with self._lock:
+            for connection in self._connections:
+                _shut_down(connection)
+        for thread in self._threads:
+            thread.join()
+
+    def _accept(self) -> None:
+        """Start a thread for each new connection, until `stop()` writes to the wake-up socket."""
+        with selectors.DefaultSelector() as waiting:
+            waiting.register(self._listener, selectors.EVENT_READ)
+            waiting.register(self._wakeup_reader, selectors.EVENT_READ)
+            while all(ready.fileobj is self._listener for ready, _ in waiting.select()):
+                try:
+                    connection, address = self._listener.accept()
+                except OSError:  # The client hung up before its connection was accepted.
+                    continue
+                with self._lock:
+                    self._connections.add(connection)
+                thread = threading.Thread(
+                    target=self._serve, args=(connection, address), name="fake-cluster-serve", daemon=True
+                )
+                thread.start()
+                self._threads = [thread, *(other for other in self._threads if other.is_alive())]
+
+    def _serve(self, connection: socket.socket, address: tuple[str, int]) -> None:
+        try:
+            with contextlib.suppress(OSError):  # A client may hang up at any moment.
+                connection.setblocking(True)
+                _RequestHandler(connection, address, self)  # type: ignore[arg-type]
+        finally:
+            with self._lock:
+                self._connections.discard(connection)
+                _shut_down(connection)
+                connection.close()
+
+
+def _shut_down(sock: socket.socket) -> None:
+    """End a socket for all processes. close() alone leaves it open while a forked child has a copy."""
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+
+
+class _RequestHandler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    server: FakeServer  # type: ignore[assignment]
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Print nothing. Requests are logged in `FakeCluster.requests` instead."""
+
+    def _handle(self) -> None:
+        try:
+            body = self._read_body()
+        except ValueError:
+            self.send_error(400, "The body does not have the length that the request states")
+            return
+        reply = self.server.answer(
+            ApiRequest(
+                self.command,
+                self.path,
+                accept=self.headers.get("Accept", ""),
+                content_type=self.headers.get("Content-Type", ""),
+                user_agent=self.headers.get("User-Agent", ""),
+                body=body,
+            )
+        )
+        if isinstance(reply.body, Watch):
+            with contextlib.closing(reply.body):
+                self._stream(reply, reply.body)
+        else:
+            content = reply.body if isinstance(reply.body, bytes) else msgspec.json.encode(reply.body) + b"\n"
+            head = _head(reply, f"Content-Length: {len(content)}")
+            self.connection.sendall(head if self.command == "HEAD" else head + content)
+
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = do_HEAD = do_OPTIONS = _handle
+
+    def _read_body(self) -> bytes:
+        if self.headers.get("Transfer-Encoding", "").lower() != "chunked":
+            return self._read(int(self.headers.get("Content-Length", 0)))
+        chunks = []
+        while size := int(self.rfile.readline().partition(b";")[0], 16):
+            chunks.append(self._read(size))
+            self.rfile.readline()
+        while self.rfile.readline().strip():  # Skip the trailers, which end with an empty line.
+            pass
+        return b"".join(chunks)
+
+    def _read(self, size: int) -> bytes:
+        data = self.rfile.read(max(size, 0))
+        if len(data) != size:
+            raise ValueError
+        return data
+
+    def _stream(self, reply: ApiReply, watch: Watch) -> None:
+        self.connection.sendall(_head(reply, "Transfer-Encoding: chunked"))
+        for chunk in watch.chunks(self.connection):
+            self.connection.sendall(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        if watch.cut:
+            self.close_connection = True
+        else:
+            self.connection.sendall(b"0\r\n\r\n")
+
+
+def _head(reply: ApiReply, framing: str) -> bytes:
+    """Encode a reply's status line and headers. `framing` is the header that says where the body ends."""
+    lines = [
+        f"HTTP/1.1 {reply.code} {_PHRASES.get(reply.code, 'Failed')}",
+        f"Content-Type: {reply.content_type}",
+        *(f"{name}: {value}" for name, value in reply.headers),
+        framing,
+    ]
+    return ("\r\n".join(lines) + "\r\n\r\n").encode()

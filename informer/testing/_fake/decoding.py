@@ -1,4 +1,11 @@
-"""From a request's body to an object in working form, as the real server's typed decoding does it."""
+"""Decodes a request's body as the real server does, and converts between the three forms of an object.
+
+- The served form is what clients send and receive.
+- The working form is what `decode` returns and the fake's rules work on. It has no kind and apiVersion, and
+  an Event has the field names of the core group.
+- The stored form of a built-in object is its working form. A custom object is pruned to the schema of its
+  CRD's storage version, and is stored with that apiVersion.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +17,64 @@ from typing import Any, TypedDict
 import msgspec
 
 from informer._model import models
-from informer.testing._fake.conversion import from_sent
-from informer.testing._fake.documents import Document, without
-from informer.testing._fake.kinds import DEFINITIONS, NAME_LABEL, NAMESPACES, Kind
-from informer.testing._fake.schema import conform
-from informer.testing._fake.status import Failure, bad_value, invalid
+from informer.testing._fake.kinds import DEFINITIONS, NAME_LABEL, NAMESPACES, NEW_EVENTS, Document, Kind
+from informer.testing._fake.messages import Failure, bad_value, invalid
+from informer.testing._fake.schema import prune_and_default
+from informer.testing._fake.storage import without
+
+_NEW_EVENT_NAMES = {
+    "involvedObject": "regarding",
+    "message": "note",
+    "reportingComponent": "reportingController",
+    "source": "deprecatedSource",
+    "firstTimestamp": "deprecatedFirstTimestamp",
+    "lastTimestamp": "deprecatedLastTimestamp",
+    "count": "deprecatedCount",
+}
+_OLD_EVENT_NAMES = {new: old for old, new in _NEW_EVENT_NAMES.items()}
+
+
+def _from_sent(kind: Kind, body: Document) -> Document:
+    """Convert a body to the working form: drop kind and apiVersion, and give an Event its core names."""
+    if kind is NEW_EVENTS:
+        body = {_OLD_EVENT_NAMES.get(key, key): body[key] for key in body if key not in _NEW_EVENT_NAMES}
+    return without(body, "apiVersion", "kind")
+
+
+def to_stored(kind: Kind, obj: Document) -> Document:
+    if not kind.custom:
+        return obj
+    if kind.api_version != kind.storage_version:
+        obj = prune_and_default(kind.schemas[kind.storage_version], obj, [], defaults=False)
+    return {**obj, "apiVersion": kind.storage_version}
+
+
+def from_stored(kind: Kind, obj: Document) -> Document:
+    """Convert a stored object to the working form of the version `kind`.
+
+    A custom object gets the defaults of the version that it was stored at. It is then pruned to the schema of
+    the requested version. A built-in object is returned as it is.
+    """
+    if kind.schema is None or "apiVersion" not in obj:
+        return obj
+    schema = kind.schemas.get(obj["apiVersion"], kind.schema)
+    result: Document = prune_and_default(schema, without(obj, "apiVersion"), [])
+    return result if schema is kind.schema else prune_and_default(kind.schema, result, [], defaults=False)
+
+
+def to_served(kind: Kind, obj: Document, *, metadata_only: bool = False, in_list: bool = False) -> Document:
+    """Convert an object to what a client receives. In a list, built-in items have no kind or apiVersion."""
+    if metadata_only:
+        return {"kind": "PartialObjectMetadata", "apiVersion": "meta.k8s.io/v1", "metadata": obj["metadata"]}
+    obj = from_stored(kind, obj)
+    if kind is NEW_EVENTS:
+        obj = {_NEW_EVENT_NAMES.get(key, key): value for key, value in obj.items() if value != ""}
+    if in_list and not kind.custom:
+        return obj
+    return {"kind": kind.kind, "apiVersion": kind.api_version, **obj}
+
+
+# Decoding a body
 
 _STRING_MAPS = ("labels", "annotations", "matchLabels", "nodeSelector", "data", "binaryData", "stringData")
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?P<fraction>\.\d+)?(Z|[+-]\d\d:\d\d)")
@@ -22,11 +82,14 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/]*={0,2}")
 
 
 class Undecodable(Failure):
-    """A value of the wrong type. A patch that leads to one gets another Status than a body that has one."""
+    """A body has a value of the wrong type. This is a 400, which a patch catches to answer 422 instead."""
 
     def __init__(self, kind: Kind, why: str) -> None:
         subject = f'{kind.kind} in version "{kind.version}" cannot be handled as a {kind.kind}'
         super().__init__(400, f"{subject}: {why}")
+
+
+# These types describe the parts of a body whose values the fake checks.
 
 
 class _Reference(TypedDict, total=False):
@@ -125,9 +188,15 @@ class _DefinitionSpec(TypedDict, total=False):
 
 
 def decode(kind: Kind, body: Document, unknown: list[str], *, applied: bool = False) -> Document:
-    """Fields that are dropped because the kind does not have them join `unknown`."""
-    _check_type(kind, body)
-    if kind.custom:  # Its schema covers all but the metadata, which is the same for every kind.
+    """Check the types in a body, and return the object in working form.
+
+    Fields that the kind does not have are dropped, and their paths are appended to `unknown`. With `applied`,
+    a custom object keeps the nulls that its schema forbids, so that validation refuses them.
+    """
+    _check_kind(kind, body)
+    # A CRD's schema does not cover the metadata. Any built-in model can check that part, because all kinds
+    # have the same metadata.
+    if kind.custom:
         known = _known_fields(models.model_for("v1", "Pod"), {"metadata": body.get("metadata")}, unknown)
         body = {**body, **known}
     else:
@@ -136,16 +205,16 @@ def decode(kind: Kind, body: Document, unknown: list[str], *, applied: bool = Fa
     if metadata.get("resourceVersion") == "0":
         del metadata["resourceVersion"]
     if metadata.get("managedFields") == [] and not kind.custom:
-        metadata["managedFields"] = [{}]  # For a built-in kind, both spellings clear the managedFields.
+        metadata["managedFields"] = [{}]  # For a built-in kind, [] clears managedFields as [{}] does.
     for entry in metadata.get("managedFields", ()):
-        _times(kind, entry, "time")
+        _normalise_times(kind, entry, "time")
     metadata = {key: value for key, value in metadata.items() if value not in ("", {}, [])}
-    content = without(from_sent(kind, body), "metadata")
+    content = without(_from_sent(kind, body), "metadata")
     if kind.schema is not None:
-        return {"metadata": metadata, **conform(kind.schema, content, unknown, keep_nulls=applied)}
+        return {"metadata": metadata, **prune_and_default(kind.schema, content, unknown, keep_nulls=applied)}
 
     content = {key: content[key] for key in kind.fields if content.get(key) not in (None, {}, [])}
-    if kind is not DEFINITIONS:  # in a schema, null can be a value
+    if kind is not DEFINITIONS:  # A CRD keeps its nulls, because null can be a value in a schema.
         content = _as_go_reads(content)
     for key in ("spec", "status"):
         if key in kind.fields:
@@ -153,15 +222,18 @@ def decode(kind: Kind, body: Document, unknown: list[str], *, applied: bool = Fa
     if conditions := _typed(kind, content.get("status", {}), _Status).get("conditions"):
         content["status"] = {**content["status"], "conditions": conditions}
         for condition in conditions:
-            _times(kind, condition, *(key for key in condition if key.endswith("Time")))
+            _normalise_times(kind, condition, *(key for key in condition if key.endswith("Time")))
     obj = {"metadata": metadata, **content}
-    if finish := _FINISH.get(kind.table):
+    if finish := _FINISH_BY_TABLE.get(kind.table):
         finish(kind, obj)
     return obj
 
 
 def _known_fields(model: type | None, value: Any, unknown: list[str], path: str = "") -> Any:
-    """`value` without the fields, at any depth, that the official model lacks. Those join `unknown`."""
+    """Return `value` without the fields, at any depth, that the kubernetes package's `model` lacks.
+
+    The paths of the dropped fields are appended to `unknown`. With no model, the value is kept whole.
+    """
     if model is not None and isinstance(value, list):
         return [_known_fields(model, item, unknown, f"{path}[{at}]") for at, item in enumerate(value)]
     if model is None or not isinstance(value, dict):
@@ -184,7 +256,7 @@ def _known_fields(model: type | None, value: Any, unknown: list[str], path: str 
 
 
 def _as_go_reads(value: Any, name: str = "") -> Any:
-    """A null field is an absent one, but in a map of strings it is an empty string."""
+    """Drop null fields and empty maps of strings, as Go does. In a map of strings, null becomes ""."""
     if isinstance(value, list):
         return [_as_go_reads(item) for item in value]
     if not isinstance(value, dict):
@@ -198,7 +270,8 @@ def _as_go_reads(value: Any, name: str = "") -> Any:
     }
 
 
-def _check_type(kind: Kind, body: Document) -> None:
+def _check_kind(kind: Kind, body: Document) -> None:
+    """Refuse a body whose apiVersion or kind is not the URL's. Only built-in kinds may leave them out."""
     api_version, name = body.get("apiVersion"), body.get("kind")
     if kind.custom and not name:
         raise Undecodable(kind, "Object 'Kind' is missing")
@@ -216,29 +289,36 @@ def _check_type(kind: Kind, body: Document) -> None:
 
 
 def _typed(kind: Kind, value: Any, type_: Any) -> Document:
+    """Check `value` against a type, and return it without the fields that the type lacks."""
     try:
         converted: Document = msgspec.convert(value, type_)
-    except msgspec.ValidationError as error:  # it names types and places, never values
+    # msgspec's message names types and paths, and never quotes a value.
+    except msgspec.ValidationError as error:
         raise Undecodable(kind, str(error)) from None
     return converted
 
 
-def _data(kind: Kind, obj: Document) -> None:
+def _finish_data(kind: Kind, obj: Document) -> None:
+    """Check and respell the base64 of a ConfigMap or Secret, and fold `stringData` into `data`."""
     _typed(kind, obj, _Data)
     encoded = obj.get("data" if kind.kind == "Secret" else "binaryData", {})
     for key, value in encoded.items():
         value = value.replace("\n", "").replace("\r", "")
         if len(value) % 4 or not _BASE64.fullmatch(value):
             raise Undecodable(kind, f'illegal base64 data under the key "{key}"')
-        encoded[key] = base64.b64encode(base64.b64decode(value)).decode()  # the server keeps only the bytes
+        # The real server stores the decoded bytes, so it always serves the standard spelling.
+        encoded[key] = base64.b64encode(base64.b64decode(value)).decode()
     if kind.kind == "Secret":
         for key, text in obj.pop("stringData", {}).items():
             obj.setdefault("data", {})[key] = base64.b64encode(text.encode()).decode()
         obj["type"] = obj.get("type") or "Opaque"
 
 
-def _times(kind: Kind, holder: Document, *keys: str, micro: bool = False) -> None:
-    """Rewrite them in UTC. A Time drops its fraction; a MicroTime must come with exactly six digits."""
+def _normalise_times(kind: Kind, holder: Document, *keys: str, micro: bool = False) -> None:
+    """Rewrite the times under these keys of `holder` in UTC, or raise if one is malformed.
+
+    With `micro`, a time must have exactly six digits after the seconds. Otherwise its fraction is dropped.
+    """
     for key in keys:
         if (text := holder.get(key)) is None:
             continue
@@ -253,17 +333,17 @@ def _times(kind: Kind, holder: Document, *keys: str, micro: bool = False) -> Non
         holder[key] = moment.isoformat(timespec="microseconds" if micro else "seconds") + "Z"
 
 
-def _lease(kind: Kind, obj: Document) -> None:
+def _finish_lease(kind: Kind, obj: Document) -> None:
     obj["spec"] = _typed(kind, obj["spec"], _LeaseSpec)
-    _times(kind, obj["spec"], "acquireTime", "renewTime", micro=True)
+    _normalise_times(kind, obj["spec"], "acquireTime", "renewTime", micro=True)
 
 
-def _event(kind: Kind, obj: Document) -> None:
-    _times(kind, obj, "firstTimestamp", "lastTimestamp")
-    _times(kind, obj, "eventTime", micro=True)
+def _finish_event(kind: Kind, obj: Document) -> None:
+    _normalise_times(kind, obj, "firstTimestamp", "lastTimestamp")
+    _normalise_times(kind, obj, "eventTime", micro=True)
     if "series" in obj:
         obj["series"] = _typed(kind, obj["series"], Document)
-        _times(kind, obj["series"], "lastObservedTime", micro=True)
+        _normalise_times(kind, obj["series"], "lastObservedTime", micro=True)
     for key in ("involvedObject", "source"):
         obj[key] = _typed(kind, obj.get(key, {}), Document)
     for key in ("firstTimestamp", "lastTimestamp", "eventTime"):
@@ -272,14 +352,14 @@ def _event(kind: Kind, obj: Document) -> None:
         obj.setdefault(key, "")
 
 
-def _namespace(kind: Kind, obj: Document) -> None:
+def _finish_namespace(kind: Kind, obj: Document) -> None:
     obj["spec"] = {key: value for key, value in _typed(kind, obj["spec"], _NamespaceSpec).items() if value}
     obj["status"].setdefault("phase", "Active")
     if name := obj["metadata"].get("name"):
         obj["metadata"].setdefault("labels", {})[NAME_LABEL] = name
 
 
-def _definition(kind: Kind, obj: Document) -> None:
+def _finish_crd(kind: Kind, obj: Document) -> None:
     given = {key: value for key, value in obj["spec"].items() if value is not None}
     spec = obj["spec"] = _typed(kind, given, _DefinitionSpec)
     names = spec["names"] = {key: value for key, value in spec.get("names", {}).items() if value}
@@ -292,11 +372,12 @@ def _definition(kind: Kind, obj: Document) -> None:
     spec.setdefault("conversion", {"strategy": "None"})
 
 
-_FINISH = {
-    "configmaps": _data,
-    "secrets": _data,
-    "events": _event,
-    "leases.coordination.k8s.io": _lease,
-    NAMESPACES.table: _namespace,
-    DEFINITIONS.table: _definition,
+# The last step of decoding, for the kinds that have one. Each function edits the object in place.
+_FINISH_BY_TABLE = {
+    "configmaps": _finish_data,
+    "secrets": _finish_data,
+    "events": _finish_event,
+    "leases.coordination.k8s.io": _finish_lease,
+    NAMESPACES.table: _finish_namespace,
+    DEFINITIONS.table: _finish_crd,
 }

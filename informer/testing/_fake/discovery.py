@@ -5,11 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from informer.testing._fake.documents import Document
-from informer.testing._fake.kinds import NAMESPACES, Kind, is_lacking
-from informer.testing._fake.messages import ApiReply, ApiRequest
+from informer.testing._fake.kinds import NAMESPACES, Document, Kind, is_lacking
+from informer.testing._fake.messages import ApiReply, ApiRequest, Failure, NoSuchPath, cannot_imitate
 from informer.testing._fake.patching import patch_types
-from informer.testing._fake.status import Failure, NoSuchPath, cannot_imitate
 
 _AGGREGATED = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"
 _VERSION = {
@@ -24,10 +22,12 @@ _VERSION = {
     "platform": "fake",
 }
 
-Groups = dict[str, dict[str, list[Kind]]]  # by name, then by version with the preferred one first
+# Kinds by group and then by version. A group's preferred version is first.
+Groups = dict[str, dict[str, list[Kind]]]
 
 
 def describe(request: ApiRequest, served: Iterable[Kind]) -> ApiReply:
+    """Answer a request whose path names no resource."""
     if request.method not in ("GET", "HEAD"):
         raise Failure(405, "the server does not allow this method on the requested resource", details={})
     groups = _grouped(served)
@@ -59,7 +59,8 @@ def describe(request: ApiRequest, served: Iterable[Kind]) -> ApiReply:
         case ["apis", name, version] if is_lacking(f"{name}/{version}", "*"):
             raise cannot_imitate(f"the API {name}/{version}")
         case ["openapi", "v2"]:
-            # An empty protobuf message: kubectl finds no schema in it, and leaves checks to the server.
+            # No bytes make a valid, empty protobuf message. kubectl finds no schema in it, and so leaves
+            # validation to the server.
             return ApiReply(200, b"", "application/octet-stream")
         case ["openapi", "v3"]:
             roots = {_root(kinds[0]) for versions in groups.values() for kinds in versions.values()}
@@ -76,6 +77,7 @@ def describe(request: ApiRequest, served: Iterable[Kind]) -> ApiReply:
 
 
 def subresources(kind: Kind) -> dict[str, list[str]]:
+    """Return the verbs of each subresource that the fake serves for a kind."""
     found = {"finalize": ["update"]} if kind is NAMESPACES else {}
     return {**found, "status": ["get", "patch", "update"]} if kind.has_status else found
 
@@ -91,7 +93,11 @@ def _grouped(served: Iterable[Kind]) -> Groups:
 
 
 def _preference(version: str) -> tuple[int, int, int, str]:
-    """Stable before beta before alpha, higher numbers first; other names last, by the alphabet."""
+    """The sort key that puts a group's preferred version first.
+
+    Stable versions come before beta and alpha ones, and higher numbers before lower ones. Names of any other
+    form come last, in alphabetical order.
+    """
     found = re.fullmatch(r"v(\d+)(?:(beta|alpha)(\d+))?", version)
     if not found:
         return 3, 0, 0, version
@@ -132,6 +138,7 @@ def _resource_list(kinds: list[Kind]) -> Document:
 
 
 def _aggregated(groups: Groups) -> Document:
+    """Build the aggregated discovery document, which lists the resources of all groups in one reply."""
     items = [
         {
             "metadata": {"name": name} if name else {},
@@ -151,6 +158,7 @@ def _aggregated(groups: Groups) -> Document:
 
 
 def _resource(kind: Kind) -> Document:
+    """Describe one kind for aggregated discovery."""
     # The real server leaves the group and version out for its built-in kinds.
     group, version = (kind.group, kind.version) if kind.custom else ("", "")
     response = {"group": group, "version": version, "kind": kind.kind}
@@ -170,7 +178,10 @@ def _resource(kind: Kind) -> Document:
 
 
 def _openapi(kinds: list[Kind]) -> Document:
-    """No schemas. kubectl reads here that the server validates, and which patches each kind takes."""
+    """Build an OpenAPI document that has no schemas.
+
+    kubectl learns from it that the server validates fields, and which types of patch each kind takes.
+    """
     paths = {}
     for kind in kinds:
         scope = "namespaces/{namespace}/" if kind.namespaced else ""

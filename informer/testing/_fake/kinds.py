@@ -1,4 +1,4 @@
-"""What the fake knows about each kind: its names, and where it departs from the common rules."""
+"""The kinds that the fake serves: their names, and where each departs from the common rules."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from informer._model.validation import split_api_version
-from informer.testing._fake.documents import Document
+
+Document = dict[str, Any]  # A decoded JSON object.
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,21 +24,23 @@ class Kind:
     namespaced: bool = True
     short_names: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
-    has_status: bool = False  # as a subresource
+    has_status: bool = False  # True if the kind has a status subresource.
     has_generation: bool = False
-    fields: tuple[str, ...] = ()  # the top-level ones of a built-in kind; others are dropped
-    selectable: Mapping[str, str] = field(default_factory=dict)  # field selector label -> dotted path
+    fields: tuple[str, ...] = ()  # The top-level fields of a built-in kind. All others are dropped.
+    # The dotted path for each label that a field selector may use.
+    selectable: Mapping[str, str] = field(default_factory=dict)
     name_rule: str = "subdomain"
-    put_creates: bool = False
-    put_needs_version: bool = False
-    delete_returns_object: bool = False
-    orphans_by_default: bool = False
+    put_creates: bool = False  # True if an update creates an object that does not exist.
+    put_needs_version: bool = False  # True if an update must give a resourceVersion.
+    delete_returns_object: bool = False  # If False, a finished delete is answered with a Status.
+    orphans_by_default: bool = False  # True if a delete with no propagation policy orphans the dependents.
     custom: bool = False
-    terminating: bool = False  # its CRD is being deleted
+    terminating: bool = False  # True while the kind's CRD is being deleted.
     schema: Document | None = None
-    storage_version: str = ""  # the apiVersion at which a custom object is stored
-    schemas: Mapping[str, Document] = field(default_factory=dict)  # those of all its versions, by apiVersion
-    stored_as: str = ""  # another resource that holds the same objects
+    storage_version: str = ""  # The apiVersion at which a custom object is stored.
+    # The schema of each version, by apiVersion.
+    schemas: Mapping[str, Document] = field(default_factory=dict)
+    stored_as: str = ""  # The name of another resource, if both serve the same objects.
 
     @property
     def api_version(self) -> str:
@@ -49,10 +52,12 @@ class Kind:
 
     @property
     def table(self) -> str:
+        """The key in `Store.tables` under which this kind's objects are kept."""
         return self.stored_as or self.name
 
     @property
     def verbs(self) -> list[str]:
+        """The verbs that discovery lists, in the real server's order."""
         if self.terminating:
             return ["delete", "deletecollection", "get", "list", "watch"]
         if self.custom:
@@ -71,6 +76,10 @@ def _kind(
     select: str = "",
     **traits: Any,
 ) -> Kind:
+    """Describe a built-in kind. `short`, `fields` and `select` hold words that are separated by spaces.
+
+    Each word of `select` is a field selector's label, or `label=path` if the field is at another path.
+    """
     group, version = split_api_version(api_version)
     labels = (entry.partition("=") for entry in select.split())
     return Kind(
@@ -209,7 +218,8 @@ BUILT_IN = (
 )
 # fmt: on
 
-# What every real server has and the fake lacks. Asking for these is refused: a 404 would be a wrong answer.
+# The resources that every real server has and the fake lacks. A request for one of them gets a 501, because a
+# 404 would be a wrong answer. "*" stands for all resources of an API version.
 _LACKING = {
     "v1": "bindings componentstatuses",
     "admissionregistration.k8s.io/v1": "*",
@@ -228,11 +238,12 @@ _LACKING = {
 
 
 def is_lacking(api_version: str, plural: str) -> bool:
+    """Whether every real server has this resource, and the fake does not."""
     return not {"*", plural}.isdisjoint(_LACKING.get(api_version, "").split())
 
 
 def kinds_defined_by(crd: Document) -> list[Kind]:
-    """One Kind for each version of a CRD, served or not."""
+    """Return a Kind for each version of a CRD, whether or not that version is served."""
     spec, names = crd["spec"], crd["spec"]["names"]
     versions = {f"{spec['group']}/{version['name']}": version for version in spec["versions"]}
     schemas = {name: version["schema"]["openAPIV3Schema"] for name, version in versions.items()}

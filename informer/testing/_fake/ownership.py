@@ -21,12 +21,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from informer.testing._fake.conversion import to_served
-from informer.testing._fake.documents import Document, dig, same, timestamp, with_metadata, without
-from informer.testing._fake.kinds import PODS, Kind
+from informer.testing._fake.decoding import to_served
+from informer.testing._fake.kinds import PODS, Document, Kind
+from informer.testing._fake.messages import Failure, cannot_imitate
+from informer.testing._fake.patching import merge_key
 from informer.testing._fake.schema import child_schema
-from informer.testing._fake.status import Failure, cannot_imitate
-from informer.testing._fake.strategic import merge_key
+from informer.testing._fake.storage import dig, same, timestamp, with_metadata, without
 
 # The steps that lead to a field, spelled as in fieldsV1: "f:name" is a field or a key of a map,
 # 'k:{"name":"a"}' is the list item that has those keys, and 'v:"a"' is the list item that is that value.

@@ -1,4 +1,4 @@
-"""What a CRD's schema does to its objects: pruning, defaults and validation. CEL is not run."""
+"""What a CRD's schema does to its objects: pruning, defaults and validation. Rules in CEL are not run."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from datetime import date
 from typing import Any
 
-from informer.testing._fake.documents import Document, clone
-from informer.testing._fake.status import StatusCause, bad_value, not_one_of, required
+from informer.testing._fake.kinds import Document
+from informer.testing._fake.messages import StatusCause, bad_value, not_one_of, required
+from informer.testing._fake.storage import clone
 
 UNCHECKED_RULES = "FakeCluster does not run this CRD's x-kubernetes-validations; real_cluster does"
 
@@ -24,6 +25,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
 _DATE_TIME = re.compile(
     r"(\d{4}-\d\d-\d\d)T([01]\d|2[0-3])(:[0-5]\d){2}(.\d+)?(Z|[+-]\d\d:\d\d)", re.I | re.A
 )
+# Finds a $ that ends a pattern, or ends one of its alternatives.
 _FINAL_ANCHOR = re.compile(r"(?<!\\)\$(?=\)*(\||\Z))")
 _SIZES: dict[type, tuple[str, str, str]] = {
     str: ("minLength", "maxLength", "FieldValueTooLong"),
@@ -33,18 +35,20 @@ _SIZES: dict[type, tuple[str, str, str]] = {
 
 
 def child_schema(schema: Document, key: str) -> Document | None:
+    """Return the schema of the field `key` of an object, or None if the schema has no such field."""
     found = schema.get("properties", {}).get(key, schema.get("additionalProperties"))
     if found is True:
         return _ANYTHING
     return found if isinstance(found, dict) else None
 
 
-def conform(
+def prune_and_default(
     schema: Document, value: Any, unknown: list[str], *, defaults: bool = True, keep_nulls: bool = False
 ) -> Any:
-    """The value with its defaults, and without the fields that the schema lacks, which join `unknown`.
+    """Return `value` with the schema's defaults, and without the fields that the schema lacks.
 
-    A null that the schema does not allow counts as absent. Only an apply keeps it, and is then refused.
+    The paths of the dropped fields are appended to `unknown`. A null that the schema does not allow is
+    replaced by the field's default. With no default the field is dropped, unless `keep_nulls` is set.
     """
 
     def walk(schema: Document, value: Any, path: str) -> Any:
@@ -80,21 +84,24 @@ def conform(
     return walk(schema, value, "")
 
 
-def misfits(schema: Document, value: Any, path: str = "") -> Iterator[str]:
-    """The places where a value is of the wrong sort altogether, so that an apply cannot even merge it."""
+def wrong_types(schema: Document, value: Any, path: str = "") -> Iterator[str]:
+    """Yield the path of each value whose JSON type is not the schema's. Any number passes as an integer."""
     expected = "number" if schema.get("type") == "integer" else schema.get("type", "")
     if value is not None and expected in _TYPES and type(value) not in _TYPES[expected]:
         yield path
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from misfits(child_schema(schema, key) or {}, item, _join(path, key))
+            yield from wrong_types(child_schema(schema, key) or {}, item, _join(path, key))
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            yield from misfits(schema.get("items", {}), item, f"{path}[{index}]")
+            yield from wrong_types(schema.get("items", {}), item, f"{path}[{index}]")
 
 
 def violations(schema: Document, value: Any, old: Any = None, path: str = "") -> Iterator[StatusCause]:
-    """What is wrong with a value. A part that an update leaves as it was is not judged again."""
+    """Yield each way in which `value` breaks its schema.
+
+    `old` is the value before an update. A part that the update leaves unchanged is not checked again.
+    """
     if (old is not None and value == old) or (value is None and schema.get("nullable")):
         return
     types = (int, str) if schema.get("x-kubernetes-int-or-string") else _TYPES.get(schema.get("type", ""))
@@ -124,7 +131,7 @@ def violations(schema: Document, value: Any, old: Any = None, path: str = "") ->
 
 
 def untyped_parts(schema: Document, path: str) -> Iterator[str]:
-    """The places in a schema that lack the type which Kubernetes demands."""
+    """Yield the path of each part of a schema that has no `type`, although Kubernetes requires one."""
     if not any(
         map(schema.get, ("type", "x-kubernetes-int-or-string", "x-kubernetes-preserve-unknown-fields"))
     ):
@@ -151,6 +158,7 @@ def _is_date_time(text: str) -> bool:
 
 
 def _bounds(schema: Document, value: Any, path: str) -> Iterator[StatusCause]:
+    """Check a value's length, pattern, minimum, maximum and multipleOf."""
     if type(value) in _SIZES:
         least, most, reason = _SIZES[type(value)]
         if len(value) < schema.get(least, 0):
@@ -162,7 +170,7 @@ def _bounds(schema: Document, value: Any, path: str) -> Iterator[StatusCause]:
             # In Go, $ does not match before a last line break, and \w and \d know only ASCII.
             pattern = _FINAL_ANCHOR.sub(r"\\Z", schema["pattern"])
             matches = re.search(pattern, value, re.ASCII) is not None
-        except re.error:  # syntax that only Go has, such as \p{L}
+        except re.error:  # Python cannot compile some of Go's patterns, such as \p{L}. Those are not checked.
             matches = True
         if not matches:
             yield bad_value(path, f"{path} in body should match '{schema['pattern']}'")
@@ -179,6 +187,8 @@ def _bounds(schema: Document, value: Any, path: str) -> Iterator[StatusCause]:
 
 
 def _combinations(schema: Document, value: Any, path: str) -> Iterator[StatusCause]:
+    """Check a value against the schema's allOf, anyOf, oneOf and not."""
+
     def fits(option: Document) -> bool:
         return not any(violations(option, value, None, path))
 
@@ -193,6 +203,7 @@ def _combinations(schema: Document, value: Any, path: str) -> Iterator[StatusCau
 
 
 def _duplicates(schema: Document, items: list[Any], path: str) -> Iterator[StatusCause]:
+    """Yield a cause for each repeated item in a list whose x-kubernetes-list-type is set or map."""
     if schema.get("x-kubernetes-list-type") not in ("set", "map"):
         return
     keys, seen = schema.get("x-kubernetes-list-map-keys"), set()

@@ -1,16 +1,18 @@
-"""The checks behind a 422: all of the metadata, and the few of a built-in body that tests trip over."""
+"""The checks behind a 422 Invalid.
+
+All metadata is checked, and a custom object is checked against its schema. Of the rules for the body of a
+built-in kind, the fake has only those that tests commonly run into. Each check yields what it finds wrong.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from informer._model.validation import is_label_value, is_qualified_name
-from informer.testing._fake.documents import Document, dig, finalizers_of, is_deleting, owners_of, without
-from informer.testing._fake.fixed_fields import IMMUTABLE, forbidden_changes
-from informer.testing._fake.kinds import DEFINITIONS, EVENTS, NEW_EVENTS, PODS, Kind
-from informer.testing._fake.schema import untyped_parts, violations
-from informer.testing._fake.status import (
+from informer.testing._fake.kinds import DEFINITIONS, EVENTS, NEW_EVENTS, PODS, Document, Kind
+from informer.testing._fake.messages import (
     StatusCause,
     bad_value,
     invalid,
@@ -19,6 +21,8 @@ from informer.testing._fake.status import (
     required,
     too_long,
 )
+from informer.testing._fake.schema import untyped_parts, violations
+from informer.testing._fake.storage import dig, finalizers_of, is_deleting, owners_of, without
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"{_LABEL}(\.{_LABEL})*"
@@ -29,6 +33,7 @@ _NAME_RULES = {
     "service": (re.compile(rf"(?=[a-z].{{0,62}}$){_LABEL}"), "a DNS-1035 label"),
     "segment": (re.compile(r"(?!\.\.?$)[^/%]+"), "usable as one step of a path"),
 }
+_IMMUTABLE = "field is immutable"
 _WORD_RULE = "at most 63 letters, digits, '-', '_' or '.', with a letter or digit at each end"
 _KEY_RULE = f"must be {_WORD_RULE}, after an optional DNS subdomain and '/'"
 _STANDARD_FINALIZERS = ("kubernetes", "orphan", "foregroundDeletion")
@@ -44,9 +49,10 @@ _REASON = re.compile(r"[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?")
 
 
 def validate(kind: Kind, obj: Document, old: Document | None = None) -> None:
-    causes = [*_name(kind, obj["metadata"]), *_metadata(kind, obj)]
+    """Raise a 422 that lists all that is wrong with `obj`. For an update, `old` is the stored state."""
+    causes = [*_check_name(kind, obj["metadata"]), *_check_metadata(kind, obj)]
     if old is not None:
-        causes += [*_metadata_change(obj, old), *forbidden_changes(kind, obj, old)]
+        causes += [*_check_metadata_change(obj, old), *_check_immutable_fields(kind, obj, old)]
     if kind.schema is not None:
         typed = {"apiVersion": kind.api_version, "kind": kind.kind}
         causes += violations(kind.schema, typed | obj, old and typed | old)
@@ -57,9 +63,10 @@ def validate(kind: Kind, obj: Document, old: Document | None = None) -> None:
         raise invalid(group, kind.kind, obj["metadata"].get("name", ""), causes)
 
 
-def _name(kind: Kind, metadata: Document) -> Iterator[StatusCause]:
+def _check_name(kind: Kind, metadata: Document) -> Iterator[StatusCause]:
     pattern, rule = _NAME_RULES[kind.name_rule]
-    # A prefix may end in a dash. The real server checks it with one letter in place of its last two.
+    # generateName may end in a dash. The real server then replaces its last two characters with one letter,
+    # and checks the result as a name.
     if "generateName" in metadata and not pattern.fullmatch(re.sub(".-$", "a", metadata["generateName"])):
         yield bad_value("metadata.generateName", f"must begin {rule}")
     if "name" not in metadata:
@@ -68,7 +75,7 @@ def _name(kind: Kind, metadata: Document) -> Iterator[StatusCause]:
         yield bad_value("metadata.name", f"must be {rule}")
 
 
-def _metadata(kind: Kind, obj: Document) -> Iterator[StatusCause]:
+def _check_metadata(kind: Kind, obj: Document) -> Iterator[StatusCause]:
     metadata = obj["metadata"]
     for key, value in metadata.get("labels", {}).items():
         if not is_qualified_name(key):
@@ -104,23 +111,25 @@ def _metadata(kind: Kind, obj: Document) -> Iterator[StatusCause]:
                 yield bad_value(f"metadata.finalizers[{index}]", why)
 
 
-def _metadata_change(obj: Document, old: Document) -> Iterator[StatusCause]:
+def _check_metadata_change(obj: Document, old: Document) -> Iterator[StatusCause]:
     if is_deleting(old) and (added := sorted({*finalizers_of(obj)} - {*finalizers_of(old)})):
         why = f"no new finalizers can be added if the object is being deleted, found new finalizers {added}"
         yield not_allowed("metadata.finalizers", why)
     for key in ("uid", "deletionTimestamp", "deletionGracePeriodSeconds"):
         if obj["metadata"].get(key) != old["metadata"].get(key):
-            yield bad_value(f"metadata.{key}", IMMUTABLE)
+            yield bad_value(f"metadata.{key}", _IMMUTABLE)
 
 
-def _data(obj: Document, old: Document | None) -> Iterator[StatusCause]:
+def _check_data(obj: Document, old: Document | None) -> Iterator[StatusCause]:
+    """Check the keys and the size of a ConfigMap or Secret, and that an immutable one stays unchanged."""
     for field in ("data", "binaryData"):
         for key in obj.get(field, ()):
             if not _DATA_KEY.fullmatch(key):
                 yield bad_value(f"{field}[{key}]", "a key must consist of letters, digits, '-', '_' or '.'")
     for key in obj.get("data", {}).keys() & obj.get("binaryData", {}).keys():
         yield bad_value(f"data[{key}]", "duplicate of key present in binaryData")
-    # Only a Secret has a type. Its data is in base64, as binary data is.
+    # Of the two kinds, only a Secret has `type`. Base64 is used in a Secret's `data` and a ConfigMap's
+    # `binaryData`, and counts with its decoded size.
     encoded = "data" if "type" in obj else "binaryData"
     size = sum(
         len(value.rstrip("=")) * 3 // 4 if field == encoded else len(value.encode())
@@ -133,14 +142,14 @@ def _data(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     if old is None:
         return
     if obj.get("type") != old.get("type"):
-        yield bad_value("type", IMMUTABLE)
+        yield bad_value("type", _IMMUTABLE)
     if old.get("immutable"):
         for field in ("immutable", "data", "binaryData"):
             if obj.get(field) != old.get(field):
-                yield not_allowed(field, f"{IMMUTABLE} when `immutable` is set")
+                yield not_allowed(field, f"{_IMMUTABLE} when `immutable` is set")
 
 
-def _pod(obj: Document, old: Document | None) -> Iterator[StatusCause]:
+def _check_pod(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     if not obj["spec"].get("containers"):
         yield required("spec.containers")
     if old is None or old["spec"].get("schedulingGates"):
@@ -149,20 +158,20 @@ def _pod(obj: Document, old: Document | None) -> Iterator[StatusCause]:
         yield not_allowed("spec", "pod updates may change little more than images and tolerations")
 
 
-def _job(obj: Document, old: Document | None) -> Iterator[StatusCause]:
+def _check_job(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     if len(obj["metadata"].get("name", "")) > 63 and not obj["spec"].get("manualSelector"):
         yield bad_value(
             "spec.template.labels", "a Job's name becomes a label, so it has at most 63 characters"
         )
 
 
-def _cron_job(obj: Document, old: Document | None) -> Iterator[StatusCause]:
+def _check_cron_job(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     if len(obj["metadata"].get("name", "")) > 52:
         yield bad_value("metadata.name", "must be no more than 52 characters")
 
 
-def _conditions(obj: Document, old: Document | None) -> Iterator[StatusCause]:
-    """The rules of metav1.Condition. The other kinds that the fake serves take any condition."""
+def _check_conditions(obj: Document, old: Document | None) -> Iterator[StatusCause]:
+    """Check `status.conditions` against the rules of metav1.Condition."""
     seen = set()
     for index, condition in enumerate(obj["status"].get("conditions") or ()):
         place, name, reason = (
@@ -189,21 +198,22 @@ def _conditions(obj: Document, old: Document | None) -> Iterator[StatusCause]:
                 yield too_long(f"{place}.{key}", limit)
 
 
-def _lease(obj: Document, old: Document | None) -> Iterator[StatusCause]:
+def _check_lease(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     if obj["spec"].get("leaseDurationSeconds", 1) <= 0:
         yield bad_value("spec.leaseDurationSeconds", "must be greater than 0")
     if obj["spec"].get("leaseTransitions", 0) < 0:
         yield bad_value("spec.leaseTransitions", "must be greater than or equal to 0")
 
 
-def _event(
+def _check_event(
     obj: Document, old: Document | None, reporter: str = "reportingComponent"
 ) -> Iterator[StatusCause]:
-    about, home = obj["involvedObject"].get("namespace"), obj["metadata"]["namespace"]
+    """Check an Event. `reporter` is the name of its reportingComponent field in the client's API group."""
+    object_namespace, namespace = obj["involvedObject"].get("namespace"), obj["metadata"]["namespace"]
     if obj["eventTime"] is None:
-        misplaced = home != (about or "default")
+        misplaced = namespace != (object_namespace or "default")
     else:
-        misplaced = not about and home not in ("default", "kube-system")
+        misplaced = not object_namespace and namespace not in ("default", "kube-system")
     if misplaced:
         yield bad_value("involvedObject.namespace", "does not match event.namespace")
     if obj["eventTime"] is not None:
@@ -217,8 +227,9 @@ def _event(
                 yield bad_value(key, f"can have at most {limit} bytes")
 
 
-def _new_event(obj: Document, old: Document | None) -> Iterator[StatusCause]:
-    yield from _event(obj, old, "reportingController")
+def _check_new_event(obj: Document, old: Document | None) -> Iterator[StatusCause]:
+    """Check an Event of events.k8s.io, which has stricter rules than the core group."""
+    yield from _check_event(obj, old, "reportingController")
     if "series" in obj and obj["series"] != dig(old, "series"):
         if obj["series"].get("count", 0) < 2:
             yield bad_value("series.count", "should be at least 2")
@@ -227,7 +238,7 @@ def _new_event(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     if old is not None:
         for key in NEW_EVENTS.fields:
             if key != "series" and obj.get(key) != old.get(key):
-                yield bad_value(key, IMMUTABLE)
+                yield bad_value(key, _IMMUTABLE)
         return
     if obj["eventTime"] is None:
         yield required("eventTime")
@@ -238,7 +249,7 @@ def _new_event(obj: Document, old: Document | None) -> Iterator[StatusCause]:
             yield bad_value(key, "needs to be unset")
 
 
-def _definition(obj: Document, old: Document | None) -> Iterator[StatusCause]:
+def _check_definition(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     spec, names = obj["spec"], obj["spec"]["names"]
     group, versions = spec.get("group", ""), spec["versions"]
     if obj["metadata"].get("name") != f"{names.get('plural', '')}.{group}":
@@ -253,10 +264,10 @@ def _definition(obj: Document, old: Document | None) -> Iterator[StatusCause]:
     elif spec["scope"] not in ("Cluster", "Namespaced"):
         yield not_one_of("spec.scope", ("Cluster", "Namespaced"))
     elif old is not None and spec["scope"] != old["spec"]["scope"]:
-        yield bad_value("spec.scope", IMMUTABLE)
+        yield bad_value("spec.scope", _IMMUTABLE)
     yield from (required(f"spec.names.{key}") for key in ("plural", "kind") if key not in names)
     if old is not None and names.get("kind") != old["spec"]["names"]["kind"]:
-        yield bad_value("spec.names.kind", IMMUTABLE)
+        yield bad_value("spec.names.kind", _IMMUTABLE)
     for index, version in enumerate(versions):
         if not _NAME_RULES["service"][0].fullmatch(version.get("name", "")):
             yield bad_value(f"spec.versions[{index}].name", "must be a DNS-1035 label")
@@ -265,7 +276,8 @@ def _definition(obj: Document, old: Document | None) -> Iterator[StatusCause]:
             yield required(f"{place}.openAPIV3Schema")
             continue
         if all(other.get("schema") == version["schema"] for other in versions):
-            place = "spec.validation"  # the real server's name for a schema that all versions share
+            # The real server reports this path if all versions have the same schema.
+            place = "spec.validation"
         for part in untyped_parts(schema, f"{place}.openAPIV3Schema"):
             yield required(f"{part}.type", "must not be empty")
     listed = [version.get("name") for version in versions]
@@ -280,14 +292,103 @@ def _definition(obj: Document, old: Document | None) -> Iterator[StatusCause]:
 
 
 _BODY_CHECKS = {
-    "configmaps": _data,
-    "secrets": _data,
-    "events": _event,
-    "cronjobs.batch": _cron_job,
-    "poddisruptionbudgets.policy": _conditions,
-    "jobs.batch": _job,
-    "leases.coordination.k8s.io": _lease,
-    PODS.name: _pod,
-    NEW_EVENTS.name: _new_event,
-    DEFINITIONS.name: _definition,
+    "configmaps": _check_data,
+    "secrets": _check_data,
+    "events": _check_event,
+    "cronjobs.batch": _check_cron_job,
+    "poddisruptionbudgets.policy": _check_conditions,
+    "jobs.batch": _check_job,
+    "leases.coordination.k8s.io": _check_lease,
+    PODS.name: _check_pod,
+    NEW_EVENTS.name: _check_new_event,
+    DEFINITIONS.name: _check_definition,
 }
+
+
+# Fields that an update may not change
+
+_IMMUTABLE_FIELDS = {
+    "clusterrolebindings.rbac.authorization.k8s.io": ["roleRef"],
+    "controllerrevisions.apps": ["data"],
+    "daemonsets.apps": ["spec.selector"],
+    "deployments.apps": ["spec.selector"],
+    "endpointslices.discovery.k8s.io": ["addressType"],
+    "ingressclasses.networking.k8s.io": ["spec.controller"],
+    "jobs.batch": ["spec.completionMode"],
+    "replicasets.apps": ["spec.selector"],
+    "resourcequotas": ["spec.scopes"],
+    "rolebindings.rbac.authorization.k8s.io": ["roleRef"],
+    "storageclasses.storage.k8s.io": ["volumeBindingMode"],
+}
+# The defaults of immutable fields and of their parts, by field name. The fake does not fill in defaults, so
+# an update that only spells one out must not count as a change.
+_DEFAULTS = {
+    "apiGroup": "rbac.authorization.k8s.io",
+    "apiVersion": "v1",
+    "completionMode": "NonIndexed",
+    "kind": "PersistentVolumeClaim",
+    "phase": "Pending",
+    "podManagementPolicy": "OrderedReady",
+    "reclaimPolicy": "Delete",
+    "volumeBindingMode": "Immediate",
+    "volumeMode": "Filesystem",
+}
+_IMMUTABLE_IN_A_STATEFUL_SET = ("selector", "serviceName", "podManagementPolicy", "volumeClaimTemplates")
+
+
+def _check_immutable_fields(kind: Kind, obj: Document, old: Document) -> Iterator[StatusCause]:
+    def changed(path: str) -> bool:
+        steps = path.split(".")
+        return bool(
+            _without_defaults(dig(obj, *steps), steps[-1]) != _without_defaults(dig(old, *steps), steps[-1])
+        )
+
+    yield from (bad_value(path, _IMMUTABLE) for path in _IMMUTABLE_FIELDS.get(kind.name, ()) if changed(path))
+    spec, before = obj.get("spec", {}), old.get("spec", {})
+    match kind.name:
+        case "jobs.batch":
+            if (
+                before.get("template")
+                and not before.get("suspend")
+                and spec.get("template") != before["template"]
+            ):
+                yield bad_value("spec.template", _IMMUTABLE)
+            # With neither completions nor parallelism, the real server sets both to 1.
+            completions = [
+                each.get("completions", None if "parallelism" in each else 1) for each in (spec, before)
+            ]
+            if (
+                "completions" in spec
+                and len(set(completions)) > 1
+                and spec.get("completionMode") != "Indexed"
+            ):
+                yield bad_value("spec.completions", _IMMUTABLE)
+        case "statefulsets.apps":
+            if fields := [field for field in _IMMUTABLE_IN_A_STATEFUL_SET if changed(f"spec.{field}")]:
+                yield not_allowed("spec", f"updates to a StatefulSet's {', '.join(fields)} are forbidden")
+        case "persistentvolumeclaims":
+            mutable = [field for field in ("volumeName", "storageClassName") if not before.get(field)]
+            if dig(old, "status", "phase") == "Bound":
+                mutable += ["resources", "volumeAttributesClassName"]
+            if _without_defaults(without(spec, *mutable)) != _without_defaults(without(before, *mutable)):
+                yield not_allowed("spec", "spec is immutable, except the resources of a bound claim")
+        case "services":
+            if spec.get("clusterIP") and before.get("clusterIP") and changed("spec.clusterIP"):
+                yield bad_value("spec.clusterIPs[0]", "may not change once set")
+        case "storageclasses.storage.k8s.io":
+            for field in filter(changed, ("parameters", "provisioner", "reclaimPolicy")):
+                yield not_allowed(field, f"updates to {field} are forbidden")
+
+
+def _without_defaults(value: Any, name: str = "") -> Any:
+    """Return `value` without its empty and default parts, or None if nothing else is left.
+
+    `name` is the name of the field that holds the value.
+    """
+    if isinstance(value, dict):
+        value = {
+            key: kept for key, item in value.items() if (kept := _without_defaults(item, key)) is not None
+        }
+    elif isinstance(value, list):
+        value = list(map(_without_defaults, value))
+    return None if value in ("", {}, [], _DEFAULTS.get(name)) else value
