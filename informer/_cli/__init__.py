@@ -1,4 +1,8 @@
-"""The command `informer`. A command's module is imported only to run it, so that `--help` is quick."""
+"""The command `informer`.
+
+`arguments` parses the flags. Each command is a module of the same name with a function `run(options)`. That
+module is imported only when its command runs, so that `--help` is quick.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,13 @@ from informer._cli import terminal
 from informer._cli.arguments import parse
 from informer._model.errors import InformerError
 
-# What a shell reports for a program that SIGINT or SIGPIPE has ended.
+# A shell reports these exit statuses for a program that SIGINT or SIGPIPE has ended.
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return the process's exit status."""
     try:
         terminal.prepare()
         try:
@@ -37,7 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _drop_unwritten_output() -> None:
-    """Python would try it again on its way out, and complain."""
+    """Flush standard output. If that fails, send the rest to /dev/null.
+
+    Otherwise Python would try to flush again on exit, and print an error.
+    """
     try:
         sys.stdout.flush()
     except OSError:

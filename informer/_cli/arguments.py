@@ -1,4 +1,4 @@
-"""The commands' flags and help."""
+"""The commands' flags and help texts, and the cluster and namespace that the flags choose."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ import argparse
 import re
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from informer._cli import terminal
 
-SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-# As for find_stuck. A younger deletion may be going well, and --remove would cut its clean-up off.
+if TYPE_CHECKING:
+    from informer._client.client import Client
+
+
+# With --remove, --older-than defaults to this many seconds, as in find_stuck. A younger deletion may be going
+# well, and removing its finalizer would cut the clean-up short.
 _STUCK_AFTER = 300
 
 _WATCH = """\
@@ -46,7 +50,11 @@ while all of them work. It never touches a cluster of yours.
 
 
 class Options(argparse.Namespace):
-    """The defaults are here, as a command's parser would overwrite a flag that came before the command."""
+    """The parsed flags.
+
+    Their defaults are class attributes, and are not given to argparse. A default in a command's parser would
+    overwrite a flag that was typed before the command. So `vars(options)` has only what was typed.
+    """
 
     command: str | None = None
     kubeconfig: str | None = None
@@ -57,12 +65,24 @@ class Options(argparse.Namespace):
     field_selector: str | None = None
     output: str | None = None
     resource: str = ""
-    older_than: int = 0  # with --remove, the default is _STUCK_AFTER
+    older_than: int = 0  # In seconds. With --remove, parse() raises the default to _STUCK_AFTER.
     remove: str | None = None
     yes: bool = False
     real: bool = False
     shards: bool = False
     name: str = ""
+
+    def connect(self) -> Client:
+        """Return a client for the cluster that --kubeconfig and --context choose, or for the default one."""
+        from informer._client.client import Client  # Imported late, so that --help is quick.
+
+        if self.kubeconfig or self.context:
+            return Client.from_kubeconfig(self.kubeconfig or None, self.context or None)
+        return Client()
+
+    def chosen_namespace(self, client: Client) -> str | None:
+        """Return the namespace to look in, or None for all of them. As with kubectl, -A wins over -n."""
+        return None if self.all_namespaces else self.namespace or client.namespace
 
 
 class _Parser(argparse.ArgumentParser):
@@ -72,6 +92,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> Options:
+    """Parse and check the command line. On a mistake, print one line and exit with status 2."""
     parser = _parser()
     options = parser.parse_args(argv, Options())
     if options.command is None:
@@ -145,6 +166,7 @@ def _parser() -> _Parser:
 
 
 def _add_kubectl_flags(parser: argparse.ArgumentParser, *, selects: bool = True) -> None:
+    """Add the flags that work as kubectl's do. `selects=False` leaves out -A and the selectors."""
     add = parser.add_argument_group("as for kubectl, before or after the command").add_argument
     add("--kubeconfig", metavar="FILE", help="instead of $KUBECONFIG or ~/.kube/config")
     add("--context", metavar="NAME", help="instead of the current context")
@@ -157,6 +179,9 @@ def _add_kubectl_flags(parser: argparse.ArgumentParser, *, selects: bool = True)
 
 
 def _seconds(text: str) -> int:
+    """Parse an age such as 90s or 1h30m into seconds."""
     if text != "0" and not re.fullmatch(r"([0-9]{1,9}[dhms])+", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not an age: write it like 90s, 5m, 1h30m or 2d")
-    return sum(int(count) * SECONDS_IN[unit] for count, unit in re.findall(r"([0-9]+)([dhms])", text))
+    return sum(
+        int(count) * terminal.SECONDS_IN[unit] for count, unit in re.findall(r"([0-9]+)([dhms])", text)
+    )

@@ -1,4 +1,4 @@
-"""`informer shards`: who holds which shard, and how long ago each Lease was renewed."""
+"""`informer shards`: shows which replica holds each shard, and how long ago each Lease was renewed."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from informer._cli import tables, terminal
+from informer._cli import terminal
 from informer._cli.arguments import Options
-from informer._cli.connection import connect
 from informer._leaderelection import shard_leases
 from informer._leaderelection.lease import LEASES
 from informer._model.errors import InformerError, NotFound
@@ -19,15 +18,18 @@ from informer._model.validation import is_subdomain
 
 
 @dataclass(frozen=True)
-class _Holding:
-    """One Lease. Its age goes by this machine's clock and the holder's, which may differ."""
+class _LeaseState:
+    """Who holds one Lease, and how long ago it was renewed.
+
+    The age compares this machine's clock with a time that the holder wrote, so clock skew can distort it.
+    """
 
     holder: str | None = None
     renewed_seconds_ago: float | None = None
     expired: bool = False
 
     @classmethod
-    def of(cls, lease: Object | None) -> _Holding:
+    def of(cls, lease: Object | None) -> _LeaseState:
         if lease is None or not (holder := lease.at("spec.holderIdentity")):
             return cls()
         if not (renewed := lease.at("spec.renewTime")):
@@ -42,36 +44,37 @@ class _Holding:
     def renewed(self) -> str:
         if self.renewed_seconds_ago is None:
             return "-"
-        return f"{tables.age(int(self.renewed_seconds_ago))} ago" + " (expired)" * self.expired
+        return f"{terminal.age(int(self.renewed_seconds_ago))} ago" + " (expired)" * self.expired
 
 
 def run(options: Options) -> int:
     name = options.name
     if not is_subdomain(name):
         raise ValueError(f"{name!r} cannot name a Lease: pass the name that was given to Shards")
-    client = connect(options)
+    client = options.connect()
     namespace = options.namespace or client.namespace
     with terminal.library_log(logging.WARNING):
         leases = client.list(LEASES, namespace, label_selector=shard_leases.group_selector(name))
         try:
-            layout = _Holding.of(client.get(LEASES, name, namespace))
+            layout = _LeaseState.of(client.get(LEASES, name, namespace))
         except NotFound:
             if not leases:
                 raise InformerError(
                     f'there are no shards named "{name}" in namespace "{namespace}": check the name, and -n'
                 ) from None
-            layout = _Holding()
+            layout = _LeaseState()
     count, by = shard_leases.parse_layout(layout.holder or "") or (0, None)
     found = {
-        n: _Holding.of(each)
+        n: _LeaseState.of(each)
         for each in leases
         if (n := shard_leases.shard_number(name, each.name)) is not None
     }
-    # The Leases of a layout that had more shards stay behind, and matter only while they are held.
+    # If the number of shards was lowered, the Leases of the higher shards still exist. They are shown only
+    # while they are held, or if the number of shards is unknown.
     numbers = {*range(count), *(number for number, each in found.items() if each.holder or not count)}
-    shards = {number: found.get(number, _Holding()) for number in sorted(numbers)}
+    shards = {number: found.get(number, _LeaseState()) for number in sorted(numbers)}
     members = sorted(
-        (_Holding.of(each) for each in leases if shard_leases.is_member_lease(name, each.name)),
+        (_LeaseState.of(each) for each in leases if shard_leases.is_member_lease(name, each.name)),
         key=lambda each: each.holder or "",
     )
     held = Counter(each.holder for each in shards.values())
@@ -83,17 +86,17 @@ def run(options: Options) -> int:
         }
         print(json.dumps(report, indent=2))
         return 0
-    print(terminal.escape(f"{namespace}/{name}: {_describe(layout, count, by)}"))
+    print(terminal.escape(f"{namespace}/{name}: {_describe_layout(layout, count, by)}"))
     if shards:
         rows = [[str(number), each.holder or "-", each.renewed] for number, each in shards.items()]
-        print(f"\n{tables.table([['SHARD', 'HOLDER', 'RENEWED'], *rows])}")
+        print(f"\n{terminal.table([['SHARD', 'HOLDER', 'RENEWED'], *rows])}")
     if members:
         rows = [[each.holder or "-", str(held[each.holder]), each.renewed] for each in members]
-        print(f"\n{tables.table([['MEMBER', 'SHARDS', 'RENEWED'], *rows])}")
+        print(f"\n{terminal.table([['MEMBER', 'SHARDS', 'RENEWED'], *rows])}")
     return 0
 
 
-def _describe(layout: _Holding, count: int, by: str | None) -> str:
+def _describe_layout(layout: _LeaseState, count: int, by: str | None) -> str:
     if layout.holder is None:
         return "no replica is at work"
     if by is None:

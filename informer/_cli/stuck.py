@@ -1,4 +1,4 @@
-"""`informer stuck`: list the objects that finalizers hold, and take a finalizer off them."""
+"""`informer stuck`: lists the objects that finalizers hold, and can take a finalizer off them."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ import sys
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from informer._cli import tables, terminal
+from informer._cli import terminal
 from informer._cli.arguments import Options
-from informer._cli.connection import connect, namespace_of
 from informer._client.client import Client
 from informer._model.errors import ApiError, Forbidden, NotFound
 from informer._model.object import Object, group_kind
@@ -22,12 +21,14 @@ _COMMON_FIELDS = ("metadata.name", "metadata.namespace")
 
 @dataclass(frozen=True)
 class _StuckObject:
+    """An object that is being deleted, and the seconds that have passed since its deletionTimestamp."""
+
     obj: Object
     seconds: int
 
     @classmethod
     def of(cls, obj: Object) -> _StuckObject:
-        # A grace period puts the timestamp in the future.
+        # During a grace period the deletionTimestamp is in the future, which counts as 0 seconds.
         held = datetime.now(UTC) - datetime.fromisoformat(obj.at("metadata.deletionTimestamp"))
         return cls(obj, max(0, int(held.total_seconds())))
 
@@ -38,7 +39,10 @@ class _StuckObject:
 
     @property
     def waits_for_contents(self) -> bool:
-        """A Namespace has finalizers in its spec too, which the cluster takes off once it is empty."""
+        """Whether this is a Namespace that the cluster has not finished emptying.
+
+        Until then a Namespace has finalizers in its spec, apart from those in its metadata.
+        """
         return self.kind == "Namespace" and not self.obj.partial and bool(self.obj.at("spec.finalizers"))
 
     def __str__(self) -> str:
@@ -48,8 +52,8 @@ class _StuckObject:
 def run(options: Options) -> int:
     selection = Selection.of(None, options.selector or None, options.field_selector or None)
     _check_fields(selection)
-    client = connect(options)
-    namespace = namespace_of(options, client)
+    client = options.connect()
+    namespace = options.chosen_namespace(client)
     with terminal.library_log(logging.WARNING):
         found = [each for each in _search(client, namespace) if _is_selected(each, selection)]
     if options.remove is None:
@@ -63,8 +67,8 @@ def run(options: Options) -> int:
     sys.stdout.flush()
     if younger := len(held) - len(shown):
         terminal.tell(
-            f"Left out {_objects(younger)} that {options.remove} has held for less than "
-            f"{tables.age(options.older_than)}, counted from the end of any grace period, because the "
+            f"Left out {_count_of_objects(younger)} that {options.remove} has held for less than "
+            f"{terminal.age(options.older_than)}, counted from the end of any grace period, because the "
             "clean-up may still be running. To include every age, pass --older-than 0."
         )
     elif not shown:
@@ -72,11 +76,12 @@ def run(options: Options) -> int:
         terminal.tell(f"Nothing is held by {options.remove or 'a finalizer'} in {where}.")
     for each in found:
         if each.waits_for_contents and options.remove in (None, *each.obj.at("spec.finalizers")):
-            terminal.tell(_about_namespace(each.obj))
+            terminal.tell(_explain_terminating_namespace(each.obj))
     return 0 if options.remove is None or not shown else _remove(client, shown, options.remove, options.yes)
 
 
 def _check_fields(selection: Selection) -> None:
+    """Refuse a field selector on any field that not all kinds have."""
     for requirement in selection.fields.requirements:
         if requirement.field not in _COMMON_FIELDS:
             raise ValueError(
@@ -85,7 +90,7 @@ def _check_fields(selection: Selection) -> None:
             )
 
 
-def _objects(count: int) -> str:
+def _count_of_objects(count: int) -> str:
     return f"{count} object{'s' * (count > 1)}"
 
 
@@ -96,22 +101,24 @@ def _is_selected(held: _StuckObject, selection: Selection) -> bool:
 
 
 def _search(client: Client, namespace: str | None) -> list[_StuckObject]:
+    """Find the objects that finalizers hold, and the Terminating namespaces. The oldest come first."""
     objects = {obj.uid: obj for obj in find_stuck(client, namespace, older_than=0)}
     objects |= {obj.uid: obj for obj in _namespaces(client, namespace) if obj.deleting}
     return sorted(map(_StuckObject.of, objects.values()), key=lambda each: (-each.seconds, str(each)))
 
 
 def _namespaces(client: Client, name: str | None) -> list[Object]:
+    """Read the Namespace `name`, or all Namespaces for None. Return [] if that is absent or forbidden."""
     try:
         return client.list("namespaces") if name is None else [client.get("namespaces", name)]
     except NotFound:
         terminal.tell(f'warning: there is no namespace "{name}"')
     except Forbidden:
-        pass  # many accounts may read what is in a namespace, and not the namespace itself
+        pass  # Many accounts may read the objects in a namespace, but not the Namespace itself.
     return []
 
 
-def _about_namespace(obj: Object) -> str:
+def _explain_terminating_namespace(obj: Object) -> str:
     conditions = obj.at("status.conditions") or ()
     reasons = [each.get("message", "").rstrip(".") for each in conditions if each.get("status") == "True"]
     return (
@@ -138,19 +145,14 @@ def _table(found: list[_StuckObject]) -> str:
     rows = [["NAMESPACE", "KIND", "NAME", "HELD", "FINALIZERS"]]
     for each in found:
         holders = ",".join([*each.obj.finalizers, *["(its contents)"] * each.waits_for_contents])
-        cells = (
-            each.obj.namespace or "-",
-            each.kind,
-            each.obj.name,
-            tables.age(each.seconds),
-            holders or "-",
-        )
-        rows.append(list(cells))
-    return tables.table(rows)
+        age = terminal.age(each.seconds)
+        rows.append([each.obj.namespace or "-", each.kind, each.obj.name, age, holders or "-"])
+    return terminal.table(rows)
 
 
 def _remove(client: Client, found: list[_StuckObject], finalizer: str, confirmed: bool) -> int:
-    plan = f"{finalizer} from {_objects(len(found))}"
+    """Take the finalizer off each object, after asking unless `confirmed`. Return the exit status."""
+    plan = f"{finalizer} from {_count_of_objects(len(found))}"
     if not confirmed and not (sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()):
         terminal.tell(f"Nothing was changed: there is no terminal to ask on. Add --yes to remove {plan}.")
         return 1

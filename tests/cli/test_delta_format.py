@@ -5,7 +5,7 @@ import json
 import pytest
 
 from informer import Cause, Delta, DeltaType, Object
-from informer._cli.delta_format import as_json, as_text
+from informer._cli.watch import as_json, as_text
 from informer._model import rawjson
 from informer._model.object import Extent, build, object_type
 

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from informer._cli.tables import age as _age
+from informer._cli.terminal import age as _age
 from tests.support.kinds import Account
 from tests.support.objects import config_map, new_namespace
 from tests.support.waiting import eventually
