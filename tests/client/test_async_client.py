@@ -73,7 +73,8 @@ def test_a_stop_ends_the_lookups_of_the_layers_above(proxy, namespace):
 
     async def main():
         both = asyncio.gather(
-            client.list_async("widgets"),
+            # Tests share the cluster, so only a kind that no test installs is sure to need discovery.
+            client.list_async("neverinstalled"),
             read_again_async(client, obj),
             return_exceptions=True,
         )
@@ -83,6 +84,7 @@ def test_a_stop_ends_the_lookups_of_the_layers_above(proxy, namespace):
         return await asyncio.wait_for(both, 5)
 
     assert [type(each) for each in asyncio.run(main())] == [Cancelled, Cancelled]
+    assert "/api" in [request.path for request in proxy.requests[before:]]
 
 
 def test_one_client_serves_several_loops_at_once_and_in_turn(real_cluster, namespace):
