@@ -272,14 +272,15 @@ class Partition:
         with self._indexer.write_lock:
             yield self._own()
 
-    def keys(self) -> list[Hashable]:
-        with self.held_still() as objects:
-            return list(objects)
+    def snapshot(self) -> list[Object]:
+        """The objects of this partition. Unlike `held_still`, this never waits for a writer."""
+        if self._keys is None:
+            return self._indexer.snapshot()
+        return [obj for obj in map(self.get, dict.fromkeys(self._keys)) if obj is not None]
 
-    def find(self, keys: Iterable[Hashable]) -> list[Object]:
-        """The objects of those keys that it still holds."""
-        with self._indexer.write_lock:
-            return [obj for obj in map(self._indexer.objects.get, keys) if obj is not None]
+    def estimated_size(self) -> int:
+        """How many objects the partition holds. The count may include some that have been deleted."""
+        return len(self._indexer.objects if self._keys is None else self._keys)
 
     def _own(self) -> Mapping[Hashable, Object]:
         everything = self._indexer.objects

@@ -1,177 +1,121 @@
-"""Packer: decides how one reflector's Objects hold their bodies. Only that reflector uses it.
+"""Packer: compresses the JSON bodies of one reflector's Objects, to save memory.
 
-A list's objects go into blocks of neighbours, which are alike and are read one after another. An object from
-a watch stays plain while handlers are likely to read it, and is then packed alone, since those that arrive
-with it are strangers. Each change leaves a dead body in some block, so changes also drive a sweep, which goes
-round the store and packs what lives into new blocks.
+1. A list's objects are packed in blocks of up to 12. Neighbours in a list are alike, so they compress well
+   together, and a scan of the cache reads them one after another.
+2. An object from a watch stays uncompressed for a while, because handlers are about to read it.
+3. That object is then packed alone. In a shared block, its body would stay in memory after its next change,
+   until every other object of the block had changed too.
 
-A Secret is always packed alone and with no dictionary, so that nothing of it outlives its Object.
+A block is freed with the last Object that uses it. A Secret is always packed alone and with no dictionary, so
+that nothing of it outlives its Object.
+
+There is no lock, because only one reflector uses a Packer.
 """
 
 from __future__ import annotations
 
 import sys
-import time
-from collections.abc import Hashable, Iterator
-from itertools import islice
 
 from informer._cache.indexer import Change, Partition
 from informer._model.compression import Block, Bodies, Codec
 from informer._model.object import Object, held_body, move_into
-from informer._runtime import clock
 
-# A compressor costs about as much memory as this saves, so small informers go without.
-_PLAIN_BYTES = 96 * 1024
-# Reading one body unpacks its whole block.
+# A reflector with fewer bytes than this compresses nothing. Its compressor would cost more than it saves.
+_MIN_BYTES_TO_COMPRESS = 96 * 1024
+# Blocks are kept small, because reading one body decompresses its whole block.
 _BLOCK_OBJECTS = 12
 _BLOCK_BYTES = 64 * 1024
-# An Object that a user keeps pins its block. One that is above both of these is made again, smaller.
+# An Object that a user keeps holds its whole block in memory. So a block is split if it is larger than both
+# this many bytes and this many times its smallest body.
 _PINNED_BYTES, _PINNED_TIMES_THE_BODY = 8 * 1024, 4
-# How much plain text gathers before it is packed. For a watch, that grows with the store.
-_BATCH_BYTES, _MIN_BATCH_BYTES, _BATCH_BYTES_FOR_EACH_OBJECT = 256 * 1024, _PLAIN_BYTES // 2, 128
-_SWEPT_AT_ONCE = 6 * _BLOCK_OBJECTS
-# After a wait for the GIL it rests so many times as long, unless this much gathers.
-_REST_FOR_EACH_WAIT, _MOST_BYTES_IN_A_REST = 10, 1024 * 1024
+# Bodies are compressed in batches of about this many bytes, because each call to zstandard releases the GIL.
+_BATCH_BYTES = 256 * 1024
+# A small store packs its watch events in smaller batches, so that most of the store is compressed.
+_MIN_BATCH_BYTES, _BATCH_BYTES_FOR_EACH_OBJECT = 48 * 1024, 128
 
 
 class Packer:
     def __init__(self, partition: Partition, *, confidential: bool) -> None:
+        """Pass `confidential=True` for Secrets, which must share no block and no dictionary."""
         self._partition = partition
         self._confidential = confidential
-        self._codec: Codec | None = None
-        self._size = 0  # of the partition, when it was last counted
+        self._codec: Codec | None = None  # This is made when the first bodies are compressed.
         self._listed: list[Object] = []
-        self._listed_bytes = self._unchanged = self._kept = 0
-        # Keys, so as to keep nothing that has left the store. The older are packed once the newer are many.
-        self._older: dict[str, None] = {}
-        self._newer: dict[str, None] = {}
-        self._newer_bytes, self._batch_bytes = 0, _MIN_BATCH_BYTES
-        self._unswept: Iterator[Hashable] = iter(())
-        self._rest_until = 0.0
-        self._dead = 0  # bodies that the sweep has yet to make up for
+        self._listed_bytes = 0
+        # The keys that the watch has changed, in the previous batch and in the batch that is filling now.
+        # Objects are not kept here, because that would keep deleted ones in memory.
+        self._previous_batch: dict[str, None] = {}
+        self._batch: dict[str, None] = {}
+        self._batch_bytes = 0
 
     def listed(self, obj: Object) -> None:
-        """Take the next object of a list, which is not in the store yet unless it is unchanged."""
-        body = held_body(obj)
-        if isinstance(body, Block):
-            self._unchanged += 1
-            return
-        self._listed.append(obj)
-        self._listed_bytes += len(body)
-        if self._listed_bytes >= _BATCH_BYTES:
-            self._pack_listed()
+        """Take the next object of a list. One that a relist found unchanged may be packed already."""
+        if isinstance(body := held_body(obj), bytes):
+            self._listed.append(obj)
+            self._listed_bytes += len(body)
+            if self._listed_bytes >= _BATCH_BYTES:
+                self._pack(self._listed, _BLOCK_OBJECTS)
+                self._listed, self._listed_bytes = [], 0
 
     def list_ends(self) -> None:
-        """Whether or not it succeeded."""
-        if self._codec is not None or self._listed_bytes >= _PLAIN_BYTES:
-            self._pack_listed()
+        """Pack the last objects of a list, and let go of them. Call this after a failed list too."""
+        if self._codec is not None or self._listed_bytes >= _MIN_BYTES_TO_COMPRESS:
+            self._pack(self._listed, _BLOCK_OBJECTS)
         self._listed, self._listed_bytes = [], 0
-        self._kept, self._unchanged = self._unchanged, 0
-
-    def list_stored(self, size: int) -> None:
-        """The partition now holds the list's `size` objects."""
-        replaced = max(0, self._size - self._kept)
-        self._count(size)
-        self._sweep(min(replaced, size))
 
     def watched(self, changes: list[Change]) -> None:
-        """These are in the store now."""
+        """Note watch events that have been stored. When they fill a batch, pack the batch before it."""
         for obj, _ in changes:
-            self._newer[obj.key] = None
+            self._batch[obj.key] = None
             if isinstance(body := held_body(obj), bytes):
-                self._newer_bytes += len(body)
-        if self._newer_bytes < self._batch_bytes:
+                self._batch_bytes += len(body)
+        if not self._is_batch_full():
             return
-        began, cpu = clock.now(), time.thread_time()
-        if began < self._rest_until and self._newer_bytes < _MOST_BYTES_IN_A_REST:
+        recent, older = self._batch, self._previous_batch
+        self._previous_batch, self._batch, self._batch_bytes = recent, {}, 0
+        if self._codec is not None:
+            cached = (self._partition.get(key) for key in older if key not in recent)
+            self._pack([obj for obj in cached if obj is not None], 1)
             return
-        due = [key for key in self._older if key not in self._newer]
-        self._older, self._newer, self._newer_bytes = self._newer, {}, 0
-        if self._codec is None:
-            self._pack_if_grown()
-        else:
-            self._pack_plain(self._partition.find(due), 1)
-            self._sweep(len(due))
-        waited = clock.now() - began - (time.thread_time() - cpu)
-        self._rest_until = began + _REST_FOR_EACH_WAIT * waited
+        # Nothing has been compressed so far. Begin now if the store has grown large enough.
+        objects = [obj for obj in self._partition.snapshot() if obj.key not in recent]
+        if sum(map(sys.getsizeof, objects)) >= _MIN_BYTES_TO_COMPRESS:
+            self._pack(objects, _BLOCK_OBJECTS)
 
-    def _count(self, size: int) -> None:
-        self._size = size
-        self._batch_bytes = min(max(size * _BATCH_BYTES_FOR_EACH_OBJECT, _MIN_BATCH_BYTES), _BATCH_BYTES)
+    def _is_batch_full(self) -> bool:
+        return self._batch_bytes >= _MIN_BATCH_BYTES and self._batch_bytes >= min(
+            self._partition.estimated_size() * _BATCH_BYTES_FOR_EACH_OBJECT, _BATCH_BYTES
+        )
 
-    def _pack_if_grown(self) -> None:
-        keys = self._partition.keys()
-        rested = self._partition.find(key for key in keys if key not in self._older)
-        if sum(map(sys.getsizeof, rested)) >= _PLAIN_BYTES:
-            self._pack_plain(rested, _BLOCK_OBJECTS)
-
-    def _pack_listed(self) -> None:
-        listed, self._listed, self._listed_bytes = self._listed, [], 0
-        self._pack_plain(listed, _BLOCK_OBJECTS)
-
-    def _sweep(self, changes: int) -> None:
-        if self._codec is None:
-            return
-        self._dead += changes
-        while (due := min(self._dead, _SWEPT_AT_ONCE)) >= _BLOCK_OBJECTS:
-            keys = list(islice(self._unswept, due - due % _BLOCK_OBJECTS))
-            if not keys:
-                everything = self._partition.keys()
-                self._unswept = iter(everything)
-                self._count(len(everything))
-                self._dead = min(self._dead, self._size)
-                continue
-            objects = self._partition.find(keys)
-            self._dead -= len(objects)
-            if not self._confidential:
-                self._repack(objects, self._codec)
-
-    def _repack(self, objects: list[Object], codec: Codec) -> None:
-        # What is plain is fresh, and what is large has a block to itself already.
-        blocks = {
-            id(obj): body
-            for obj in objects
-            if isinstance(body := held_body(obj), Block)
-            and body.codec is codec
-            and (body.count > 1 or body.plain_bytes() <= _BLOCK_BYTES // 2)
-        }
-        self._pack(objects, codec.unpack(blocks), _BLOCK_OBJECTS)
-
-    def _pack_plain(self, objects: list[Object], most: int) -> None:
+    def _pack(self, objects: list[Object], per_block: int) -> None:
+        """Compress those of `objects` that are still uncompressed, with at most `per_block` in each block."""
         bodies = {id(obj): body for obj in objects if isinstance(body := held_body(obj), bytes)}
-        self._pack(objects, bodies, 1 if self._confidential else most)
-
-    def _pack(self, objects: list[Object], bodies: Bodies, most: int) -> None:
-        """Put those of `objects` that have one of these bodies into blocks of at most so many."""
         if not bodies:
             return
         if self._codec is None:
-            self._codec = Codec(
-                None if self._confidential else sorted(bodies.values(), key=len)[len(bodies) // 2]
-            )
-        owners = dict(zip(map(id, objects), objects, strict=True))
-        groups = _group(bodies, most)
-        too_large: Bodies = {}
+            median = sorted(bodies.values(), key=len)[len(bodies) // 2]
+            self._codec = Codec(None if self._confidential else median)
+        owners = {id(obj): obj for obj in objects}
+        groups = _group(bodies, 1 if self._confidential else per_block)
+        in_oversized_blocks: list[Object] = []
         for group, block in zip(groups, self._codec.pack(groups), strict=True):
             if block.count > 1 and _pins_too_much(block, group):
-                too_large |= group
+                in_oversized_blocks += map(owners.__getitem__, group)
             else:
                 move_into(block, map(owners.__getitem__, group))
-        self._pack(objects, too_large, max(most // 4, 1))
+        self._pack(in_oversized_blocks, max(per_block // 4, 1))
 
 
-def _group(bodies: Bodies, most: int) -> list[Bodies]:
-    if most == 1:
-        return [{owner: body} for owner, body in bodies.items()]
+def _group(bodies: Bodies, per_block: int) -> list[Bodies]:
+    """Split `bodies`, in their order, into groups that each fit in one block."""
     groups: list[Bodies] = []
-    group: Bodies = {}
     room = 0
     for owner, body in bodies.items():
+        if len(body) > room or len(groups[-1]) == per_block:
+            groups.append({})
+            room = _BLOCK_BYTES
+        groups[-1][owner] = body
         room -= len(body)
-        if room < 0 or len(group) == most:
-            group, room = {}, _BLOCK_BYTES - len(body)
-            groups.append(group)
-        group[owner] = body
     return groups
 
 

@@ -324,7 +324,6 @@ class Reflector:
         self._note_live()
         self._kind.listed()
         self._catch_up.listed(number)
-        self._packer.list_stored(len(objects))
         self._was_resumed_at_once = False  # the watch has yet to bring what changed during the list
         # A watch is opened next. Until one holds, a fault that went before is not over.
         self._show(State.RETRYING if self._faults.count else State.WATCHING, self._shown[1])

@@ -47,9 +47,6 @@ class Block:
         # A body that is packed alone may be a Secret's, so it is never kept open.
         return self.codec.decompress(self.frame) if self.count == 1 else _open[self][owner]
 
-    def plain_bytes(self) -> int:
-        return zstandard.frame_content_size(self.frame)
-
 
 class _OpenBlocks(dict[Block, Bodies]):
     """There is no lock: each use of the dict is one atomic step, and a race costs only a second opening."""
@@ -73,7 +70,7 @@ _open = _OpenBlocks()
 
 
 class Codec:
-    """One thread calls `pack` and `unpack`, and any may decompress.
+    """Only one thread calls `pack`. Any thread may decompress.
 
     There is no lock: a reader takes a decompressor out of _idle, and list.pop is atomic.
     """
@@ -107,18 +104,6 @@ class Codec:
                 if before is not None:
                     before.following = self._last
         return blocks
-
-    def unpack(self, blocks: dict[int, Block]) -> Bodies:
-        """The body of each owner, from the block that it is in."""
-        distinct = list(dict.fromkeys(blocks.values()))
-        opened = {
-            block: text if block.count == 1 else _split(text)
-            for block, text in zip(distinct, self.decompress_all(distinct), strict=True)
-        }
-        return {
-            owner: held[owner] if isinstance(held := opened[block], dict) else memoryview(held).tobytes()
-            for owner, block in blocks.items()
-        }
 
     def decompress(self, frame: bytes) -> bytes:
         try:

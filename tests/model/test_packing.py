@@ -14,16 +14,12 @@ import warnings
 import pytest
 
 from informer import InformerFactory, Object
-from informer._cache import packer
 from informer._model import compression
 from informer._model.compression import Block, Codec
 from informer._model.object import held_body
 from informer.testing import FakeCluster
 from tests.support.packing import PackedStore, listed
 from tests.support.waiting import eventually
-
-# On a clock that runs, a busy machine would make the Packer rest.
-pytestmark = pytest.mark.usefixtures("frozen_clock")
 
 
 def noise(seed, size):
@@ -57,7 +53,7 @@ def churn(store, count, changes, **options):
 
 @pytest.mark.parametrize("in_bulk", [compression._IN_BULK, False])
 @pytest.mark.parametrize("whole", [True, False])
-def test_objects_read_the_same_after_any_amount_of_repacking(whole, in_bulk, monkeypatch):
+def test_objects_read_the_same_after_any_number_of_changes(whole, in_bulk, monkeypatch):
     monkeypatch.setattr(compression, "_IN_BULK", in_bulk)
     first = [made(n) for n in range(300)]
     store = PackedStore(first, whole=whole)
@@ -77,31 +73,17 @@ def test_neighbours_share_blocks_and_getsizeof_gives_each_its_share():
     assert sum(obj.__sizeof__() for obj in objects) - shells == pytest.approx(pinned(objects), rel=0.01)
 
 
-@pytest.mark.parametrize("how", ["watch", "relist"])
-def test_the_few_that_outlive_their_neighbours_are_packed_together(how):
-    objects = [made(n, own=300, common=0) for n in range(4000)]
-    store, survivors = PackedStore(objects), objects[::16]
-    before = pinned(objects)
+def test_memory_stays_flat_however_often_the_objects_change():
+    store, sizes = PackedStore([made(n) for n in range(600)]), []
 
-    if how == "relist":
-        store.relist(survivors)
-    else:
-        for obj in random.Random(0).sample(sorted(set(objects) - set(survivors)), 3750):
-            store.change(Object.from_dict(obj.to_dict()), gone=True)
+    for version in range(2, 8):
+        for number in random.Random(version).sample(range(600), 600):
+            store.change(made(number, version))
+        sizes.append(pinned(store.indexer.snapshot()))
 
-    assert store.indexer.snapshot() == survivors
-    assert pinned(survivors) < before / 3
-
-
-def test_changed_objects_return_to_their_neighbours():
-    store = PackedStore([made(n) for n in range(600)])
-
-    versions = churn(store, 600, 1200)
-    for version in range(2000, 4400):  # of another 200, while the first 600 rest
-        store.change(made(600 + version % 200, version))
-
-    rested = store.indexer.snapshot()[: len(versions)]
-    assert pinned(rested) < sum(len(obj.to_json()) for obj in rested) / 6
+    blocks = [body for body in map(held_body, store.indexer.snapshot()) if isinstance(body, Block)]
+    assert len(blocks) > 450 and {block.count for block in blocks} == {1}
+    assert max(sizes[1:]) < 1.05 * min(sizes[1:])
 
 
 @pytest.mark.parametrize("own", [lambda n: 3000, lambda n: 100_000, lambda n: 8000 if n % 4 else 10])
@@ -165,26 +147,6 @@ def test_a_scan_opens_several_blocks_in_a_call_and_a_lookup_only_its_own(unpacki
     assert list(compression._open) == [held_body(objects[500])]
 
 
-def test_packing_that_had_to_wait_for_the_gil_rests_but_not_without_bound(frozen_clock, monkeypatch):
-    packed, pack = [], Codec.pack
-
-    def slow_pack(codec, groups):
-        frozen_clock.advance(0.005)
-        packed.append(len(groups))
-        return pack(codec, groups)
-
-    store = PackedStore([made(n) for n in range(100)])
-    monkeypatch.setattr(packer, "time", types.SimpleNamespace(thread_time=float))
-    monkeypatch.setattr(Codec, "pack", slow_pack)
-
-    for number in range(100, 3100):
-        store.change(made(number))
-
-    plain = [each for each in map(held_body, store.indexer.snapshot()) if isinstance(each, bytes)]
-    assert max(packed) > 500
-    assert sum(map(len, plain)) < 2.1 * 1024 * 1024
-
-
 def test_an_updated_object_shares_the_key_that_the_store_holds():
     store = PackedStore([made(1)])
 
@@ -219,15 +181,14 @@ def test_the_common_metadata_needs_no_unpacking_and_is_shared(unpackings):
     assert last._labels is other._labels and last._ties is other._ties
 
 
-def test_threads_read_while_objects_move_between_blocks():
-    steady = [made(n) for n in range(200)]
-    store, done, wrong = PackedStore(steady + [made(n) for n in range(200, 300)]), threading.Event(), []
-    expected = [obj.to_json() for obj in steady]
+def test_threads_read_while_objects_are_being_packed():
+    store, done, wrong = PackedStore([made(n) for n in range(200)]), threading.Event(), []
 
     def read():
         while not done.is_set():
             try:
-                assert [obj.to_json() for obj in steady] == expected
+                for obj in store.indexer.snapshot():
+                    assert obj.at("metadata.name") == obj.name
             except Exception as error:
                 wrong.append(error)
 
@@ -237,7 +198,7 @@ def test_threads_read_while_objects_move_between_blocks():
         for reader in readers:
             reader.start()
         for version in range(2, 2000):
-            store.change(made(200 + version % 100, version))
+            store.change(made(version % 200, version))
     finally:
         done.set()
         sys.setswitchinterval(interval)

@@ -17,7 +17,6 @@ class PackedStore:
             self._packer.listed(obj)
         self._packer.list_ends()
         self._partition.replace({obj.key: obj for obj in objects}, Cause.RELIST, "1")
-        self._packer.list_stored(len(objects))
 
     def change(self, obj, *, gone=False):
         self._partition.apply([(obj, gone)], Cause.WATCH, obj.resource_version)
