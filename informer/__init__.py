@@ -28,8 +28,7 @@ if TYPE_CHECKING:
     from informer._leaderelection.elector import LeaderElector
     from informer._leaderelection.shards import Shards
     from informer._manager.run import run, run_async
-    from informer._model.body import adopt
-    from informer._model.conditions import set_condition
+    from informer._model.body import adopt, set_condition
     from informer._model.delta import Cause, Delta, DeltaType
     from informer._model.errors import (
         AlreadyExists,

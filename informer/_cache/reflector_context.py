@@ -23,9 +23,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeVar
 
+from informer._client.client import RestClient
 from informer._client.decoder import Transform
 from informer._client.discovery import RESTMapper
-from informer._client.rest_client import RestClient
 from informer._model.resource import Resource, ResourceName
 from informer._model.selectors import LabelSelector, Selection
 from informer._runtime import fork

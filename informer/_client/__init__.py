@@ -1,1 +1,1 @@
-"""The Client, discovery, and the requests of a list and a watch."""
+"""The requests to the API server: the Client's verbs, discovery, and lists and watches."""

@@ -1,6 +1,13 @@
-"""ApiCall: the requests that one call of a Client makes, for a resource that is known. No I/O of its own.
+"""ApiCall: the requests that one call of a Client makes, and what all of those requests have in common.
 
-The bytes of a request's body, written so that the server reads exactly what was meant. No I/O.
+A request goes through these steps in `send`:
+
+1. The body is encoded, and the options of the call, such as a dry run, are added to the query.
+2. If the request is a write, the Fence is asked whether the caller still leads.
+3. The Channel sends the request. If the server answers with `Retry-After`, steps 2 and 3 are repeated.
+4. For a write, `write` then reports the result to the Fence, or adds advice to the server's error.
+
+An ApiCall belongs to one thread or task, so there is no lock.
 """
 
 from __future__ import annotations
@@ -8,19 +15,26 @@ from __future__ import annotations
 import base64
 import builtins
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from informer._client import rest_mapper
 from informer._client.decoder import ObjectReader
 from informer._client.discovery import Discovery
 from informer._client.list_watch import ListerWatcher, Pager, Take
 from informer._model import rawjson
 from informer._model.body import Write
-from informer._model.errors import ApiError, ConfigError, NotFound, NotLeader, Unreachable
+from informer._model.errors import (
+    ApiError,
+    ConfigError,
+    Conflict,
+    NotFound,
+    NotLeader,
+    Unreachable,
+    printable,
+)
 from informer._model.object import Object, to_wire_json
 from informer._model.rawjson import Members
 from informer._model.resource import Resource, ResourceName, url_path
@@ -31,106 +45,52 @@ from informer._runtime.term import Fence
 from informer._transport.channel import Channel
 from informer._transport.request import JSON, Request
 
+T = TypeVar("T")
+
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 APPLY_PATCH = "application/apply-patch+yaml"
 
-# YAML refuses these, or folds them as line breaks, unless they are escaped.
-_SPECIAL_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
-_ESCAPED_BY_GO = re.compile("[<>&\u2028\u2029]")
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"(:?)')
-_LONGEST_PLAIN_KEY = 1000  # YAML looks 1024 characters ahead for a key's colon
-
-
-def encode(body: Any, content_type: str) -> bytes:
-    if content_type == APPLY_PATCH:
-        # The server reads an apply as YAML, of which JSON is only nearly a part.
-        text = _SPECIAL_IN_YAML.sub(_escape, to_wire_json(body).decode())
-        return _STRING.sub(_mark_long_key, text).encode()
-    if content_type == JSON_PATCH:
-        return b"[%b]" % b",".join(map(_encode_operation, body))
-    return to_wire_json(body)
-
-
-def _encode_operation(operation: Any) -> bytes:
-    text = to_wire_json(operation)
-    if isinstance(operation, dict) and operation.get("op") == "test":
-        # The server compares strings as they are spelled in JSON, so spell them as it does.
-        return _ESCAPED_BY_GO.sub(_escape, text.decode()).encode()
-    return text
-
-
-def _escape(found: re.Match[str]) -> str:
-    return f"\\u{ord(found[0]):04x}"
-
-
-def _mark_long_key(string: re.Match[str]) -> str:
-    return f"? {string[0]}" if string[1] and len(string[0]) > _LONGEST_PLAIN_KEY else string[0]
-
-
-def fold_string_data(secret: dict[str, Any]) -> None:
-    """Move a Secret's `stringData` into its `data`, for an apply.
-
-    The server does the same, but records the applier as the owner of `stringData`, which is never stored.
-    A key that a later apply leaves out would then stay.
-    """
-    strings, data = secret.get("stringData"), secret.get("data") or {}
-    if not isinstance(strings, dict) or not isinstance(data, dict):
-        return
-    for key in [key for key, value in strings.items() if isinstance(value, str)]:
-        secret["data"] = data
-        data[key] = base64.b64encode(strings.pop(key).encode()).decode()
-    if not strings:  # anything else is left for the server to refuse
-        del secret["stringData"]
-
-
-def guards(uid: str, version: str | None) -> dict[str, str]:
-    return {name: value for name, value in (("uid", uid), ("resourceVersion", version)) if value}
-
-
-def guarded(change: dict[str, Any] | list[Any], uid: str, version: str | None) -> object:
-    """The patch, made to fail unless the object has this UID and, if one is given, this resourceVersion."""
-    wanted = guards(uid, version)
-    if isinstance(change, dict):
-        return {**change, "metadata": {**change.get("metadata", {}), **wanted}} if wanted else change
-    # A failed test is a bare 422, whereas a stale resourceVersion that is put in is a 409.
-    operations = {"uid": "test", "resourceVersion": "replace"}
-    return [
-        {"op": operations[name], "path": f"/metadata/{name}", "value": wanted[name]} for name in wanted
-    ] + change
-
-
 _PAGE_SIZE = 500
-_RECENT_DISCOVERY = 10.0  # seconds for which a reading is believed when a subresource gives 404
+# To explain a failed write to a subresource, discovery is read again if it is older than this many seconds.
+_RECENT_DISCOVERY = 10.0
 
 
-def _do_nothing() -> None:
-    pass
+class Outdated(Exception):
+    """A write was based on a state of the object that the server no longer has. Users never see this."""
 
 
 @dataclass(eq=False, repr=False)
 class ApiCall:
     channel: Channel
     discovery: Discovery
-    namespace: str  # for what names none
+    namespace: str  # The default for an object or a request that names no namespace.
     fence: Fence | None = None
     dry_run: bool = False
-    strict: bool = True  # whether the server is to refuse unknown fields, rather than drop them
-    field_manager: str | None = None  # for the writes that name none themselves
-    written_metadata: Any = (
-        None  # of the last write's reply, as JSON; it has the managedFields that Objects lack
-    )
+    strict: bool = True  # If true, the server refuses unknown fields. Otherwise it drops them.
+    field_manager: str | None = None  # The default for a write that names no field manager.
+    # The raw metadata in the reply to the latest `write`. Unlike the returned Object, it has managedFields.
+    written_metadata: Any = None
 
     async def resolve(self, spelling: ResourceName) -> Resource:
         return await self.discovery.resolve_through(self.channel, spelling)
 
     async def get(self, resource: Resource, name: str, namespace: str | None) -> Object:
         path = url_path(resource, self.namespace if namespace is None else namespace, name)
-        return self.read(resource, await self.send("GET", resource, path))
+        return self.decode(resource, await self.send("GET", resource, path))
+
+    async def find(self, resource: Resource, key: str) -> Object | None:
+        """Read the object with this key from the server. Return None if there is no such object."""
+        namespace, _, name = key.rpartition("/")
+        try:
+            return await self.get(resource, name, namespace or None)
+        except NotFound:
+            return None
 
     async def list(
         self, reader: ObjectReader, selection: Selection, keep: Callable[[Object], bool] = bool
     ) -> builtins.list[Object]:
+        """List the selected objects, one namespace after another, and return those that pass `keep`."""
         channel = self.channel
 
         async def read_namespace(namespace: str | None) -> builtins.list[Object]:
@@ -141,18 +101,16 @@ class ApiCall:
                 return lambda item: objects.extend(filter(keep, [reader.read(item)]))
 
             path, query = url_path(reader.resource, namespace), selection.query()
-            # The caller's timeout replaces the usual patience.
-            patience = None if channel.deadline else ListerWatcher.idle_timeout
-            lister = ListerWatcher(channel, path, query, reader.metadata_only, patience)
+            # If the caller gave a timeout, the server may stay silent for all of that time.
+            idle_timeout = None if channel.deadline else ListerWatcher.idle_timeout
+            lister = ListerWatcher(channel, path, query, reader.metadata_only, idle_timeout)
             await channel.with_retries(
-                lambda: Pager(_PAGE_SIZE).read_all(lister, start),
-                when=is_worth_repeating,
-                tries=4,
+                lambda: Pager(_PAGE_SIZE).read_all(lister, start), when=should_retry, tries=4
             )
             return objects
 
-        def is_worth_repeating(error: BaseException) -> bool:
-            self._doubt_discovery(error)
+        def should_retry(error: BaseException) -> bool:
+            self._forget_discovery_if_path_is_unknown(error)
             return isinstance(error, ApiError) and (error.status == 410 or retry_after(error) > 0)
 
         namespaces = (reader.resource.namespaced and selection.namespaces) or [None]
@@ -168,30 +126,35 @@ class ApiCall:
         query: Mapping[str, str] | None = None,
         subresource: str | None = None,
     ) -> Object:
-        unanswered: Callable[[], object] = _do_nothing
-        if self.fence and method == "POST" and not body["metadata"].get("name"):
-            namespace = body["metadata"].get("namespace") or self.namespace
-            unanswered = partial(
-                self.fence.may_have_created,
-                self.channel.transport.host,
-                resource,
-                namespace if resource.namespaced else None,
-            )
+        """Send a create, an update or a patch, report it to the Fence, and return the stored object."""
+
+        def on_unknown_outcome() -> None:
+            # A create with generateName may have made an object whose name we will never be told.
+            if self.fence and method == "POST" and not body["metadata"].get("name"):
+                namespace = body["metadata"].get("namespace") or self.namespace
+                host = self.channel.transport.host
+                self.fence.may_have_created(host, resource, namespace if resource.namespaced else None)
+
         try:
-            reply = await self.send(method, resource, path, body, content_type, query, unanswered)
+            reply = await self.send(method, resource, path, body, content_type, query, on_unknown_outcome)
         except ApiError as error:
-            await self._explain(error, resource, subresource, body)
+            if str(resource) == "secrets" and error.status in (400, 422, 500) and isinstance(body, dict):
+                _add_advice(error, printable("; ".join(_invalid_secret_keys(body)), 1000))
+            if subresource is not None and error.status in (400, 404, 405):
+                with suppress(ApiError, Unreachable):
+                    _add_advice(error, await self._advice_on_subresource(resource, subresource, error.status))
             raise
         self.written_metadata = reply.get("metadata")
         try:
-            written = self.read(resource, reply)
+            written = self.decode(resource, reply)
         except Unreachable:
-            unanswered()
+            on_unknown_outcome()
             raise
         self.wrote(Write(resource, written, sent=body))
         return written
 
     def wrote(self, write: Write) -> None:
+        """Report an accepted write to the Fence, so that a controller can wait for its caches to show it."""
         if self.fence is not None:
             self.fence.wrote(self.channel.transport.host, write)
 
@@ -203,20 +166,25 @@ class ApiCall:
         body: object = None,
         content_type: str = JSON,
         query: Mapping[str, str] | None = None,
-        unanswered: Callable[[], object] = _do_nothing,
+        on_unknown_outcome: Callable[[], object] = lambda: None,
     ) -> Members:
-        """`unanswered` is called when the server may have acted on the request, but we cannot tell."""
-        text = None if body is None else encode(body, content_type)
+        """Send one request, and return the top-level fields of the reply, still as JSON.
+
+        `on_unknown_outcome` is called if the request fails in a way that leaves open whether the server
+        carried it out.
+        """
+        text = None if body is None else _encode(body, content_type)
+        query = dict(query or {})
         if self.dry_run and method != "GET":
-            query = {**(query or {}), "dryRun": "All"}
+            query["dryRun"] = "All"
         if method in ("POST", "PUT", "PATCH"):
             if self.strict:
-                query = {**(query or {}), "fieldValidation": "Strict"}
+                query["fieldValidation"] = "Strict"
             if self.field_manager:
-                query = {"fieldManager": self.field_manager, **(query or {})}
+                query.setdefault("fieldManager", self.field_manager)
 
         async def attempt() -> Members:
-            request = Request(method, path, query, text, content_type)
+            request = Request(method, path, query or None, text, content_type)
             if self.fence is not None and method != "GET":
                 self.fence.before_write(str(request))
                 request.before_send = partial(self.fence.before_send, str(request))
@@ -226,51 +194,69 @@ class ApiCall:
                     return rawjson.members(reply)
                 except rawjson.Malformed as error:
                     raise self._bad_reply(resource, error) from None
-            except BaseException as error:  # a cancelled task too
-                refused = isinstance(error, ApiError) and error.status < 500
-                if not refused and not isinstance(error, ConfigError | NotLeader):
-                    unanswered()
+            except BaseException as error:  # The request of a cancelled task may also have been sent.
+                was_refused = isinstance(error, ApiError) and error.status < 500
+                if not was_refused and not isinstance(error, ConfigError | NotLeader):
+                    on_unknown_outcome()
                 raise
 
-        def was_turned_away(error: BaseException) -> bool:
-            self._doubt_discovery(error)
-            # After a 5xx, a write may have happened.
+        def should_retry(error: BaseException) -> bool:
+            self._forget_discovery_if_path_is_unknown(error)
+            # A request with a body is repeated only after a 429. After a 5xx, the write may have happened.
             return (
                 isinstance(error, ApiError)
                 and retry_after(error) > 0
                 and (error.status == 429 or text is None)
             )
 
-        return await self.channel.with_retries(attempt, when=was_turned_away, tries=5)
+        return await self.channel.with_retries(attempt, when=should_retry, tries=5)
 
-    def read(self, resource: Resource, fields: Members) -> Object:
+    async def retry_while_outdated(self, attempt: Callable[[], Awaitable[T]], failure: str) -> T:
+        """Call `attempt` again after each Outdated, like client-go's RetryOnConflict.
+
+        If every try is outdated, raise a Conflict whose message begins with `failure`.
+        """
         try:
-            return ObjectReader(resource).read(fields)
+            return await self.channel.with_retries(
+                attempt, when=lambda error: isinstance(error, Outdated), tries=40, first=0.002, longest=0.1
+            )
+        except Outdated as error:
+            raise Conflict(f"{failure}: {error}", 409, "Conflict") from None
+
+    def decode(self, resource: Resource, reply: Members) -> Object:
+        try:
+            return ObjectReader(resource).read(reply)
         except rawjson.Malformed as error:
             raise self._bad_reply(resource, error) from None
 
-    async def _explain(self, error: ApiError, resource: Resource, subresource: str | None, body: Any) -> None:
-        if str(resource) == "secrets" and error.status in (400, 422, 500):
-            rest_mapper.add(error, rest_mapper.on_secret(body))
-        if subresource is None or error.status not in (400, 404, 405):
-            return
-        # The server's 404 is the same for a missing subresource as for a missing object. Discovery can tell.
-        mapper = self.discovery.cached()
-        with suppress(ApiError, Unreachable):
-            if (
-                mapper is None
-                or clock.now() - mapper.read_at > _RECENT_DISCOVERY
-                or all(each.name != subresource for each in mapper.subresources_of(resource))
-            ):
-                mapper = await self.discovery.refresh_through(self.channel)
-            if resource in mapper.resources:
-                served = mapper.subresources_of(resource)
-                rest_mapper.add(
-                    error, rest_mapper.on_subresource(resource, subresource, served, error.status)
-                )
+    async def _advice_on_subresource(self, resource: Resource, name: str, status: int) -> str:
+        """Explain why a write to the subresource `name` failed, or return "" if we know no more.
 
-    def _doubt_discovery(self, error: BaseException) -> None:
-        if isinstance(error, NotFound) and not error.details:  # it is the path that is unknown, not an object
+        The server sends the same 404 for a missing subresource as for a missing object. Discovery shows
+        which of the two is missing.
+        """
+        mapper = self.discovery.cached()
+        if (
+            mapper is None
+            or clock.now() - mapper.read_at > _RECENT_DISCOVERY
+            or name not in mapper.subresources_of(resource)
+        ):
+            mapper = await self.discovery.refresh_through(self.channel)
+        served = mapper.subresources_of(resource)
+        if (found := served.get(name)) is not None:
+            if status != 404 and found.kind != resource.kind and {"create", "patch"} & {*found.verbs}:
+                return f"The way to write {resource}/{name} is {found.how_to_write()}"
+            return ""
+        if status != 404 or resource not in mapper.resources:
+            return ""
+        cause = f"The object may well exist, but {resource} has no subresource {name!r} in {resource.version}"
+        if name == "status":
+            return f"{cause}. Leave out `subresource`, or give its CRD `subresources: {{status: {{}}}}`"
+        return f"{cause}. It has {', '.join(sorted(served)) or 'none'}"
+
+    def _forget_discovery_if_path_is_unknown(self, error: BaseException) -> None:
+        """A 404 without details means that the resource is no longer served, so discovery is out of date."""
+        if isinstance(error, NotFound) and not error.details:
             self.discovery.forget()
 
     def _bad_reply(self, resource: Resource, error: Exception) -> Unreachable:
@@ -278,3 +264,70 @@ class ApiCall:
             f"the reply about {resource} is not a Kubernetes object: {error}. "
             f"Check what stands between here and {self.channel.transport.host}"
         )
+
+
+# Advice for errors
+
+
+def _add_advice(error: ApiError, advice: str) -> None:
+    if advice:
+        error.args = (f"{error}. {advice}",)
+
+
+def _invalid_secret_keys(secret: dict[str, Any]) -> Iterator[str]:
+    """Name each key of the Secret whose value the server cannot decode.
+
+    The server's own error does not name the key. It gives only a byte offset, or quotes the secret values.
+    """
+    for part in ("data", "stringData"):
+        values = secret.get(part)
+        for key, value in values.items() if isinstance(values, dict) else ():
+            if not isinstance(value, str | None):
+                yield f"{part}.{key}: must be a string"
+            elif part == "data" and value and not _is_base64(value):
+                yield f"data.{key}: must be base64, or else go in stringData"
+
+
+def _is_base64(text: str) -> bool:
+    try:
+        base64.b64decode(text.replace("\r", "").replace("\n", ""), validate=True)
+    except ValueError:
+        return False
+    return True
+
+
+# Encoding a body
+
+# YAML refuses these characters, or takes them for line breaks, unless they are escaped.
+_SPECIAL_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+_ESCAPED_BY_GO = re.compile("[<>&\u2028\u2029]")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"(:?)')  # Group 1 is the colon, if the string is a key.
+_LONGEST_PLAIN_KEY = 1000
+
+
+def _encode(body: Any, content_type: str) -> bytes:
+    if content_type == APPLY_PATCH:
+        # The server parses an apply as YAML. JSON is valid YAML, except for some characters and long keys.
+        text = _SPECIAL_IN_YAML.sub(_escape, to_wire_json(body).decode())
+        return _STRING.sub(_mark_long_key, text).encode()
+    if content_type == JSON_PATCH:
+        return b"[%b]" % b",".join(map(_encode_operation, body))
+    return to_wire_json(body)
+
+
+def _encode_operation(operation: Any) -> bytes:
+    text = to_wire_json(operation)
+    if isinstance(operation, dict) and operation.get("op") == "test":
+        # In a JSON patch's `test`, the server compares the JSON text of strings, escapes included.
+        # So escape the same characters that the server's own encoder escapes.
+        return _ESCAPED_BY_GO.sub(_escape, text.decode()).encode()
+    return text
+
+
+def _escape(found: re.Match[str]) -> str:
+    return f"\\u{ord(found[0]):04x}"
+
+
+def _mark_long_key(string: re.Match[str]) -> str:
+    """Put YAML's explicit "? " before a long key. Without that, YAML limits a key to 1024 characters."""
+    return f"? {string[0]}" if string[1] and len(string[0]) > _LONGEST_PLAIN_KEY else string[0]

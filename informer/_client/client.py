@@ -1,38 +1,103 @@
-"""Client: reads and writes of single objects and lists."""
+"""Client, the public class that reads and writes objects, and the RestClient that holds its state.
+
+A Client is what users call: a blocking method and an async method for each verb in verbs.py.
+
+A RestClient is what the library passes round: a login, its connections, the cached discovery, and the options
+for every call. It is immutable, so `dataclasses.replace` makes a variant that shares the connections.
+A controller does that to give its own client a Fence and a field manager.
+"""
 
 from __future__ import annotations
 
 import builtins
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
 from informer._client import verbs
 from informer._client.api_call import ApiCall
-from informer._client.rest_client import RestClient
-from informer._config.login import api_client_login, default_login, kubeconfig_login
+from informer._client.discovery import Discovery
+from informer._config.login import Login, api_client_login, default_login, kubeconfig_login
+from informer._model import validation
 from informer._model.body import Body
 from informer._model.object import Object
-from informer._model.resource import ResourceLike
+from informer._model.rawjson import Members
+from informer._model.resource import Resource, ResourceLike
 from informer._model.selectors import Selection, Selector
+from informer._runtime.cancelling import CancelScope
 from informer._runtime.runnable import Runnable, stop
+from informer._runtime.term import Fence, current_fence
 from informer._transport.channel import AsyncChannel, BlockingChannel, Channel, run_inline
+from informer._transport.request import JSON
+from informer._transport.transport import Transport
 
-ApiClient: TypeAlias = Any  # the kubernetes package's, which is not imported until it is needed
+# The kubernetes package's ApiClient. It is typed as Any, because that package is slow to import.
+ApiClient: TypeAlias = Any
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RestClient:
+    """The state of a Client that lasts from one call to the next."""
+
+    login: Login
+    transport: Transport
+    discovery: Discovery
+    cancel: CancelScope | None = None  # Cancelling this scope ends every call in flight.
+    fence: Fence | None = None  # If set, calls use this Fence and not the caller's `current_fence`.
+    strict: bool = True
+    field_manager: str | None = None
+
+    @classmethod
+    def of(cls, login: Login, strict: bool = True) -> Self:
+        transport = Transport(login)
+        return cls(login, transport, Discovery(transport), strict=strict)
+
+    def sibling(self, *, for_leases: bool = False) -> Self:
+        """Return a copy that has connections of its own, and no Fence.
+
+        A factory or an elector uses such a copy, so that its stop does not close the user's connections.
+        """
+        return replace(self, transport=self.transport.sibling(for_leases=for_leases), fence=None)
+
+    def call(self, channel: type[Channel], timeout: float | None = None, dry_run: bool = False) -> ApiCall:
+        """Begin one call. The class `channel` decides whether its requests block or are awaited.
+
+        The `timeout` counts from now. It is shortened if the current reconcile has less time left.
+        """
+        timeout = validation.optional_seconds("timeout", timeout)
+        fence = self.fence or current_fence.get()
+        if fence is not None and (left := fence.time_left()) is not None:
+            timeout = min(timeout or left, left)
+        return ApiCall(
+            channel(self.transport, self.cancel, timeout),
+            self.discovery,
+            self.login.namespace,
+            None if dry_run else fence,
+            dry_run,
+            self.strict,
+            self.field_manager,
+        )
+
+    def send(
+        self, method: str, resource: Resource, path: str, body: object = None, content_type: str = JSON
+    ) -> Members:
+        """Send one request, block until it is answered, and return the top-level fields of the reply."""
+        return run_inline(self.call(BlockingChannel).send(method, resource, path, body, content_type))
 
 
 class Client(Runnable):
     """Reads and writes objects of any kind. Safe to share between threads and event loops.
 
-    With no argument it uses the configuration already loaded into the kubernetes package, else
-    `KUBECONFIG`, `~/.kube/config`, or the Pod's service account. Bodies are Objects, dicts or
-    models. A request that the server turns away with `Retry-After` is sent again a few times.
+    With no argument, the client uses the first of these that exists: the configuration already loaded into
+    the kubernetes package, `KUBECONFIG`, `~/.kube/config`, or the Pod's service account. Bodies are Objects,
+    dicts or models. A request that the server answers with `Retry-After` is sent again a few times.
 
-    `timeout` is for a whole call, retries included. Past it the call raises an `Unreachable` that is also a
-    TimeoutError. With `dry_run` the server checks a write and stores nothing.
+    `timeout` limits a whole call, retries included. When it runs out, the call raises an `Unreachable` that
+    is also a TimeoutError. With `dry_run`, the server checks a write and stores nothing.
 
-    The server refuses a write that has a field which it does not know. With `strict=False` it drops that
-    field instead, for a program that sends newer fields to older servers on purpose.
+    The server refuses a write that has an unknown field. With `strict=False`, the server drops the field
+    instead. That is for a program that sends newer fields to older servers on purpose.
     """
 
     def __init__(self, api_client: ApiClient | None = None, *, strict: bool = True) -> None:
@@ -47,14 +112,14 @@ class Client(Runnable):
     def from_kubeconfig(
         cls, path: str | os.PathLike[str] | None = None, context: str | None = None, *, strict: bool = True
     ) -> Self:
-        """Use this kubeconfig file (else `KUBECONFIG` or `~/.kube/config`) and context."""
+        """Make a client from a kubeconfig file. `path` defaults to `KUBECONFIG`, or `~/.kube/config`."""
         client = cls.__new__(cls)
         client._set_up(RestClient.of(kubeconfig_login(path, context), strict))  # noqa: SLF001 - our own class
         return client
 
     @property
     def namespace(self) -> str:
-        """Where objects go that name no namespace: the context's or service account's, else `default`."""
+        """The namespace for objects that name none: the context's or service account's, or `default`."""
         return self._rest.login.namespace
 
     @property
@@ -66,14 +131,14 @@ class Client(Runnable):
         self, resource: ResourceLike, name: str, namespace: str | None = None, *, timeout: float | None = None
     ) -> Object:
         """Read one object from the server. Raises `NotFound` if there is none."""
-        call = _begin(self, BlockingChannel, timeout)
+        call = self._rest.call(BlockingChannel, timeout)
         return run_inline(verbs.get(call, resource, name, namespace))
 
     async def get_async(
         self, resource: ResourceLike, name: str, namespace: str | None = None, *, timeout: float | None = None
     ) -> Object:
-        """`get` for a coroutine."""
-        call = _begin(self, AsyncChannel, timeout)
+        """The async version of `get`."""
+        call = self._rest.call(AsyncChannel, timeout)
         return await verbs.get(call, resource, name, namespace)
 
     def list(
@@ -87,7 +152,7 @@ class Client(Runnable):
     ) -> builtins.list[Object]:
         """Read a consistent list from the server. `namespace=None` means all namespaces."""
         selection = Selection.of(namespace, label_selector, field_selector)
-        call = _begin(self, BlockingChannel, timeout)
+        call = self._rest.call(BlockingChannel, timeout)
         return run_inline(verbs.list_objects(call, resource, selection))
 
     async def list_async(
@@ -99,24 +164,24 @@ class Client(Runnable):
         field_selector: Selector | None = None,
         timeout: float | None = None,
     ) -> builtins.list[Object]:
-        """`list` for a coroutine."""
+        """The async version of `list`."""
         selection = Selection.of(namespace, label_selector, field_selector)
-        call = _begin(self, AsyncChannel, timeout)
+        call = self._rest.call(AsyncChannel, timeout)
         return await verbs.list_objects(call, resource, selection)
 
     def create(self, body: Body, *, timeout: float | None = None, dry_run: bool = False) -> Object:
         """Create an object. Raises `AlreadyExists` if its name is taken.
 
-        An Eviction or a TokenRequest goes to the Pod or ServiceAccount whose name it has.
+        An Eviction or a TokenRequest is sent to the Pod or ServiceAccount that has the same name.
         """
-        call = _begin(self, BlockingChannel, timeout, dry_run)
+        call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.create(call, body))
 
     async def create_async(
         self, body: Body, *, timeout: float | None = None, dry_run: bool = False
     ) -> Object:
-        """`create` for a coroutine."""
-        call = _begin(self, AsyncChannel, timeout, dry_run)
+        """The async version of `create`."""
+        call = self._rest.call(AsyncChannel, timeout, dry_run)
         return await verbs.create(call, body)
 
     def update(
@@ -129,9 +194,9 @@ class Client(Runnable):
     ) -> Object:
         """Replace an object. Raises `Conflict` if it has changed since the body's resourceVersion.
 
-        Pass an edited `obj.to_dict()`. An Object as it was read, and any partial body, is a ValueError.
+        Pass an edited `obj.to_dict()`. An unedited Object, or a partial body, raises ValueError.
         """
-        call = _begin(self, BlockingChannel, timeout, dry_run)
+        call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.update(call, body, subresource))
 
     async def update_async(
@@ -142,8 +207,8 @@ class Client(Runnable):
         timeout: float | None = None,
         dry_run: bool = False,
     ) -> Object:
-        """`update` for a coroutine."""
-        call = _begin(self, AsyncChannel, timeout, dry_run)
+        """The async version of `update`."""
+        call = self._rest.call(AsyncChannel, timeout, dry_run)
         return await verbs.update(call, body, subresource)
 
     def apply(
@@ -156,8 +221,11 @@ class Client(Runnable):
         timeout: float | None = None,
         dry_run: bool = False,
     ) -> Object:
-        """Server-side apply. `force` takes over fields that other managers own, instead of a `Conflict`."""
-        call = _begin(self, BlockingChannel, timeout, dry_run)
+        """Send a server-side apply.
+
+        Changing a field that another manager owns raises `Conflict`. With `force`, the field is taken over.
+        """
+        call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.apply_by_name(call, body, field_manager, force, subresource))
 
     async def apply_async(
@@ -170,8 +238,8 @@ class Client(Runnable):
         timeout: float | None = None,
         dry_run: bool = False,
     ) -> Object:
-        """`apply` for a coroutine."""
-        call = _begin(self, AsyncChannel, timeout, dry_run)
+        """The async version of `apply`."""
+        call = self._rest.call(AsyncChannel, timeout, dry_run)
         return await verbs.apply_by_name(call, body, field_manager, force, subresource)
 
     def patch(
@@ -186,10 +254,10 @@ class Client(Runnable):
     ) -> Object:
         """Send a merge patch (a dict) or a JSON patch (a list).
 
-        Raises `Conflict` if `obj` has a UID and its name now belongs to a successor, or with
-        `if_unchanged` if it has changed at all.
+        Raises `Conflict` if `obj` has a UID and its name now belongs to another object. With
+        `if_unchanged`, it also raises `Conflict` if the object has changed since `obj` was read.
         """
-        call = _begin(self, BlockingChannel, timeout, dry_run)
+        call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.patch(call, obj, patch, subresource, if_unchanged))
 
     async def patch_async(
@@ -202,8 +270,8 @@ class Client(Runnable):
         timeout: float | None = None,
         dry_run: bool = False,
     ) -> Object:
-        """`patch` for a coroutine."""
-        call = _begin(self, AsyncChannel, timeout, dry_run)
+        """The async version of `patch`."""
+        call = self._rest.call(AsyncChannel, timeout, dry_run)
         return await verbs.patch(call, obj, patch, subresource, if_unchanged)
 
     def delete(
@@ -217,12 +285,12 @@ class Client(Runnable):
         timeout: float | None = None,
         dry_run: bool = False,
     ) -> Object | None:
-        """Delete an object. Returns it while finalizers or a grace period hold it, and None once it is gone.
+        """Delete an object. Returns None if it is gone, or the object if finalizers or a grace period remain.
 
-        If `obj` has a UID and its name now belongs to a successor, that is left alone, and `obj` counts as
-        missing: this raises `Conflict` unless `missing_ok`.
+        If `obj` has a UID and its name now belongs to another object, that other object is left alone. The
+        call then raises `Conflict`, or returns None with `missing_ok`.
         """
-        call = _begin(self, BlockingChannel, timeout, dry_run)
+        call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.delete(call, obj, propagation, grace_period, missing_ok, if_unchanged))
 
     async def delete_async(
@@ -236,12 +304,12 @@ class Client(Runnable):
         timeout: float | None = None,
         dry_run: bool = False,
     ) -> Object | None:
-        """`delete` for a coroutine."""
-        call = _begin(self, AsyncChannel, timeout, dry_run)
+        """The async version of `delete`."""
+        call = self._rest.call(AsyncChannel, timeout, dry_run)
         return await verbs.delete(call, obj, propagation, grace_period, missing_ok, if_unchanged)
 
     def close(self) -> None:
-        """Close its connections. Calls in flight finish, and a later one opens new connections."""
+        """Close the connections. Calls in flight still finish, and a later call opens new connections."""
         stop(self._rest.transport)
 
     def __exit__(self, *exc_info: object) -> None:
@@ -251,15 +319,12 @@ class Client(Runnable):
         return f"<Client {self._rest.transport.host}>"
 
 
-def _begin(client: Client, way: type[Channel], timeout: float | None, dry_run: bool = False) -> ApiCall:
-    return client._rest.call(way, timeout, dry_run, client.namespace)
-
-
 def as_client(client: Client | ApiClient | None) -> Client:
     return client if isinstance(client, Client) else Client(client)
 
 
 def client_over(rest: RestClient) -> Client:
+    """Make a Client that uses an existing RestClient."""
     client = Client.__new__(Client)
     client._set_up(rest)  # noqa: SLF001 - this is a constructor
     return client

@@ -1,4 +1,9 @@
-"""Reading discovery into a RESTMapper, and caching that.
+"""Discovery: asks the server which resources it serves, and caches the answer as a RESTMapper.
+
+1. A lookup first tries the cached RESTMapper, which is kept for ten minutes.
+2. If that has no match, discovery is read again. A newer server sends aggregated discovery, which takes two
+   requests in all. An older server needs one more request for each version of each group.
+3. A group whose discovery fails is recorded in `RESTMapper.unknown`, and the other groups stay usable.
 
 _lock guards _cache, and is never held during a request.
 """
@@ -27,6 +32,8 @@ _AGGREGATED = (
 )
 _CACHE_SECONDS = 600
 _TIMEOUT = 10.0
+# The errors that come from reading a document which is not shaped like discovery.
+_WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError)
 
 
 class Discovery:
@@ -38,6 +45,12 @@ class Discovery:
     async def resolve_through(
         self, channel: Channel, spelling: ResourceName, *, wait: bool = True
     ) -> Resource:
+        """Return the resource that `spelling` names, or raise UnknownResource.
+
+        With `wait`, an unknown name is looked up a few more times, because a new CRD takes a moment to
+        appear in discovery.
+        """
+
         def may_appear(error: BaseException) -> bool:
             return wait and isinstance(error, UnknownResource) and not isinstance(error, OnlySubresource)
 
@@ -64,7 +77,9 @@ class Discovery:
             return found
         if spelling.qualifier is not None:
             for group, version in mapper.unknown:
-                if spelling.is_in(group, version):  # asking the group itself gives its real error
+                if spelling.is_in(group, version):
+                    # Discovery of this group failed. Ask the group directly, so that the caller gets
+                    # either the resource or the group's own error.
                     with suppress(NotFound):
                         await self._add_group(channel, alone := RESTMapper(mapper.read_at), group, version)
                         if (found := alone.find(spelling)) is not None:
@@ -79,6 +94,7 @@ class Discovery:
         return run_inline(self.refresh_through(BlockingChannel(self._transport)))
 
     async def refresh_through(self, channel: Channel) -> RESTMapper:
+        """Read discovery from the server. The result is cached, unless a later read has finished first."""
         mapper = RESTMapper(clock.now())
         try:
             for root in ("/api", "/apis"):
@@ -87,7 +103,7 @@ class Discovery:
                     _add_aggregated(mapper, document)
                 else:
                     await self._add_legacy(channel, mapper, document)
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except _WRONG_SHAPE:
             raise self._not_discovery() from None
         with self._lock:
             cached = self._cache.get(None)
@@ -100,6 +116,7 @@ class Discovery:
             self._cache.clear()
 
     async def _add_legacy(self, channel: Channel, mapper: RESTMapper, document: Any) -> None:
+        """Add the groups of a document that is not aggregated. Each version of a group takes a request."""
         if document["kind"] == "APIVersions":
             for version in document["versions"]:
                 await self._add_group(channel, mapper, "", version)
@@ -111,16 +128,19 @@ class Discovery:
             ):
                 try:
                     await self._add_group(channel, mapper, group["name"], version)
-                except TimedOut:  # the caller's haste says nothing about the group
+                except (
+                    TimedOut
+                ):  # The caller's own timeout ran out, so the group must not be marked as failed.
                     raise
-                except InformerError as error:  # a 404 too: while it is listed, it is not uninstalled
+                except InformerError as error:
+                    # Even a 404 counts as a failure. The group is still listed, so it was not uninstalled.
                     mapper.unknown[group["name"], version] = str(error)
 
     async def _add_group(self, channel: Channel, mapper: RESTMapper, group: str, version: str) -> None:
         path = f"/apis/{group}/{version}" if group else f"/api/{version}"
         try:
             _add_listed(mapper, group, version, (await self._get(channel, path))["resources"] or [])
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except _WRONG_SHAPE:
             raise self._not_discovery() from None
 
     async def _get(self, channel: Channel, path: str, accept: str = JSON) -> Any:
@@ -148,14 +168,15 @@ def _add_aggregated(mapper: RESTMapper, document: Any) -> None:
                 continue
             try:
                 _add_aggregated_version(mapper, group, version, served.get("resources") or [])
-            except (ValueError, LookupError, TypeError, AttributeError):  # one odd API must not hide the rest
+            except _WRONG_SHAPE:  # One malformed group must not make the other groups unusable.
                 mapper.unknown[group, version] = f"discovery of {group}/{version} is malformed"
 
 
 def _add_aggregated_version(mapper: RESTMapper, group: str, version: str, listed: list[Any]) -> None:
     resources, subresources = [], []
     for each in listed:
-        if kind := (each.get("responseKind") or {}).get("kind"):  # some have only subresources
+        # An entry without a kind only holds subresources, and is skipped.
+        if kind := (each.get("responseKind") or {}).get("kind"):
             namespaced, singular = each["scope"] == "Namespaced", each.get("singularResource")
             resources.append(
                 parent := _resource(group, version, each["resource"], kind, namespaced, singular, each)
@@ -169,7 +190,7 @@ def _add_aggregated_version(mapper: RESTMapper, group: str, version: str, listed
 
 
 def _add_listed(mapper: RESTMapper, group: str, version: str, listed: list[Any]) -> None:
-    """In the older form of discovery, a subresource is an entry with a name like `pods/status`."""
+    """Add the entries of an APIResourceList. There, a subresource is an entry named like `pods/status`."""
     parents = {
         name: _resource(
             group, version, name, each["kind"], each["namespaced"], each.get("singularName"), each
@@ -201,7 +222,11 @@ def _resource(
 
 
 def _subresource(parent: Resource, name: str, body: Any, entry: Any) -> Subresource:
-    """`body` has the kind of its body, and the group and version if they are not the parent's."""
+    """Make a Subresource from its discovery `entry`.
+
+    `body` gives the kind that the subresource accepts. It gives a group and a version only if they differ
+    from the parent's.
+    """
     group, version = (
         (body.get("group", ""), body["version"]) if body.get("version") else (parent.group, parent.version)
     )

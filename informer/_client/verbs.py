@@ -1,16 +1,21 @@
-"""What each of Client's verbs does, written once for the plain method and its async twin.
+"""The verbs of the Client: get, list, create, update, apply, patch and delete.
 
-Writes that the server would accept, but that would lose data or store what the program did not mean.
+Each verb is one coroutine, shared by the blocking method and the async method. A write has three steps:
+
+1. The caller's body is copied into plain dicts, and discovery finds its resource.
+2. The write is refused if the server would accept it but data would be lost. See the `_refuse` functions.
+3. The request is sent. If the caller's object has a UID, a patch or a delete is made to fail on any other
+   object of the same name. Such an object, made after the caller's was deleted, is called a successor.
 """
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import base64
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from informer._client import api_call
-from informer._client.api_call import ApiCall
+from informer._client.api_call import APPLY_PATCH, JSON_PATCH, MERGE_PATCH, ApiCall, Outdated
 from informer._client.decoder import ObjectReader
 from informer._client.rest_mapper import OnlySubresource
 from informer._model import models, rawjson, validation, write_checks
@@ -27,22 +32,133 @@ from informer._model.object import Object, ends_deletion, is_from_server, wire_c
 from informer._model.rawjson import Members, path_text
 from informer._model.resource import Resource, ResourceLike, ResourceName, Subresource, url_path
 from informer._model.selectors import Selection
-from informer._model.validation import path_segment
 
+Patch: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+_PROPAGATIONS = ("Background", "Foreground", "Orphan")
 _PARTIAL = (
     "this body was made from a partial Object, and writing it would wipe the fields that it lacks: "
     "use patch, or start from the whole object, which Client.get returns"
 )
 
 
-def refuse_partial_copy(wire: dict[str, Any]) -> None:
-    """An apply removes its manager's fields that the body lacks, and a create would store a hollow copy."""
+# Reading
+
+
+async def get(call: ApiCall, resource: ResourceLike, name: str, namespace: str | None) -> Object:
+    validation.path_segment(name, "name")  # Refuse a bad name before discovery sends any request.
+    return await call.get(await call.resolve(ResourceName.of(resource)), name, namespace)
+
+
+async def list_objects(call: ApiCall, resource: ResourceLike, selection: Selection) -> list[Object]:
+    return await call.list(ObjectReader(await call.resolve(ResourceName.of(resource))), selection)
+
+
+# Writing a whole body
+
+
+async def create(call: ApiCall, body: Body) -> Object:
+    try:
+        resource, namespace, wire = await _prepare(call, body, needs_name=False)
+    except OnlySubresource as error:
+        if len(error.served_as) > 1 or "create" not in error.served_as[0].verbs:
+            raise
+        return await _create_subresource(call, error.served_as[0], wire_dict(body))
+    return await call.write("POST", resource, url_path(resource, namespace), wire)
+
+
+async def _create_subresource(call: ApiCall, subresource: Subresource, wire: dict[str, Any]) -> Object:
+    """Post a body such as an Eviction to the subresource of the object that the body names.
+
+    The server does not store such a body, so the write is not reported for a controller to wait on.
+    """
+    metadata, parent = wire["metadata"], subresource.parent
+    if not metadata.get("name"):
+        raise ValueError(f"the {subresource.kind} needs metadata.name, which names its {parent.kind}")
+    path = url_path(parent, metadata.get("namespace") or call.namespace, metadata["name"], subresource.name)
+    wire.update(apiVersion=f"{subresource.group}/{subresource.version}".lstrip("/"), kind=subresource.kind)
+    return call.decode(parent, await call.send("POST", parent, path, wire))
+
+
+async def update(call: ApiCall, body: Body, subresource: str | None) -> Object:
+    _refuse_incomplete(body)
+    resource, namespace, wire = await _prepare(call, body)
+    await _refuse_unedited(call, resource, body, subresource)
+    await _refuse_outdated_model(call, resource, namespace, body, wire, subresource)
+    path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
+    return await call.write("PUT", resource, path, wire, subresource=subresource)
+
+
+async def apply_by_name(
+    call: ApiCall, body: Body, field_manager: str, force: bool, subresource: str | None
+) -> Object:
+    """Apply `body` to whichever object has its name, as `Client.apply` does.
+
+    A body from `adopt()` is refused, because nobody has checked whose object has that name. A body with a
+    UID is allowed, because the server applies it only to the object with that UID.
+    """
+    if isinstance(body, Mapping) and write_checks.is_adopted(body) and not body["metadata"].get("uid"):
+        raise ValueError(
+            "apply would hand any object of this name to the owner that adopt() has set, and Kubernetes "
+            "would later delete it with that owner: use Controller.ensure(body, owner), which leaves a "
+            "stranger's object alone, or Client.create"
+        )
+    return await apply(call, body, field_manager, force, subresource)
+
+
+async def apply(
+    call: ApiCall, body: Body, field_manager: str, force: bool, subresource: str | None
+) -> Object:
+    if not isinstance(field_manager, str) or not field_manager:
+        raise ValueError("field_manager names your program, such as 'my-operator', and cannot be empty")
+    resource, namespace, wire = await _prepare(call, body)
+    await _refuse_unedited(call, resource, body, subresource)
+    wire["metadata"].pop("managedFields", None)
+    if str(resource) == "secrets":
+        fold_string_data(wire)
+    path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
+    query = {"fieldManager": field_manager, "force": "true" if force else "false"}
+    return await call.write("PATCH", resource, path, wire, APPLY_PATCH, query, subresource)
+
+
+def fold_string_data(secret: dict[str, Any]) -> None:
+    """Move a Secret's `stringData` into its `data`, before the Secret is applied.
+
+    The server would do the same, but would record the field manager as the owner of `stringData` only, and
+    not of `data`. A key that a later apply leaves out would then never be removed.
+    """
+    strings, data = secret.get("stringData"), secret.get("data") or {}
+    if not isinstance(strings, dict) or not isinstance(data, dict):
+        return
+    for key in [key for key, value in strings.items() if isinstance(value, str)]:
+        secret["data"] = data
+        data[key] = base64.b64encode(strings.pop(key).encode()).decode()
+    if not strings:  # Values that are not strings stay in stringData, so that the server refuses them.
+        del secret["stringData"]
+
+
+async def _prepare(
+    call: ApiCall, body: Body, *, needs_name: bool = True
+) -> tuple[Resource, str, dict[str, Any]]:
+    """Check `body`, and return its resource, its namespace, and a copy that is ready to be sent."""
+    wire = wire_dict(body)
     if write_checks.is_partial_copy(wire):
         raise ValueError(_PARTIAL)
+    metadata = wire["metadata"]
+    resource = await call.resolve(spelling_of(body, wire.get("apiVersion"), wire.get("kind")))
+    # A kind without the verb "get", such as an access review, is not stored and can be created with no name.
+    if not metadata.get("name") and (
+        needs_name or ("get" in resource.verbs and not metadata.get("generateName"))
+    ):
+        raise ValueError(f"the object needs metadata.name{'' if needs_name else ' or metadata.generateName'}")
+    if not resource.namespaced:
+        check_owners_of_cluster_scoped(metadata)
+    wire.update(apiVersion=resource.api_version, kind=wire.get("kind") or resource.kind)
+    return resource, metadata.get("namespace") or call.namespace, wire
 
 
-def refuse_incomplete(body: Body) -> None:
-    """An update replaces the whole object, so the body has to be whole."""
+def _refuse_incomplete(body: Body) -> None:
+    """Refuse a body that may lack some of the object's fields, because an update would erase those fields."""
     if models.is_own_model(body):
         raise TypeError(
             f"update replaces the whole object, and would wipe the fields that {type(body).__name__} lacks: "
@@ -52,32 +168,25 @@ def refuse_incomplete(body: Body) -> None:
         raise ValueError(_PARTIAL)
 
 
-def refuse_adopted(body: Body) -> None:
-    """A body with a UID is safe, since the server applies it to no other object."""
-    if isinstance(body, Mapping) and write_checks.is_adopted(body) and not body["metadata"].get("uid"):
-        raise ValueError(
-            "apply would hand any object of this name to the owner that adopt() has set, and Kubernetes "
-            "would later delete it with that owner: use Controller.ensure(body, owner), which leaves a "
-            "stranger's object alone, or Client.create"
-        )
+async def _refuse_unedited(call: ApiCall, resource: Resource, body: Body, subresource: str | None) -> None:
+    """Refuse to write back an Object that came from the server.
 
-
-async def refuse_unedited(call: ApiCall, resource: Resource, body: Body, subresource: str | None) -> None:
-    """An Object is immutable, so a program that writes back the one it read has lost its edits."""
+    An Object is immutable, so any edit that the program tried to make to it has been lost.
+    """
     if not isinstance(body, Object) or not is_from_server(body):
         return
     if subresource is not None:
         mapper = await call.discovery.refresh_through(call.channel)
-        served = {(each.name, each.kind) for each in mapper.subresources_of(resource)}
-        if resource in mapper.resources and (subresource, resource.kind) not in served:
-            return  # The subresource is the first thing to put right, and the server's refusal says how.
+        found = mapper.subresources_of(resource).get(subresource)
+        if resource in mapper.resources and (found is None or found.kind != resource.kind):
+            return  # The subresource is wrong too. Let the server refuse the write, as its error helps more.
     raise ValueError(
         f"{body!r} is as the server sent it, and writing it back would change nothing, since an edit such as "
         'obj["spec"]["replicas"] = 3 is made to a copy: take body = obj.to_dict(), edit that, and write it'
     )
 
 
-async def refuse_old_model(
+async def _refuse_outdated_model(
     call: ApiCall,
     resource: Resource,
     namespace: str,
@@ -85,26 +194,25 @@ async def refuse_old_model(
     wire: dict[str, Any],
     subresource: str | None,
 ) -> None:
-    """Refuse to update with an official model that has dropped fields which are newer than its package.
+    """Refuse an update that would erase fields which the class of an official model is too old to have.
 
-    A model from `to_model` carries those fields. One from the official client keeps no trace of them, so
-    only the stored object can tell. A model that was never read is meant to replace all that there is.
+    The official client silently drops such fields when it reads an object. So the stored object is read
+    again here, and compared with the class. Two kinds of model need no check. A model from `to_model`
+    carries the newer fields with it. A model that was never read is meant to replace the whole object.
     """
     metadata = wire["metadata"]
     was_read = metadata.get("resourceVersion") or metadata.get("uid")
     if not models.is_model(type(body)) or not was_read or write_checks.is_from_to_model(body):
         return
-    stored = await _read(call, resource, metadata["name"], namespace)
+    stored = await _read_if_allowed(call, resource, metadata["name"], namespace)
     if stored is None or metadata.get("resourceVersion") not in (None, "", stored.resource_version):
-        return  # The server will answer NotFound or Conflict.
+        return  # The server will answer the update with NotFound or Conflict.
     mapper = call.discovery.cached()
-    has_status = mapper is not None and any(
-        each.name == "status" for each in mapper.subresources_of(resource)
-    )
+    has_status = mapper is not None and "status" in mapper.subresources_of(resource)
     lost = [
         path_text(path)
         for path in models.fields_lacking_in(type(body), stored.to_dict())
-        # The object's own endpoint leaves the status alone, and the status endpoint leaves the rest.
+        # With a status subresource, an update changes either the status or the other fields, never both.
         if not has_status or (path[0] == "status") == (subresource == "status")
     ]
     if lost:
@@ -115,136 +223,63 @@ async def refuse_old_model(
         )
 
 
-async def _read(call: ApiCall, resource: Resource, name: str, namespace: str) -> Object | None:
-    """None if it is gone, or if this account may not read it and so cannot have made its model from it."""
+async def _read_if_allowed(call: ApiCall, resource: Resource, name: str, namespace: str) -> Object | None:
+    """Read an object. Return None if it is gone, or if this account may neither get nor list it."""
     with suppress(NotFound, Forbidden):
         try:
             return await call.get(resource, name, namespace)
-        except Forbidden:  # An account that watches a kind may have only the right to list it.
+        except Forbidden:  # An account that watches a kind may have the right to list, but not to get.
             by_name = Selection.of(namespace, None, {"metadata.name": name})
             return next(iter(await call.list(ObjectReader(resource), by_name)), None)
     return None
 
 
-Patch: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
-
-_PROPAGATIONS = ("Background", "Foreground", "Orphan")
-
-
-async def get(call: ApiCall, resource: ResourceLike, name: str, namespace: str | None) -> Object:
-    path_segment(name, "name")
-    return await call.get(await call.resolve(ResourceName.of(resource)), name, namespace)
-
-
-async def list_objects(call: ApiCall, resource: ResourceLike, selection: Selection) -> list[Object]:
-    return await call.list(ObjectReader(await call.resolve(ResourceName.of(resource))), selection)
-
-
-async def create(call: ApiCall, body: Body) -> Object:
-    try:
-        resource, namespace, wire = await _prepare(call, body, named=False)
-    except OnlySubresource as error:
-        if len(error.served_as) > 1 or "create" not in error.served_as[0].verbs:
-            raise
-        return await _create_on(call, error.served_as[0], wire_dict(body))
-    return await call.write("POST", resource, url_path(resource, namespace), wire)
-
-
-async def _create_on(call: ApiCall, subresource: Subresource, wire: dict[str, Any]) -> Object:
-    """Nothing of this kind is stored, so there is no write for a cache to show."""
-    metadata, parent = wire["metadata"], subresource.parent
-    if not metadata.get("name"):
-        raise ValueError(f"the {subresource.kind} needs metadata.name, which names its {parent.kind}")
-    path = url_path(parent, metadata.get("namespace") or call.namespace, metadata["name"], subresource.name)
-    wire.update(apiVersion=f"{subresource.group}/{subresource.version}".lstrip("/"), kind=subresource.kind)
-    return call.read(parent, await call.send("POST", parent, path, wire))
-
-
-async def update(call: ApiCall, body: Body, subresource: str | None) -> Object:
-    refuse_incomplete(body)
-    resource, namespace, wire = await _prepare(call, body)
-    await refuse_unedited(call, resource, body, subresource)
-    await refuse_old_model(call, resource, namespace, body, wire, subresource)
-    path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
-    return await call.write("PUT", resource, path, wire, subresource=subresource)
-
-
-async def apply_by_name(
-    call: ApiCall, body: Body, field_manager: str, force: bool, subresource: str | None
-) -> Object:
-    """`apply` for a Client, which has not looked at what has the body's name, as a controller has."""
-    refuse_adopted(body)
-    return await apply(call, body, field_manager, force, subresource)
-
-
-async def apply(
-    call: ApiCall, body: Body, field_manager: str, force: bool, subresource: str | None
-) -> Object:
-    if not isinstance(field_manager, str) or not field_manager:
-        raise ValueError("field_manager names your program, such as 'my-operator', and cannot be empty")
-    resource, namespace, wire = await _prepare(call, body)
-    await refuse_unedited(call, resource, body, subresource)
-    wire["metadata"].pop("managedFields", None)
-    if str(resource) == "secrets":
-        api_call.fold_string_data(wire)
-    path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
-    query = {"fieldManager": field_manager, "force": "true" if force else "false"}
-    return await call.write("PATCH", resource, path, wire, api_call.APPLY_PATCH, query, subresource)
+# Patching and deleting
 
 
 async def patch(
     call: ApiCall, obj: Body, patch: Patch, subresource: str | None = None, if_unchanged: bool = False
 ) -> Object:
     change = wire_copy(patch)
-    if not isinstance(change, list) and not (
-        isinstance(change, dict) and isinstance(change.get("metadata", {}), dict)
-    ):
+    is_merge_patch = isinstance(change, dict) and isinstance(change.get("metadata", {}), dict)
+    if not is_merge_patch and not isinstance(change, list):
         raise TypeError("a patch is a dict (merge patch) whose metadata is a dict, or a list (JSON patch)")
     resource, target, path = await _locate(call, obj, if_unchanged, subresource)
 
-    def send(version: str | None) -> Awaitable[Object]:
-        content_type = api_call.MERGE_PATCH if isinstance(change, dict) else api_call.JSON_PATCH
-        guarded = api_call.guarded(change, target.uid, version)
-        return call.write("PATCH", resource, path, guarded, content_type, subresource=subresource)
+    async def send(version: str | None) -> Object:
+        body = _with_preconditions(change, preconditions(target.uid, version))
+        content_type = MERGE_PATCH if is_merge_patch else JSON_PATCH
+        return await call.write("PATCH", resource, path, body, content_type, subresource=subresource)
 
-    try:
-        if isinstance(change, dict) and subresource and target.uid and not if_unchanged:
-            return await _patch_subresource(call, resource, target, change, send)
-        return await send(target.resource_version if if_unchanged else None)
-    except ApiError as error:
-        if target.uid and error.status == 422 and await _has_successor(call, resource, target):
-            raise _replaced(target) from None
-        raise
+    known_version = target.resource_version
 
-
-async def _patch_subresource(
-    call: ApiCall,
-    resource: Resource,
-    target: Object,
-    change: dict[str, Any],
-    send: Callable[[str | None], Awaitable[Object]],
-) -> Object:
-    """A status update ignores the UID in a merge patch, so a resourceVersion has to stand in for it."""
-    if "resourceVersion" in change.get("metadata", {}):
-        return await send(None)
-    versions = [target.resource_version] if target.resource_version else []
-    replaced = _replaced(target)
-
-    async def attempt() -> Object:
-        if not versions:
+    async def send_to_latest_version() -> Object:
+        nonlocal known_version
+        if not known_version:
             current = await call.get(resource, target.name, target.namespace)
             if current.uid != target.uid:
-                raise replaced
-            versions.append(current.resource_version)
-        return await send(versions.pop())
+                raise replaced_error(target.kind, target.key)
+            known_version = current.resource_version
+        try:
+            return await send(known_version)
+        except Conflict as error:
+            known_version = ""
+            raise Outdated(error) from None
 
-    return await call.channel.with_retries(
-        attempt,
-        when=lambda error: isinstance(error, Conflict) and error is not replaced,
-        tries=40,
-        first=0.002,
-        longest=0.1,
-    )
+    try:
+        if if_unchanged:
+            return await send(target.resource_version)
+        # A subresource ignores the UID in a merge patch. So keep the patch away from a successor by sending
+        # a resourceVersion that is known to belong to the caller's object.
+        ignores_uid = is_merge_patch and subresource and target.uid
+        if ignores_uid and "resourceVersion" not in change.get("metadata", {}):
+            return await call.retry_while_outdated(send_to_latest_version, f"{target!r} keeps changing")
+        return await send(None)
+    except ApiError as error:
+        # The server reports a wrong UID as 422 Invalid, just as it reports an invalid patch.
+        if target.uid and error.status == 422 and await _has_successor(call, resource, target):
+            raise replaced_error(target.kind, target.key) from None
+        raise
 
 
 async def delete(
@@ -258,17 +293,18 @@ async def delete(
     if call.dry_run:
         options["dryRun"] = ["All"]  # The server ignores the query of a DELETE that has a body.
     resource, target, path = await _locate(call, obj, if_unchanged)
-    if preconditions := api_call.guards(target.uid, target.resource_version if if_unchanged else None):
-        options["preconditions"] = preconditions
+    if required := preconditions(target.uid, target.resource_version if if_unchanged else None):
+        options["preconditions"] = required
     try:
         reply = await call.send("DELETE", resource, path, options)
     except (NotFound, Conflict) as error:
-        # The server checks the UID first, and only its message tells which precondition failed.
+        # A Conflict about the UID means that the caller's object is gone. Only the server's message tells
+        # such a Conflict from one about the resourceVersion.
         if not missing_ok or not (isinstance(error, NotFound) or "UID in" in str(error)):
             raise
     else:
         if not _is_status(reply):
-            target = call.read(resource, reply)
+            target = call.decode(resource, reply)
             if target.deleting and not ends_deletion(target):
                 call.wrote(Write(resource, target))
                 return target
@@ -278,29 +314,35 @@ async def delete(
     return None
 
 
-async def _prepare(call: ApiCall, body: Body, *, named: bool = True) -> tuple[Resource, str, dict[str, Any]]:
-    wire = wire_dict(body)
-    refuse_partial_copy(wire)
-    metadata = wire["metadata"]
-    resource = await call.resolve(spelling_of(body, wire.get("apiVersion"), wire.get("kind")))
-    # What is not stored, such as an access review, needs no name.
-    if not metadata.get("name") and (named or ("get" in resource.verbs and not metadata.get("generateName"))):
-        raise ValueError(f"the object needs metadata.name{'' if named else ' or metadata.generateName'}")
-    if not resource.namespaced:
-        check_owners_of_cluster_scoped(metadata)
-    wire.update(apiVersion=resource.api_version, kind=wire.get("kind") or resource.kind)
-    return resource, metadata.get("namespace") or call.namespace, wire
+def preconditions(uid: str, version: str | None) -> dict[str, str]:
+    """Return the metadata that limits a write to this UID and resourceVersion. Empty values are left out."""
+    return {name: value for name, value in (("uid", uid), ("resourceVersion", version)) if value}
+
+
+def _with_preconditions(change: dict[str, Any] | list[Any], required: dict[str, str]) -> object:
+    """Return the patch `change`, made to fail unless the object's metadata has the `required` values."""
+    if isinstance(change, dict):
+        return {**change, "metadata": {**change.get("metadata", {}), **required}} if required else change
+    # The resourceVersion is replaced and not tested. The server then reports a stale version as 409 Conflict,
+    # whereas it reports a failed test as a 422 with no explanation.
+    operations = {"uid": "test", "resourceVersion": "replace"}
+    return [
+        {"op": operations[name], "path": f"/metadata/{name}", "value": value}
+        for name, value in required.items()
+    ] + change
 
 
 async def _locate(
     call: ApiCall, body: Body, if_unchanged: bool, subresource: str | None = None
 ) -> tuple[Resource, Object, str]:
+    """Return the resource of `body`, the body as an Object with its namespace filled in, and its URL path."""
     obj = as_object(body)
     spelling = spelling_of(body, obj.api_version, obj.kind)
     if if_unchanged and not obj.resource_version:
         raise ValueError("if_unchanged needs an object with a resourceVersion: read it first")
     resource = await call.resolve(spelling)
-    metadata = obj["metadata"]  # not obj.name: a '/' in a name must be refused, not taken for a key's
+    # Take the name from the metadata, so that a name with a '/' is refused. obj.name would cut it there.
+    metadata = obj["metadata"]
     path = url_path(resource, metadata.get("namespace") or call.namespace, metadata["name"], subresource)
     if resource.namespaced and not obj.namespace:
         obj = _with_metadata(obj, namespace=call.namespace)
@@ -308,6 +350,7 @@ async def _locate(
 
 
 async def _has_successor(call: ApiCall, resource: Resource, obj: Object) -> bool:
+    """Whether the server is known to have another object under the name of `obj`."""
     try:
         return (await call.get(resource, obj.name, obj.namespace)).uid != obj.uid
     except (ApiError, Unreachable):
@@ -315,9 +358,9 @@ async def _has_successor(call: ApiCall, resource: Resource, obj: Object) -> bool
 
 
 def _is_status(reply: Members) -> bool:
-    """Whether it is the protocol's Status, as against an object of a custom kind with that name."""
+    """Whether the reply is Kubernetes' own Status message, and not a custom object whose kind is "Status"."""
     kind, api_version = (bytes(reply.get(name, b"")) for name in ("kind", "apiVersion"))
-    # A Status has no name, and some aggregated APIs send theirs under their own group.
+    # Some aggregated APIs send a Status with their own apiVersion. Such a Status is known by having no name.
     return kind == b'"Status"' and (
         api_version == b'"v1"' or "metadata" not in reply or "name" not in rawjson.members(reply["metadata"])
     )
@@ -329,9 +372,9 @@ def _with_metadata(obj: Object, **metadata: str | None) -> Object:
     return Object.from_dict(body)
 
 
-def _replaced(obj: Object) -> Conflict:
+def replaced_error(kind: str, key: str) -> Conflict:
     return Conflict(
-        f"{obj.kind} {obj.key} was deleted, and its name now belongs to another object: read it again",
+        f"{kind} {key} was deleted, and its name now belongs to another object: read it again",
         409,
         "Conflict",
     )

@@ -9,11 +9,10 @@ from informer._cache.index import IndexBy
 from informer._cache.shared_cache import AnyCache
 from informer._client.api_call import ApiCall
 from informer._client.client import Client
-from informer._controller.children import Children
+from informer._controller.applied import FieldManager
+from informer._controller.children import Children, Pruner
 from informer._controller.engine import Engine
-from informer._controller.guarded import Authorship
 from informer._controller.options import ControllerOptions, References, Source
-from informer._controller.pruning import Pruner
 from informer._controller.reconciler import Requeue
 from informer._controller.status import StatusWriter
 from informer._controller.work import current_work
@@ -90,12 +89,12 @@ class Controller(Startable):
         engine = Engine(self, informer, name or own.__name__.lower(), options)
         super().__init__(engine)
         self.__engine = engine
-        authorship = Authorship(
+        manager = FieldManager(
             engine.name, bool(name), engine.cache, leader, lambda: engine.started and not engine.stopped
         )
-        self.__children = Children(authorship, engine.running_work)
-        self.__pruner = Pruner(authorship, self.__children, engine.client._rest)
-        self.__status = StatusWriter(authorship, engine.caches)
+        self.__children = Children(manager, engine.running_work)
+        self.__pruner = Pruner(manager, self.__children, engine.client._rest)
+        self.__status = StatusWriter(manager, engine.caches)
         keeper = engine.finalizer
 
         def own_key(delta: Delta) -> Iterable[str]:

@@ -1,4 +1,15 @@
-"""A controller's finalizer: when it goes on, and when it comes off.
+"""A controller's finalizer: when it is added to an object, and when it is removed.
+
+The Reconciler calls a FinalizerKeeper at these points:
+
+1. Before `reconcile`, `put_on` adds the finalizer to an object that needs it.
+2. After `reconcile`, `release` removes the finalizer from an object that no longer needs it.
+3. After `finalize`, `remove_after_finalize` removes the finalizer, so that the deletion can finish.
+4. An object can leave the informer's selector and still exist. No reconcile would then remove its finalizer.
+   So `notice` remembers each such departed object, and `stranded` asks the server whether it still exists.
+
+With `restore_finalizer=False`, an annotation records that the finalizer was added. If an object has that
+annotation but not the finalizer, a person has removed the finalizer, and it is not added again.
 
 _lock guards _departed.
 """
@@ -6,37 +17,31 @@ _lock guards _departed.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
 
 from informer._cache.shared_cache import SharedCache
+from informer._client.api_call import ApiCall
 from informer._client.client import Client
-from informer._client.finalizer_patch import (
-    Edit,
-    edit_finalizers,
-    edit_finalizers_async,
-    read_again,
-    read_again_async,
-    without,
-)
+from informer._client.guarded import Decide, Edit, edit_finalizers, finalizers_without, read_again
 from informer._informers.one_kind import OneKind
 from informer._model.body import Write
 from informer._model.delta import DELETED, Cause, Delta
 from informer._model.errors import InformerError
 from informer._model.object import Object
 from informer._runtime import fork
+from informer._transport.channel import AsyncChannel, BlockingChannel
 
 
 def mark_for(finalizer: str) -> str:
-    """The annotation that holds the UID of an object once it has been given `finalizer`. It is stored."""
+    """Return the name of the annotation which records that `finalizer` was added. This is a stored format."""
     domain, slash, name = finalizer.rpartition("/")
-    if len(name) > 57:  # the part after the slash has 63 characters at most
+    if len(name) > 57:  # With "-added", the part after the slash must fit Kubernetes' limit of 63 characters.
         name = f"{name[:48]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
     return f"{domain}{slash}{name}-added"
 
 
 class FinalizerKeeper:
     def __init__(self, name: str, restore: bool, cache: SharedCache[OneKind], client: Client) -> None:
-        self.on_loop = False  # whether its requests suspend; else they block
+        self.on_loop = False  # True if reconciles run on an event loop, where requests must not block.
         self._name = name
         self._mark = mark_for(name)
         self._restore = restore
@@ -51,54 +56,53 @@ class FinalizerKeeper:
         return self._name in obj.finalizers
 
     def concerns(self, delta: Delta) -> bool:
-        """Whether an update must be looked at, whatever the predicate says: the finalizer was taken off."""
-        taken_off = delta.old is not None and self.is_on(delta.old) and not self.is_on(delta.object)
-        return taken_off and self._addition(delta.object) is not None
+        """Whether this update removed a finalizer that must be added again. No predicate may hide that."""
+        was_removed = delta.old is not None and self.is_on(delta.old) and not self.is_on(delta.object)
+        return was_removed and self._addition(delta.object) is not None
 
-    def notice(self, delta: Delta) -> None:
-        # Note the object even if it shows no finalizer. A worker that has an older copy may be adding one.
-        if delta.type is DELETED and (self._has_selectors or delta.cause is Cause.FILTER):
-            with self._lock:
-                self._departed[delta.object.key] = delta.object
+    # Adding and removing the finalizer
 
     async def put_on(self, obj: Object) -> bool:
-        """Put the finalizer on a live object. False if the cache has yet to show the outcome."""
-        # A transform may have dropped the mark, which we write together with the finalizer.
+        """Add the finalizer to `obj` if it is missing. Return whether `obj` can be reconciled now.
+
+        False means that the server's object is newer than `obj`, or gone, so the cache must catch up first.
+        """
+        # A transform may have dropped our annotation from the cached copy. The annotation is written together
+        # with the finalizer, so in that case the finalizer is proof enough.
         if self._addition(obj) is None or (self._scope.spec.transform is not None and self.is_on(obj)):
             return True
-        result = await self._edit_while_live(obj, self._addition)
+        result = await self._edit_unless_deleting(obj, self._addition)
         return result is not None and result.resource_version == obj.resource_version
 
     async def release(self, obj: Object) -> Object | None:
-        """Take the finalizer off unless a deletion has begun, and return the object."""
-        return await self._edit_while_live(obj, self._removal) if self.is_on(obj) else obj
+        """Remove the finalizer unless a deletion has begun. Return the object, or None if it is gone."""
+        return await self._edit_unless_deleting(obj, self._removal) if self.is_on(obj) else obj
 
     async def remove_after_finalize(self, obj: Object) -> None:
         await self._edit(obj, self._removal)
 
-    def departed(self, key: str) -> Object | None:
-        """The last state of an object that left the cache, and may not have left the cluster."""
-        with self._lock:
-            return self._departed.get(key)
-
-    async def stranded(self, departed: Object) -> Object | None:
-        """The live object, if it has the finalizer and no reconcile will come to take that off."""
-        cached = self._cache.store.get(departed.key)
-        returned = cached is not None and cached.uid == departed.uid
-        if returned or self._scope.is_absent() or self._scope.has_lost(departed.namespace):
+    def _addition(self, obj: Object) -> Edit | None:
+        """Return the edit that adds the finalizer to `obj`, or None if no edit is needed."""
+        # The annotation holds the UID, so a new object made from this one's manifest is not marked.
+        is_marked = obj.annotations.get(self._mark) == obj.uid
+        if self.is_on(obj) if self._restore else is_marked:
             return None
-        client = self._client
-        live = await read_again_async(client, departed) if self.on_loop else read_again(client, departed)
-        return live if live is not None and self.is_on(live) and not self._scope.selects(live) else None
+        finalizers = list(obj.finalizers) if self.is_on(obj) else [*obj.finalizers, self._name]
+        return Edit(finalizers, {} if self._restore else {self._mark: obj.uid})
 
-    def forget(self, departed: Object) -> None:
-        with self._lock:
-            if self._departed.get(departed.key) is departed:
-                del self._departed[departed.key]
+    def _removal(self, obj: Object) -> Edit | None:
+        """Return the edit that removes the finalizer from `obj`, or None if `obj` does not have it."""
+        if not self.is_on(obj):
+            return None
+        # Remove our annotation too. If it stayed, it would look as if a person had removed the finalizer,
+        # and the finalizer would never be added again.
+        unmark = self._mark in obj.annotations and not obj.deleting
+        return Edit(finalizers_without(self._name, obj), {self._mark: None} if unmark else {})
 
-    async def _edit_while_live(self, obj: Object, edit: Callable[[Object], Edit | None]) -> Object | None:
+    async def _edit_unless_deleting(self, obj: Object, edit: Decide) -> Object | None:
         def decide(current: Object) -> Edit | None:
-            return None if current.deleting else edit(current)  # only `finalize` may end a deletion
+            # Once a deletion has begun, the finalizer must stay until the user's `finalize` has run.
+            return None if current.deleting else edit(current)
 
         result = await self._edit(obj, decide)
         if result is not None and decide(result) is not None:
@@ -107,27 +111,45 @@ class FinalizerKeeper:
             )
         return result
 
-    def _addition(self, obj: Object) -> Edit | None:
-        marked = obj.annotations.get(self._mark) == obj.uid
-        if self.is_on(obj) if self._restore else marked:
-            return None
-        finalizers = list(obj.finalizers) if self.is_on(obj) else [*obj.finalizers, self._name]
-        return Edit(finalizers, {} if self._restore else {self._mark: obj.uid})
-
-    def _removal(self, obj: Object) -> Edit | None:
-        if not self.is_on(obj):
-            return None
-        # The mark goes too: it was not a person who took the finalizer off, so it may come back.
-        unmark = self._mark in obj.annotations and not obj.deleting
-        return Edit(without(self._name, obj), {self._mark: None} if unmark else {})
-
-    async def _edit(self, obj: Object, decide: Callable[[Object], Edit | None]) -> Object | None:
-        if self.on_loop:
-            result = await edit_finalizers_async(self._client, obj, decide)
-        else:
-            result = edit_finalizers(self._client, obj, decide)
+    async def _edit(self, obj: Object, decide: Decide) -> Object | None:
+        call = self._call()
+        result = await edit_finalizers(call, obj, decide)
         # Count the result as a write even if the object was only read again. The next reconcile then waits
         # for the cache to show that state, and does not start from the same stale copy.
         assert self._scope.kind.resource is not None
-        self._client._rest.wrote(Write(self._scope.kind.resource, result or obj, gone=result is None))
+        call.wrote(Write(self._scope.kind.resource, result or obj, gone=result is None))
         return result
+
+    def _call(self) -> ApiCall:
+        return self._client._rest.call(AsyncChannel if self.on_loop else BlockingChannel)
+
+    # Objects that have left the cache
+
+    def notice(self, delta: Delta) -> None:
+        """Remember the object of a delete event, if it may only have left the informer's selection."""
+        # Remember the object even if it shows no finalizer. A worker with an older copy may be adding ours.
+        if delta.type is DELETED and (self._has_selectors or delta.cause is Cause.FILTER):
+            with self._lock:
+                self._departed[delta.object.key] = delta.object
+
+    def departed(self, key: str) -> Object | None:
+        """Return the last state of an object that has left the cache, but may still exist in the cluster."""
+        with self._lock:
+            return self._departed.get(key)
+
+    async def stranded(self, departed: Object) -> Object | None:
+        """Read an object that has left the cache. Return it if it is unselected and has our finalizer.
+
+        No ordinary reconcile will come for such an object, so the caller has to remove the finalizer.
+        """
+        cached = self._cache.store.get(departed.key)
+        has_returned = cached is not None and cached.uid == departed.uid
+        if has_returned or self._scope.is_absent() or self._scope.has_lost(departed.namespace):
+            return None
+        live = await read_again(self._call(), departed)
+        return live if live is not None and self.is_on(live) and not self._scope.selects(live) else None
+
+    def forget(self, departed: Object) -> None:
+        with self._lock:
+            if self._departed.get(departed.key) is departed:
+                del self._departed[departed.key]

@@ -13,12 +13,11 @@ from typing import Any
 from informer._cache.index import Index, IndexBy, values_in
 from informer._cache.indexer import Indexer
 from informer._cache.shared_cache import AnyCache
-from informer._client.finalizer_patch import check_finalizer
 from informer._model import validation
 from informer._model.delta import Delta
 from informer._model.object import Object
 from informer._model.rawjson import compile_path
-from informer._model.validation import object_key
+from informer._model.validation import check_finalizer, object_key
 from informer._runtime.leadership import Leadership, Sharded, check_leadership
 
 _ANY_NAMESPACE = "*"

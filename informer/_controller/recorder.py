@@ -1,9 +1,12 @@
-"""Kubernetes Events, sent in the background, with repeats folded into a count.
+"""EventRecorder: sends Kubernetes Events in the background, with the same limits as client-go.
 
-_lock guards _pending, _sending and _overflows. The rest belongs to the sending thread, which runs only while
-there is work.
+1. `record` queues an occurrence, and starts the sending thread if it is not running. It never blocks.
+2. The thread combines occurrences that differ only in their message, once there are many of them.
+3. The thread drops an occurrence if its object has had too many Events for that reason.
+4. The first occurrence creates an Event. Each repeat raises the count of that Event.
 
-How many Events one object may get for one reason, by client-go's figures. For one thread.
+_lock guards _pending, _sending and _overflows. Only the sending thread uses _sent, _limiters and _failures.
+That thread ends when nothing is pending.
 """
 
 from __future__ import annotations
@@ -11,13 +14,15 @@ from __future__ import annotations
 import re
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from cachetools import LRUCache, TTLCache
 
+from informer._client.api_call import MERGE_PATCH
 from informer._client.client import Client
-from informer._model.conditions import timestamp
+from informer._model.body import timestamp
 from informer._model.errors import Forbidden, NotFound
 from informer._model.object import Object
 from informer._model.resource import Resource, url_path
@@ -28,35 +33,49 @@ from informer._runtime.log import log
 from informer._runtime.retry import Backoff, FailureTracker
 from informer._runtime.threads import Executor
 
+_EVENTS = Resource("", "v1", "events", "Event")
+_MAX_PENDING = 1000
+_MAX_MESSAGE_BYTES = 1024
+_EVENT_LIFETIME = 3600  # By default, the server deletes an Event after this many seconds.
+
+# One object may get a burst of 25 Events for one reason, and after that one Event every five minutes.
 _BURST = 25
 _REFILL_SECONDS = 300.0
-# From so many different messages on, with no pause as long as this, they go into one Event.
+
+# From the tenth different message on, messages are combined into one Event. A pause of 600 s ends that.
 _COMBINE_FROM = 10
 _COMBINE_WITHIN = 600.0
+_COMBINED = "(combined from similar events): "
 
 
-class Allowance:
+class _RateLimiter:
+    """A token bucket for the Events about one object that have one type and reason."""
+
     def __init__(self) -> None:
         self._tokens = float(_BURST)
-        self._counted_at = self._last_at = clock.now()
-        self._messages: set[str] = set()
-        self._dropped: dict[str, int] = {}  # occurrences that the next request for a message is to count
+        self._refilled_at = self._last_message_at = clock.now()
+        self._messages: set[str] = set()  # The recent messages that have an Event of their own.
+        self._dropped: dict[str, int] = {}  # For each message, how many occurrences have not been reported.
         self._has_dropped = False
 
-    def is_combining(self, message: str) -> bool:
-        if clock.now() - self._last_at > _COMBINE_WITHIN:
+    def should_combine(self, message: str) -> bool:
+        """Whether `message` goes into the combined Event, because there have been too many other messages."""
+        if clock.now() - self._last_message_at > _COMBINE_WITHIN:
             self._messages.clear()
             self._dropped.clear()
-        self._last_at = clock.now()
+        self._last_message_at = clock.now()
         if len(self._messages) < _COMBINE_FROM - 1:
             self._messages.add(message)
         return message not in self._messages
 
-    def spend(self, message: str, times: int) -> int:
-        """How many occurrences to report now, or 0 if the ration is used up."""
+    def take_token(self, message: str, times: int) -> int:
+        """Return how many occurrences of `message` to report now, or 0 if no token is left.
+
+        Occurrences that find no token are added to the next report of the same message.
+        """
         now = clock.now()
-        self._tokens = min(self._tokens + (now - self._counted_at) / _REFILL_SECONDS, _BURST)
-        self._counted_at, times = now, times + self._dropped.pop(message, 0)
+        self._tokens = min(self._tokens + (now - self._refilled_at) / _REFILL_SECONDS, _BURST)
+        self._refilled_at, times = now, times + self._dropped.pop(message, 0)
         if self._tokens < 1:
             self._dropped[message] = times
             return 0
@@ -65,27 +84,14 @@ class Allowance:
         return times
 
     def is_first_drop(self) -> bool:
-        """Since the ration was last full."""
+        """Note that an Event was dropped. Return True if it is the first since the bucket was last full."""
         first, self._has_dropped = not self._has_dropped, True
         return first
 
 
-class EventRation:
-    def __init__(self) -> None:
-        self._allowances: LRUCache[Hashable, Allowance] = LRUCache(4096)
-
-    def of(self, subject: Hashable) -> Allowance:
-        return self._allowances.setdefault(subject, Allowance())
-
-
-_EVENTS = Resource("", "v1", "events", "Event")
-_MAX_PENDING = 1000
-_MAX_MESSAGE_BYTES = 1024
-_COMBINED = "(combined from similar events): "
-_FOLD_SECONDS = 3600  # how long the server keeps an Event
-
-
 class _Occurrence(NamedTuple):
+    """One call of `record`. Equal occurrences are counted in the same Event."""
+
     api_version: str
     kind: str
     namespace: str | None
@@ -102,17 +108,18 @@ class EventRecorder:
         self._component = component
         self._on_idle = on_idle
         self._threads = Executor("events", 1)
+        # The name and the count of the Event that was sent for each occurrence.
         self._sent: TTLCache[_Occurrence, tuple[str, int]] = TTLCache(
-            4096, _FOLD_SECONDS, lambda: clock.now()
+            4096, _EVENT_LIFETIME, lambda: clock.now()
         )
-        self._ration = EventRation()
-        self._faults = FailureTracker("recording Events", Backoff(), outcome="dropping them")
+        self._limiters: LRUCache[_Occurrence, _RateLimiter] = LRUCache(4096)
+        self._failures = FailureTracker("recording Events", Backoff(), outcome="dropping them")
         self.after_fork()
         fork.register(self)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
-        self._pending: dict[_Occurrence, int] = {}
+        self._pending: dict[_Occurrence, int] = {}  # How many times each waiting occurrence was recorded.
         self._sending = self._overflows = False
 
     def record(self, obj: Object, type: str, reason: str, message: str) -> None:
@@ -145,7 +152,7 @@ class EventRecorder:
                 occurrence = next(iter(self._pending))
                 times = self._pending.pop(occurrence)
             try:
-                self._send_within_ration(occurrence, times)
+                self._send_if_allowed(occurrence, times)
             except Cancelled:
                 with self._lock:
                     dropped, self._pending = len(self._pending) + 1, {}
@@ -156,18 +163,18 @@ class EventRecorder:
                 )
             except Exception as error:
                 if not _is_for_a_terminating_namespace(error):
-                    self._faults.failed(error, controller=self._component)
+                    self._failures.failed(error, controller=self._component)
         self._on_idle()
 
-    def _send_within_ration(self, occurrence: _Occurrence, times: int) -> None:
+    def _send_if_allowed(self, occurrence: _Occurrence, times: int) -> None:
         subject, message = occurrence._replace(message=""), occurrence.message
-        allowance = self._ration.of(subject)
-        if allowance.is_combining(message):
+        limiter = self._limiters.setdefault(subject, _RateLimiter())
+        if limiter.should_combine(message):
             occurrence, message = subject._replace(message=_COMBINED), _cut(_COMBINED + message)
-        if (times := allowance.spend(occurrence.message, times)) > 0:
+        if (times := limiter.take_token(occurrence.message, times)) > 0:
             self._send(occurrence, message, times)
-            self._faults.recovered(controller=self._component)
-        elif allowance.is_first_drop():
+            self._failures.recovered(controller=self._component)
+        elif limiter.is_first_drop():
             log.warning(
                 "too many Events about one object for one reason; from now on one in 5 minutes is sent",
                 controller=self._component,
@@ -177,20 +184,19 @@ class EventRecorder:
             )
 
     def _send(self, occurrence: _Occurrence, message: str, times: int) -> None:
+        """Add `times` to the count of the occurrence's Event, or create the Event if the server has none."""
         namespace, now = occurrence.namespace or "default", timestamp()
         if (sent := self._sent.get(occurrence)) is not None:
             name, count = sent[0], sent[1] + times
             path = url_path(_EVENTS, namespace, name)
             patch = {"count": count, "lastTimestamp": now, "message": message}
-            try:
-                self._client._rest.send(
-                    "PATCH", _EVENTS, path, patch, content_type="application/merge-patch+json"
-                )
+            with suppress(NotFound):
+                self._client._rest.send("PATCH", _EVENTS, path, patch, MERGE_PATCH)
                 self._sent[occurrence] = name, count
                 return
-            except NotFound:
-                pass
-        stem = re.sub("[^a-z0-9]+", "-", occurrence.name[:200].lower()).strip("-")  # a Role's may hold more
+        # The Event is named after the object. Some names, such as a Role's, have characters that an Event's
+        # name may not have.
+        stem = re.sub("[^a-z0-9]+", "-", occurrence.name[:200].lower()).strip("-")
         name = f"{stem or 'event'}.{time.time_ns():x}"
         involved = dict(zip(("apiVersion", "kind", "namespace", "name", "uid"), occurrence, strict=False))
         event = {
@@ -212,11 +218,14 @@ class EventRecorder:
 
 
 def _cut(message: str) -> str:
-    """The server counts bytes."""
+    """Shorten `message` to the server's limit, which is in bytes and not in characters."""
     return message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
 
 
 def _is_for_a_terminating_namespace(error: Exception) -> bool:
-    """Such a refusal is no fault: it meets every `finalize` that records while its namespace is deleted."""
+    """Whether the server refused an Event because its namespace is being deleted.
+
+    That refusal is not worth a warning. It is normal when `finalize` runs during the deletion of a namespace.
+    """
     causes = error.details.get("causes") or () if isinstance(error, Forbidden) else ()
     return any(cause.get("reason") == "NamespaceTerminating" for cause in causes)

@@ -1,42 +1,40 @@
-"""StatusWriter: a controller's own part of an object's status.
+"""`Controller.set_status`: writes a controller's own part of an object's status.
 
-The status is written by a forced apply that is guarded by the resourceVersion. Three things need care.
+The status is written by a forced, guarded apply (see _client/guarded.py). Three things need care.
 
 1. Nothing is sent if nothing would change. That is judged by the last apply, or by the stored status. After
    an apply whose outcome is unknown, neither can be trusted, and the next apply is always sent.
-2. If the schema makes `conditions` a plain list, an apply replaces it whole. The stored conditions of other
-   types are then sent along with ours.
+2. If the schema makes `conditions` an atomic list, an apply replaces the whole list. The stored conditions
+   of other types are then sent along with ours.
 3. Without a status subresource, writing the status raises the generation. So observedGeneration is written
-   as the generation that the write will produce. Another writer's status raises the generation too, and
-   leaves ours behind. We then stamp it again, but only once, or two controllers would chase each other.
+   as the generation that the write will produce. Another writer's status also raises the generation, and
+   leaves our observedGeneration behind. We then correct it, but only once. Otherwise two controllers would
+   raise the generation in turns for ever.
 
-There is no lock. Each entry of the tables is set in one step, and a race costs only a repeated request.
-
-What `set_status` has to send, given what is stored: others' conditions, and observedGeneration. No I/O.
+There is no lock. Each entry of a StatusWriter's dicts is set in one step, and a race costs only a request.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 from informer._cache.shared_cache import AnyCache
-from informer._client import verbs
-from informer._client.api_call import ApiCall
-from informer._controller import guarded
+from informer._client import guarded, verbs
+from informer._client.api_call import ApiCall, Outdated
 from informer._controller.applied import (
     Applied,
-    AppliedByKey,
+    ApplyHistory,
+    CacheReader,
+    FieldManager,
     FieldSet,
-    Sightings,
     Stamp,
     digest,
     item_field,
     owned_fields,
 )
-from informer._controller.guarded import Authorship
 from informer._model.body import Body, as_object, plain_dict, spelling_of
 from informer._model.errors import ApiError, Conflict, NotFound
 from informer._model.object import Object
@@ -46,261 +44,242 @@ from informer._runtime import clock
 
 Status: TypeAlias = dict[str, Any]
 
-
-def conditions_by_type(status: Any) -> dict[str, dict[str, Any]]:
-    """Items with no type are left out: they are not conditions that can be told apart."""
-    conditions = status.get("conditions") if isinstance(status, dict) else None
-    return {
-        each["type"]: each
-        for each in (conditions if isinstance(conditions, list) else ())
-        if isinstance(each, dict) and isinstance(each.get("type"), str)
-    }
-
-
-def with_other_conditions(wanted: Status, stored: Any) -> Status:
-    """`wanted` with the stored conditions of all other types. Each type keeps its place in the list."""
-    ours = conditions_by_type(wanted)
-    untyped = [each for each in wanted.get("conditions") or () if each not in ours.values()]
-    return {**wanted, "conditions": [*(conditions_by_type(stored) | ours).values(), *untyped]}
-
-
-def with_conditions_as_stored(wanted: Status, stored: Any, types: Container[str]) -> Status:
-    """`wanted`, but its conditions of those types are as stored, or are left out if they are not stored."""
-    now, passed = conditions_by_type(stored), conditions_by_type(wanted)
-    conditions = [now.get(name) if name in types else each for name, each in passed.items()]
-    return {**wanted, "conditions": [each for each in conditions if each is not None]}
-
-
-def stamped(status: Status, observed: range, generation: int | None) -> Status:
-    """`status` with `generation` in each observedGeneration whose value is in `observed`. None removes them.
-
-    That is the status's own field and those of its conditions. One that lies deeper may be another object's.
-    """
-
-    def stamp(fields: Any) -> Any:
-        value = fields.get("observedGeneration") if isinstance(fields, dict) else None
-        if not isinstance(value, int | str) or not str(value).isdecimal() or int(value) not in observed:
-            return fields
-        if generation is None:
-            return {name: each for name, each in fields.items() if name != "observedGeneration"}
-        return {**fields, "observedGeneration": str(generation) if isinstance(value, str) else generation}
-
-    result: Status = stamp(status)
-    if isinstance(conditions := status.get("conditions"), list):
-        return {**result, "conditions": [stamp(each) for each in conditions]}
-    return result
-
-
-def holds(stored: Any, wanted: Any) -> bool:
-    """Whether `stored` has all of `wanted`. It may have more fields, and conditions of more types."""
-    if isinstance(wanted, Mapping):
-        fields = stored if isinstance(stored, dict) else {}
-        return all(holds(fields.get(name), each) for name, each in wanted.items())
-    if not isinstance(wanted, list) or not isinstance(stored, list):
-        return bool(stored == wanted)
-    if len(stored) == len(wanted) and all(map(holds, stored, wanted)):
-        return True
-    return all(
-        isinstance(each, dict) and "type" in each and any(holds(item, each) for item in stored)
-        for each in wanted
-    )
-
-
-_SCHEMA_TRUSTED_FOR = 60.0  # seconds; a CRD can be upgraded while the controller runs
-_MOST_OWN_TYPES = 1000
+# What we have learned about a schema expires after this many seconds, because a CRD can be upgraded.
+_SCHEMA_TRUSTED_FOR = 60.0
+_MAX_OWN_TYPES = 1000
 
 _next_number = itertools.count(1).__next__
 
 
 class StatusWriter:
-    def __init__(self, authorship: Authorship, caches: Callable[[], Sequence[AnyCache]]) -> None:
-        self.authorship = authorship
-        self.first_use = 0  # of two writers with one name, the one that was used first may go on
-        self._manager = f"{authorship.name}-status"
-        self._sightings = Sightings(caches)
-        self._applied = AppliedByKey(self._sightings)
-        self._subresources: dict[Resource, bool] = {}  # whether each kind has a status subresource
-        # For each kind: whether `conditions` is a plain list, and until when that answer is trusted.
-        self._plain_lists: dict[Resource, tuple[bool, float]] = {}
-        self._own_types: set[str] = set()  # of the conditions that the controller has been seen to change
-        authorship.writers.append(self)
+    def __init__(self, manager: FieldManager, caches: Callable[[], Sequence[AnyCache]]) -> None:
+        self.manager = manager
+        # Writers are numbered in the order of their first use. The number is 0 before that use.
+        self.first_use = 0
+        self._reader = CacheReader(caches)
+        self.history = ApplyHistory(self._reader)
+        self._field_manager = f"{manager.name}-status"
+        self._subresources: dict[Resource, bool] = {}  # Whether each resource has a status subresource.
+        # For each resource: whether `conditions` is an atomic list, and the time at which the answer expires.
+        self._atomic_lists: dict[Resource, tuple[bool, float]] = {}
+        self._own_types: set[str] = set()  # The types of the conditions that this controller has changed.
+        manager.writers.append(self)
 
     async def set(self, call: ApiCall, obj: Body, status: Body) -> Object:
-        self.authorship.require_a_name("set_status")
+        self.manager.require_explicit_name("set_status")
         target, wanted = as_object(obj), plain_dict(status, "the status")
-        resource = await self._sightings.resolve(call, spelling_of(obj, target.api_version, target.kind))
+        resource = await self._reader.resolve(call, spelling_of(obj, target.api_version, target.kind))
         key = object_key((target.namespace or call.namespace) if resource.namespaced else None, target.name)
+        # Only an Object is sure to show a state that the server had. A dict or a model may have been edited.
+        given = target if target is obj else None
 
-        async def act(current: Object | None) -> Object:
+        async def write(current: Object | None) -> Object:
             if current is None:
                 raise NotFound(f"{resource.kind} {key} is gone, so it has no status to set", 404, "NotFound")
             if target.uid not in ("", current.uid):
-                raise Conflict(
-                    f"{resource.kind} {key} was deleted, and its name now belongs to another object",
-                    409,
-                    "Conflict",
-                )
-            self._check_namesakes(resource, current)
-            return await self._write(call, resource, target if target is obj else None, current, wanted)
+                raise verbs.replaced_error(resource.kind, key)
+            self._check_for_same_name(resource, current)
+            return await self._write(call, resource, given, current, wanted)
 
-        # A dict or a model may have been edited, so it does not show what the server has.
-        seen = self._sightings.latest(resource, key, *([target] if target is obj and target.uid else []))
+        seen = self._reader.latest(resource, key, *([given] if given and given.uid else []))
         read_first = seen is None or not seen.resource_version or target.uid not in ("", seen.uid)
-        return await guarded.decide_and_write(call, resource, key, seen, act, read_first=read_first)
+        return await guarded.decide_and_write(call, resource, key, seen, write, read_first=read_first)
 
-    def has_written(self, resource: Resource, obj: Object) -> bool:
-        last = self._applied.get(resource, obj.key, in_any_term=True)
-        return last is not None and last.uid == obj.uid
+    def _check_for_same_name(self, resource: Resource, obj: Object) -> None:
+        """Raise if another controller with the same name also writes the status of `obj`.
 
-    def _check_namesakes(self, resource: Resource, obj: Object) -> None:
+        Only the controller that began to write statuses later gets the error, so the first keeps working.
+        """
         self.first_use = self.first_use or _next_number()
-        for other in self.authorship.namesakes(StatusWriter):
+        for other in self.manager.writers_with_same_name(StatusWriter):
             if 0 < other.first_use < self.first_use and (
-                other.authorship.cache is self.authorship.cache or other.has_written(resource, obj)
+                other.manager.cache is self.manager.cache or other.history.has_applied_to(resource, obj)
             ):
-                raise self.authorship.clash(f"erase each other's status of {obj.kind} {obj.key}")
+                raise self.manager.same_name_error(f"erase each other's status of {obj.kind} {obj.key}")
 
     async def _write(
         self, call: ApiCall, resource: Resource, given: Object | None, current: Object, wanted: Status
     ) -> Object:
-        """`given` is the state that the caller went by, if known, and `current` the newest that we know."""
+        """Write the status `wanted` unless it is already stored, and return the object.
+
+        `given` is the Object that the caller passed, if any. `current` is the newest state that we know.
+        """
         if self._is_stored(resource, current, wanted):
             return current
         has_subresource = await self._has_subresource(call, resource)
-        if current.partial and (not has_subresource or self._known_plain_list(resource) is not False):
-            whole = await guarded.read(call, resource, current.key)
+        # A partial Object may lack the spec and the conditions. Read the whole object if either matters.
+        if current.partial and (not has_subresource or self._is_known_atomic(resource) is not False):
+            whole = await call.find(resource, current.key)
             if whole is None or whole.uid != current.uid:
-                raise guarded.Outdated("it is gone")
+                raise Outdated("it is gone")
             current = whole
         if given is not None and not given.partial and not current.partial:
-            wanted = self._without_stale_copies(resource, given, current, wanted)
+            wanted = self._refresh_copied_conditions(resource, given, current, wanted)
         if not has_subresource:
-            return await self._write_and_stamp(call, resource, given, current, wanted)
+            return await self._write_without_subresource(call, resource, given, current, wanted)
         if self._is_stored(resource, current, wanted):
             return current
         try:
             return await self._apply(call, resource, current, wanted, "status")
         except NotFound:
-            self._subresources.pop(resource, None)  # it may be the subresource that is gone
+            # The 404 may mean that the CRD has lost its status subresource, so look that up again next time.
+            self._subresources.pop(resource, None)
             raise
 
-    # Telling that there is nothing to write
+    # Skipping a write that would change nothing
 
-    def _last(self, resource: Resource, obj: Object) -> Applied | None:
-        last = self._applied.get(resource, obj.key)
+    def _last_apply(self, resource: Resource, obj: Object) -> Applied | None:
+        last = self.history.get(resource, obj.key)
         return last if last is not None and last.uid == obj.uid else None
 
     def _is_stored(self, resource: Resource, current: Object, status: Status) -> bool:
-        last, wanted = self._last(resource, current), digest(status)
+        """Whether `current` is known to have `status` already, so that no request is needed."""
+        last, wanted = self._last_apply(resource, current), digest(status)
         if last is not None and last.would_change_nothing(wanted, current):
             return True
         if (
             current.partial
-            or not _shows_our_writes(current, last)
+            or not _includes_last_apply(current, last)
             or digest(current.at("status") or {}) != wanted
         ):
             return False
-        self._remember(resource, current, status)  # so that it stays quiet once others add their fields
+        # Record the status as if we had applied it. The next call can then skip its request even if other
+        # writers have added fields to the status by then.
+        self._record(resource, current, status)
         return True
 
-    def _remember(
+    def _record(
         self, resource: Resource, obj: Object, status: Status, fields: FieldSet | None = None
     ) -> None:
-        last = self._last(resource, obj)
-        fields = _with_conditions_by_type(fields or _status_fields(status), status)
-        self._applied.note(resource, digest(status), obj, fields).stamp = None if last is None else last.stamp
+        """Record that `obj` has our `status`. The Stamp of the previous record is carried over."""
+        last = self._last_apply(resource, obj)
+        fields = _narrow_to_own_conditions(fields or _status_fields(status), status)
+        self.history.record(resource, digest(status), obj, fields).stamp = (
+            None if last is None else last.stamp
+        )
 
-    # Others' conditions
+    # Keeping other writers' conditions
 
-    def _without_stale_copies(
+    def _refresh_copied_conditions(
         self, resource: Resource, given: Object, current: Object, wanted: Status
     ) -> Status:
-        """A caller may hand back every condition that it read, and must not undo others' later changes."""
-        read, passed = conditions_by_type(given.at("status")), conditions_by_type(wanted)
-        if len(self._own_types) < _MOST_OWN_TYPES:
-            self._own_types.update(name for name, each in passed.items() if each != read.get(name))
-        copies = {name for name, each in passed.items() if each == read.get(name)} - self._own_types
-        if not copies or given == current or not _shows_our_writes(given, self._last(resource, given)):
-            return wanted
-        return with_conditions_as_stored(wanted, current.at("status"), copies)
+        """Return `wanted`, with each condition that was only copied from `given` taken from `current`.
 
-    async def _with_what_would_be_erased(
+        A caller often passes back all the conditions that it read, including those of other writers. If
+        `given` is stale, writing those copies would undo the other writers' later changes.
+        """
+        read, passed = _conditions_by_type(given.at("status")), _conditions_by_type(wanted)
+        if len(self._own_types) < _MAX_OWN_TYPES:
+            self._own_types.update(name for name, each in passed.items() if each != read.get(name))
+        copied = {name for name, each in passed.items() if each == read.get(name)} - self._own_types
+        if (
+            not copied
+            or given == current
+            or not _includes_last_apply(given, self._last_apply(resource, given))
+        ):
+            return wanted
+        stored = _conditions_by_type(current.at("status"))
+        conditions = [stored.get(name) if name in copied else each for name, each in passed.items()]
+        return {**wanted, "conditions": [each for each in conditions if each is not None]}
+
+    async def _add_conditions_at_risk(
         self, call: ApiCall, resource: Resource, current: Object, status: Status, subresource: str | None
     ) -> Status:
-        stored = None if current.partial else current.at("status")
-        if conditions_by_type(stored).keys() <= conditions_by_type(status).keys():
+        """Return `status`, plus the stored conditions of other types if the apply would erase them."""
+        stored = _conditions_by_type(None if current.partial else current.at("status"))
+        ours = _conditions_by_type(status)
+        if stored.keys() <= ours.keys():
             return status
-        if not isinstance(status.get("conditions") or [], list):  # the server will say what is wrong with it
-            return status
+        if not isinstance(status.get("conditions") or [], list):
+            return status  # The conditions are invalid. Send them unchanged, so that the server refuses them.
 
         async def keeps_conditions(trial: Status, manager: str) -> bool:
+            """Apply the status `trial` as a dry run, and return whether any condition would be left."""
             body = _body(resource, current, trial)
-            body["metadata"] |= {"uid": current.uid, "resourceVersion": current.resource_version}
+            body["metadata"] |= verbs.preconditions(current.uid, current.resource_version)
+            dry_run = replace(call, dry_run=True, fence=None)
             try:
-                result = await verbs.apply(
-                    replace(call, dry_run=True, fence=None), body, manager, True, subresource
-                )
+                result = await verbs.apply(dry_run, body, manager, True, subresource)
             except Conflict as error:
-                raise guarded.Outdated(error) from None
+                raise Outdated(error) from None
             except ApiError as error:
-                if error.status != 422:  # which is how a schema refuses to lose them
+                if error.status != 422:
                     raise
-                return False
-            return bool(conditions_by_type(result.at("status")))
+                return False  # The conditions would be erased, and the schema does not allow that.
+            return bool(_conditions_by_type(result.at("status")))
 
-        if (is_plain := self._known_plain_list(resource)) is None:
-            # A manager that owns nothing applies an empty list. Only a plain list is emptied by that.
-            is_plain = not await keeps_conditions({"conditions": []}, "kube-informer-dry-run")
-            self._plain_lists[resource] = is_plain, clock.after(_SCHEMA_TRUSTED_FOR)
+        if (is_atomic := self._is_known_atomic(resource)) is None:
+            # Let a manager that owns nothing apply an empty list. That empties only an atomic list.
+            is_atomic = not await keeps_conditions({"conditions": []}, "kube-informer-dry-run")
+            self._atomic_lists[resource] = is_atomic, clock.after(_SCHEMA_TRUSTED_FOR)
         # If `status` has no conditions, the apply removes the stored list only if we own that list. If we
         # do not, sending the list along would make us its owner for no reason.
-        if not is_plain or ("conditions" not in status and await keeps_conditions(status, self._manager)):
+        if not is_atomic or (
+            "conditions" not in status and await keeps_conditions(status, self._field_manager)
+        ):
             return status
-        return with_other_conditions(status, stored)
+        without_type = [each for each in status.get("conditions") or () if each not in ours.values()]
+        return {**status, "conditions": [*(stored | ours).values(), *without_type]}
 
-    def _known_plain_list(self, resource: Resource) -> bool | None:
-        is_plain, until = self._plain_lists.get(resource, (False, 0.0))
-        return is_plain if clock.now() < until else None
+    def _is_known_atomic(self, resource: Resource) -> bool | None:
+        """Whether the resource's `conditions` is an atomic list. None if we have no recent answer."""
+        is_atomic, expires_at = self._atomic_lists.get(resource, (False, 0.0))
+        return is_atomic if clock.now() < expires_at else None
 
     # A kind with no status subresource
 
-    async def _write_and_stamp(
+    async def _write_without_subresource(
         self, call: ApiCall, resource: Resource, given: Object | None, current: Object, wanted: Status
     ) -> Object:
-        last, generation, spec = self._last(resource, current), current.generation or 0, _spec_digest(current)
-        before = (
-            last.stamp if last is not None and last.stamp is not None and last.stamp.spec == spec else None
-        )
-        # The generations that had the present spec. A caller that observed any of them is up to date.
-        since = generation if before is None else min(before.since, generation)
+        """Write the status of a kind whose generation rises with every change, even to the status.
+
+        If the caller's observedGeneration is a generation that had the current spec, it is replaced with the
+        generation that the object will have after this write. The status then reads as up to date.
+        """
+        last, spec = self._last_apply(resource, current), _spec_digest(current)
+        generation = current.generation or 0
+        stamp = last.stamp if last and last.stamp and last.stamp.spec == spec else None
+        # Find the earliest generation that is known to have had the current spec.
+        since = generation if stamp is None else min(stamp.since, generation)
         if given is not None and not given.partial and _spec_digest(given) == spec:
             since = min(given.generation or since, since)
-        observed, stored = range(since, generation + 1), current.at("status")
-        standing, unstamped = stamped(wanted, observed, generation), stamped(wanted, observed, None)
-        if self._is_stored(resource, current, standing):
+        up_to_date = range(since, generation + 1)
+
+        stored = current.at("status")
+        for_this_generation = _with_observed_generation(wanted, up_to_date, generation)
+        if self._is_stored(resource, current, for_this_generation):
             return current
-        has_stamps, content = standing != unstamped, digest(unstamped)
+        without_generation = _with_observed_generation(wanted, up_to_date, None)
+        has_generation, content = for_this_generation != without_generation, digest(without_generation)
+        # A repeat is a write that would change only observedGeneration. A second repeat in a row is skipped.
         is_repeat = (
-            has_stamps and before is not None and before.status == content and holds(stored, unstamped)
+            has_generation
+            and stamp is not None
+            and stamp.status == content
+            and _contains(stored, without_generation)
         )
-        if is_repeat and before is not None and before.was_repeated and _shows_our_writes(current, last):
-            self._remember(resource, current, standing)
+        if is_repeat and stamp is not None and stamp.was_repeated and _includes_last_apply(current, last):
+            self._record(resource, current, for_this_generation)
             return current
 
         result = current
-        # The write may change nothing, and then it raises no generation. Only the server can tell.
-        if holds(stored, standing) or not has_stamps:
-            result = await self._apply(call, resource, current, standing)
-        if has_stamps and (result.generation != generation or not holds(stored, standing)):
-            following = stamped(wanted, observed, (result.generation or 0) + 1)
-            result = await self._apply(call, resource, result, following)
-        if (applied := self._last(resource, result)) is not None:
+        # If the stored status has all of our values, the apply may change nothing, and then the generation
+        # does not rise. Only the server can tell, so first send the status with the current generation.
+        if _contains(stored, for_this_generation) or not has_generation:
+            result = await self._apply(call, resource, current, for_this_generation)
+        if has_generation and (result.generation != generation or not _contains(stored, for_this_generation)):
+            for_next_generation = _with_observed_generation(wanted, up_to_date, (result.generation or 0) + 1)
+            result = await self._apply(call, resource, result, for_next_generation)
+        if (applied := self._last_apply(resource, result)) is not None:
             applied.stamp = Stamp(spec, since, content, is_repeat and result.generation != generation)
-        # A kind that has gained the subresource ignores a status that is sent this way.
-        is_ignored = result.generation == current.generation and not holds(result.at("status"), standing)
-        if is_ignored and await self._has_subresource(call, resource, afresh=True):
-            self._applied.forget(resource, current.key)
-            raise guarded.Outdated("its kind has gained a status subresource")
+
+        # If the CRD has gained a status subresource since we looked, the server has ignored our status.
+        was_ignored = result.generation == current.generation and not _contains(
+            result.at("status"), for_this_generation
+        )
+        if was_ignored and await self._has_subresource(call, resource, afresh=True):
+            self.history.forget(resource, current.key)
+            raise Outdated("its kind has gained a status subresource")
         return result
 
     # Requests
@@ -313,29 +292,27 @@ class StatusWriter:
         status: Status,
         subresource: str | None = None,
     ) -> Object:
-        sent = await self._with_what_would_be_erased(call, resource, current, status, subresource)
-        body = _body(resource, current, sent)
+        """Apply `status` to the state `current`, and record the outcome in the history."""
+        sent = await self._add_conditions_at_risk(call, resource, current, status, subresource)
+        body, manager = _body(resource, current, sent), self._field_manager
         try:
-            result = await guarded.apply(
-                call, resource, current.key, current, body, self._manager, subresource
-            )
-        except guarded.Outdated:
+            result = await guarded.apply(call, resource, current.key, current, body, manager, subresource)
+        except Outdated:
             raise
         except BaseException:
-            self._applied.note_unknown_outcome(resource, current)
+            self.history.record_unknown_outcome(resource, current)
             raise
-        self._remember(resource, result, status, owned_fields(call.written_metadata, self._manager))
+        self._record(resource, result, status, owned_fields(call.written_metadata, manager))
         return result
 
     async def _has_subresource(self, call: ApiCall, resource: Resource, *, afresh: bool = False) -> bool:
+        """Whether the resource has a status subresource. With `afresh`, discovery is read from the server."""
         if not afresh and (known := self._subresources.get(resource)) is not None:
             return known
         mapper = call.discovery.cached()
         if afresh or mapper is None or resource not in mapper.resources:
             mapper = await call.discovery.refresh_through(call.channel)
-        found = self._subresources[resource] = any(
-            each.name == "status" for each in mapper.subresources_of(resource)
-        )
+        found = self._subresources[resource] = "status" in mapper.subresources_of(resource)
         return found
 
 
@@ -345,13 +322,62 @@ def _body(resource: Resource, obj: Object, status: Status) -> dict[str, Any]:
     return {**body, "status": status} if status else body
 
 
-def _shows_our_writes(obj: Object, last: Applied | None) -> bool:
-    """False if our last apply is newer than that state, or may be."""
+def _includes_last_apply(obj: Object, last: Applied | None) -> bool:
+    """Whether `obj` is sure to be at least as new as the apply `last`. True if there was no apply."""
     return last is None or not (last.is_outcome_unknown or is_before(obj.resource_version, last.version))
 
 
+def _conditions_by_type(status: Any) -> dict[str, dict[str, Any]]:
+    """Return the conditions in `status`, keyed by their type. Items that have no type are left out."""
+    conditions = status.get("conditions") if isinstance(status, dict) else None
+    return {
+        each["type"]: each
+        for each in (conditions if isinstance(conditions, list) else ())
+        if isinstance(each, dict) and isinstance(each.get("type"), str)
+    }
+
+
+def _with_observed_generation(status: Status, replaceable: range, generation: int | None) -> Status:
+    """Return a copy of `status` in which each observedGeneration within `replaceable` is set to `generation`.
+
+    If `generation` is None, those fields are removed. Only the status itself and its conditions are changed,
+    because an observedGeneration that lies deeper may describe another object.
+    """
+
+    def change(fields: Any) -> Any:
+        value = fields.get("observedGeneration") if isinstance(fields, dict) else None
+        if not isinstance(value, int | str) or not str(value).isdecimal() or int(value) not in replaceable:
+            return fields
+        if generation is None:
+            return {name: each for name, each in fields.items() if name != "observedGeneration"}
+        return {**fields, "observedGeneration": str(generation) if isinstance(value, str) else generation}
+
+    result: Status = change(status)
+    if isinstance(conditions := status.get("conditions"), list):
+        return {**result, "conditions": [change(each) for each in conditions]}
+    return result
+
+
+def _contains(stored: Any, wanted: Any) -> bool:
+    """Whether `stored` has every value of `wanted`. `stored` may have more fields and more conditions."""
+    if isinstance(wanted, Mapping):
+        fields = stored if isinstance(stored, dict) else {}
+        return all(_contains(fields.get(name), each) for name, each in wanted.items())
+    if not isinstance(wanted, list) or not isinstance(stored, list):
+        return bool(stored == wanted)
+    if len(stored) == len(wanted) and all(map(_contains, stored, wanted)):
+        return True
+    return all(
+        isinstance(each, dict) and "type" in each and any(_contains(item, each) for item in stored)
+        for each in wanted
+    )
+
+
 def _spec_digest(obj: Object) -> bytes:
-    """A digest of all that raises the generation, such as the start of a deletion, except the status."""
+    """Return a digest of everything that raises the generation when it changes, apart from the status.
+
+    The start of a deletion also raises the generation, so it is part of the digest.
+    """
     content = {name: value for name, value in obj.to_dict().items() if name not in ("metadata", "status")}
     return digest([content, obj.deleting])
 
@@ -369,12 +395,15 @@ def _status_fields(status: Status) -> FieldSet:
     return {"f:status": fields_of(status)} if status else {"f:kind": {}}
 
 
-def _with_conditions_by_type(fields: FieldSet, status: Status) -> FieldSet:
-    """The server records a plain list as one value, but only a change to our own conditions is drift."""
-    ours = conditions_by_type(status)
-    if fields.get("f:status", {}).get("f:conditions") != {} or len(ours) != len(
-        status.get("conditions") or ()
-    ):
+def _narrow_to_own_conditions(fields: FieldSet, status: Status) -> FieldSet:
+    """If `fields` includes the whole list of conditions, narrow it to the condition types in `status`.
+
+    The server records that we own all of an atomic list. But when another writer changes its own condition
+    in that list, we have no reason to apply again.
+    """
+    ours = _conditions_by_type(status)
+    owns_whole_list = fields.get("f:status", {}).get("f:conditions") == {}
+    if not owns_whole_list or len(ours) != len(status.get("conditions") or ()):
         return fields
     items: FieldSet = {".": {}} | {item_field("type", each): {} for each in ours.values()}
     return {**fields, "f:status": {**fields["f:status"], "f:conditions": items}}

@@ -11,7 +11,7 @@ import uuid
 from dataclasses import dataclass, replace
 from typing import Self
 
-from informer._client.rest_client import RestClient
+from informer._client.client import RestClient
 from informer._leaderelection.lease import LEASES
 from informer._model import validation
 from informer._model.errors import ApiError, ConfigError, Forbidden, NotFound

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -51,6 +52,13 @@ class Subresource(NamedTuple):
     version: str
     kind: str
     verbs: tuple[str, ...]
+
+    def how_to_write(self) -> str:
+        """Return an example of the Client call that writes this subresource, for an error message."""
+        if "patch" not in self.verbs:
+            return f"client.create(body), where body is the {self.kind} and has the object's name"
+        patch = '{"spec": {"replicas": 3}}' if self.kind == "Scale" else "patch"
+        return f'client.patch(obj, {patch}, subresource="{self.name}")'
 
 
 ResourceLike: TypeAlias = str | Resource | type
@@ -126,6 +134,12 @@ class ResourceName:
     def of_kind(cls, api_version: str, kind: str) -> ResourceName:
         group, version = split_api_version(api_version)
         return cls(kind, f"{version}.{group}", means="kind", has_version=True)
+
+    def best_matches(self, resources: Iterable[Resource]) -> list[Resource]:
+        """Return the resources that match best. There can be several, as two groups serve `events`."""
+        ranked = [(rank, each) for each in resources if (rank := self.rank(each)) is not None]
+        best = min((rank for rank, _ in ranked), default=None)
+        return [each for rank, each in ranked if rank == best]
 
     def rank(self, resource: Resource) -> int | None:
         """None if this does not name `resource`. Otherwise, the lower the better it does."""

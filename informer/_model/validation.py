@@ -42,6 +42,12 @@ def check_namespace(namespace: object) -> str:
     return namespace
 
 
+def check_finalizer(name: object) -> str:
+    if not isinstance(name, str) or not is_qualified_name(name):
+        raise ValueError(f"{name!r} is not a finalizer's name: write it like 'example.com/cleanup'")
+    return name
+
+
 def path_segment(text: object, what: str) -> str:
     """`text` as one segment of a URL path, from which it cannot escape."""
     if not isinstance(text, str):

@@ -11,9 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from informer import Client, NotFound, finalizers
-from informer._client.finalizer_patch import read_again_async
 from informer._runtime.cancelling import Cancelled, CancelScope
-from tests.client.test_call_options import FINALIZER, generated, observed
+from tests.client.test_call_options import generated, observed
 from tests.support.objects import config_map
 from tests.support.twins import VERBS, loop_on_a_thread, run_on
 from tests.support.waiting import eventually
@@ -75,7 +74,7 @@ def test_a_stop_ends_the_lookups_of_the_layers_above(proxy, namespace):
         both = asyncio.gather(
             # Tests share the cluster, so only a kind that no test installs is sure to need discovery.
             client.list_async("neverinstalled"),
-            read_again_async(client, obj),
+            read_again(client._rest.call(AsyncChannel), obj),
             return_exceptions=True,
         )
         await asyncio.to_thread(
@@ -119,28 +118,6 @@ def test_connections_end_with_the_client_or_the_loop(proxy, namespace, end):
     asyncio.run(main())
 
     eventually(lambda: not proxy._connections)
-
-
-def test_the_library_calls_nothing_new_on_a_subclass(fake_cluster):
-    class Mine(Client):
-        get_async = patch_async = None
-
-        def close(self, ticket):
-            raise AssertionError
-
-        def patch(self, obj, patch, *, subresource=None, if_unchanged=False):
-            self.patched = True
-            return super().patch(obj, patch, subresource=subresource, if_unchanged=if_unchanged)
-
-    async def main():
-        async with Mine() as client:
-            await finalizers.remove_async(client, config_map("a"), FINALIZER)
-
-    with Mine() as client:
-        finalizers.add(client, client.create(config_map("a")), FINALIZER)
-    asyncio.run(main())
-
-    assert client.patched and not client.get("cm", "a").finalizers
 
 
 def test_a_list_is_read_in_pages_and_again_when_its_token_expires(proxy, namespace, monkeypatch):

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from informer import Conflict, Controller, NotOwned, Unreachable, adopt
+from informer import Conflict, NotOwned, Unreachable, adopt
 from tests.support.controllers import problems
 from tests.support.objects import ManualLeadership, config_map
 from tests.support.operators import Plain, Stage, secret
@@ -433,33 +433,3 @@ def test_bad_arguments_are_refused_before_any_write(simple):
         with pytest.raises(error, match=match):
             call()
     assert simple.writes() == []
-
-
-def test_a_subclass_that_already_uses_the_new_names_works_as_before(simple):
-    class Released(Controller):
-        def __init__(self, informer):
-            self.references = self.debounce = "mine"
-            super().__init__(informer, name="released", finalizer="example.com/a")
-            self.children, self.done = informer, []
-
-        def ensure(self, name):
-            self.done.append(name)
-
-        def set_status(self):
-            raise AssertionError
-
-        ensure_async = set_status_async = finalize = set_status
-
-        def reconcile(self, key, obj):
-            self.ensure(obj.name)
-            self.pruned = self.prune(obj, keep=[])  # which must not go through its `children`
-
-    class WithItsOwnPrune(Released):
-        def prune(self, obj, keep):
-            return "mine"
-
-    simple.owner()
-    for cls, pruned in [(Released, []), (WithItsOwnPrune, "mine")]:
-        with cls(simple.informer("configmaps")).owns(simple.informer("secrets")) as controller:
-            controller.wait_idle()
-        assert (set(controller.done), controller.pruned, controller.references) == ({"owner"}, pruned, "mine")

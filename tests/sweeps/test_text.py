@@ -7,7 +7,8 @@ import random
 import pytest
 
 from informer import InformerFactory
-from informer._client.finalizer_patch import Edit, edit_finalizers
+from informer._client.guarded import Edit, edit_finalizers
+from informer._transport.channel import BlockingChannel, run_inline
 from tests.support.objects import Widgets, config_map
 
 # What JSON, YAML or Go treats specially: controls, line breaks, marks, non-characters, and syntax.
@@ -119,6 +120,7 @@ def test_no_annotation_keeps_a_finalizer_and_its_mark_from_going_on(real_cluster
     client, notes = real_cluster.client, {f"k{n}": text for n, text in enumerate(texts(0))}
     obj = client.create(config_map("a", namespace, annotations=notes))
 
-    marked = edit_finalizers(client, obj, lambda _: Edit(["example.com/f"], {"mark": "1"}))
+    call = client._rest.call(BlockingChannel)
+    marked = run_inline(edit_finalizers(call, obj, lambda _: Edit(["example.com/f"], {"mark": "1"})))
 
     assert (marked.finalizers, marked.annotations) == (["example.com/f"], {**notes, "mark": "1"})

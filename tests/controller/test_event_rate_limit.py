@@ -31,7 +31,7 @@ def test_one_object_gets_25_events_for_a_reason_then_one_in_five_minutes_and_sim
     controller.wait_idle()
     assert len(writes(proxy)) == 25
 
-    controller.record(obj, "Started", "another reason has a ration of its own")
+    controller.record(obj, "Started", "another reason has a limit of its own")
     controller.wait_idle()
     clock.advance(300)
     for number in (200, 201):
@@ -43,7 +43,7 @@ def test_one_object_gets_25_events_for_a_reason_then_one_in_five_minutes_and_sim
     assert stored == {
         **{f"layer {number}": 1 for number in range(9)},
         "(combined from similar events): layer 200": 192,
-        "another reason has a ration of its own": 1,
+        "another reason has a limit of its own": 1,
     }
     assert ["reason=Pulled" in each for each in problems(caplog)] == [True]
 
