@@ -11,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from informer import Client, NotFound, finalizers
+from informer._client.guarded import read_again
 from informer._runtime.cancelling import Cancelled, CancelScope
+from informer._transport.channel import AsyncChannel
 from tests.client.test_call_options import generated, observed
 from tests.support.objects import config_map
 from tests.support.twins import VERBS, loop_on_a_thread, run_on
