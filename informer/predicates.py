@@ -1,4 +1,4 @@
-"""Tests of an update, for `predicate=`. Combine them with `&`, `|` and `~`.
+"""Functions for `predicate=`, which choose the updates to deliver. Combine them with `&`, `|` and `~`.
 
 A predicate only hides updates: adds, deletes, resyncs and the update that starts a deletion always pass.
 """
@@ -15,7 +15,7 @@ __all__ = ["Predicate", "annotations_changed", "changed", "generation_changed", 
 
 
 class Predicate:
-    """A function of a Delta that can be combined with others, and with plain functions."""
+    """A test of a Delta. `&`, `|` and `~` combine it with other Predicates, or with plain functions."""
 
     def __init__(self, test: Callable[[Delta], object]) -> None:
         validation.plain_function("a predicate", test)
@@ -51,7 +51,7 @@ def _differs(value_of: Callable[[Object], object]) -> Predicate:
 
 def changed(path: rawjson.FieldPath) -> Predicate:
     """True when the field at `path`, as `Object.at` reads it, has changed."""
-    rawjson.compile_path(path)
+    rawjson.compile_path(path)  # Refuse a bad path now, and not at the first update.
     return _differs(lambda obj: obj.at(path))
 
 

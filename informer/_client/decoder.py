@@ -1,6 +1,11 @@
-"""Applying an informer's transform to a received Object, and what is left of the Object if that fails.
+"""ObjectReader: turns the JSON of one received object into the Object that is cached or returned.
 
-Turning the members of a received object into an Object.
+1. The Object is built from the JSON. Invalid Unicode and metadata of the wrong type are repaired and logged.
+2. If the informer has a transform, the transform is applied. If the transform raises, only the object's
+   metadata is kept, so that the failure does not look like a delete.
+3. If the cache already has an equal Object, that Object is returned in place of the new one.
+
+A partial Secret also loses kubectl's last-applied annotation, because that annotation repeats the data.
 """
 
 from __future__ import annotations
@@ -31,12 +36,94 @@ Transform: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 
 AnyObject = TypeVar("AnyObject", bound=Object)
 
-# `kubectl apply` keeps the whole manifest in this annotation, and so a Secret's data too.
+# `kubectl apply` keeps the whole manifest in this annotation. For a Secret, that includes the data.
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_METADATA_KIND = msgspec.Raw(b'"PartialObjectMetadata"')
+
+
+class ObjectReader:
+    """Makes Objects from the JSON that the server sends for one resource. It is for use on one thread."""
+
+    def __init__(
+        self,
+        resource: Resource,
+        *,
+        metadata_only: bool = False,
+        keep_managed_fields: bool = False,
+        transform: Transform | None = None,
+    ) -> None:
+        self.resource = resource
+        self.metadata_only = metadata_only
+        self._keep_managed_fields = keep_managed_fields
+        self._transform = transform
+        self._type = object_type(
+            resource.api_version, resource.kind, Extent.METADATA if metadata_only else Extent.WHOLE
+        )
+        self._kind = msgspec.Raw(msgspec.json.encode(resource.kind))
+
+    def read(self, fields: Members, known: Callable[[str], Object | None] | None = None) -> Object:
+        """Make an Object from the top-level `fields` of its JSON.
+
+        `known` looks a key up in the cache. If the cached Object is still current, that Object is returned.
+        """
+        kind = self._type
+        named = fields.get("kind")
+        if named is not None and named != self._kind and named != _METADATA_KIND:
+            kind = self._named_type(fields)
+        was_mended = type(fields) is Mended
+        if self.metadata_only and "metadata" in fields:
+            # An aggregated API may send the whole object although we asked only for the metadata.
+            fields = {"metadata": fields["metadata"]}
+        try:
+            obj = build(fields, kind, self._keep_managed_fields)
+        except Malformed:
+            fields, dropped = repair(fields)
+            obj = build(fields, kind, self._keep_managed_fields)
+            was_mended |= not dropped
+            if dropped:
+                _warn_once(f"dropped for having the wrong type: metadata.{', '.join(dropped)}", *_names(obj))
+        if was_mended:
+            _warn_once("text that is not valid Unicode was replaced with U+FFFD", *_names(obj))
+        cached = known(obj.key) if known else None
+        if self._transform is not None:
+            return _apply_transform(obj, self._transform, cached)
+        if self.metadata_only:
+            obj = _without_last_applied(obj, Extent.METADATA)
+        # Compare the contents, and not only the resourceVersions. When a CRD gains a default, its objects
+        # change without getting a new resourceVersion.
+        return cached if cached is not None and cached == obj else obj
+
+    def _named_type(self, fields: Members) -> ObjectType:
+        """Return the type that the object itself names, for an object whose kind is not the expected one.
+
+        That happens in the reply from a subresource, and after a CRD is reinstalled with another kind.
+        """
+        try:
+            api_version, kind = (
+                msgspec.json.decode(fields[name], type=str) for name in ("apiVersion", "kind")
+            )
+        except (KeyError, ValueError):
+            return self._type
+        return object_type(api_version, kind, self._type.extent) if api_version and kind else self._type
+
+
+def _names(obj: Object) -> tuple[str, str, str]:
+    return obj.kind, obj.key, obj.uid
+
+
+@functools.lru_cache(maxsize=4096)  # The cache stops later events and relists from logging the same warning.
+def _warn_once(repaired: str, kind: str, key: str, uid: str) -> None:
+    log.warning("an object was repaired as it was read", kind=kind, key=printable(key, 320), repair=repaired)
+
+
+# Transforms
 
 
 class _Transformed(Object):
-    """An Object that remembers what the server sent. As a subclass, it costs other Objects no memory."""
+    """The result of a transform. It also has a hash of the server's JSON, and the original labels.
+
+    These two fields are in a subclass, so that Objects without a transform do not pay for them in memory.
+    """
 
     __slots__ = ("_source_hash", "_source_labels")
 
@@ -44,19 +131,23 @@ class _Transformed(Object):
     _source_labels: bytes
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        # A pickle names the class Object. From protocol 2 on, pickle would insist on this subclass.
+        # The stored format names the class Object, and not this subclass. So pickle a plain copy, in the way
+        # of protocol 1. Later protocols refuse a result whose class differs from that of the original.
         return _copy_as(Object, self).__reduce_ex__(1)
 
 
 class _TransformFailed(_Transformed):
+    """The metadata that is cached in place of an object whose transform raised."""
+
     __slots__ = ()
 
 
-def transformed(source: Object, transform: Transform, cached: Object | None) -> Object:
-    """What to cache for `source`. That is `cached` itself, if the server has sent the same text again.
+def _apply_transform(source: Object, transform: Transform, cached: Object | None) -> Object:
+    """Return the transformed `source`. If `cached` was made from the same JSON, return `cached` instead.
 
-    The resourceVersion cannot tell, because a CRD's new default changes an object without moving it.
-    The results cannot tell either, because a transform need not give the same result twice.
+    The JSON is compared by its hash. Comparing resourceVersions would miss a CRD's new default, which changes
+    an object but not its resourceVersion. Comparing the transformed objects would find false changes, because
+    a transform need not give the same result twice.
     """
     text = source.to_json(partial=True)
     source_hash = hash(text)
@@ -71,12 +162,13 @@ def transformed(source: Object, transform: Transform, cached: Object | None) -> 
     else:
         extent = Extent.METADATA if source.partial else Extent.TRANSFORMED
         result = build(fields, object_type(source.api_version, source.kind, extent))
-        obj = _copy_as(_Transformed, without_secret_copy(result, extent))
+        obj = _copy_as(_Transformed, _without_last_applied(result, extent))
     obj._source_hash, obj._source_labels = source_hash, raw_labels(source)  # noqa: SLF001 - our class
     return obj
 
 
 def _fields_after(transform: Transform, source: Object, text: bytes) -> Members:
+    """Run the transform. Of the metadata, it may change only the labels and the annotations."""
     result = transform(rawjson.decode(text))
     if not isinstance(result, dict):
         raise TypeError(f"a transform returns a dict, not {type(result).__name__}")
@@ -94,9 +186,10 @@ def transform_failed(obj: Object) -> bool:
 
 
 def as_if_transform_failed(obj: Object) -> Object:
-    """Only the metadata, with the server's labels, and without what a transform is often there to remove.
+    """Return what would have been cached for `obj` if its transform had raised.
 
-    A function that gives the same answer for this as for `obj` itself is not misled by a failed transform.
+    That is the metadata, with the labels that the server sent. Annotations and managedFields are left out,
+    because removing those is often the purpose of a transform.
     """
     metadata = rawjson.members(rawjson.members(obj.to_json(partial=True))["metadata"])
     for field in ("annotations", "managedFields", "labels"):
@@ -107,8 +200,8 @@ def as_if_transform_failed(obj: Object) -> Object:
     return build({"metadata": _join(metadata)}, object_type(obj.api_version, obj.kind, Extent.METADATA))
 
 
-def without_secret_copy(obj: Object, extent: Extent) -> Object:
-    """Take kubectl's copy of the data out of a partial Secret. Any other Object is returned as it is."""
+def _without_last_applied(obj: Object, extent: Extent) -> Object:
+    """Remove kubectl's last-applied annotation from a Secret. Any other Object is returned unchanged."""
     if group_kind(obj) != ("", "Secret") or _LAST_APPLIED.encode() not in (text := obj.to_json(partial=True)):
         return obj
     fields = rawjson.members(text)
@@ -131,73 +224,3 @@ def _copy_as(cls: type[AnyObject], obj: Object) -> AnyObject:
     for slot in Object.__slots__:
         setattr(copy, slot, getattr(obj, slot))
     return copy
-
-
-_METADATA_KIND = msgspec.Raw(b'"PartialObjectMetadata"')
-
-
-class ObjectReader:
-    """Reads the objects of one resource, on one thread."""
-
-    def __init__(
-        self,
-        resource: Resource,
-        *,
-        metadata_only: bool = False,
-        keep_managed_fields: bool = False,
-        transform: Transform | None = None,
-    ) -> None:
-        self.resource = resource
-        self.metadata_only = metadata_only
-        self._keep_managed_fields = keep_managed_fields
-        self._transform = transform
-        self._type = object_type(
-            resource.api_version, resource.kind, Extent.METADATA if metadata_only else Extent.WHOLE
-        )
-        self._kind = msgspec.Raw(msgspec.json.encode(resource.kind))
-
-    def read(self, fields: Members, known: Callable[[str], Object | None] | None = None) -> Object:
-        """`known` finds the cached Object of a key, which is returned instead if nothing has changed."""
-        kind = self._type
-        named = fields.get("kind")
-        if named is not None and named != self._kind and named != _METADATA_KIND:
-            kind = self._named_type(fields)
-        was_mended = type(fields) is Mended
-        if self.metadata_only and "metadata" in fields:
-            fields = {"metadata": fields["metadata"]}  # an aggregated API may send it all regardless
-        try:
-            obj = build(fields, kind, self._keep_managed_fields)
-        except Malformed:
-            fields, dropped = repair(fields)
-            obj = build(fields, kind, self._keep_managed_fields)
-            was_mended |= not dropped
-            if dropped:
-                _warn_once(f"dropped for having the wrong type: metadata.{', '.join(dropped)}", *_names(obj))
-        if was_mended:
-            _warn_once("text that is not valid Unicode was replaced with U+FFFD", *_names(obj))
-        cached = known(obj.key) if known else None
-        if self._transform is not None:
-            return transformed(obj, self._transform, cached)
-        if self.metadata_only:
-            obj = without_secret_copy(obj, Extent.METADATA)
-        # Contents can change under one resourceVersion: a CRD's new default does it.
-        return cached if cached is not None and cached == obj else obj
-
-    def _named_type(self, fields: Members) -> ObjectType:
-        """The type of a subresource's reply, or of a CRD that was installed again under another kind."""
-        try:
-            api_version, kind = (
-                msgspec.json.decode(fields[name], type=str) for name in ("apiVersion", "kind")
-            )
-        except (KeyError, ValueError):
-            return self._type
-        return object_type(api_version, kind, self._type.extent) if api_version and kind else self._type
-
-
-def _names(obj: Object) -> tuple[str, str, str]:
-    return obj.kind, obj.key, obj.uid
-
-
-@functools.lru_cache(maxsize=4096)  # the cache keeps each later event and relist from saying it again
-def _warn_once(repaired: str, kind: str, key: str, uid: str) -> None:
-    log.warning("an object was repaired as it was read", kind=kind, key=printable(key, 320), repair=repaired)

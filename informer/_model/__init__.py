@@ -1,1 +1,1 @@
-"""Values and pure functions: no I/O, no threads."""
+"""Kubernetes objects, resources, selectors and errors. Nothing in this package does I/O or uses threads."""

@@ -35,7 +35,10 @@ Body: TypeAlias = Mapping[str, Any] | OfficialModel | msgspec.Struct | Dataclass
 
 
 def plain_dict(value: Body, what: str) -> dict[str, Any]:
-    """A private copy in wire spelling. A model's fields that are None are left out."""
+    """Copy `value` into plain dicts and lists. A model's fields that are None are left out.
+
+    `what` describes the value in an error message.
+    """
     is_own = models.is_own_model(value)
     if isinstance(value, Mapping) or is_own or models.is_model(type(value)):
         copy = wire_copy(value)
@@ -45,7 +48,10 @@ def plain_dict(value: Body, what: str) -> dict[str, Any]:
 
 
 def wire_dict(body: Body) -> dict[str, Any]:
-    """`plain_dict` for a whole object, which always has `metadata`."""
+    """Copy a whole object into plain dicts and lists. The copy always has `metadata`.
+
+    The copy keeps the marks that show whether `body` came from a partial Object or from `adopt`.
+    """
     if isinstance(body, Object):
         return body.to_dict()
     copy = plain_dict(body, "the object")
@@ -59,11 +65,12 @@ def as_object(body: Body) -> Object:
 
 
 def spelling_of(body: Body, api_version: str | None, kind: str | None) -> ResourceName:
+    """Name the resource of `body`, by its `api_version` and `kind` or else by its model class."""
     if api_version and kind:
         if not isinstance(api_version, str) or not isinstance(kind, str):
             raise TypeError("the object's 'apiVersion' and 'kind' must be strings")
         return ResourceName.of_kind(api_version, kind)
-    if models.is_model(type(body)):  # the official client leaves both unset on the items of a list
+    if models.is_model(type(body)):  # The official client sets neither field on the items of a list.
         return ResourceName.of(type(body))
     raise ValueError("the object needs 'apiVersion' and 'kind', in that spelling")
 
@@ -72,11 +79,14 @@ def spelling_of(body: Body, api_version: str | None, kind: str | None) -> Resour
 
 
 def adopt(body: Body, owner: Body) -> dict[str, Any]:
-    """A copy of `body` that `owner` controls: it is deleted with `owner`, and `Controller.owns` sees it.
+    """Return a copy of `body` with an owner reference that makes `owner` its controller.
 
-    It gets the owner's namespace if it has none. What Kubernetes would not honour is a ValueError: an
-    owner with no UID or in another namespace, or a second controller. Pass the result to `create`.
-    `apply` refuses it, since that would take over any object of the same name: use `Controller.ensure`.
+    Kubernetes deletes such an object together with `owner`, and `Controller.owns` sees its changes. A body
+    with no namespace gets the owner's. An owner with no UID, an owner in another namespace, and a second
+    controller each raise ValueError, because Kubernetes would not honour the reference.
+
+    Pass the result to `create`. `Client.apply` refuses the result, because an apply would take over any
+    existing object of the same name. To apply a child, use `Controller.ensure`.
     """
     parent, child = as_object(owner), wire_dict(body)
     metadata = child["metadata"]
@@ -113,12 +123,16 @@ def adopt(body: Body, owner: Body) -> dict[str, Any]:
 
 
 def controller_of(obj: Object) -> Mapping[str, Any] | None:
-    """The reference to the owner that controls it."""
+    """Return the owner reference of `obj` that has `controller: true`, or None."""
     return next((each for each in obj.at("metadata.ownerReferences") or () if each.get("controller")), None)
 
 
 def check_owners_of_cluster_scoped(metadata: dict[str, Any]) -> None:
-    """`adopt` cannot know a kind's scope, and the server would drop the namespace and keep the reference."""
+    """Refuse the metadata of a cluster-scoped object if it has been given an owner in a namespace.
+
+    `adopt` copies the owner's namespace into a body, because it cannot know that the kind is cluster-scoped.
+    The server would drop that namespace and keep the owner reference, which would then never take effect.
+    """
     if metadata.get("namespace") and metadata.get("ownerReferences"):
         raise ValueError(
             f"{metadata.get('name') or 'the object'} is cluster-scoped, so it cannot belong to an owner in "
@@ -128,13 +142,14 @@ def check_owners_of_cluster_scoped(metadata: dict[str, Any]) -> None:
 
 # Conditions
 
-# What the server takes in a standard condition. For built-in kinds it counts bytes.
+# The server's limits for a standard condition. For built-in kinds, the limits are in bytes.
 _MAX_MESSAGE_BYTES = 32 * 1024
 _MAX_REASON_BYTES = 1024
 _CUT = " ...[cut]... "
 
 
 def timestamp() -> str:
+    """Return the current time in the format of Kubernetes' timestamps."""
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
@@ -147,11 +162,12 @@ def set_condition(
     *,
     observed_generation: int | None = None,
 ) -> list[dict[str, Any]]:
-    """A new list in which the condition `type` is set. `lastTransitionTime` moves only if `status` changes.
+    """Return a copy of the list `conditions` in which the condition `type` is set.
 
-    `status` is a bool, "True", "False" or "Unknown". If nothing changes, the result equals `conditions`.
-    A message or reason that the server would refuse as too long is cut. With no `observed_generation`, an
-    earlier one stays only while status, reason and message do.
+    `status` is a bool, "True", "False" or "Unknown". `lastTransitionTime` changes only if `status` changes.
+    If nothing changes, the result equals `conditions`. A message or a reason that is too long for the server
+    is shortened. Without `observed_generation`, the condition keeps its earlier `observedGeneration` only if
+    its status, reason and message are unchanged.
     """
     text = str(status)
     if text not in ("True", "False", "Unknown"):
@@ -180,10 +196,9 @@ def set_condition(
 
 
 def _fit_message(message: str) -> str:
-    """Cut out the middle, since a traceback has its cause at the end."""
-    data = message.encode(
-        errors="backslashreplace"
-    )  # a file's name in an error can hold half a surrogate pair
+    """Shorten a message that is too long by cutting out its middle. A traceback has its cause at the end."""
+    # A file name in an error message can contain half a surrogate pair, which UTF-8 cannot encode.
+    data = message.encode(errors="backslashreplace")
     if len(data) <= _MAX_MESSAGE_BYTES:
         return data.decode()
     half = (_MAX_MESSAGE_BYTES - len(_CUT)) // 2
@@ -195,16 +210,22 @@ def _fit_message(message: str) -> str:
 
 @dataclass(frozen=True)
 class Write:
+    """One write that the server has accepted."""
+
     resource: Resource
-    object: Object  # as the server replied
-    gone: bool = False  # the write removed it
-    sent: Any = field(default=None, repr=False)  # the body or the patch, which may hold Secret data
+    object: Object  # The object in the server's reply.
+    gone: bool = False  # True if the write deleted the object.
+    sent: Any = field(default=None, repr=False)  # The body or the patch. It may hold Secret data.
 
     @property
     def mark(self) -> Hashable:
+        """The value by which the watch event that this write causes can be recognised."""
         return echo_mark(self.object, self.gone or ends_deletion(self.object))
 
 
 def echo_mark(obj: Object, gone: bool) -> Hashable:
-    """What a write and its echo have in common. A delete's reply need not have the final resourceVersion."""
+    """Return a value that is equal for a write's reply and for the watch event that the write causes.
+
+    For a delete, the resourceVersion is left out, because the reply and the event can have different ones.
+    """
     return obj.uid, None if gone else obj.resource_version

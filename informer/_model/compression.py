@@ -1,7 +1,12 @@
-"""Compressed blocks of bodies.
+"""Compressing the JSON bodies of Objects, to keep a large cache small.
 
-zstandard lets go of the GIL in every call, and beside a thread that computes it takes 5 ms to get it back.
-So one call packs many blocks, and in a scan one call opens several.
+1. The cache's Packer gives a Codec groups of bodies. The Codec compresses each group into one Block.
+2. Each Object then refers to its Block in place of its own bytes.
+3. Reading an Object decompresses its Block. The last few Blocks are kept decompressed, because a scan of the
+   cache reads neighbouring Objects one after another.
+
+zstandard releases the GIL in every call. If another thread is computing, getting the GIL back takes 5 ms. So
+one call compresses many Blocks, and during a scan one call decompresses several.
 """
 
 from __future__ import annotations
@@ -14,16 +19,18 @@ from typing import Any, TypeAlias
 import msgspec
 import zstandard
 
-# By the id() of each one's Object. An Object then needs no position beside its Block, and so moves to another
-# Block in one assignment, which readers on other threads cannot see half done.
+# The JSON bodies in one Block, keyed by the id() of their Objects. So an Object need not store its position
+# in the Block. It moves into a Block with one assignment, which other threads cannot see half done.
 Bodies: TypeAlias = dict[int, bytes]
+# A weak reference to a Block.
 Link: TypeAlias = "Callable[[], Block | None]"
 
 _DICTIONARY_BYTES = 16 * 1024
-# Negative levels only look for repeats, which is most of the gain with a dictionary, and open twice as fast.
+# A negative level only removes repeated text. With a dictionary, that gives most of the saving, and the
+# result decompresses twice as fast.
 _LEVEL_WITH_DICTIONARY, _LEVEL_WITHOUT = -1, 1
 _OPEN_BLOCKS, _READ_AHEAD = 16, 8
-# PyPI's wheels have the calls for many frames; a build on the system's zstd does not.
+# Whether zstandard can work on many frames in one call. A build that uses the system's zstd cannot.
 _IN_BULK = {"multi_compress_to_buffer", "multi_decompress_to_buffer"} <= zstandard.backend_features
 
 _join = msgspec.msgpack.Encoder().encode
@@ -36,20 +43,28 @@ def _no_block() -> None:
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Block:
-    """Its contents never change, and it knows nothing of its Objects: it goes when the last of them does."""
+    """The compressed JSON bodies of `count` Objects. The contents never change.
+
+    The Objects refer to the Block, and not the other way round. So a Block is freed with its last Object.
+    """
 
     frame: bytes
     count: int
     codec: Codec
-    following: Link = _no_block  # what a scan is likely to need next
+    following: Link = _no_block  # The Block that was packed next, which a scan will probably read next.
 
     def body(self, owner: int) -> bytes:
-        # A body that is packed alone may be a Secret's, so it is never kept open.
+        """Return the JSON of the Object whose id() is `owner`."""
+        # A body that is packed alone may be a Secret's, so no decompressed copy of it is kept.
         return self.codec.decompress(self.frame) if self.count == 1 else _open[self][owner]
 
 
 class _OpenBlocks(dict[Block, Bodies]):
-    """There is no lock: each use of the dict is one atomic step, and a race costs only a second opening."""
+    """A cache of decompressed Blocks. Looking up a Block that is missing decompresses it.
+
+    If the Block is the one that follows the previous miss, a scan is under way. The next few Blocks are then
+    decompressed in the same call. There is no lock, because a race only decompresses a Block twice.
+    """
 
     _expected: Link = staticmethod(_no_block)
 
@@ -70,15 +85,16 @@ _open = _OpenBlocks()
 
 
 class Codec:
-    """Only one thread calls `pack`. Any thread may decompress.
+    """Compresses and decompresses Blocks with one dictionary. Only one thread may call `pack`.
 
-    There is no lock: a reader takes a decompressor out of _idle, and list.pop is atomic.
+    Any thread may decompress. A decompressor is not thread-safe, so a reader takes one out of _idle while
+    using it. That needs no lock, because list.pop is atomic.
     """
 
     __slots__ = ("_compressor", "_dictionary", "_idle", "_last")
 
     def __init__(self, sample: bytes | None) -> None:
-        """`sample` is a typical body, and serves as the dictionary."""
+        """`sample` is the JSON of a typical object. It is used as the compression dictionary."""
         self._dictionary, level = None, _LEVEL_WITHOUT
         if sample is not None:
             sample, level = sample[:_DICTIONARY_BYTES], _LEVEL_WITH_DICTIONARY
@@ -89,11 +105,12 @@ class Codec:
         self._last: Link = _no_block
 
     def pack(self, groups: list[Bodies]) -> list[Block]:
+        """Compress each group of bodies into one Block, and link each Block to the next for read-ahead."""
         compressor = self._compressor
         texts: Any = [_join(group) if len(group) > 1 else next(iter(group.values())) for group in groups]
         bulk = _IN_BULK and len(texts) > 1
         frames: Any = compressor.multi_compress_to_buffer(texts) if bulk else map(compressor.compress, texts)
-        # A frame still sits in a buffer as large as the input; a copy is only as large as itself.
+        # Copy each frame, because zstandard returns it in a buffer as large as the uncompressed input.
         blocks = [
             Block(memoryview(frame).tobytes(), len(group), self)
             for frame, group in zip(frames, groups, strict=True)
@@ -115,7 +132,7 @@ class Codec:
         return text
 
     def decompress_all(self, blocks: list[Block]) -> Any:
-        """A buffer for each."""
+        """Decompress the Blocks, in one call if possible. Return an iterable of buffers in the same order."""
         frames: Any = [block.frame for block in blocks]
         if _IN_BULK and len(frames) > 1:
             return zstandard.ZstdDecompressor(self._dictionary).multi_decompress_to_buffer(frames)

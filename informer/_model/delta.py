@@ -36,5 +36,5 @@ class Delta(msgspec.Struct, frozen=True, gc=False):
     cause: Cause = Cause.WATCH
 
 
-# Looking a member up on its enum is slow enough to show in the cost of an event.
+# The library uses these aliases, because looking up `DeltaType.ADDED` adds measurably to each event's cost.
 ADDED, MODIFIED, DELETED = DeltaType.ADDED, DeltaType.MODIFIED, DeltaType.DELETED

@@ -1,22 +1,9 @@
-"""The exceptions that the library raises.
-
-Text from elsewhere, made safe for a log or an error.
-"""
+"""The exceptions that the library raises, and a helper that makes a server's text safe to put in them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
-
-
-def printable(text: str, limit: int) -> str:
-    """One line with no control characters, so that a server cannot forge log lines."""
-    line = " ".join("".join(c if c.isprintable() else " " for c in text[: limit * 8]).split())
-    return line if len(line) <= limit else line[:limit] + "..."
-
-
-# What user code may raise without ending the thread that called it.
-USER_ERRORS = (Exception, SystemExit)
 
 
 class InformerError(Exception):
@@ -32,15 +19,15 @@ class UnknownResource(InformerError):
 
 
 class SyncError(InformerError, TimeoutError):
-    """A cache did not reach the awaited state in time, or cannot: it is stopped, or waiting would block."""
+    """A wait for a cache failed: the time ran out, the cache is stopped, or the caller may not block."""
 
 
 class StreamClosed(SyncError):
-    """A stream has nothing more to give, ever: it was closed, or its informer stopped."""
+    """A stream will never give another delta, because it was closed or its informer has stopped."""
 
 
 class Unreachable(InformerError):
-    """The API server gave no usable answer: the connection failed, was cut, or carried something else."""
+    """The API server gave no usable answer: the connection failed or was cut, or the reply was invalid."""
 
 
 class TimedOut(Unreachable, TimeoutError):
@@ -54,8 +41,8 @@ class NotLeader(InformerError):
 class TerminalError(InformerError):
     """Raise it from `reconcile` or `finalize` when trying again cannot help.
 
-    It is logged without a traceback, and recorded as a Warning Event with `reason`. The key then waits until
-    somebody else changes something, or a resync comes.
+    The error is logged without a traceback, and recorded as a Warning Event with `reason`. The key is not
+    retried. It is reconciled again after a change by another writer, or at a resync.
     """
 
     def __init__(self, message: str, *, reason: str = "Failed") -> None:
@@ -93,11 +80,11 @@ class NotFound(ApiError):
 
 
 class Conflict(ApiError):
-    """409: the object changed since it was read, or its name now belongs to a successor."""
+    """409: the object changed since it was read, or its name now belongs to another object."""
 
 
 class NotOwned(Conflict):
-    """`ensure` left an object alone, because the owner that it was given does not control it."""
+    """`ensure` left an existing object alone, because the given owner does not control that object."""
 
 
 class AlreadyExists(ApiError):
@@ -116,6 +103,15 @@ def api_error(
     details: Mapping[str, Any] | None = None,
     retry_after: float | None = None,
 ) -> ApiError:
-    """The most specific error for a Status."""
+    """Make an error of the most specific ApiError class for this HTTP status and reason."""
     by_status = {403: Forbidden, 404: NotFound, 409: AlreadyExists if reason == "AlreadyExists" else Conflict}
     return by_status.get(status, ApiError)(message, status, reason, details=details, retry_after=retry_after)
+
+
+def printable(text: str, limit: int) -> str:
+    """Return `text` as one line with no control characters, cut off after `limit` characters.
+
+    Use this on text from a server or a plugin, so that such text cannot forge lines in a log.
+    """
+    line = " ".join("".join(c if c.isprintable() else " " for c in text[: limit * 8]).split())
+    return line if len(line) <= limit else line[:limit] + "..."

@@ -1,16 +1,15 @@
-"""To and from the models of the kubernetes package, which is imported only when one is asked for.
+"""Converting between JSON and model classes. There are two sorts of model.
 
-Its newer models are pydantic's. Its older ones, and those of kubernetes_asyncio, are plain classes. All list
-their fields in `openapi_types` and `attribute_map`, and no package's own converter copes with another's.
+An official model is a class such as V1Pod, from the kubernetes package or from kubernetes_asyncio. The newer
+ones are pydantic models, and the older ones are plain classes. All of them list their fields in
+`openapi_types` and `attribute_map`. The conversion is done here, because neither package's converter can
+handle the other's models. The kubernetes package is slow to import, so it is imported only when needed.
 
-Users' own models: msgspec Structs, dataclasses and pydantic models.
+An own model is a user's msgspec Struct, dataclass or pydantic model. The wire name of a field, which is its
+name in the JSON, is whatever the class declares through renames and aliases. It is never guessed.
 
-A field's name on the wire is what the class says it is, after its renames and aliases. None is guessed.
-
-Refusing a class with which `to_model` would give a default although the object has the value.
-
-A field that is simply absent from the object is no fault. It is one only if the object has the field under
-another spelling, or one level further down than the class looks for it.
+After `to_model`, `check_no_field_was_missed` refuses a class that would silently give a default in place of a
+value that the object has.
 """
 
 from __future__ import annotations
@@ -33,17 +32,24 @@ from informer._model.rawjson import Members
 from informer._model.validation import split_api_version
 
 _MODEL_NAME = re.compile(r"(?P<prefix>[A-Z][a-z]+)?(?P<version>V\d+(?:(?:alpha|beta)\d+)?)(?P<kind>[A-Z]\w*)")
-# As in "list[V1Pod]", "dict(str, V1Pod)" and "Dict[str, V1Pod]".
+# Group 1 is the type of the items in "list[V1Pod]", "dict(str, V1Pod)" and "Dict[str, V1Pod]".
 _CONTAINER = re.compile(r"(?:list\[|dict[(\[]str, ?)(.*).", re.IGNORECASE)
-# The server takes these only with six digits after the second. The models do not say which they are.
+# The server accepts these time fields only with exactly six decimal places. The models do not mark them.
 _MICRO_TIMES = frozenset({"acquireTime", "eventTime", "lastObservedTime", "pingTime", "renewTime"})
-# In a model's __dict__: the fields that the object had and the class lacks, which are written back with it.
+# Under this key, a model's __dict__ holds the object's fields that the model's class is too old to have.
+# Those fields are written back with the model, so that an update does not erase them.
 _CARRIED = "_informer_newer_fields"
+
+
+# Official models
 
 
 @functools.lru_cache(maxsize=1024)
 def has_models(group: str) -> bool:
-    """Whether the group is built in. Its name does not tell: many CRDs' groups also end in k8s.io."""
+    """Whether the kubernetes package has models for this API group.
+
+    The suffix ".k8s.io" is not enough to tell, because the groups of many CRDs have that suffix too.
+    """
     from kubernetes import client
 
     if "." in group and not group.endswith(".k8s.io"):
@@ -53,11 +59,12 @@ def has_models(group: str) -> bool:
 
 
 def is_model(cls: type) -> bool:
+    """Whether `cls` is an official model, such as V1Pod."""
     return hasattr(cls, "openapi_types") and hasattr(cls, "attribute_map")
 
 
 def kind_of_model(cls: type) -> tuple[str, str, str]:
-    """The group's prefix (mostly ""), version and kind in a model's name."""
+    """Split a model's name, such as CoreV1Event, into group prefix, version and kind. Most have no prefix."""
     for base in cls.__mro__:
         if is_model(base) and (name := _MODEL_NAME.fullmatch(base.__name__)):
             return name["prefix"] or "", name["version"].lower(), name["kind"]
@@ -71,7 +78,7 @@ def model_for(api_version: str, kind: str) -> type:
     name = f"{version.capitalize()}{kind}"
     prefix = (group or "core").partition(".")[0].capitalize()
     found = getattr(models, prefix + name, None) or getattr(models, name, None)
-    # A class with no `kind` is a part of some other object that happens to have this name.
+    # A class with no `kind` field models only a part of some object, and has this name by coincidence.
     if "kind" not in getattr(found, "attribute_map", ()) or not has_models(group):
         raise TypeError(
             f"the kubernetes package has no model for {kind} of {api_version}: "
@@ -81,6 +88,7 @@ def model_for(api_version: str, kind: str) -> type:
 
 
 def build_model(cls: type, text: bytes) -> Any:
+    """Make an instance of `cls`, an official model or a user's own model, from an object's JSON."""
     if is_model(cls):
         model = _model_of(cls, data := msgspec.json.decode(text))
         for part, _, fields in _lacking(model, data):
@@ -92,15 +100,18 @@ def build_model(cls: type, text: bytes) -> Any:
 
 
 def fields_lacking_in(cls: type, data: dict[str, Any]) -> list[tuple[str | int, ...]]:
-    """The paths of the fields in `data` that a model of this class cannot hold, as it is older than they."""
+    """Return the path of each field in `data` that the official model `cls` is too old to have."""
     return [(*path, key) for _, path, fields in _lacking(_model_of(cls, data), data) for key in fields]
 
 
 def _lacking(model: Any, data: dict[str, Any]) -> list[tuple[Any, tuple[str | int, ...], dict[str, Any]]]:
-    """Each part of `model` that did not take all of its part of `data`, with its path and what it left."""
+    """Find the fields of `data` that were dropped when `model` was built from it.
+
+    Each result is a model, which is `model` or one nested in it, its path, and the fields that it dropped.
+    """
     found = []
     parts: list[tuple[Any, Any, tuple[str | int, ...]]] = [(model, data, ())]
-    for part, fields, path in parts:  # The loop adds the inner parts to the list.
+    for part, fields, path in parts:  # The loop appends nested models to `parts`, and so visits them too.
         attributes, left = _attributes_of(type(part)), {}
         for key, value in fields.items():
             held = getattr(part, attributes[key], None) if key in attributes else None
@@ -120,7 +131,7 @@ def _lacking(model: Any, data: dict[str, Any]) -> list[tuple[Any, tuple[str | in
 
 
 def _attributes_of(cls: Any) -> dict[str, str]:
-    """A model's attributes, by wire name."""
+    """Map the JSON name of each field of an official model to the name of its Python attribute."""
     if hasattr(cls, "model_validate"):
         return _pydantic_attributes(cls)
     return {key: name for name, key in cls.attribute_map.items()}
@@ -128,7 +139,7 @@ def _attributes_of(cls: Any) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=4096)
 def _pydantic_attributes(cls: Any) -> dict[str, str]:
-    """Unlike `attribute_map`, these include what a subclass has added."""
+    """Map JSON names to attribute names. Unlike `attribute_map`, this includes the fields of a subclass."""
     return {
         field.serialization_alias or field.alias or name: name for name, field in cls.model_fields.items()
     }
@@ -136,7 +147,11 @@ def _pydantic_attributes(cls: Any) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=4096)
 def field_model(cls: Any, key: str) -> tuple[type | None, bool]:
-    """The model of the field `key`, or of its items, and whether the field is a map. KeyError if unknown."""
+    """Return the model class of the field `key` of `cls`, and whether that field is a map.
+
+    For a list or a map, the class is that of the items. It is None if the values are not models. Raises
+    KeyError if `cls` has no such field.
+    """
     declared = cls.openapi_types[{key: name for name, key in cls.attribute_map.items()}[key]]
     inside = _CONTAINER.fullmatch(declared)
     found = _class_named(cls, inside[1] if inside else declared)
@@ -144,7 +159,11 @@ def field_model(cls: Any, key: str) -> tuple[type | None, bool]:
 
 
 def _model_of(cls: Any, data: dict[str, Any]) -> Any:
-    """The server writes null for some fields that the models require. Those become None."""
+    """Build the official model `cls` from `data`.
+
+    The server sends null for some fields that the models require. Validation is then bypassed, and those
+    fields become None.
+    """
     if hasattr(cls, "from_dict"):
         with suppress(ValueError):
             return cls.from_dict(data)
@@ -164,14 +183,16 @@ def _pydantic_model(cls: Any, values: dict[str, Any]) -> Any:
     try:
         return cls.model_validate(values)
     except ValueError as error:
-        faults = cast(Any, error).errors()  # it is pydantic's ValidationError
-        # Nulls aside, a field that holds any JSON, such as a ControllerRevision's data, is typed a dict.
+        faults = cast(Any, error).errors()  # The error is pydantic's ValidationError.
+        # Ignore two faults that are the model's and not the data's. One is a null in a required field. The
+        # other is a field that is typed as a dict but may hold any JSON, such as a ControllerRevision's data.
         if not all(each["input"] is None or each["type"] == "dict_type" for each in faults):
             raise
     return cls.model_construct(**values)
 
 
 def _value_of(owner: type, declared: str | type, value: Any) -> Any:
+    """Convert a JSON value to the type that the model class `owner` has declared for its field."""
     if value is None:
         return None
     name = declared if isinstance(declared, str) else declared.__name__
@@ -187,7 +208,7 @@ def _value_of(owner: type, declared: str | type, value: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _class_named(owner: type, name: str) -> type | None:
-    """The model that a field of `owner` names: from the same package, or else the kubernetes package."""
+    """Find the class `name` in the package of the model `owner`, or else in the kubernetes package."""
     from kubernetes.client import models
 
     packages = [sys.modules.get(base.__module__.rpartition(".")[0]) for base in owner.__mro__]
@@ -196,7 +217,7 @@ def _class_named(owner: type, name: str) -> type | None:
 
 
 def model_to_wire(model: Any) -> dict[str, Any]:
-    """A model and the models inside it as dicts in wire spelling, without their Nones."""
+    """Convert an official model into nested dicts with the JSON field names. None values are left out."""
     wire = dict(getattr(model, "__dict__", {}).get(_CARRIED, ()))
     for key, name in _attributes_of(type(model)).items():
         if (value := getattr(model, name)) is not None:
@@ -217,7 +238,11 @@ def _time_text(key: str, moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec=digits).replace("+00:00", "Z")
 
 
+# Users' own models
+
+
 def is_own_model(value: object) -> bool:
+    """Whether `value` is a msgspec Struct, a dataclass or a pydantic model, and not an official model."""
     cls: type = type(value)
     return _wire_names(cls) is not None
 
@@ -227,7 +252,7 @@ def is_pydantic(cls: type) -> bool:
 
 
 def is_root_model(value: object) -> bool:
-    """Whether it is a pydantic RootModel, which stands for the value in its field `root`."""
+    """Whether `value` is a pydantic RootModel, which is written as the value in its field `root`."""
     return is_pydantic(type(value)) and getattr(value, "__pydantic_root_model__", False)
 
 
@@ -237,7 +262,7 @@ def dump_pydantic(model: Any, *, keep_nones: bool) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _wire_names(cls: Any) -> dict[str, str] | None:
-    """By attribute. None if it is no such model."""
+    """Map each attribute of a user's own model to its JSON name. Return None if `cls` is no such model."""
     if is_model(cls):
         return None
     if issubclass(cls, msgspec.Struct):
@@ -251,14 +276,20 @@ def _wire_names(cls: Any) -> dict[str, str] | None:
 
 
 def field_names(cls: Any) -> dict[str, str] | None:
-    """Wire names by attribute, also for an attrs class, which msgspec reads and writes inside a body."""
+    """Map each attribute of `cls` to its JSON name, or return None if `cls` is not a user's model.
+
+    An attrs class counts as a model here, because msgspec reads and writes one that is nested in a body.
+    """
     if attributes := getattr(cls, "__attrs_attrs__", None):
         return {each.name: each.name for each in attributes if not each.name.startswith("_")}
     return _wire_names(cls)
 
 
 def without_nones(value: Any, wire: Any) -> Any:
-    """`wire`, which is `value` as decoded JSON, less the fields of models that are None."""
+    """Remove the model fields that are None from `wire`, which is `value` converted to dicts and lists.
+
+    A None that is the value in a plain dict stays.
+    """
     cls: type = type(value)
     if (names := _wire_names(cls)) is not None and is_pydantic(cls):
         return dump_pydantic(value, keep_nones=False)
@@ -271,7 +302,8 @@ def without_nones(value: Any, wire: Any) -> Any:
                 wire.pop(key, None)
             elif key in wire:
                 wire[key] = without_nones(each, wire[key])
-            elif key in ("apiVersion", "kind") and isinstance(each, str):  # left out by omit_defaults
+            elif key in ("apiVersion", "kind") and isinstance(each, str):
+                # A Struct with omit_defaults has left the field out, but the server needs it.
                 wire[key] = each
     return wire
 
@@ -281,7 +313,7 @@ def fields_of(model: object, names: Mapping[str, str]) -> dict[str, Any]:
 
 
 def pydantic_fields(model: Any) -> dict[str, Any]:
-    """What a pydantic model writes, by wire name, before its serializers have run."""
+    """Return the values that a pydantic model writes, by JSON name, before its serializers change them."""
     cls = type(model)
     names = {
         name: each.serialization_alias or name for name, each in cls.model_fields.items() if not each.exclude
@@ -289,6 +321,8 @@ def pydantic_fields(model: Any) -> dict[str, Any]:
     names |= {name: each.alias or name for name, each in cls.model_computed_fields.items()}
     return fields_of(model, names) | (model.model_extra or {})
 
+
+# Checking that a model has read the object's fields
 
 HOW_FIELDS_ARE_READ = (
     "The class describes the whole object, so the fields of the spec go in a class under a field `spec`. "
@@ -300,16 +334,21 @@ _TYPE_FIELDS = {"apiVersion", "kind"}
 _COMMON_FIELDS = {*_TYPE_FIELDS, "metadata", "spec", "status"}
 
 
-def check(model: Any, text: bytes) -> None:
-    """`model` was read from `text`, which is a whole object."""
+def check_no_field_was_missed(model: Any, text: bytes) -> None:
+    """Raise ValueError if `model`, which was read from the object `text`, has a default in place of a value.
+
+    A field that the object simply lacks is fine. The fault is a field that the object has under another
+    spelling, or one level deeper than the class expects.
+    """
     cls: Any = type(model)
     if not is_model(cls):
         _check(model, text, is_top=True)
-    elif "kind" not in cls.attribute_map:  # a part of an object, such as V1ServiceSpec
+    elif "kind" not in cls.attribute_map:  # The class models only a part of an object, as V1ServiceSpec does.
         _check_level(cls, cls.attribute_map, cls.attribute_map, rawjson.members(text), is_top=True)
 
 
 def _check(value: Any, text: Any, *, is_top: bool = False) -> None:
+    """Compare `value` with the JSON `text` that it was read from, and then do the same for its parts."""
     if is_root_model(value):
         value = value.root
     cls: type = type(value)
@@ -317,7 +356,8 @@ def _check(value: Any, text: Any, *, is_top: bool = False) -> None:
     pairs: Iterable[tuple[Any, Any]] = ()
     if first == b"[" and isinstance(value, list | tuple | deque):
         pairs = zip(value, rawjson.elements(text), strict=False)
-    elif first == b"[" and isinstance(value, Set):  # The order is lost, so one item stands for its class.
+    elif first == b"[" and isinstance(value, Set):
+        # A set has lost the array's order. So compare one item of each class with every element of the array.
         items = {type(each): each for each in value}.values()
         pairs = ((each, part) for each in items for part in rawjson.elements(text))
     elif first == b"{" and isinstance(value, dict):
@@ -338,14 +378,14 @@ def _check(value: Any, text: Any, *, is_top: bool = False) -> None:
 
 
 def _pydantic_names(model: Any, members: Members) -> tuple[dict[str, str], set[str]]:
-    """The key that each field reads, and the fields that have been given a value."""
+    """Return the JSON key that each field of `model` reads, and the names of the fields that got a value."""
     names, filled = {}, set(model.model_fields_set)
     for name, field in type(model).model_fields.items():
         choices = getattr(field.validation_alias, "choices", [field.validation_alias or name])
         keys = [each for each in choices if isinstance(each, str)]
-        if not keys:  # an AliasPath, which says exactly where to look
+        if not keys:  # The field has an AliasPath, which says exactly where to look, so it needs no check.
             continue
-        if name in filled:  # perhaps by its own name, which a class can allow beside the alias
+        if name in filled:  # A class can allow a field to be filled by its own name as well as by its alias.
             keys.append(name)
         names[name] = next((key for key in keys if key in members), keys[0])
     return names, filled
@@ -354,8 +394,9 @@ def _pydantic_names(model: Any, members: Members) -> tuple[dict[str, str], set[s
 def _check_spelling(
     cls: type, names: Mapping[str, str], missing: Mapping[str, str], members: Members
 ) -> None:
+    """Raise if a field in `missing` matches an unread key of the object, apart from case, "_" and "-"."""
     unread = {_letters(key): key for key in members.keys() - names.values()}
-    # A field that was renamed to a different word on purpose is not meant to read its own name.
+    # Compare each field's JSON name, and not its attribute name. A field may have been renamed on purpose.
     missed = {name: unread[_letters(key)] for name, key in missing.items() if _letters(key) in unread}
     if not missed:
         return

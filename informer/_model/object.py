@@ -1,10 +1,13 @@
-"""Object: one Kubernetes object as compact JSON bytes, decoded only where it is read.
+"""Object: one Kubernetes object, held as compact JSON and decoded only where it is read.
 
-A dict and a list that refuse changes, yet compare and serialise as the plain ones do.
+1. `build` makes an Object from JSON that has been split into members. It copies the most used metadata, such
+   as the key and the resourceVersion, into slots. The apiVersion and kind go into a shared ObjectType.
+2. The JSON stays as bytes in `_body`. The cache may later replace those bytes with a compressed Block.
+3. Reading a field decodes only that field, and gives the caller a private copy.
 
-One copy of the short texts that many objects have in common, such as the labels of a workload's Pods.
+The end of the module goes the other way, and encodes the dicts and models that a program writes.
 
-There is no lock: each use of the dict is a single atomic step, and a race costs only a second copy.
+There is no lock. An Object never changes, but for the form of `_body`, which is replaced in one step.
 """
 
 from __future__ import annotations
@@ -38,6 +41,8 @@ def _refuse(*args: object, **kwargs: object) -> NoReturn:
 
 
 class ReadOnlyDict(dict[str, Any]):
+    """A dict that refuses changes. It compares, serialises and pickles as a plain dict."""
+
     __slots__ = ()
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
@@ -46,6 +51,8 @@ class ReadOnlyDict(dict[str, Any]):
 
 
 class ReadOnlyList(list[Any]):
+    """A list that refuses changes. It compares, serialises and pickles as a plain list."""
+
     __slots__ = ()
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
     append = clear = extend = insert = pop = remove = reverse = sort = _refuse
@@ -59,6 +66,12 @@ _MAX_BYTES = 1024
 
 
 class _SharedTexts(dict[bytes, bytes]):
+    """Saves memory by keeping one copy of short texts that many objects have, such as a workload's labels.
+
+    Looking up a text returns an equal text, which is the shared copy if there is one. There is no lock,
+    because a race costs only a second copy.
+    """
+
     def __missing__(self, text: bytes) -> bytes:
         if len(text) <= _MAX_BYTES:
             if len(self) >= _MAX_TEXTS:
@@ -67,7 +80,7 @@ class _SharedTexts(dict[bytes, bytes]):
         return text
 
 
-shared = _SharedTexts()  # `shared[text]` is equal to `text`
+shared = _SharedTexts()
 
 
 T = TypeVar("T")
@@ -81,24 +94,24 @@ _decode_labels = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class Extent(Enum):
-    """How much of the server's object is held. The values are stored in pickles."""
+    """How much of the server's object an Object holds. The values are stored in pickles, so keep them."""
 
     WHOLE = "whole"
     TRANSFORMED = "transformed"
     METADATA = "metadata"
 
 
-_METADATA = Extent.METADATA  # Looking a member up on its enum is slow enough to show in `at`.
+_METADATA = Extent.METADATA  # Looking up the enum's member on each call would slow `Object.at` down.
 
 
 class ObjectType(NamedTuple):
-    """What many Objects share, and so do not hold in their bodies."""
+    """The facts that are the same for all Objects from one source. They share a single instance of this."""
 
     api_version: str
     kind: str
     extent: Extent
     group_kind: tuple[str, str]
-    from_server: bool  # False for what the program has made. Equality and pickles leave it out.
+    from_server: bool  # False for an Object made by `from_dict`. Equality and pickles ignore this field.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -107,7 +120,7 @@ def object_type(api_version: str, kind: str, extent: Extent, from_server: bool =
 
 
 def read_head(fields: Members) -> Head:
-    """An object's name and version, for when nothing else of it is needed."""
+    """Read only the name, the version and a few other metadata fields, without building an Object."""
     try:
         return decode_head(fields["metadata"])
     except (KeyError, ValueError, RecursionError):
@@ -117,8 +130,8 @@ def read_head(fields: Members) -> Head:
 class Object(Mapping[str, Any]):
     """An immutable Kubernetes object: a Mapping in wire spelling, with its metadata as attributes.
 
-    Each value read from it is a private copy. To change an object, edit one `to_dict()` and write that.
-    Objects are equal when their contents are, and sort by key.
+    Each value that is read from an Object is a private copy. To change an object, edit the result of
+    `to_dict()` and write that. Objects are equal when their contents are, and sort by key.
     """
 
     __slots__ = (
@@ -134,14 +147,15 @@ class Object(Mapping[str, Any]):
         "_version",
     )
 
-    # Without apiVersion and kind. A Packer may at any moment put another form of the same text here.
+    # The object's JSON, without apiVersion and kind. At any moment, another thread may replace the bytes
+    # with a compressed Block that holds the same JSON.
     _body: bytes | Block
     _created: bytes
     _deleting: bool
     _generation: int | None
     _key: str
     _labels: bytes
-    _ties: bytes  # its owners and finalizers
+    _ties: bytes  # A JSON object with the ownerReferences and the finalizers, for reads that skip `_body`.
     _type: ObjectType
     _uid: str
     _version: str
@@ -177,7 +191,7 @@ class Object(Mapping[str, Any]):
 
     @property
     def namespace(self) -> str | None:
-        """None if cluster-scoped."""
+        """The namespace, or None if the object is cluster-scoped."""
         return self._key.rpartition("/")[0] or None
 
     @property
@@ -190,7 +204,7 @@ class Object(Mapping[str, Any]):
 
     @property
     def generation(self) -> int | None:
-        """None for kinds that have none, such as ConfigMaps."""
+        """`metadata.generation`, or None for kinds that have no generation, such as ConfigMaps."""
         return self._generation
 
     @property
@@ -206,7 +220,8 @@ class Object(Mapping[str, Any]):
         try:
             return ReadOnlyDict(_decode_labels(self._labels))
         except (ValueError, RecursionError):
-            # A selector reads every object's labels, so a value that Python cannot build must not raise.
+            # Some label's value cannot be decoded. Return only the string values, and do not raise, because
+            # one odd object must not break every lookup by selector.
             texts = {key: bytes(value) for key, value in rawjson.members(self._labels).items()}
             return ReadOnlyDict({key: rawjson.decode(v) for key, v in texts.items() if v[:1] == b'"'})
 
@@ -216,27 +231,27 @@ class Object(Mapping[str, Any]):
 
     @property
     def finalizers(self) -> Sequence[str]:
-        return ReadOnlyList(self._tie("finalizers"))
+        return ReadOnlyList(self._owners_or_finalizers("finalizers"))
 
     @property
     def owner_references(self) -> Sequence[Mapping[str, Any]]:
-        """In wire spelling: `apiVersion`, `kind`, `name`, `uid`, `controller`."""
-        return ReadOnlyList(map(ReadOnlyDict, self._tie("ownerReferences")))
+        """Each reference has the keys of a manifest: `apiVersion`, `kind`, `name`, `uid`, `controller`."""
+        return ReadOnlyList(map(ReadOnlyDict, self._owners_or_finalizers("ownerReferences")))
 
     @property
     def deleting(self) -> bool:
-        """Whether it has a `deletionTimestamp`."""
+        """Whether the object has a `deletionTimestamp`."""
         return self._deleting
 
     @property
     def creation_timestamp(self) -> datetime | None:
         """An aware datetime. None for an object that the server has not stored."""
-        return _moment(rawjson.decode(self._created))
+        return _parse_time(rawjson.decode(self._created))
 
     @property
     def deletion_timestamp(self) -> datetime | None:
-        """An aware datetime, or None unless it is being deleted."""
-        return _moment(self.at("metadata.deletionTimestamp")) if self._deleting else None
+        """An aware datetime, or None if the object is not being deleted."""
+        return _parse_time(self.at("metadata.deletionTimestamp")) if self._deleting else None
 
     def condition(self, type: str) -> dict[str, Any] | None:
         """The entry of `status.conditions` that has this `type`, or None."""
@@ -246,14 +261,15 @@ class Object(Mapping[str, Any]):
 
     @property
     def partial(self) -> bool:
-        """Whether it is metadata-only or transformed, so that writing it back would wipe fields."""
+        """Whether the Object is metadata-only or transformed. Writing it back would then wipe fields."""
         return self._type.extent is not Extent.WHOLE
 
     def at(self, path: FieldPath, default: Any = None) -> Any:
-        """One field, without decoding the others, or `default` if it is absent.
+        """Return the field at `path`, or `default` if it is absent. Other fields are not decoded.
 
-        `[0]` picks from a list, and `[*]` maps over one, leaving out items that lack the field. The last
-        key may have dots, as in `metadata.labels.a.b/c`. For any other, write `spec["a.b"].c` or a tuple.
+        `[0]` picks one item of a list. `[*]` reads from every item, and leaves out items that lack the field.
+        The last key may contain dots, as in `metadata.labels.a.b/c`. If an earlier key contains dots, write
+        `spec["a.b"].c`, or pass a tuple of keys.
         """
         compiled = compile_path(path)
         field = compiled.steps[0]
@@ -285,9 +301,11 @@ class Object(Mapping[str, Any]):
     @overload
     def to_model(self, cls: type[T], *, partial: bool = False) -> T: ...
     def to_model(self, cls: type[Any] | None = None, *, partial: bool = False) -> Any:
-        """The official model, such as `V1Pod`; or `cls`: a msgspec Struct, dataclass or pydantic model.
+        """Convert the object to its official model, such as `V1Pod`, or to an instance of `cls`.
 
-        `cls` describes the whole object. A field that it misses by its spelling or its level is a ValueError.
+        `cls` is a msgspec Struct, a dataclass or a pydantic model that describes the whole object. If `cls`
+        misses a field because it spells the field differently or expects it at another level, this raises
+        ValueError.
         """
         text = self.to_json(partial=partial)
         cls = cls or models.model_for(self.api_version, self.kind)
@@ -299,10 +317,11 @@ class Object(Mapping[str, Any]):
                     error.add_note(models.HOW_FIELDS_ARE_READ)
                 raise
         else:
-            models.check(model, text)
+            models.check_no_field_was_missed(model, text)
             write_checks.mark_model(model, partial=self.partial)
             return model
-        # Raised out here, so that the error which quotes the data is not even its context.
+        # The original error may quote the Secret's data. Raising outside the `except` block keeps that error
+        # from becoming the new error's __context__.
         raise ValueError(
             f"{self!r} does not fit {cls.__name__}: compare their fields and types. "
             + models.HOW_FIELDS_ARE_READ
@@ -312,7 +331,7 @@ class Object(Mapping[str, Any]):
         body = self._body
         return body if isinstance(body, bytes) else body.body(id(self))
 
-    def _tie(self, field: str) -> Any:
+    def _owners_or_finalizers(self, field: str) -> Any:
         found = compile_path(field).read(self._ties)
         return found if found and found is not MISSING else ()
 
@@ -392,7 +411,7 @@ class Object(Mapping[str, Any]):
         for slot in Object.__slots__:
             setattr(self, slot, getattr(built, slot))
 
-    if not TYPE_CHECKING:  # so that type checkers still catch a misspelled attribute
+    if not TYPE_CHECKING:  # These only give advice. Type checkers must still report any use of them.
 
         @property
         def metadata(self):
@@ -411,11 +430,14 @@ class Object(Mapping[str, Any]):
             raise AttributeError('write obj["data"] or obj.at("data.key"), not obj.data')
 
 
-Object.__module__ = "informer"  # pickles name the class by its public path
+Object.__module__ = "informer"  # Pickles must name the class by its public path, informer.Object.
 
 
 def build(fields: Members, kind: ObjectType, keep_managed_fields: bool = True) -> Object:
-    """Make an Object of an object's members, which this uses up. It keeps nothing that they point into."""
+    """Make an Object from the members of an object's JSON. The dict `fields` is modified.
+
+    All bytes are copied, so the buffer that `fields` points into may be reused afterwards.
+    """
     fields.pop("apiVersion", None)
     fields.pop("kind", None)
     if "metadata" not in fields:
@@ -427,7 +449,8 @@ def build(fields: Members, kind: ObjectType, keep_managed_fields: bool = True) -
         head = decode_head(text)
     except (ValueError, RecursionError):
         head = head_of(metadata)
-    if type(metadata) is rawjson.Mended:  # the caller mends the whole object, and reports it
+    if type(metadata) is rawjson.Mended:
+        # The metadata had invalid Unicode. Raise, so that the caller repairs the whole object and logs that.
         raise Malformed("the JSON is not UTF-8")
     if managed_fields is not None and not keep_managed_fields:
         fields["metadata"] = msgspec.Raw(text)
@@ -438,7 +461,7 @@ def build(fields: Members, kind: ObjectType, keep_managed_fields: bool = True) -
         raise Malformed("the JSON is not UTF-8")
 
     obj = object.__new__(Object)
-    obj._body = memoryview(body).tobytes()  # the encoder's buffer is larger than its text
+    obj._body = memoryview(body).tobytes()  # Copy the text, because the encoder's buffer has spare room.
     obj._created = shared[bytes(metadata.get("creationTimestamp", b"null"))]
     obj._deleting = head.deletion_timestamp is not None
     obj._generation = head.generation
@@ -449,6 +472,70 @@ def build(fields: Members, kind: ObjectType, keep_managed_fields: bool = True) -
     obj._uid = head.uid or ""
     obj._version = head.resource_version or ""
     return obj
+
+
+def _parse_time(text: object) -> datetime | None:
+    if text is None:
+        return None
+    moment = msgspec.convert(text, datetime)
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+# The library's own access to an Object. These are functions, so that Object has only its public members.
+
+
+def group_kind(obj: Object) -> tuple[str, str]:
+    """Return the API group and the kind of `obj`, without parsing its apiVersion each time."""
+    return obj._type.group_kind  # noqa: SLF001 - not a public name
+
+
+def is_from_server(obj: Object) -> bool:
+    """Whether `obj` was read from the server, and not made by the program.
+
+    A pickle does not record that. So an unpickled Object counts as read if it has a resourceVersion.
+    """
+    return obj._type.from_server and bool(obj.resource_version)  # noqa: SLF001 - not a public name
+
+
+def raw_labels(obj: Object) -> bytes:
+    """Return the labels as JSON, so that a selector can be tested once for all objects with equal labels."""
+    return obj._labels  # noqa: SLF001 - not a public name
+
+
+def held_body(obj: Object) -> bytes | Block:
+    """Return the JSON of `obj` as it is held: plain bytes, or the Block into which it was compressed."""
+    return obj._body  # noqa: SLF001 - for the Packer
+
+
+def move_into(block: Block, objects: Iterable[Object]) -> None:
+    """Make `objects` drop their own JSON and read it from `block`, which must already contain it."""
+    for obj in objects:
+        obj._body = block  # noqa: SLF001 - for the Packer
+
+
+def share_key(obj: Object, old: Object) -> None:
+    """Make `obj` use the same key string as `old`, its earlier state, to save memory.
+
+    The cache's dict keeps the string with which the key was first inserted. Without this, `obj` would hold
+    a second copy of that string.
+    """
+    obj._key = old.key  # noqa: SLF001 - an equal string
+
+
+def ends_deletion(obj: Object) -> bool:
+    """Whether the write whose reply was `obj` has removed the object from the server.
+
+    That is so if the object is being deleted, and no finalizer or grace period is left to delay the deletion.
+    """
+    return (
+        obj.deleting
+        and not obj.finalizers
+        and not obj.at("metadata.deletionGracePeriodSeconds")
+        and not (group_kind(obj) == ("", "Namespace") and (obj.partial or obj.at("spec.finalizers")))
+    )
+
+
+# Encoding what a program writes
 
 
 def _to_wire(value: object) -> Any:
@@ -464,11 +551,11 @@ def _to_wire(value: object) -> Any:
 
 
 def to_wire_json(value: object) -> bytes:
-    """JSON for dicts and lists, and for Objects and official models anywhere inside them."""
+    """Encode `value` as JSON. It may have Objects and models anywhere inside its dicts and lists."""
     try:
         return msgspec.json.encode(value, enc_hook=_to_wire)
     except UnicodeEncodeError:
-        pass  # That error holds the string, which may be Secret data, so it must not become the context.
+        pass  # This error holds the string, which may be Secret data. Raise outside, so it is not chained.
     raise ValueError(
         "a string holds half a surrogate pair, which UTF-8 cannot carry: "
         "decode its source with errors='replace', or send it as base64"
@@ -476,8 +563,11 @@ def to_wire_json(value: object) -> bytes:
 
 
 def _checked_json(value: object) -> tuple[bytes, Any]:
-    """JSON for what a program is about to write, and that JSON decoded, or MISSING if Python cannot."""
-    if models.is_model(type(value)):  # As dicts, it can pass the quick test below.
+    """Encode a value that a program is about to write. Raise if JSON would change any part of it.
+
+    Returns the JSON, and the same JSON decoded again. The second is MISSING if the JSON cannot be decoded.
+    """
+    if models.is_model(type(value)):  # Convert to dicts first, so that the quick `is_plain` test can pass.
         value = models.model_to_wire(value)
     try:
         text = to_wire_json(value)
@@ -489,58 +579,16 @@ def _checked_json(value: object) -> tuple[bytes, Any]:
         except Malformed:
             decoded = MISSING
         if not write_checks.is_plain(value, text, decoded):
-            write_checks.check(value, skip=Object)
+            write_checks.check_values(value, skip=Object)
         return text, decoded
-    # The check names the field. It runs out here, so that an error which quotes data is not its context.
-    write_checks.check(value, skip=Object)
+    # Encoding failed. check_values usually raises a better error, which names the field. It runs outside the
+    # `except` block, so that the encoder's error, which may quote Secret data, is not chained to it.
+    write_checks.check_values(value, skip=Object)
     raise failure
 
 
 def wire_copy(value: object) -> Any:
-    """A copy in plain dicts and lists, for a write. Raises for a value that JSON would not keep as it is."""
+    """Copy `value` into plain dicts and lists for a write. Raise if JSON would change any part of it."""
     text, decoded = _checked_json(value)
-    return rawjson.decode(text) if decoded is MISSING else decoded  # Decoding again raises the reason.
-
-
-def _moment(text: object) -> datetime | None:
-    if text is None:
-        return None
-    moment = msgspec.convert(text, datetime)
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
-def group_kind(obj: Object) -> tuple[str, str]:
-    return obj._type.group_kind  # noqa: SLF001 - not a public name, and too often needed to be parsed
-
-
-def is_from_server(obj: Object) -> bool:
-    """A pickle does not say, so an unpickled Object counts if it has a resourceVersion."""
-    return obj._type.from_server and bool(obj.resource_version)  # noqa: SLF001 - not a public name
-
-
-def raw_labels(obj: Object) -> bytes:
-    return obj._labels  # noqa: SLF001 - lets a selector be tested once for all objects with equal labels
-
-
-def held_body(obj: Object) -> bytes | Block:
-    return obj._body  # noqa: SLF001 - for the Packer
-
-
-def move_into(block: Block, objects: Iterable[Object]) -> None:
-    for obj in objects:
-        obj._body = block  # noqa: SLF001 - for the Packer
-
-
-def share_key(obj: Object, old: Object) -> None:
-    """A dict keeps the first string of a key, so each later state would hold a second."""
-    obj._key = old.key  # noqa: SLF001 - an equal string
-
-
-def ends_deletion(obj: Object) -> bool:
-    """Whether a write that replied with `obj` removed it: it is being deleted, and nothing holds it."""
-    return (
-        obj.deleting
-        and not obj.finalizers
-        and not obj.at("metadata.deletionGracePeriodSeconds")
-        and not (group_kind(obj) == ("", "Namespace") and (obj.partial or obj.at("spec.finalizers")))
-    )
+    # If decoding failed, decode again in order to raise the error.
+    return rawjson.decode(text) if decoded is MISSING else decoded

@@ -1,15 +1,16 @@
-"""Splitting JSON into its members without building them.
+"""Reading parts of a JSON text without decoding the rest. This is what keeps Objects small and fast.
 
-msgspec recurses, and gives up at about a thousand levels. The API server stores objects ten times as
-deep, and one of those must not stop an informer, so a slower scanner with no recursion stands behind it.
-msgspec also refuses text that is not valid Unicode. The server stores that too, and `mend` repairs it.
+- `members` and `elements` split a JSON object or array into parts that are still JSON text.
+- `decode_head` reads the few fields of the metadata that every Object needs.
+- `compile_path` makes a reader for one field, given a path such as `spec.containers[*].image`.
 
-The few fields of the metadata that are parsed for every object, and repairing objects that are odd.
+The API server stores some objects that msgspec cannot parse, and such an object must not stop an informer.
+So each fast path has a slower fallback:
 
-Paths to fields, such as `spec.containers[*].image`, and reading one out of JSON bytes.
-
-Keys often have dots, as in `data.app.conf`. So where a path that is written with dots finds nothing, the rest
-of the path is tried as one key, in each map on the way.
+- msgspec gives up at about a thousand levels of nesting, and the server allows ten thousand. `_split` scans
+  such a text without recursion.
+- msgspec refuses text that is not valid Unicode. `mend` replaces the invalid parts.
+- A field of the metadata can have the wrong type. `repair` drops that field.
 """
 
 from __future__ import annotations
@@ -25,24 +26,28 @@ from msgspec import Raw
 
 from informer._model.errors import printable
 
-MAX_NESTING = 12_000  # the API server refuses more than 10,000
+MAX_NESTING = 12_000  # The API server itself refuses more than 10,000 levels.
 
+# The members of a JSON object, with each value still as JSON text.
 Members = dict[str, Raw]
 
+_encode = msgspec.json.encode
 _decode_members = msgspec.json.Decoder(Members).decode
 _decode_elements = msgspec.json.Decoder(list[Raw]).decode
 _TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{},:]', re.DOTALL)
 _CLOSER = dict(zip(b"[{", b"]}", strict=True))
-# An escaped backslash or a whole surrogate pair, which stay; or, as group 1, half a pair.
+# Group 1 matches the escape of half a surrogate pair. An escaped backslash and a whole pair are matched too,
+# but only so that the search steps over them.
 _SURROGATE = re.compile(
     rb"\\(?:\\|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2}))"
 )
-_BAD_BYTE = re.compile("[\udc80-\udcff]")  # as the "surrogateescape" handler decodes one
-_REPLACEMENT = rb"\uFFFD"  # Go writes its escapes in lower case, so this one shows where we mended
+_BAD_BYTE = re.compile("[\udc80-\udcff]")  # The "surrogateescape" handler turns invalid bytes into these.
+# The server writes its escapes in lower case. So this upper-case escape shows where `mend` has been at work.
+_REPLACEMENT = rb"\uFFFD"
 
 
 class Malformed(ValueError):
-    """The bytes are not the JSON that was expected. The message never quotes them."""
+    """The bytes are not the JSON that was expected. The message never quotes the bytes."""
 
 
 class Mended(dict[str, Raw]):
@@ -50,7 +55,7 @@ class Mended(dict[str, Raw]):
 
 
 def mend(text: bytes) -> bytes:
-    """Put U+FFFD for half a surrogate pair and for each byte that is not UTF-8, as Go's decoder does."""
+    """Replace each unpaired surrogate and each invalid UTF-8 byte with U+FFFD, as Go's decoder does."""
     if not is_utf8(text):
         decoded = text.decode(errors="surrogateescape")
         text = _BAD_BYTE.sub(lambda _: _REPLACEMENT.decode(), decoded).encode()
@@ -65,7 +70,7 @@ def is_utf8(text: bytes) -> bool:
 
 
 def members(text: bytes | memoryview | Raw) -> Members:
-    """The members of a JSON object. They point into `text`, and keep all of it alive."""
+    """Split a JSON object into its members. The values point into `text`, and keep all of it in memory."""
     try:
         return _decode_members(text)
     except (ValueError, RecursionError):
@@ -81,12 +86,15 @@ def members(text: bytes | memoryview | Raw) -> Members:
 
 
 def mended_members(part: bytes) -> Members:
-    """`members` of one part of a text that may have been mended as a whole."""
+    """Like `members`, for a part of a larger text on which `mend` may already have run.
+
+    The result is a Mended if `mend` replaced something within this part.
+    """
     return Mended(members(part)) if _REPLACEMENT in part else members(part)
 
 
 def elements(text: Raw) -> list[Raw]:
-    """The elements of a JSON array."""
+    """Split a JSON array into its elements, each still as JSON text."""
     try:
         return _decode_elements(text)
     except RecursionError:
@@ -103,6 +111,7 @@ def decode(text: bytes | Raw) -> Any:
 
 
 def malformed(error: Exception) -> Malformed:
+    """Convert a decoder's error into a Malformed. A Unicode error is reworded, as it quotes the data."""
     if isinstance(error, RecursionError):
         return Malformed("the JSON is nested too deeply for Python to build it")
     return Malformed(str(error) if isinstance(error, msgspec.MsgspecError) else "the JSON is not UTF-8")
@@ -121,7 +130,11 @@ def _deep_elements(text: Raw) -> list[Raw]:
 
 
 def _split(text: bytes | memoryview | Raw, brackets: bytes, separators: bytes) -> Iterator[Raw]:
-    """What stands between the outermost separators. Inside each part, only the brackets are checked."""
+    """Split a JSON object or array at its top-level separators, without recursion.
+
+    `brackets` are the expected first and last bytes. `separators` must occur in the given order, repeatedly.
+    The parts are not validated, except that the brackets inside them must match.
+    """
     data = bytes(text).strip()
     if data[:1] + data[-1:] != brackets:
         raise Malformed("the JSON is cut short or of the wrong type")
@@ -150,7 +163,7 @@ def _split(text: bytes | memoryview | Raw, brackets: bytes, separators: bytes) -
         raise Malformed("the JSON's brackets do not match")
 
 
-_encode = msgspec.json.encode
+# The metadata that every Object needs
 
 
 class Head(msgspec.Struct, rename="camel", gc=False):
@@ -169,7 +182,10 @@ _FIELD_TYPES = {field.encode_name: field.type for field in msgspec.structs.field
 
 
 def head_of(metadata: Members) -> Head:
-    """Slower than `decode_head`, but it does not look at the other fields, which may be nested too deeply."""
+    """Decode the Head from metadata that has already been split.
+
+    This is slower than `decode_head`, but it works even if another field is nested too deeply for msgspec.
+    """
     try:
         return decode_head(_encode({name: metadata[name] for name in _FIELD_TYPES if name in metadata}))
     except (ValueError, RecursionError) as error:
@@ -177,7 +193,10 @@ def head_of(metadata: Members) -> Head:
 
 
 def repair(fields: Members) -> tuple[Members, list[str]]:
-    """Members of which an Object can be built, and the fields of the metadata that were dropped for that."""
+    """Mend an object's invalid Unicode, and drop those fields of its Head that have the wrong type.
+
+    Returns the repaired members, and the names of the dropped fields.
+    """
     fields = members(mend(_encode(fields)))
     if "metadata" not in fields:
         raise Malformed("it has no metadata")
@@ -192,9 +211,11 @@ def repair(fields: Members) -> tuple[Members, list[str]]:
     return {**fields, "metadata": msgspec.Raw(_encode(metadata))}, dropped
 
 
+# Paths to fields
+
 FieldPath: TypeAlias = str | tuple[str | int, ...]
 
-MISSING: Any = object()
+MISSING: Any = object()  # The result for a field that is absent. None would mean a JSON null.
 _EACH = "[*]"
 _MAX_STEPS = 64
 _STRING_MAPS = (("metadata", "labels"), ("metadata", "annotations"))
@@ -207,13 +228,18 @@ _STEP = re.compile(
 
 
 class CompiledPath:
-    """A parsed path, with a decoder that builds what lies on it and skips the rest."""
+    """A parsed path, with a decoder that builds only the values along the path and skips everything else.
+
+    A key can contain dots, as "app.conf" does in `data.app.conf`. So if a step of a dotted path finds
+    nothing, the remaining steps are joined and tried as a single key.
+    """
 
     __slots__ = ("_decode", "_last_keys", "_only_keys", "steps")
 
     def __init__(self, steps: tuple[str | int, ...], last_keys: dict[int, str]) -> None:
         self.steps = steps
-        self._last_keys = last_keys  # by position: the key that may stand for all the steps from there on
+        # For a position in `steps`: the steps from there to the end, joined with dots into a single key.
+        self._last_keys = last_keys
         self._only_keys = all(isinstance(step, str) and step != _EACH for step in steps)
         shape: Any = Any
         for position, step in reversed(list(enumerate(steps))):
@@ -225,22 +251,26 @@ class CompiledPath:
         self._decode = msgspec.json.Decoder(shape).decode
 
     def read(self, text: bytes) -> Any:
-        """The value at this path, or MISSING."""
+        """Return the value at this path in the JSON `text`, or MISSING."""
         try:
             value = self._decode(text)
         except (msgspec.ValidationError, RecursionError):
-            # Something on the way has another type than the path expects, or a neighbour is very deep.
+            # A value along the path has an unexpected type, or another field is too deep for msgspec.
+            # Fall back to the slower walk, which copes with both.
             return self.walk(msgspec.Raw(text))
         if not self._only_keys:
             return self.walk(value)
         found = value
-        for step in self.steps:  # the decoder has made sure that each is taken from a dict
+        for step in self.steps:  # The decoder has checked that every value on the way is a dict.
             if (found := found.get(step, MISSING)) is MISSING:
                 return self.walk(value) if self._last_keys else MISSING
         return found
 
     def walk(self, value: Any, start: int = 0) -> Any:
-        """Take the steps from `start` on. `value` is decoded, or Raw, which is opened one level at a time."""
+        """Follow the path's steps from position `start` on, and return the value that they reach, or MISSING.
+
+        `value` is either decoded already, or raw JSON. Raw JSON is split one level at a time.
+        """
         steps, under_last_key = self.steps, MISSING
         for position in range(start, len(steps)):
             step = steps[position]
@@ -268,12 +298,13 @@ class CompiledPath:
 
 
 def _open(text: msgspec.Raw) -> Any:
+    """Split one level of a JSON object or array. Return None for any other JSON value."""
     first = bytes(memoryview(text)[:1])
     return members(text) if first == b"{" else elements(text) if first == b"[" else None
 
 
 def path_text(steps: tuple[object, ...]) -> str:
-    """A path as an error shows it, such as `spec.ports[0].name`."""
+    """Format a path for an error message, such as `spec.ports[0].name`."""
     text = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
     return printable(text.removeprefix("."), 300)
 
@@ -282,7 +313,8 @@ def compile_path(path: FieldPath) -> CompiledPath:
     try:
         return _compile_cached(path)
     except TypeError:
-        return _compile(path)  # what cannot be hashed gets the same message as any other wrong type
+        # The cache cannot hash this path. Compile it directly, so that the caller gets our own error message.
+        return _compile(path)
 
 
 def _compile(path: FieldPath) -> CompiledPath:
@@ -291,22 +323,24 @@ def _compile(path: FieldPath) -> CompiledPath:
         raise TypeError("a path is a string like 'spec.nodeName', or a tuple of keys and list positions")
     if not steps or not isinstance(steps[0], str) or steps[0] == _EACH or len(steps) > _MAX_STEPS:
         raise ValueError(f"a path starts with a field, such as 'spec', and has at most {_MAX_STEPS} steps")
-    # kubectl's spelling, with a backslash before each dot of a key, is understood too.
+    # Join each run of dotted steps at the end into one key. kubectl writes a backslash before each dot in a
+    # key, so such backslashes are removed.
     last_keys = {
         position: ".".join(map(str, steps[position:])).replace("\\.", ".")
         for position in range(max(len(steps) - dotted, 1), len(steps) - 1)
     }
-    if steps[:2] in _STRING_MAPS and 2 in last_keys:  # These hold only strings, so the rest must be the key.
+    # Labels and annotations hold only strings, so all the steps after them must be one key.
+    if steps[:2] in _STRING_MAPS and 2 in last_keys:
         return CompiledPath((*steps[:2], last_keys[2]), {})
     return CompiledPath(steps, {} if steps[:2] in _STRING_MAPS else last_keys)
 
 
-# This cache has no lock that a fork could leave held.
+# lru_cache is safe in a forked child, because it has no lock that the fork could leave held.
 _compile_cached = functools.lru_cache(maxsize=512)(_compile)
 
 
 def _parse(path: str) -> tuple[tuple[str | int, ...], int]:
-    """The steps, and how many at the end are written with dots rather than brackets."""
+    """Return the steps of `path`, and how many of the last steps are written with dots and not brackets."""
     text = path if path.startswith((".", "[")) else f".{path}"
     steps: list[str | int] = []
     position = dotted = 0

@@ -1,4 +1,9 @@
-"""A kind as the API server serves it, and the ways in which people spell one."""
+"""Resources, and the names by which callers refer to them.
+
+A Resource is a kind as the API server serves it. A ResourceName is what a caller wrote, such as "deploy",
+"widgets.v1.example.com" or the class V1Pod. A ResourceName ranks the Resources that it could mean, in the
+same order as kubectl. _client/rest_mapper.py then picks the best of those that the cluster serves.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +49,11 @@ class Resource:
 
 
 class Subresource(NamedTuple):
-    """Such as a Pod's `status`. Its body may be of another kind: that of `eviction` is an Eviction."""
+    """A subresource, such as a Pod's `status`.
+
+    `group`, `version` and `kind` describe the body that it accepts. That can differ from the parent's kind.
+    For example, the body of a Pod's `eviction` is an Eviction.
+    """
 
     parent: Resource
     name: str
@@ -81,9 +90,11 @@ def url_path(
     return "/".join(parts)
 
 
-# The order in which kubectl tries the readings of a spelling. A full name is the plural or the singular, a
-# prefix is the start of a group's name, and a kind counts apart only where it is not also the singular.
-_READINGS = (
+# The ways in which "name.qualifier" can match a resource, in the order that kubectl tries.
+# The first of each pair is how the name matches: "full" is the plural or the singular, "short" is a short
+# name, and "kind" is a kind that differs from the singular. The second is how the qualifier matches, where
+# "prefix" is the beginning of the group's name.
+_MATCHES = (
     ("full", "version and group"),
     ("full", "version alone"),
     ("short", "version and group"),
@@ -97,19 +108,23 @@ _READINGS = (
     ("kind", "version and group"),
     ("kind", "group"),
 )
-_ORDER = {reading: rank for rank, reading in enumerate(_READINGS)}
+_RANKS = {match: rank for rank, match in enumerate(_MATCHES)}
 
 
 @dataclass(frozen=True)
 class ResourceName:
-    """What a caller wrote to name a kind. It may name none, or several, of those that a cluster has."""
+    """What a caller wrote to name a resource. It may match none of a cluster's resources, or several."""
 
     name: str
-    qualifier: str | None = None  # a group, or a version and a group
-    model_prefix: str | None = None  # set for a model class, whose name has only a hint of its group
-    # What `name` is. With "any" it is as typed for kubectl, and so is the qualifier, which may be cut short.
+    qualifier: str | None = None  # What follows the name: a group, or a version and a group.
+    # Set only for a model class. The class's name has at most the start of its group, as in CoreV1Event.
+    model_prefix: str | None = None
+    # Whether `name` is a plural or a kind. "any" means that the name and the qualifier follow kubectl's
+    # rules. So the name may be a short name, and the qualifier may be only the start of a group.
     means: Literal["plural", "kind", "any"] = "plural"
-    has_version: bool = False  # the qualifier is known to begin with one; a group's name may also begin "v1."
+    # True if the qualifier is known to begin with a version. The text alone does not show that, because the
+    # name of a group may also begin with "v1.".
+    has_version: bool = False
 
     @classmethod
     def of(cls, resource: ResourceLike) -> ResourceName:
@@ -142,7 +157,7 @@ class ResourceName:
         return [each for rank, each in ranked if rank == best]
 
     def rank(self, resource: Resource) -> int | None:
-        """None if this does not name `resource`. Otherwise, the lower the better it does."""
+        """Return how well this name matches `resource`, where 0 is best. Return None for no match."""
         if self.means == "kind":
             return self.rank_kind(resource.group, resource.version, resource.kind)
         if self.means == "plural":
@@ -157,16 +172,17 @@ class ResourceName:
             name = "kind"
         else:
             return None
-        places = self._places(resource.group, resource.version)
-        return min((_ORDER[name, place] for place in places if (name, place) in _ORDER), default=None)
+        ways = self._qualifier_matches(resource.group, resource.version)
+        return min((_RANKS[name, way] for way in ways if (name, way) in _RANKS), default=None)
 
     def rank_kind(self, group: str, version: str, kind: str) -> int | None:
-        """As `rank`, for a body or a model class."""
+        """Like `rank`, but only for a name that is a kind, as taken from a body or from a model class."""
         if self.means != "kind" or self.name.lower() != kind.lower() or not self.is_in(group, version):
             return None
         if self.name == kind:
             return 0
-        # Two CRDs may differ only in case. A group with no dot has no CRDs, and kubectl takes lower case.
+        # The kinds differ only in case, which could mean two different CRDs. So accept the match only in a
+        # group without a dot, which cannot have CRDs, or for a name in lower case, as kubectl does.
         return 1 if "." not in group or self.name.islower() else None
 
     def is_in(self, group: str, version: str) -> bool:
@@ -175,15 +191,15 @@ class ResourceName:
             fits = version == self.qualifier and (group or "core").startswith(self.model_prefix)
             return fits and has_models(group)
         if self.means == "any":
-            return bool(self._places(group, version))
+            return bool(self._qualifier_matches(group, version))
         return self.qualifier in (None, f"{version}.{group}" if self.has_version else group)
 
-    def _places(self, group: str, version: str) -> list[str]:
-        """The ways in which the qualifier can be read as this group and version."""
+    def _qualifier_matches(self, group: str, version: str) -> list[str]:
+        """Return each way in which the qualifier matches this group and version, as named in _MATCHES."""
         if self.qualifier is None:
             return ["group"]
         first, dot, rest = self.qualifier.partition(".")
-        readings = {
+        ways = {
             "version and group": (first, rest) == (version, group),
             "version alone": (first, dot, rest) == (version, ".", ""),
             "version and prefix": first == version and bool(rest) and group.startswith(rest),
@@ -191,9 +207,10 @@ class ResourceName:
             "dot alone": self.qualifier == "",
             "prefix": group.startswith(self.qualifier),
         }
-        return [reading for reading, fits in readings.items() if fits]
+        return [way for way, fits in ways.items() if fits]
 
     def fixes_version(self, resource: Resource) -> bool:
+        """Whether the caller asked for one version of `resource`, and not for the preferred version."""
         return self.has_version or not resource.group.startswith(self.qualifier or "")
 
     def __str__(self) -> str:

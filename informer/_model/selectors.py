@@ -1,6 +1,7 @@
-"""Label and field selectors: parsed as the API server parses them, and written in one canonical way.
+"""Label selectors, field selectors, and the Selection that combines them with namespaces.
 
-Which objects of a kind an informer holds.
+A selector is parsed by the API server's rules, so it selects the same objects here as on the server. Its
+requirements are sorted, so selectors that differ only in order or spelling are equal and print the same.
 """
 
 from __future__ import annotations
@@ -23,6 +24,9 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,63}")
 
 def _int64(text: str) -> int | None:
     return int(text) if _INTEGER.fullmatch(text) and -(2**63) <= int(text) < 2**63 else None
+
+
+# Label selectors
 
 
 class LabelRequirement(NamedTuple):
@@ -62,7 +66,7 @@ class LabelSelector:
 
 
 def label_selector(selector: Selector | None) -> LabelSelector:
-    """Take a string, a dict of labels, or a dict with `matchLabels` and `matchExpressions`."""
+    """Parse a string, a dict of labels, or a dict with `matchLabels` and `matchExpressions`."""
     if selector is None:
         return LabelSelector()
     if isinstance(selector, str):
@@ -81,6 +85,7 @@ def label_selector(selector: Selector | None) -> LabelSelector:
 def _requirements_of(selector: Mapping[str, Any]) -> Iterable[LabelRequirement]:
     labels = selector
     expressions: list[Mapping[str, Any]] = []
+    # "matchLabels" with a string as its value is an ordinary label that happens to have that key.
     if any(not isinstance(selector.get(part, ""), str) for part in ("matchLabels", "matchExpressions")):
         if extra := selector.keys() - {"matchLabels", "matchExpressions"}:
             raise ValueError(f"move {sorted(extra)} under matchLabels: a selector cannot mix the two forms")
@@ -144,6 +149,9 @@ def _parse_term(tokens: list[str]) -> LabelRequirement:
     raise ValueError("write terms like 'a=b', 'a!=b', 'a in (b,c)', 'a' or '!a', with commas between them")
 
 
+# Field selectors
+
+
 class FieldRequirement(NamedTuple):
     field: str
     equal: bool
@@ -171,7 +179,7 @@ _FIELD_VALUE = re.compile(r"(?:[^\\,=]|\\[\\,=])*+")
 
 
 def field_selector(selector: Selector | None) -> FieldSelector:
-    """Take a string, or a dict of the values that fields must have."""
+    """Parse a string, or a dict of the values that fields must have."""
     if selector is None:
         return FieldSelector()
     if isinstance(selector, str):
@@ -200,12 +208,15 @@ def _parse_field_term(term: str) -> FieldRequirement:
     return FieldRequirement(term[: operator.start()], operator.group() != "!=", value)
 
 
-# The selectable fields of built-in kinds that are not spelled as their paths, or are not "" when absent.
+# Selections
+
+# The selectable fields of built-in kinds whose name in a selector differs from their path in the object.
 _PATHS = {
     ("", "Pod", "spec.host"): "spec.nodeName",
     ("batch", "Job", "status.successful"): "status.succeeded",
     ("", "Event", "source"): "source.component",
 }
+# The value that the server gives to these selectable fields when they are absent. For other fields it is "".
 _WHEN_ABSENT = {
     ("", "Pod", "spec.hostNetwork"): "false",
     ("", "Node", "spec.unschedulable"): "false",
@@ -217,7 +228,9 @@ _WHEN_ABSENT = {
 
 @dataclass(frozen=True)
 class Selection:
-    namespaces: tuple[str, ...] | None = None
+    """Which objects of a kind a list or an informer covers."""
+
+    namespaces: tuple[str, ...] | None = None  # None means all namespaces.
     labels: LabelSelector = LabelSelector()
     fields: FieldSelector = FieldSelector()
 
@@ -238,7 +251,10 @@ class Selection:
         return {name: text for name, text in given.items() if text}
 
     def includes(self, obj: Object) -> bool:
-        """Whether the server would send `obj`. Fields of a partial Object are taken to match."""
+        """Whether the server would include `obj` in a list with this selection.
+
+        A partial Object may lack the selected fields, so it is assumed to match the field selector.
+        """
         if self.namespaces is not None and obj.namespace not in self.namespaces:
             return False
         if not self.labels.matches(obj.labels):

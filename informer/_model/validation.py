@@ -1,6 +1,6 @@
-"""Checks on arguments that many calls share.
+"""Checks on names and arguments, and the comparison of resourceVersions.
 
-Kubernetes's rules for names, and the order of resourceVersions.
+Each check raises a ValueError or a TypeError that says how to put the argument right.
 """
 
 from __future__ import annotations
@@ -16,6 +16,9 @@ from urllib.parse import quote
 
 _NAME_PART = re.compile(r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 _SUBDOMAIN_PART = re.compile(r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?")
+
+
+# Kubernetes' rules for names
 
 
 def is_label_value(text: str) -> bool:
@@ -49,7 +52,7 @@ def check_finalizer(name: object) -> str:
 
 
 def path_segment(text: object, what: str) -> str:
-    """`text` as one segment of a URL path, from which it cannot escape."""
+    """Quote `text` as one segment of a URL path. Refuse text that could lead to a different path."""
     if not isinstance(text, str):
         raise TypeError(f"a {what} is a string, not {type(text).__name__}")
     if text in ("", ".", "..") or "/" in text or "%" in text:
@@ -66,13 +69,19 @@ def split_api_version(api_version: str) -> tuple[str, str]:
     return group, version
 
 
+# The order of resourceVersions
+
+
 def version_order(version: str) -> tuple[int, str]:
-    """A key that sorts resourceVersions as the numbers that they are."""
+    """Return a sort key that puts resourceVersions in numeric order, without converting them to ints."""
     return len(version), version
 
 
 def is_at_least(version: str | None, other: str) -> bool:
-    """Whether one resourceVersion is `other` or later. Those that are not numbers have no order."""
+    """Whether the resourceVersion `version` is the same as `other`, or later.
+
+    Versions that are not numbers have no order, so they are only tested for being equal.
+    """
     if version is None:
         return False
     if version.isdecimal() and other.isdecimal():
@@ -81,11 +90,15 @@ def is_at_least(version: str | None, other: str) -> bool:
 
 
 def is_before(version: str, other: str) -> bool:
-    """Whether one resourceVersion is known to be earlier than `other`."""
+    """Whether the resourceVersion `version` is known to be earlier than `other`."""
     return version != other and is_at_least(other, version)
 
 
+# Arguments
+
+
 def seconds(name: str, value: object, *, zero: bool = False) -> float:
+    """Check that the argument `name` is a finite, positive duration. With `zero`, 0 is allowed too."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} is a number of seconds, not {type(value).__name__}")
     if not math.isfinite(value) or value < 0 or (value == 0 and not zero):
@@ -110,15 +123,19 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 def plain_function(name: str, value: object) -> None:
-    """Accept None, or a function that is not async: a coroutine would pass for a true result."""
+    """Check that the argument `name` is None, or a function that is not async.
+
+    Calling an async function only returns a coroutine, which the library would take for a true result.
+    """
     if value is not None and (not callable(value) or is_async(value)):
         raise TypeError(f"{name} must be a plain function, not {'async' if callable(value) else repr(value)}")
 
 
 def callback_names(subclass: type, base: type, callbacks: Mapping[str, str]) -> None:
-    """Refuse a method of `subclass` whose name is nearly that of a callback, and which nothing calls.
+    """Raise TypeError if a method of `subclass` looks like a misspelled callback of `base`.
 
-    `callbacks` maps each spelling to compare with, right or wrong, to the callback of `base` that it means.
+    A method is accepted if the real callback is overridden too, or if another method may call it.
+    `callbacks` maps spellings, both right ones and common wrong ones, to the callbacks that they mean.
     """
     meanings = {_bare(spelling): callback for spelling, callback in callbacks.items()}
     members = [
@@ -142,11 +159,15 @@ def callback_names(subclass: type, base: type, callbacks: Mapping[str, str]) -> 
 
 
 def _bare(name: str) -> str:
+    """Reduce a method's name to what matters for comparing spellings."""
     return name.lower().removesuffix("_async").replace("_", "")
 
 
 def _may_call(function: Any, method: str) -> bool:
-    """Whether `function` names that method, or may build its name, as in `getattr(self, f"on_{verb}")`."""
+    """Whether the code of `function` mentions `method`, or may build its name for a `getattr`.
+
+    An example of building the name is `getattr(self, f"on_{verb}")`.
+    """
     code = function if isinstance(function, CodeType) else getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
         return False

@@ -1,17 +1,20 @@
-"""Finding the values in a body that JSON would silently turn into something else.
+"""Two checks that stop a write from silently storing something other than what the program meant.
 
-An error names the field and the remedy. It never shows the value, which may be Secret data.
+The first is about where a body came from. A body that was copied from a partial Object, or made by `adopt`,
+is unsafe in some writes. Such a body is marked when it is made, and the verbs look for the mark.
 
-Where a body came from, so that a write can refuse a body that would lose data.
+A mark on a dict has to survive `dict(body)`, `{**body}`, `copy` and `deepcopy`. The body must also stay made
+of plain dicts and strings, because `yaml.safe_dump` and msgspec accept nothing else. So the mark is the
+identity of a key: a string that equals "uid", say, but is a separate object that only this module hands out.
+A copy of a dict holds the same key objects, and assigning to a key keeps the key object. The mark is lost
+only if the dict is serialised or pickled.
 
-A mark on a dict has to survive `dict(body)`, `{**body}`, `copy` and `deepcopy`, at any level. The body also
-has to stay made of plain dicts and strings, which `yaml.safe_dump` and msgspec insist on. So the mark is the
-identity of a key: a string that equals "uid", say, but is an object that only this module hands out. A copy
-of a dict holds the same key objects, and assigning to a key keeps the key. Only a trip through text or a
-pickle loses the mark.
+A mark on an official model is an extra entry in the instance's `__dict__`, which copies and pickles keep. A
+user's pydantic model might take an extra entry for a field, so its `__dict__` is marked like any other dict.
 
-A mark on an official model is an entry in the instance's `__dict__`, which copies and pickles keep. A user's
-pydantic model might take such an entry for a field, so its `__dict__` is marked like any other dict.
+The second is about the values in a body. JSON would silently change bytes, NaN and very large integers, for
+example. `check_values` finds such a value. Its error names the field, and never shows the value, which may be
+Secret data.
 """
 
 from __future__ import annotations
@@ -29,14 +32,18 @@ from typing import Any, NamedTuple
 from informer._model import models
 from informer._model.rawjson import path_text
 
-_READ_AS_PARTIAL = "_informer_partial"  # True, False, or absent if the model is not from to_model
+# Where a body came from
+
+# Under this key, an official model's __dict__ says whether `to_model` made the model from a partial Object.
+# A model that did not come from `to_model` lacks the key.
+_READ_AS_PARTIAL = "_informer_partial"
 
 
 class _KeyMark:
-    """Marks a dict by replacing some of its keys with equal strings of our own."""
+    """Marks a dict by replacing some of its keys with equal strings that are recognised by their identity."""
 
     def __init__(self, *keys: str) -> None:
-        self._keys = {key: "".join(list(key)) for key in keys}  # join makes a new string object
+        self._keys = {key: "".join(list(key)) for key in keys}  # join() makes a new string object.
         self._ids = set(map(id, self._keys.values()))
 
     def keys(self, keys: Iterable[str]) -> list[str]:
@@ -52,11 +59,11 @@ class _KeyMark:
 PARTIAL_BODY = _KeyMark("metadata")
 PARTIAL_METADATA = _KeyMark("name", "uid", "resourceVersion")
 _READ_WHOLE = _KeyMark("metadata")
-ADOPTED = _KeyMark("controller", "blockOwnerDeletion")  # on the owner reference that `adopt` has added
+ADOPTED = _KeyMark("controller", "blockOwnerDeletion")  # This marks the owner reference that `adopt` adds.
 
 
 def mark_model(model: object, *, partial: bool) -> None:
-    """Note that `to_model` made this model. A Struct or dataclass has no place for a mark."""
+    """Mark `model` as made by `to_model`. A Struct or a dataclass cannot hold a mark, and gets none."""
     if models.is_model(type(model)):
         for each in (model, getattr(model, "metadata", None)):
             if hasattr(each, "__dict__"):
@@ -80,7 +87,10 @@ def has_partial_source(body: object) -> bool:
 
 
 def is_partial_copy(body: object) -> bool:
-    """Whether both were, so that the body is that Object, and not a new one that borrows a part of it."""
+    """Whether both the body and its metadata were taken from a partial Object.
+
+    Such a body is a copy of that Object, and not a new object that only borrows a part of it.
+    """
     return _is_marked(body, PARTIAL_BODY) and _is_marked(_metadata_of(body), PARTIAL_METADATA)
 
 
@@ -90,7 +100,7 @@ def is_adopted(body: object) -> bool:
 
 
 def with_marks_of(source: object, copy: dict[str, Any]) -> dict[str, Any]:
-    """`copy`, which was made from `source` by way of JSON, with the marks that it lost on the way."""
+    """Return `copy` with the marks of `source`. The copy was made through JSON, which loses marks."""
     if _is_partial_model(source):
         return mark_partial(copy)
     if _is_marked(_metadata_of(source), PARTIAL_METADATA):
@@ -121,12 +131,14 @@ def _references_of(body: object) -> Iterable[object]:
     return references if isinstance(references, list | tuple) else ()
 
 
+# The values in a body
+
 _BINARY = (bytes, bytearray, memoryview)
 _BINARY_TYPES = frozenset(_BINARY)
-_ALWAYS_SOUND = frozenset({str, bool, type(None)})
-_MASK = "**********"  # what pydantic writes in place of a secret
+_ALWAYS_SAFE = frozenset({str, bool, type(None)})
+_MASK = "**********"  # pydantic writes this in place of a SecretStr.
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-_LONG_NUMBER = b"0" * 19  # an integer beyond 64 bits has at least this many digits
+_LONG_NUMBER = b"0" * 19  # An integer that does not fit in 64 bits has at least this many digits.
 
 _Path = tuple[Any, ...]
 
@@ -135,13 +147,17 @@ class _Place(NamedTuple):
     """Where a value is in a body."""
 
     path: _Path = ()
-    declared_binary: bool = False  # the class that holds it has `bytes` in the type of its field
-    pydantic_model: Any = None  # the outermost pydantic model round it, whose serializers write it
-    depth_of_model: int = 0  # how many steps of `path` lead to that model
+    declared_binary: bool = False  # True if the value is in a model's field whose type mentions `bytes`.
+    pydantic_model: Any = None  # The outermost pydantic model that contains the value, and so serialises it.
+    depth_of_model: int = 0  # How many steps of `path` lead to `pydantic_model`.
 
 
 def is_plain(body: object, text: bytes, decoded: object) -> bool:
-    """A quick test that passes ordinary bodies: they come back from JSON equal, and have no huge number."""
+    """Whether `body` is so ordinary that the slower `check_values` can be skipped.
+
+    `text` is the body as JSON, and `decoded` is that text decoded again. An ordinary body equals `decoded`,
+    and has no run of digits that is long enough to be an integer beyond 64 bits.
+    """
     try:
         is_equal = isinstance(body, dict | list) and body == decoded
     except RecursionError:
@@ -149,22 +165,25 @@ def is_plain(body: object, text: bytes, decoded: object) -> bool:
     return is_equal and _LONG_NUMBER not in text.translate(_DIGITS_AS_ZEROS)
 
 
-def check(body: object, *, skip: type) -> None:
-    """Raise for the first value that would not be stored as it was meant. Instances of `skip` are sound."""
+def check_values(body: object, *, skip: type) -> None:
+    """Raise for the first value in `body` that JSON would change. Instances of `skip` are not looked into."""
     pending, seen = [(body, _Place())], {}
-    while pending:  # A loop, since a body can be nested more deeply than Python recurses.
+    while pending:  # Do not recurse, because a body can be nested more deeply than Python's recursion limit.
         value, place = pending.pop()
         if id(value) in seen or (type(value) not in (dict, list) and isinstance(value, skip)):
             continue
         if (parts := _parts_of(value, place)) is None:
             _check_value(value.value if isinstance(value, Enum) else value, place, body)
         else:
-            seen[id(value)] = value  # A body may contain itself.
+            seen[id(value)] = value  # Remember each container, because a body may contain itself.
             pending += reversed(parts)
 
 
 def _parts_of(value: Any, place: _Place) -> list[tuple[Any, _Place]] | None:
-    """What a container or a model holds, less what is plainly sound. None for any other value."""
+    """Return the values inside a container or a model, each with its place. Return None for any other value.
+
+    Strings, bools, None and small integers are left out, because JSON never changes them.
+    """
     cls: type = type(value)
     path, declared, model, depth = place
     binary_keys: Set[str] | None = None
@@ -192,7 +211,7 @@ def _parts_of(value: Any, place: _Place) -> list[tuple[Any, _Place]] | None:
     return [
         (each, _Place((*path, key), declared if binary_keys is None else key in binary_keys, model, depth))
         for key, each in items
-        if type(each) not in _ALWAYS_SOUND and not (type(each) is int and each.bit_length() < 64)
+        if type(each) not in _ALWAYS_SAFE and not (type(each) is int and each.bit_length() < 64)
     ]
 
 
@@ -226,23 +245,25 @@ def _check_value(value: Any, place: _Place, body: object) -> None:
 
 
 def _is_meant_as_bytes(data: bytes, place: _Place, body: object) -> bool:
-    """Whether a model's class says how to write these bytes, in the way that `to_model` reads them."""
+    """Whether these bytes are safe to write, because the model that holds them defines their encoding."""
     if place.pydantic_model is not None:
-        # Unless its class says otherwise, pydantic reads and writes bytes as their text, with no base64.
+        # By default, pydantic writes bytes as plain text, where Kubernetes expects base64. That is safe only
+        # if `to_model` read the bytes in the same way, or if a serializer of the class encodes them.
         try:
             text = data.decode()
         except UnicodeDecodeError:
             return not _is_written_as(place, [])
         is_read = is_from_to_model(place.pydantic_model)
         return is_read or not _is_written_as(place, [text] if text else [])
-    # msgspec reads and writes a field that is declared as bytes in base64, which is wrong for a text field.
+    # msgspec writes a field that is declared as bytes in base64. That is wrong for a field in which
+    # Kubernetes expects plain text, and for bytes that are base64 already.
     kind = body.get("kind") if isinstance(body, Mapping) else getattr(body, "kind", None)
     holds_text = "stringData" in place.path or (kind == "ConfigMap" and place.path[:1] == ("data",))
     return place.declared_binary and not holds_text and not _is_text_in_base64(data)
 
 
 def _is_text_in_base64(data: bytes) -> bool:
-    """Raw data is hardly ever valid base64 of readable text, so such bytes have been encoded already."""
+    """Whether `data` is the base64 of readable text. That hardly ever happens by chance."""
     try:
         decoded = base64.b64decode(data.replace(b"\n", b""), altchars=b"-_", validate=True).decode()
     except ValueError:
@@ -251,12 +272,19 @@ def _is_text_in_base64(data: bytes) -> bool:
 
 
 def _would_be_rounded(number: int) -> bool:
-    """The server keeps such a number as a float. One that it has itself sent comes through unchanged."""
+    """Whether the server would change `number`. The server stores an integer beyond 64 bits as a float.
+
+    A large number that came from the server has been rounded already, and so passes.
+    """
     return not -(2**63) <= number < 2**63 and Decimal(repr(float(Decimal(number)))) != number
 
 
 def _is_written_as(place: _Place, wrong: list[Any]) -> bool:
-    """False if a pydantic model has a serializer that writes something better than `wrong` for this place."""
+    """Whether the value at `place` would end up in the JSON as one of the values in `wrong`.
+
+    Outside a pydantic model, the answer is always True. Inside one, a custom serializer may write something
+    else, so the model is serialised to find out.
+    """
     if place.pydantic_model is None:
         return True
     try:
@@ -267,7 +295,7 @@ def _is_written_as(place: _Place, wrong: list[Any]) -> bool:
         try:
             written = written[step] if isinstance(written, dict | list) else written
         except (LookupError, TypeError):
-            break  # A serializer has changed the shape, so look through all that is left.
+            break  # A serializer has changed the structure, so search all of the part reached so far.
     return any(leaf in wrong or (isinstance(leaf, float) and str(leaf) in wrong) for leaf in _leaves(written))
 
 
@@ -288,7 +316,7 @@ def _binary_keys(cls: Any) -> frozenset[str]:
 
     try:
         hints = typing.get_type_hints(cls)
-    except (NameError, TypeError):  # msgspec could not read such a class either
+    except (NameError, TypeError):  # msgspec cannot resolve this class's type hints either.
         return frozenset()
     names = models.field_names(cls) or {}
     return frozenset(key for name, key in names.items() if mentions_bytes(hints.get(name)))
