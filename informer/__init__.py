@@ -69,12 +69,11 @@ else:
         "_leaderelection.shards": "Shards",
         "_manager.run": "run run_async",
         "_controller.workqueue": "WorkQueue",
-        "_model.conditions": "set_condition",
+        "_model.body": "adopt set_condition",
         "_model.delta": "Cause Delta DeltaType",
         "_model.errors": "AlreadyExists ApiError ConfigError Conflict Forbidden InformerError NotFound "
         "NotLeader NotOwned StreamClosed SyncError TerminalError UnknownResource Unreachable",
         "_model.object": "Object",
-        "_model.body": "adopt",
         "_model.resource": "Resource",
     }
 
