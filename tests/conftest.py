@@ -66,7 +66,7 @@ def _close_idle_connections():
 
     async def close(thread):
         for user in list(thread._running().users):
-            if isinstance(user, connections.Connections):
+            if isinstance(user, connections.ConnectionPool):
                 user.close_idle()
 
     for thread in (connections.IO_THREAD, connections.REFLECTOR_THREAD):

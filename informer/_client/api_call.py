@@ -102,7 +102,7 @@ class ApiCall:
 
             path, query = url_path(reader.resource, namespace), selection.query()
             # If the caller gave a timeout, the server may stay silent for all of that time.
-            idle_timeout = None if channel.deadline else ListerWatcher.idle_timeout
+            idle_timeout = ListerWatcher.idle_timeout if channel.timeout is None else None
             lister = ListerWatcher(channel, path, query, reader.metadata_only, idle_timeout)
             await channel.with_retries(
                 lambda: Pager(_PAGE_SIZE).read_all(lister, start), when=should_retry, tries=4

@@ -34,7 +34,7 @@ from informer._runtime.cancelling import Cancelled, CancelScope
 from informer._runtime.log import log
 from informer._runtime.retry import is_transient
 from informer._transport.channel import Channel, Download
-from informer._transport.errors import was_cut_short
+from informer._transport.errors import ReplyCutShort
 from informer._transport.request import PIECE_BYTES, Request, inflater_for
 from informer._transport.transport import Reply
 
@@ -50,7 +50,6 @@ _UNPAGED_TIMEOUT = 3600.0
 _PAGE_TRIES = 4
 # A watch counts as dead if the server has not ended it this many seconds after its `timeoutSeconds`.
 _WATCH_GRACE = 2.0
-_NEVER_CANCELLED = CancelScope()
 
 
 class NotKubernetes(Unreachable):
@@ -90,7 +89,7 @@ class ListerWatcher:
         """Send the request for one page, without waiting. Pass the result to `read_page`."""
         request = Request("GET", self.path, {**self.query, **query}, idle_timeout=self.idle_timeout)
         request.accept = self._accept("PartialObjectMetadataList")
-        if self.channel.deadline is None:
+        if self.channel.timeout is None:
             request.server_timeout = _PAGE_TIMEOUT if "limit" in query else _UNPAGED_TIMEOUT
         return Download(self.channel, request)
 
@@ -105,7 +104,7 @@ class ListerWatcher:
 
         If `take` raises Malformed, that item is logged and left out.
         """
-        cancel, found = self.channel.cancel or _NEVER_CANCELLED, []
+        cancel, found = self.channel.scope, []
         parser = parser or ListParser(MAX_PAGE_BYTES)
         parser.begin()
 
@@ -146,7 +145,7 @@ class ListerWatcher:
             "timeoutSeconds": str(seconds),
         }
         request = Request("GET", self.path, query, accept=self._accept("PartialObjectMetadata"), gzip=False)
-        request.cancel, request.server_timeout = cancel, seconds + _WATCH_GRACE
+        request.scope, request.server_timeout = cancel, seconds + _WATCH_GRACE
         transport = self.channel.transport
         reply = await transport.open(self.channel.thread, request)
         with closing(reply), self._explain_bad_reply("watch event"):
@@ -246,7 +245,7 @@ class Pager:
                 metadata = await lister.read_page(page, take_if_new, parser, ask_for_next)  # noqa: F821
             except Unreachable as error:
                 to_skip = max(to_skip, seen)
-                if was_cut_short(error):  # The server cuts off any reply that takes over a minute.
+                if isinstance(error, ReplyCutShort):  # The server cuts off any reply after a minute.
                     self._size = max(1, self._size // 4)
                 raise
             to_skip = max(0, to_skip - seen)
@@ -256,7 +255,7 @@ class Pager:
             if token is None:
                 # Asking for the first page again starts a new list, from a later snapshot. That is safe only
                 # if no item has been taken from the earlier snapshot.
-                return was_cut_short(error) and not to_skip
+                return isinstance(error, ReplyCutShort) and not to_skip
             return is_transient(error) and not isinstance(error, NotKubernetes)
 
         try:

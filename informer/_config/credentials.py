@@ -1,7 +1,11 @@
-"""Credentials, and the rule for when they are fetched again.
+"""Credentials, and the cache that decides when they are fetched again.
 
-Keeper._lock is held while a source runs, so that one thread fetches for all. It guards the source and
-every write to _current and _failure. Nobody blocks on it: they wait for _released, within their deadline.
+1. Before each request, `CredentialCache.cached()` gives the last credentials if they are still current.
+2. If they are not, or the server has refused them, the cache asks its CredentialSource on a `login` thread.
+   All the requests that need credentials at that time share the one fetch.
+3. A fetch goes on if its requests time out. A stop or a close cancels it, once no request is waiting.
+
+There is no lock. Fetches run one at a time, and only a fetch uses the source or writes _current and _failure.
 """
 
 from __future__ import annotations
@@ -11,26 +15,28 @@ import os
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from enum import IntEnum
+from functools import partial
+from typing import NamedTuple
 
-from informer._config.tls import PemFile, TlsFiles
+from informer._config.tls import InlineFile, PemFile, TlsFiles
 from informer._model.errors import ConfigError
-from informer._runtime import clock, fork
+from informer._runtime import clock
 from informer._runtime.cancelling import CancelScope
-from informer._runtime.waiting import Notifier
+from informer._runtime.single_flight import SingleFlight
 
-# Time enough for a person to log in with a browser.
+# How long a credential plugin may run. It is enough for a person to log in with a browser.
 PLUGIN_SECONDS = 300.0
-# A little longer, so that a request hears why the plugin failed.
+# How long a request waits for credentials. It outlasts the plugin, so that the plugin's own error is raised.
 LOGIN_SECONDS = PLUGIN_SECONDS + 10
-# After a failed or useless fetch, requests share its outcome for this long, and start no plugin each.
-_PAUSE = 1.0
+# After a fetch has failed or has not helped, no other begins for this long. Otherwise every request would
+# run the plugin again.
+_PAUSE_SECONDS = 1.0
 
-Stamp = tuple[int, int, int] | None
+FileStamp = tuple[int, int, int] | None
 
 
-def stamp(path: str) -> Stamp:
-    """Changes when the file does. Take it before reading, so that no change is missed."""
+def file_stamp(path: str) -> FileStamp:
+    """A value that changes when the file does. Take it before reading the file, or a change can be missed."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -39,12 +45,19 @@ def stamp(path: str) -> Stamp:
 
 
 def monotonic_expiry(timestamp: float) -> float:
-    """When to fetch again. Credentials that arrive expired, as with a wrong clock, are kept for 10 s."""
+    """Convert the Unix time at which credentials expire to a moment on the library's clock.
+
+    Credentials that have expired already are kept for 10 s, because this machine's clock may be wrong.
+    """
     lifetime = timestamp - time.time()
     return clock.now() + (lifetime if lifetime > 0 else 10)
 
 
-def read_token(path: str) -> str:
+def read_token(path: str, fallback: str = "") -> str:
+    """Read a token file. If the file is unusable, return `fallback`, or raise if there is no fallback.
+
+    Callers pass the last token as the fallback, because a file is empty for a moment while it is rewritten.
+    """
     try:
         with open(path, encoding="utf-8-sig") as file:
             token = file.read().strip()
@@ -55,150 +68,137 @@ def read_token(path: str) -> str:
         problem = str(error.strerror)
     except ValueError:
         problem = "it is not UTF-8 text"
+    if fallback:
+        return fallback
     raise ConfigError(f"The token file {path} cannot be used: {problem}. Restore it, or log in again.")
 
 
-def no_credentials(seconds: float) -> ConfigError:
-    return ConfigError(
-        f"No credentials came within {seconds:g} s. If the kubeconfig names a credential "
-        "plugin, run it by hand: it may be waiting for you to log in."
-    )
+class Issued(NamedTuple):
+    """A token, or a client certificate with its key, and the moment on the clock at which it expires."""
 
+    token: str | None = None
+    pem: InlineFile | None = None
+    expires: float = math.inf
 
-class Refused(IntEnum):
-    """Whether the server has refused the credentials that were last given, and at which step."""
-
-    NO = 0
-    REQUEST = 1
-    HANDSHAKE = 2
+    def __repr__(self) -> str:
+        return "<Issued>"
 
 
 @dataclass(repr=False, eq=False)
 class Credentials:
-    """What a request presents and trusts. It holds until `expires`, or until one of `files` changes."""
+    """The Authorization header and the TLS files for a request.
+
+    They are current until `expires`, or until a TLS file or a file in `stamps` changes.
+    """
 
     authorization: str | None = None
     ca_file: PemFile | None = None
     cert_file: PemFile | None = None
     key_file: PemFile | None = None
     expires: float = math.inf
-    files: dict[str, Stamp] = field(default_factory=dict)
+    stamps: dict[str, FileStamp] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        tls_files = TlsFiles(self.ca_file, self.cert_file, self.key_file)
-        stamps = {path: stamp(path) for path in tls_files if path and isinstance(path, str)}
-        self.files.update(stamps)
-        self.tls = (tls_files, stamps)
+        self.tls_files = TlsFiles(self.ca_file, self.cert_file, self.key_file)
+        tls_stamps = {path: file_stamp(path) for path in self.tls_files if path and isinstance(path, str)}
+        self.stamps.update(tls_stamps)
+        # Credentials with an equal `tls_key` can use the same TLS context and the same connections.
+        self.tls_key = (self.tls_files, tuple(tls_stamps.values()))
 
-    def hold(self) -> bool:
-        return clock.now() < self.expires and all(stamp(p) == s for p, s in self.files.items())
+    def is_current(self) -> bool:
+        return clock.now() < self.expires and all(file_stamp(p) == s for p, s in self.stamps.items())
 
     def same_as(self, other: Credentials) -> bool:
-        return self.authorization == other.authorization and self.tls == other.tls
+        return self.authorization == other.authorization and self.tls_key == other.tls_key
 
 
 class CredentialSource(ABC):
-    """Where credentials come from."""
+    """Where credentials come from. A CredentialCache never calls `fetch` from two threads at once."""
 
     @abstractmethod
-    def fetch(self, deadline: CancelScope, *, refused: Refused) -> Credentials:
-        """The present credentials."""
+    def fetch(self, scope: CancelScope, *, refused: bool) -> Credentials:
+        """Get credentials, blocking if need be. `refused` says that the server has refused the last ones."""
 
-    def at_hand(self) -> Credentials | None:
-        """The present credentials, from a source that needs no lock and never waits."""
+    def fetch_without_blocking(self) -> Credentials | None:
+        """Get credentials on an event loop. A source that might block returns None, and `fetch` is used."""
         return None
 
-    def abandon(self) -> None:  # noqa: B027 - most have nothing to end
-        """End a fetch that has outlasted its request."""
 
-
-class Keeper:
-    """Holds the current credentials for all threads."""
+class CredentialCache:
+    """Keeps the current credentials of one login, for all threads and event loops."""
 
     def __init__(self, source: CredentialSource) -> None:
         self._source = source
-        self._lock = fork.lock()
-        self._released = Notifier()
-        self._waiting: set[CancelScope] = set()  # one for each request in _fetch; each use is one atomic step
+        self._fetches: SingleFlight[Credentials] = SingleFlight("login", max_threads=1)
         self._current: Credentials | None = None
-        self._failure = ("", -math.inf)
+        self._failure = ("", -math.inf)  # the last fetch's error message, and until when it is raised again
         self._no_renewal_before = -math.inf
-        fork.register(self)
 
-    def after_fork(self) -> None:
-        self._released, self._waiting = Notifier(), set()
-
-    def at_hand(self) -> Credentials | None:
-        """The current credentials, if that reads no file and runs no plugin or code of the user's."""
+    def cached(self) -> Credentials | None:
+        """The current credentials, or None if getting them means reading a file or running other code."""
         current = self._current
-        return current if current is not None and current.hold() else self._source.at_hand()
-
-    def current(self, deadline: CancelScope) -> Credentials:
-        current = self._current
-        if current is not None and current.hold():
+        if current is not None and current.is_current():
             return current
-        return self._fetch(deadline, None, Refused.NO)
+        return self._source.fetch_without_blocking()
 
-    def renew(self, refused: Credentials, how: Refused, deadline: CancelScope) -> Credentials:
-        """The credentials to try after a refusal. They may be the same."""
-        return self._fetch(deadline, refused, how)
+    async def fetch(self, scope: CancelScope, refused: Credentials | None = None) -> Credentials:
+        """Wait for credentials, within the time limit of `scope`.
 
-    def hold_off(self) -> None:
-        """Renewing did not help, so pause before it is tried again."""
+        Pass as `refused` the credentials that the server has just refused. The result may be the same ones.
+        """
+        key = refused and (refused.authorization, refused.tls_key)
+        try:
+            async with scope.enforced():
+                return await self._fetches.run(key, partial(self._fetch_from_source, refused))
+        except TimeoutError:
+            pass  # The error is raised below, so that it has no chained exception.
+        finally:
+            if scope.cancelled:  # A stop ends the plugin. A timeout or a cancelled task leaves it running.
+                self.cancel_unwanted_fetch()
+        raise _no_credentials(scope.seconds)
+
+    def get_blocking(self) -> Credentials:
+        """The current credentials. If they have to be fetched, the calling thread waits for that."""
+        try:
+            return self.cached() or self._fetches.run_blocking(
+                None, partial(self._fetch_from_source, None), CancelScope(LOGIN_SECONDS)
+            )
+        except TimeoutError:
+            raise _no_credentials(LOGIN_SECONDS) from None
+        except KeyboardInterrupt:
+            self.cancel_unwanted_fetch()
+            raise
+
+    def pause_renewals(self) -> None:
+        """Do not renew after a refusal for the next second. Call this when a renewal has not helped."""
         now = clock.now()
         if now >= self._no_renewal_before:
-            self._no_renewal_before = now + _PAUSE
+            self._no_renewal_before = now + _PAUSE_SECONDS
 
-    def abandon(self) -> None:
-        """End a running plugin, unless a request is waiting for it."""
-        if not self._waiting and self._try_lock():
-            try:
-                self._source.abandon()
-            finally:
-                self._unlock()
+    def cancel_unwanted_fetch(self) -> None:
+        """End a running credential plugin, unless a request is waiting for credentials."""
+        self._fetches.cancel_if_unwanted()
 
-    def _try_lock(self) -> bool:
-        return self._lock.acquire(blocking=False)
-
-    def _unlock(self) -> None:
-        self._lock.release()
-        self._released.notify()
-
-    def _fetch(self, deadline: CancelScope, refused: Credentials | None, how: Refused) -> Credentials:
-        self._waiting.add(deadline)
-        try:
-            if not self._try_lock():
-                deadline.wait_for(self._try_lock, self._released)
-            try:
-                return self._fetch_locked(deadline, refused, how)
-            finally:
-                self._unlock()
-        except TimeoutError:
-            pass  # A plugin runs on for the next request, or short requests would never see it finish.
-        except ConfigError:
-            raise
-        except BaseException:  # a cancel, or Ctrl-C
-            self._waiting.discard(deadline)
-            self.abandon()
-            raise
-        finally:
-            self._waiting.discard(deadline)
-        raise no_credentials(deadline.seconds)
-
-    def _fetch_locked(self, deadline: CancelScope, refused: Credentials | None, how: Refused) -> Credentials:
+    def _fetch_from_source(self, refused: Credentials | None, scope: CancelScope) -> Credentials:
+        scope.check()
         current, now = self._current, clock.now()
-        # If the refused credentials are no longer the current ones, another thread has renewed them.
-        if not (current and refused and current.same_as(refused) and now >= self._no_renewal_before):
-            how = Refused.NO
-        if current is not None and not how and current.hold():
+        # If the refused credentials are no longer the current ones, an earlier fetch has replaced them.
+        must_renew = bool(current and refused and current.same_as(refused) and now >= self._no_renewal_before)
+        if current is not None and not must_renew and current.is_current():
             return current
         message, until = self._failure
-        if now < until:
-            raise ConfigError(message)
-        try:
-            self._current = self._source.fetch(deadline, refused=how)
-            return self._current
-        except ConfigError as error:
-            message = str(error)
-        self._failure = (message, clock.after(_PAUSE))
+        if now >= until:
+            try:
+                self._current = self._source.fetch(scope, refused=must_renew)
+                return self._current
+            except ConfigError as error:
+                message = str(error)
+            self._failure = (message, clock.after(_PAUSE_SECONDS))
         raise ConfigError(message)
+
+
+def _no_credentials(seconds: float) -> ConfigError:
+    return ConfigError(
+        f"No credentials came within {seconds:g} s. If the kubeconfig names a credential "
+        "plugin, run it by hand: it may be waiting for you to log in."
+    )

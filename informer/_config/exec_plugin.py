@@ -1,11 +1,12 @@
-"""Runs a kubeconfig's exec credential plugin.
+"""Runs a kubeconfig's `exec` credential plugin, and reads the ExecCredential that the plugin prints.
 
-The kubernetes package's runner cannot be cancelled or given a deadline, and puts the plugin's output in
-its errors. Here the plugin's stderr is the process's own, as under kubectl, so that prompts are seen.
+The kubernetes package has a runner too, but that one cannot be cancelled, has no time limit, and quotes the
+plugin's output in its errors. As under kubectl, the plugin shares this process's stderr, so prompts are seen.
 """
 
 from __future__ import annotations
 
+import base64
 import json
 import math
 import os
@@ -14,34 +15,27 @@ import signal
 import subprocess
 import weakref
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from informer._config.credentials import PLUGIN_SECONDS, monotonic_expiry
+from informer._config.credentials import PLUGIN_SECONDS, Issued, monotonic_expiry
 from informer._config.kubeconfig import Entry, parse_document
 from informer._config.tls import InlineFile
 from informer._model.errors import ConfigError, printable
 from informer._runtime import clock
 from informer._runtime.cancelling import CancelScope
 from informer._runtime.log import log
-from informer._runtime.threads import Executor, Future
+from informer._runtime.threads import Executor
 
 _WARN_AFTER_SECONDS = 30.0
 
 
-@dataclass(repr=False)
-class Issued:
-    token: str | None
-    pem: InlineFile | None
-    expires: float
-
-
 class _PluginProcess:
-    """It is killed by `end`, or when the interpreter exits."""
+    """A running plugin. It is killed by `kill()`, or at the latest when the interpreter exits."""
 
     def __init__(self, command: list[str], env: dict[str, str], interactive: bool) -> None:
-        # A session of its own lets us end its children too, but would cut it off from a terminal.
+        # In a session of its own, the plugin can be killed together with its children. But there it could
+        # not open the terminal, so it gets a session only if there is no terminal.
         group = os.name == "posix" and not _has_terminal()
         self.process = subprocess.Popen(
             command,
@@ -50,18 +44,19 @@ class _PluginProcess:
             env=env,
             start_new_session=group,
         )
-        self.end = weakref.finalize(self, _end, self.process, group, os.getpid())
+        self.kill = weakref.finalize(self, _kill, self.process, group, os.getpid())
 
 
 def _has_terminal() -> bool:
-    """Even with stdin redirected, a plugin can open /dev/tty to ask for a password."""
+    """Whether a plugin could ask a person for input. It can open /dev/tty even if stdin is redirected."""
     with suppress(OSError):
         os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
         return True
     return os.isatty(0)
 
 
-def _end(process: subprocess.Popen[bytes], group: bool, owner: int) -> None:
+def _kill(process: subprocess.Popen[bytes], group: bool, owner: int) -> None:
+    """Kill a plugin that is still running. In a forked child of the process `owner`, do nothing."""
     if process.returncode is None and os.getpid() == owner:
         with suppress(OSError):
             if group:
@@ -72,39 +67,35 @@ def _end(process: subprocess.Popen[bytes], group: bool, owner: int) -> None:
 
 
 class Plugin:
-    """Not thread-safe: the Keeper's lock guards it."""
+    """The plugin of one kubeconfig user. It is not thread-safe."""
 
-    def __init__(self, user: Entry, cluster_info: dict[str, Any]) -> None:
+    def __init__(self, user: Entry, cluster: Entry) -> None:
         self._user = user
+        self._cluster = cluster
         self._spec = user.value["exec"]
-        self._cluster_info = cluster_info
-        self._executor = Executor("login")  # A login outlasts the request that began it.
         self._issued: Issued | None = None
-        self._running: tuple[_PluginProcess, Future[Issued]] | None = None
 
-    def issue(self, deadline: CancelScope, *, refused: bool) -> Issued:
-        if self._running is not None and self._running[1].is_inherited:
-            self._running = None
-        if self._running is None:
-            issued = self._issued
-            if issued is not None and not refused and clock.now() < issued.expires:
-                return issued
-            run = self._start()
-            self._running = run, self._executor.submit_or_run(lambda: self._parse(self._output(run)))
-        login = self._running[1]
-        deadline.wait_for(lambda: login.done, login.finished)
-        self._executor.close(0.5)
-        self._running = None
-        self._issued = login.result()
+    def issue(self, scope: CancelScope, *, refused: bool) -> Issued:
+        """Return the plugin's last credentials, or run it again if they have expired or were refused."""
+        if refused or self._issued is None or clock.now() >= self._issued.expires:
+            self._issued = self._parse(self._run(scope))
         return self._issued
 
-    def abandon(self) -> None:
-        if self._running is not None:
-            (run, _), self._running = self._running, None
-            run.end()
-            self._executor.close(0.5)
+    def _run(self, scope: CancelScope) -> bytes:
+        """Run the plugin and return what it printed. A cancel of `scope` kills the plugin."""
+        run, reader = self._start(), Executor("login")
+        try:
+            # Another thread reads the output, so that a cancel can end this wait. Killing the plugin is not
+            # enough for that, because a child of the plugin may keep the pipe open.
+            output = reader.submit_or_run(lambda: self._output(run))
+            scope.wait_for(lambda: output.done, output.finished)
+            return output.result()
+        finally:
+            run.kill()
+            reader.close(0.5)
 
     def _output(self, run: _PluginProcess) -> bytes:
+        """Wait for the plugin to exit, and return its stdout. Raise if it fails or takes too long."""
         with run.process as process:
             try:
                 try:
@@ -115,7 +106,7 @@ class Plugin:
             except subprocess.TimeoutExpired:
                 output = None
             finally:
-                run.end()
+                run.kill()
         if output is None:
             raise self._error(f"did not finish in {PLUGIN_SECONDS:g} s")
         if process.returncode:
@@ -134,12 +125,12 @@ class Plugin:
             raise self._error("needs a terminal, and there is none", "Use a login that asks no questions.")
         info: dict[str, Any] = {"interactive": interactive}
         if spec.get("provideClusterInfo"):
-            info["cluster"] = self._cluster_info
+            info["cluster"] = _cluster_info(self._cluster)
         request = {"apiVersion": spec["apiVersion"], "kind": "ExecCredential", "spec": info}
         try:
             env = os.environ | {item["name"]: _text(item.get("value")) for item in spec.get("env") or ()}
             env["KUBERNETES_EXEC_INFO"] = json.dumps(request, default=str)
-            # `which` also finds Windows' .cmd files, such as gcloud's.
+            # On Windows, `which` finds .cmd files such as gcloud's, and Popen alone does not.
             arguments = [shutil.which(command) or command] + (spec.get("args") or [])
             return _PluginProcess([_text(argument) for argument in arguments], env, interactive)
         except OSError as error:
@@ -150,6 +141,7 @@ class Plugin:
         raise failure
 
     def _parse(self, output: bytes) -> Issued:
+        """Read an ExecCredential. No error quotes the output, which may hold a token."""
         import yaml
 
         problem = "printed something other than an ExecCredential"
@@ -181,6 +173,18 @@ class Plugin:
         )
 
 
+def _cluster_info(cluster: Entry) -> dict[str, Any]:
+    """The `spec.cluster` of the ExecCredential that is passed to a plugin with `provideClusterInfo`."""
+    info = cluster.settings()
+    if path := info.pop("certificate-authority", None):
+        with suppress(OSError), open(path, "rb") as file:
+            info.setdefault("certificate-authority-data", base64.b64encode(file.read()).decode())
+    for item in info.pop("extensions", None) or ():
+        if isinstance(item, dict) and item.get("name") == "client.authentication.k8s.io/exec":
+            info["config"] = item.get("extension")
+    return info
+
+
 def _text(value: Any) -> Any:
-    """Go reads `null` as an empty string."""
+    """Turn a YAML `null` into an empty string, as kubectl does for arguments and variables."""
     return "" if value is None else value

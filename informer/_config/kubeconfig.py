@@ -28,21 +28,26 @@ _TYPES: dict[str, type] = {
 }
 _IMPERSONATION_KEYS = ("as", "as-uid", "as-groups", "as-user-extra")
 # The pairs of fields that kubectl refuses together.
-_RIVALS = (
+_CONFLICTING_KEYS = (
     *((key, f"{key}-data") for key in ("certificate-authority", "client-certificate", "client-key")),
     ("token", "username"),
     ("token", "password"),
     ("tokenFile", "username"),
     ("exec", "auth-provider"),
 )
-_WANTED = {str: "text, in quotes", bool: "true or false, unquoted", dict: "a mapping", list: "a list"}
-# Booleans to Go's YAML, and text to PyYAML.
+_TYPE_DESCRIPTIONS = {
+    str: "text, in quotes",
+    bool: "true or false, unquoted",
+    dict: "a mapping",
+    list: "a list",
+}
+# kubectl's YAML parser reads these as booleans, but PyYAML reads them as text.
 _SHORT_BOOLEANS = {"y": True, "Y": True, "n": False, "N": False}
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One named cluster, user or context. `path` is its file, if it has one."""
+    """One named cluster, user or context of a kubeconfig. `path` is the file that defines it, if any."""
 
     kind: str
     name: str
@@ -53,31 +58,32 @@ class Entry:
         return f'{self.kind} "{self.name}" in {self.path or "the kubeconfig"}'
 
     def settings(self) -> dict[str, Any]:
-        """The fields that are set, checked, with paths made absolute."""
+        """The fields that are set, with paths made absolute. Raises if a field has the wrong type."""
         result = {}
         for key, value in self.value.items():
             if value is None or value == "":
                 continue
             kind = _TYPES.get(key, object)
-            if key in ("cluster", "user"):  # Names only have to match each other.
+            if key in ("cluster", "user"):  # YAML may have read a name as a number, which is harmless.
                 value = str(value)
             elif kind is bool and isinstance(value, str):
                 value = _SHORT_BOOLEANS.get(value, value)
             if not isinstance(value, kind):
-                raise ConfigError(f"The {self} has an unusable {key}: make it {_WANTED[kind]}.")
+                raise ConfigError(f"The {self} has an unusable {key}: make it {_TYPE_DESCRIPTIONS[kind]}.")
             if key == "server" and "://" not in str(value):  # To kubectl, `localhost:8001` is plain HTTP.
                 value = f"http://{value}"
             result[key] = self.resolve(str(value)) if key in _PATH_KEYS else value
         return result
 
     def check_unambiguous(self) -> None:
+        """Raise if two fields contradict each other, such as a token and a password."""
         settings = self.settings()
-        for one, other in _RIVALS:
+        for one, other in _CONFLICTING_KEYS:
             if one in settings and other in settings:
                 raise ConfigError(f"The {self} has both {one} and {other}. Remove one of them.")
 
     def impersonation(self) -> list[tuple[str, str]]:
-        """The headers for a user's `as` fields."""
+        """The Impersonate-* request headers for a user's `as` fields."""
         settings = replace(self, value={key: self.value.get(key) for key in _IMPERSONATION_KEYS}).settings()
         if "as" not in settings and (given := [key for key in settings if settings[key]]):
             raise ConfigError(f"The {self} has {given[0]} but no `as`. Name the user to impersonate.")
@@ -90,17 +96,18 @@ class Entry:
         return headers
 
     def resolve(self, path: str) -> str:
+        """Make a path absolute. A relative path starts from the folder of this entry's kubeconfig."""
         return os.path.abspath(os.path.join(os.path.dirname(self.path or ""), os.path.expanduser(path)))
 
     def reread(self) -> Entry | None:
-        """As its file has it now. None if it is gone, or the file is half written."""
+        """Read this entry from its file again. Returns None if the entry is gone or is unusable now."""
         if self.path is None:
             return self
-        # A pipe, as from a shell's <(...), can be read only once.
+        # Only a regular file is read again. A pipe, as from a shell's <(...), can be read only once.
         if os.path.isfile(self.path):
             with suppress(ConfigError):
                 if entry := Kubeconfig([self.path]).entries[self.kind].get(self.name):
-                    entry.settings()
+                    entry.settings()  # This raises if a field is unusable.
                     return entry
         return None
 
@@ -114,10 +121,10 @@ class Context:
 
 
 class Kubeconfig:
-    """Several files as one. The first to define a name, or `current-context`, wins."""
+    """Several kubeconfig files, merged. The first file to define a name or `current-context` wins."""
 
     def __init__(self, paths: Sequence[str]) -> None:
-        self._where = ", ".join(paths)
+        self._paths = ", ".join(paths)
         self.current = ""
         self.entries: dict[str, dict[str, Entry]] = {"cluster": {}, "user": {}, "context": {}}
         for path in paths:
@@ -128,15 +135,16 @@ class Kubeconfig:
                     known.setdefault(name, entry)
 
     def context(self, name: str | None) -> Context:
+        """The context of this name, or else the current context, with its cluster and its user."""
         if not any(self.entries.values()):
             raise ConfigError(
-                f"The kubeconfig {self._where} is empty. Fetch the cluster's credentials again."
+                f"The kubeconfig {self._paths} is empty. Fetch the cluster's credentials again."
             )
         name = name or self.current
         if not name and name not in self.entries["context"]:
             raise ConfigError(
-                f"The kubeconfig {self._where} has no current-context. Name a context, or choose one with "
-                f"`kubectl config use-context`. {self._known('context')}"
+                f"The kubeconfig {self._paths} has no current-context. Name a context, or choose one with "
+                f"`kubectl config use-context`. {self._describe_names('context')}"
             )
         settings = self._entry("context", name).settings()
         cluster = self._entry("cluster", settings.get("cluster", ""))
@@ -144,55 +152,67 @@ class Kubeconfig:
             raise ConfigError(f"The {cluster} has no server. Add its address, as https://host:port.")
         server, user_name = cluster.settings()["server"], settings.get("user", "")
         user = Entry("user", "", None, {})
-        # kubectl sends no credentials without TLS, so there it does not mind if the user is missing.
+        # A user that is named but not defined is an error only for an https server. This follows kubectl,
+        # which sends no credentials over plain HTTP.
         if user_name in self.entries["user"] or (user_name and server.lower().startswith("https:")):
             user = self._entry("user", user_name)
         return Context(name, settings.get("namespace", ""), cluster, user)
 
     def namespace_only(self, name: str | None) -> str | None:
-        """The namespace of a context that names no cluster and no user, "" if it has none. Else None."""
+        """If the context names no cluster and no user, return its namespace, which may be "".
+
+        Return None for any other context, and for a context that does not exist.
+        """
         context = self.entries["context"].get(name or self.current)
         if context is None or {"cluster", "user"} & context.settings().keys():
             return None
         return str(context.settings().get("namespace", ""))
 
     def chooses_no_context(self) -> bool:
+        """Whether `current-context` is unset, and no context has the empty name that it would match."""
         return not self.current and "" not in self.entries["context"]
 
     def _entry(self, kind: str, name: str) -> Entry:
         if name not in self.entries[kind]:
             quoted = json.dumps(name, ensure_ascii=False)
-            raise ConfigError(f"The kubeconfig {self._where} has no {kind} {quoted}. {self._known(kind)}")
+            raise ConfigError(
+                f"The kubeconfig {self._paths} has no {kind} {quoted}. {self._describe_names(kind)}"
+            )
         return self.entries[kind][name]
 
-    def _known(self, kind: str) -> str:
+    def _describe_names(self, kind: str) -> str:
         names = list(self.entries[kind])
         listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
         return f"Its {kind}s are: {listed}." if names else f"It defines no {kind}s."
 
 
 def default_paths() -> list[str] | None:
-    """The existing files that KUBECONFIG names; None if it is not set."""
+    """The existing files that KUBECONFIG names, or None if that variable is not set."""
     named = [path for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]
-    return existing(named) if named else None
+    return existing_paths(named) if named else None
 
 
-def existing(paths: Sequence[str]) -> list[str]:
+def existing_paths(paths: Sequence[str]) -> list[str]:
+    """Those of `paths` that exist, made absolute and without repeats."""
     absolute = dict.fromkeys(os.path.abspath(os.path.expanduser(path)) for path in paths if path)
     return [path for path in absolute if os.path.exists(path)]
 
 
 def parse_document(data: bytes) -> Any:
+    """Parse JSON, or the first document of YAML."""
     import yaml
 
     with suppress(ValueError):
-        return json.loads(data)  # Not all JSON is YAML to PyYAML: without libyaml it refuses tabs.
+        return json.loads(data)  # JSON is tried first, because PyYAML may refuse JSON with tabs.
     return next(yaml.load_all(data, _yaml_loader()), None)
 
 
 @functools.cache
 def _yaml_loader() -> Any:
-    """Reads as text what Go's YAML does: dates, `=`, `12:30`, and values with a tag that it does not know."""
+    """A YAML loader that reads values as kubectl does.
+
+    Dates, `=`, `12:30` and values with an unknown tag stay text. PyYAML would convert or refuse them.
+    """
     import yaml
 
     def untagged(loader: Any, node: Any) -> Any:
@@ -219,7 +239,7 @@ def _yaml_loader() -> Any:
 def read_document(path: str) -> dict[str, Any]:
     import yaml
 
-    # No error is chained or quoted: YAML's errors hold the text, and so the tokens.
+    # PyYAML's errors quote the file, which holds tokens. So they are neither chained nor quoted here.
     try:
         with open(path, "rb") as file:
             data = file.read()
@@ -249,6 +269,7 @@ def read_document(path: str) -> dict[str, Any]:
 
 
 def _entries(document: dict[str, Any], kind: str, path: str) -> dict[str, Entry]:
+    """The clusters, users or contexts of one file, by name. `kind` says which of the three."""
     items = document.get(f"{kind}s") or []
     if not isinstance(items, list) or not all(
         isinstance(item, dict) and isinstance(item.get(kind) or {}, dict) for item in filter(None, items)

@@ -1,13 +1,15 @@
-"""Learns where the kubernetes package got a Configuration's credentials from.
+"""Works with the kubernetes package: finds where its logins came from, and makes ApiClients for ours.
 
-This is the one place that reads the package's private parts. Its refresh hook does not follow a changed
-kubeconfig or certificate, or a 401, and only the loader inside that hook knows the files. If a version
-keeps them elsewhere, the answer is None, and the hook is used as it is.
+The package's refresh hook does not react to a changed kubeconfig, a changed certificate or a 401. So when a
+program has used the package to log in, we find the files behind its Configuration, and follow them ourselves.
 
-A login with no token has no hook, and neither have the async packages' logins. For those, the default
-kubeconfig is searched for the contexts that would have given the same Configuration.
+- A login with a token has a refresh hook, and the loader in the hook's closure knows the files. This is the
+  one place that reads private parts of the package. If a version of the package keeps them elsewhere, the
+  answer is None, and the hook is used as it is.
+- A login with no token has no hook, and neither has a login of an async package. For those, the default
+  kubeconfig is searched for the contexts that would have given the same Configuration.
 
-The ApiClient that a Login offers to the kubernetes package's own API classes.
+The package is slow to import, so it is imported only inside functions.
 """
 
 from __future__ import annotations
@@ -20,13 +22,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from informer._config.credentials import LOGIN_SECONDS, Credentials, Keeper
+from informer._config.credentials import CredentialCache, Credentials
 from informer._config.kubeconfig import Context, Entry, Kubeconfig
 from informer._config.proxy import Proxy, plain_url, proxy_of
 from informer._config.sources import tls_file, tls_files
 from informer._config.tls import InlineFile, PemFile, TlsFiles, content, tls_context
 from informer._model.errors import ConfigError
-from informer._runtime.cancelling import CancelScope
 
 _ASYNC_PACKAGES = ("kubernetes.aio", "kubernetes_asyncio")
 
@@ -42,19 +43,22 @@ def loaded_default(package: str) -> Any:
 
 
 def async_default() -> tuple[str, Any] | None:
-    """The name and the Configuration of an async package that has been configured."""
+    """The name and the default Configuration of the first async package that has been configured."""
     return next(((name, loaded) for name in _ASYNC_PACKAGES if (loaded := loaded_default(name))), None)
 
 
 def token_file_behind(configuration: Any) -> str | None:
-    """After `load_incluster_config()`, the service account's token file."""
+    """The token file, if `load_incluster_config()` filled in this Configuration. Otherwise None."""
     with suppress(AttributeError):
         return str(_loader(configuration)._token_filename)  # noqa: SLF001 - no public name has the path
     return None
 
 
 def context_behind(configuration: Any) -> tuple[Context | None, dict[str, Any]]:
-    """After `load_kube_config()`, the context, and the TLS files that have since been set by hand."""
+    """The context that `load_kube_config()` loaded into this Configuration, or None if that is unknown.
+
+    The second result holds the TLS files that the program has replaced since, by their field names.
+    """
     with suppress(AttributeError, KeyError):
         loader = _loader(configuration)
         names = loader.current_context["context"]
@@ -72,13 +76,16 @@ def contexts_like(configuration: Any, kubeconfig: Kubeconfig) -> list[Context]:
     found = []
     for name in dict.fromkeys([kubeconfig.current, *kubeconfig.entries["context"]]):
         with suppress(ConfigError):
-            if _would_give(context := kubeconfig.context(name), configuration):
+            if _could_have_given(context := kubeconfig.context(name), configuration):
                 found.append(context)
     return found
 
 
 def check_same_impersonation(chosen: Context | None, candidates: Sequence[Context]) -> None:
-    """Raise if one of the contexts that may have been loaded impersonates otherwise than the chosen one."""
+    """Raise unless every candidate has the same `as` fields as `chosen`, or none if `chosen` is None.
+
+    The candidates are the contexts that a Configuration may have been loaded from.
+    """
     expected = chosen.user.impersonation() if chosen else []
     if any(context.user.impersonation() != expected for context in candidates):
         names = ", ".join(context.name for context in candidates)
@@ -89,33 +96,36 @@ def check_same_impersonation(chosen: Context | None, candidates: Sequence[Contex
 
 
 def files_set_by_hand(configuration: Any, context: Context) -> dict[str, Any]:
+    """The Configuration's TLS files that differ from the context's, by their field names."""
     theirs = {name: getattr(configuration, name) for name in TlsFiles._fields}
     with suppress(ConfigError):
         files = tls_files(context.cluster, context.user)._asdict()
-        return {name: path for name, path in theirs.items() if not _same(path, files[name])}
+        return {name: path for name, path in theirs.items() if not _same_content(path, files[name])}
     return theirs
 
 
-def _would_give(context: Context, configuration: Any) -> bool:
+def _could_have_given(context: Context, configuration: Any) -> bool:
+    """Whether loading this context could have given the Configuration's server and credentials."""
     if plain_url(context.cluster.settings()["server"]) != plain_url(configuration.host):
         return False
     user, header = context.user.settings(), next(iter(configuration.api_key.values()), "")
-    if user.keys() & {"exec", "auth-provider", "tokenFile"}:  # What these gave cannot be compared.
+    if user.keys() & {"exec", "auth-provider", "tokenFile"}:  # Their tokens change, so any token may match.
         return bool(header or ("exec" in user and configuration.cert_file))
     if "token" in user:
         return bool(header == f"Bearer {user['token']}")
     if "username" in user:
         return str(header).startswith("Basic ")
-    return not header and _same(configuration.cert_file, tls_file(context.user, "client-certificate"))
+    return not header and _same_content(configuration.cert_file, tls_file(context.user, "client-certificate"))
 
 
-def _same(path: Any, other: PemFile | None) -> bool:
+def _same_content(path: Any, other: PemFile | None) -> bool:
     with suppress(OSError):
         return path == other or bool(path and other and content(path) == content(other))
     return False
 
 
 def _loader(configuration: Any) -> Any:
+    """The kubernetes package's loader object behind a Configuration's refresh hook, or None."""
     hook = configuration.refresh_api_key_hook
     if inspect.isfunction(hook) and (hook.__module__ or "").startswith("kubernetes.config."):
         return inspect.getclosurevars(hook).nonlocals.get("self")
@@ -123,12 +133,13 @@ def _loader(configuration: Any) -> Any:
 
 
 def _entry(kind: str, names: dict[str, Any], node: Any) -> Entry:
+    """Convert the package's ConfigNode for a cluster or a user. `names` is the context that names it."""
     path = os.path.abspath(node.path) if node.path else None
     return Entry(kind, str(names[kind]), path, copy.deepcopy(node.value))
 
 
-def plain_client(configuration: Any) -> Any:
-    """An ApiClient on a copy of `configuration`, whose proxy may be SOCKS."""
+def plain_api_client(configuration: Any) -> Any:
+    """Make an ApiClient on a copy of `configuration`. Unlike the package's own, it can use SOCKS."""
     from kubernetes.client import ApiClient
 
     proxy = proxy_of(configuration)
@@ -138,22 +149,26 @@ def plain_client(configuration: Any) -> Any:
     return api_client
 
 
-def official_client(configuration: Any, keeper: Keeper, files: TlsFiles) -> Any:
-    """It shares the Keeper's credentials as they rotate, and trusts what our own connections trust."""
+def rotating_api_client(configuration: Any, cache: CredentialCache, files: TlsFiles) -> Any:
+    """Make an ApiClient that takes its credentials from `cache` before each request.
+
+    It verifies the server by the same rules as the library's own connections.
+    """
     configuration = copy.copy(configuration)
     _set_paths(configuration, files)
-    api_client = plain_client(configuration)
+    api_client = plain_api_client(configuration)
     in_use: Credentials | None = None
 
     def refresh(target: Any) -> None:
         nonlocal in_use
-        credentials = keeper.current(CancelScope(LOGIN_SECONDS))
-        # The key's name differs between versions of the package, and 37 fails on an empty value.
+        credentials = cache.get_blocking()
+        # Versions of the package look for the header under different keys, so both are set. Version 37 fails
+        # on an empty value, so a login with no header gets a space.
         target.api_key = dict.fromkeys(("authorization", "BearerToken"), credentials.authorization or " ")
         if target is not api_client.configuration:
-            return
-        _set_paths(target, credentials.tls[0])
-        if in_use is None or in_use.tls != credentials.tls:
+            return  # `target` is a copy of the Configuration, which some other ApiClient uses.
+        _set_paths(target, credentials.tls_files)
+        if in_use is None or in_use.tls_key != credentials.tls_key:
             api_client.rest_client = _rest_client(target)
             in_use = credentials
 
@@ -163,19 +178,24 @@ def official_client(configuration: Any, keeper: Keeper, files: TlsFiles) -> Any:
 
 
 def _set_paths(configuration: Any, files: TlsFiles) -> None:
-    """The package reads these itself for exec and port-forward, so inline data has to be on disk."""
+    """Set a Configuration's TLS files.
+
+    Inline data is written to disk, because the package opens these paths itself for exec and port-forward.
+    """
     for name, file in files._asdict().items():
         setattr(configuration, name, file.lasting_path() if isinstance(file, InlineFile) else file)
 
 
 def _rest_client(configuration: Any) -> Any:
+    """Make the package's HTTP client for this Configuration, but with our TLS context and SOCKS."""
     from kubernetes.client.rest import RESTClientObject
 
     proxy = proxy_of(configuration)
     rest = RESTClientObject(_with_proxy(configuration, proxy))
     options = rest.pool_manager.connection_pool_kw
     if configuration.host.startswith("https:"):
-        # urllib3 would load these into the context again for each connection. An https proxy needs the CA.
+        # Take the files out of urllib3's options, or it would load them into our context again for each
+        # connection. The CA stays if the proxy is https, because urllib3 verifies the proxy with it.
         ca_file = configuration.ssl_ca_cert if proxy and proxy.scheme == "https" else None
         options.update(ca_certs=ca_file, cert_file=None, key_file=None)
         options["ssl_context"] = tls_context(
@@ -191,17 +211,13 @@ def _rest_client(configuration: Any) -> Any:
 
 
 def _with_proxy(configuration: Any, proxy: Proxy | None) -> Any:
-    """A copy that every version of the package accepts: older ones refuse a SOCKS proxy."""
+    """Copy a Configuration and set its proxy. A SOCKS proxy is left out, as older versions refuse it."""
     result = copy.copy(configuration)
     result.proxy = proxy.url if proxy and not proxy.is_socks else None
     return result
 
 
 def _add_socks(rest: Any, proxy: Proxy | None) -> None:
+    """If `proxy` is a SOCKS proxy, make the package's HTTP client connect through it."""
     if proxy and proxy.is_socks:
-        from urllib3.contrib.socks import SOCKSProxyManager
-
-        name, password = proxy.name_and_password
-        rest.pool_manager = SOCKSProxyManager(
-            proxy.url, name, password, **rest.pool_manager.connection_pool_kw
-        )
+        rest.pool_manager = proxy.socks_pool(**rest.pool_manager.connection_pool_kw)

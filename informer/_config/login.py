@@ -1,9 +1,14 @@
-"""Finds the cluster and the credentials for it. Nothing here changes the kubernetes package's default.
+"""Login: a cluster's address, with the credentials for it. This module finds the Login of a Client.
 
-Keeps default logins away from the developer's own cluster while a test's cluster is the default one.
+- `default_login()` is for `Client()`. It tries the places that docs/login.md lists, in that order.
+- `kubeconfig_login()` is for `Client.from_kubeconfig()`.
+- `api_client_login()` is for `Client(api_client)`.
 
-A default login is one whose cluster the program did not name. A module may have made it long before the test,
-so each request asks here. There is no lock: _test_servers is replaced whole, and only by the test's thread.
+None of them changes the kubernetes package's default Configuration.
+
+A default login is one whose cluster the program did not name. While a pytest fixture's cluster is running,
+default logins may reach only that cluster, so that a test cannot touch the developer's own. A module may have
+made its client long before the test began, so this is checked at each request.
 """
 
 from __future__ import annotations
@@ -17,10 +22,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from informer._config import kubernetes_package
-from informer._config.credentials import Keeper, read_token
-from informer._config.kubeconfig import Context, Kubeconfig, default_paths, existing
-from informer._config.kubernetes_package import official_client, plain_client
-from informer._config.proxy import credentials_in_clear, is_private, plain_url, set_proxy
+from informer._config.credentials import CredentialCache, read_token
+from informer._config.kubeconfig import Context, Kubeconfig, default_paths, existing_paths
+from informer._config.proxy import credentials_in_clear, is_safe_for_credentials, plain_url, set_proxy
 from informer._config.sources import (
     ConfigurationSource,
     KubeconfigSource,
@@ -33,76 +37,67 @@ from informer._model.errors import ConfigError
 from informer._runtime import fork
 from informer._runtime.log import log
 
-_test_servers: tuple[str, ...] = ()
-
-
-@contextmanager
-def confined_to(server: str) -> Iterator[None]:
-    """Within the block, default logins reach only this server, and those of any blocks round it."""
-    global _test_servers
-    before, _test_servers = _test_servers, (*_test_servers, server)
-    try:
-        yield
-    finally:
-        _test_servers = before
-
-
-def is_off_limits(server: str) -> bool:
-    """Whether a default login must stay away from this server now."""
-    allowed = _test_servers
-    return bool(allowed) and plain_url(server) not in allowed
-
-
-def refusal(server: str) -> ConfigError:
-    return ConfigError(
-        f"This client found {server} by default, but that is not the cluster of the running test, so it may "
-        "not be used. Make the client or InformerFactory inside the test, after the fixture fake_cluster or "
-        "real_cluster has begun, and not at import. To use another cluster on purpose, name it with "
-        "Client.from_kubeconfig(path)"
-    )
-
-
 _HOME_KUBECONFIG = "~/.kube/config"
+
 _api_client_lock = fork.lock()  # guards the making of each Login's ApiClient
+_defaults_lock = fork.lock()  # guards _defaults
+_defaults: weakref.WeakSet[Login] = weakref.WeakSet()
+# The ApiClients whose cluster the program is known to have named. They may be used during a test.
+chosen_api_clients: weakref.WeakSet[Any] = weakref.WeakSet()
+# The servers of the running test. No lock is needed, because only the test's thread replaces the tuple.
+_test_servers: tuple[str, ...] = ()
 
 
 @dataclass(repr=False, eq=False)
 class Login:
+    """Everything that a request needs to reach one cluster as one user."""
+
     namespace: str
-    configuration: Any  # A private copy: the address, proxy and TLS options, which never change.
-    keeper: Keeper
-    impersonation: Sequence[tuple[str, str]] = ()
+    configuration: Any  # our own copy of a Configuration, for the address, the proxy and the TLS options
+    credentials: CredentialCache
+    impersonation: Sequence[tuple[str, str]] = ()  # the Impersonate-* headers
     compression: bool = True
     is_default: bool = False  # the program did not name the cluster
-    # The program's own ApiClient, or ours once the program has asked for it.
+    # The ApiClient that the program gave, or the one that `api_client` has made. Until then it is None.
     known_api_client: Any = None
-    first_tls_files: TlsFiles = field(default_factory=TlsFiles)  # what our ApiClient begins with
+    # The TLS files of the ApiClient that `api_client` makes, until its first request fetches credentials.
+    first_tls_files: TlsFiles = field(default_factory=TlsFiles)
 
     def __post_init__(self) -> None:
-        self._is_private = is_private(self.configuration)
+        self._is_safe_for_credentials = is_safe_for_credentials(self.configuration)
 
     @property
     def api_client(self) -> Any:
-        """It is made at first use, because the kubernetes package needs inline keys to be on disk."""
+        """An ApiClient with this login, for the kubernetes package's API classes.
+
+        It is made only at first use, because making it writes inline keys to disk.
+        """
         with _api_client_lock:
             if self.known_api_client is None:
-                api_client = official_client(self.configuration, self.keeper, self.first_tls_files)
+                api_client = kubernetes_package.rotating_api_client(
+                    self.configuration, self.credentials, self.first_tls_files
+                )
                 api_client.default_headers.update(self.impersonation)
-                # So that a Client made from it, or from a copy of its Configuration, finds this Login.
+                # A Client that is made from this ApiClient, or from a copy of its Configuration, finds this
+                # Login through the hook, and shares its credentials.
                 api_client.configuration.refresh_api_key_hook.login = self
                 self.known_api_client = api_client
             return self.known_api_client
 
     def extra_headers(self) -> dict[str, str]:
-        """The headers and the cookie that are set on the ApiClient, named in lower case. It never waits."""
+        """The headers and the cookie that are set on the ApiClient, with lower-case names.
+
+        This takes no lock, so it may be called on an event loop.
+        """
         if (api_client := self.known_api_client) is None:
             return {}
         headers = {name.lower(): str(value) for name, value in api_client.default_headers.copy().items()}
-        if headers.get("user-agent", "").startswith("OpenAPI-Generator"):  # the package's, not the program's
+        # Drop the kubernetes package's default User-Agent, but keep one that the program has set.
+        if headers.get("user-agent", "").startswith("OpenAPI-Generator"):
             del headers["user-agent"]
         if api_client.cookie:
             headers["cookie"] = api_client.cookie
-        if "authorization" in headers and not self._is_private:
+        if "authorization" in headers and not self._is_safe_for_credentials:
             raise credentials_in_clear(self.server)
         return headers
 
@@ -111,39 +106,13 @@ class Login:
         return plain_url(self.configuration.host)
 
     def is_refused(self) -> bool:
+        """Whether this is a default login that would leave the cluster of the running test."""
         return self.is_default and is_off_limits(self.configuration.host)
 
     def check_allowed(self) -> None:
-        """Call before each request. It raises if a test is running, and this login leads out of it."""
+        """Raise if this is a default login that would leave the cluster of the running test."""
         if self.is_refused():
             raise refusal(self.server)
-
-
-_defaults_lock = fork.lock()  # guards _defaults
-_defaults: weakref.WeakSet[Login] = weakref.WeakSet()
-# The ApiClients that a program has pointed at a cluster, as far as that is known. Tests may use them.
-chosen_api_clients: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def default_logins() -> list[Login]:
-    with _defaults_lock:
-        return list(_defaults)
-
-
-def _as_default(login: Login) -> Login:
-    login.is_default = True
-    with _defaults_lock:
-        _defaults.add(login)
-    return login
-
-
-def default_servers() -> set[str]:
-    """The server of each cluster in the default kubeconfig."""
-    servers = set()
-    with suppress(ConfigError):
-        for cluster in Kubeconfig(_paths(None)).entries["cluster"].values():
-            servers.add(str(cluster.value.get("server", "")).rstrip("/"))
-    return servers
 
 
 def default_login() -> Login:
@@ -152,12 +121,12 @@ def default_login() -> Login:
 
 def _find_login() -> Login:
     if loaded := kubernetes_package.loaded_default("kubernetes"):
-        login = _login_of(plain_client(loaded))
+        login = _login_of(kubernetes_package.plain_api_client(loaded))
         login.api_client.default_headers.update(login.impersonation)
         return login
     if loaded_async := kubernetes_package.async_default():
-        return _login_like(*loaded_async)
-    if default_paths() is not None or existing([_HOME_KUBECONFIG]):
+        return _async_package_login(*loaded_async)
+    if default_paths() is not None or existing_paths([_HOME_KUBECONFIG]):
         return _read_kubeconfig(None, None)
     if _in_pod():
         return _in_cluster_login()
@@ -167,8 +136,12 @@ def _find_login() -> Login:
     )
 
 
-def _login_like(package: str, loaded: Any) -> Login:
-    """The login of an async package. Its Configuration needs an event loop, so we go back to its origin."""
+def _async_package_login(package: str, loaded: Any) -> Login:
+    """Make a login that matches `loaded`, the default Configuration of an async kubernetes package.
+
+    That Configuration can be refreshed only on the program's event loop. So the login is made from the
+    service account or the kubeconfig context that the Configuration was loaded from.
+    """
     from kubernetes.config.incluster_config import SERVICE_CERT_FILENAME
 
     if _has_service_account() and loaded.ssl_ca_cert == SERVICE_CERT_FILENAME:
@@ -187,17 +160,21 @@ def _login_like(package: str, loaded: Any) -> Login:
 
 
 def kubeconfig_login(path: str | os.PathLike[str] | None, context: str | None) -> Login:
-    """With no path: KUBECONFIG, else ~/.kube/config. A path may list several files, as KUBECONFIG does."""
+    """Log in with a kubeconfig. `path` may list several files, as KUBECONFIG does.
+
+    With no path, the files in KUBECONFIG are used, or else ~/.kube/config.
+    """
     login = _read_kubeconfig(path, context)
     return _as_default(login) if path is None else login
 
 
 def _read_kubeconfig(path: str | os.PathLike[str] | None, context: str | None) -> Login:
-    kubeconfig = Kubeconfig(_paths(path))
+    kubeconfig = Kubeconfig(_kubeconfig_paths(path))
     if _has_service_account():
         if (namespace := kubeconfig.namespace_only(context)) is not None:
             return _in_cluster_login(namespace)
-        # A file that the program names is meant for some cluster, which the Pod's must not stand in for.
+        # Only the default kubeconfig falls back to the Pod's service account. A file that the program names
+        # is meant for a particular cluster, which may not be the Pod's.
         if path is None and not context and kubeconfig.chooses_no_context():
             return _in_cluster_login()
     return _context_login(kubeconfig.context(context))
@@ -214,7 +191,7 @@ def _context_login(context: Context) -> Login:
     login = Login(
         context.namespace or (_pods_namespace() if _has_service_account() else "default"),
         configuration,
-        Keeper(KubeconfigSource(context, configuration)),
+        CredentialCache(KubeconfigSource(context, configuration)),
         context.user.impersonation(),
         compression=not cluster.get("disable-compression"),
         first_tls_files=tls_files(context.cluster, context.user),
@@ -225,7 +202,7 @@ def _context_login(context: Context) -> Login:
 
 
 def api_client_login(api_client: Any) -> Login:
-    """Use the caller's ApiClient without changing it."""
+    """Log in with the settings of the program's own ApiClient, which is not changed."""
     login = _login_of(api_client)
     if login.is_default or (api_client not in chosen_api_clients and _has_default_login(api_client)):
         return _as_default(login)
@@ -234,7 +211,7 @@ def api_client_login(api_client: Any) -> Login:
 
 
 def _has_default_login(api_client: Any) -> bool:
-    """Whether it is the ApiClient of a default Client, or has the credentials of the package's default."""
+    """Whether this ApiClient belongs to a default login, or has the package's default credentials."""
     from kubernetes.client import Configuration
 
     if any(login.known_api_client is api_client for login in default_logins()):
@@ -247,8 +224,10 @@ def _has_default_login(api_client: Any) -> bool:
 
 
 def _login_of(api_client: Any) -> Login:
-    """The package's loaders leave a hook on the Configuration, through which we learn where the
-    credentials came from. We then follow that origin ourselves, which the hook does only in part.
+    """Make a login from an ApiClient.
+
+    If the ApiClient's credentials can be traced to a service account or a kubeconfig, the login follows those
+    files itself. Otherwise the login reads the ApiClient's Configuration for each request.
     """
     from kubernetes.client import ApiClient
     from kubernetes.config import incluster_config
@@ -262,51 +241,65 @@ def _login_of(api_client: Any) -> Login:
     if isinstance(ours := getattr(hook, "login", None), Login):
         return replace(ours, known_api_client=api_client, configuration=configuration)
 
-    if any(theirs.api_key.values()) and not is_private(configuration):
+    if any(theirs.api_key.values()) and not is_safe_for_credentials(configuration):
         raise credentials_in_clear(configuration.host)
 
     if token_file := kubernetes_package.token_file_behind(theirs):
-        keeper = Keeper(ServiceAccountSource(token_file, configuration))
-        return Login(_pods_namespace(token_file), configuration, keeper, known_api_client=api_client)
+        credentials = CredentialCache(ServiceAccountSource(token_file, configuration))
+        return Login(_pods_namespace(token_file), configuration, credentials, known_api_client=api_client)
 
-    context, fixed = kubernetes_package.context_behind(theirs)
+    context, tls_overrides = kubernetes_package.context_behind(theirs)
     if hook is None and not theirs.api_key:
-        context, fixed = _context_with_no_token(theirs)
+        context, tls_overrides = _context_with_no_token(theirs)
     if context is not None:
-        return _loaded_context_login(api_client, configuration, context, fixed)
+        return _loaded_context_login(api_client, configuration, context, tls_overrides)
 
     in_cluster = theirs.ssl_ca_cert == incluster_config.SERVICE_CERT_FILENAME
     namespace = _pods_namespace() if in_cluster else "default"
-    return Login(namespace, configuration, Keeper(ConfigurationSource(theirs)), known_api_client=api_client)
+    return Login(
+        namespace, configuration, CredentialCache(ConfigurationSource(theirs)), known_api_client=api_client
+    )
 
 
 def _loaded_context_login(
-    api_client: Any, configuration: Any, context: Context, fixed: dict[str, Any]
+    api_client: Any, configuration: Any, context: Context, tls_overrides: dict[str, Any]
 ) -> Login:
+    """Make a login from an ApiClient that the kubernetes package has loaded from `context`."""
     cluster = context.cluster.value
     if not configuration.proxy and cluster.get("proxy-url"):
         set_proxy(configuration, cluster["proxy-url"])
     if configuration.ssl_ca_cert and not configuration.verify_ssl:
         check_verification(context.cluster)
     try:
-        keeper = Keeper(KubeconfigSource(context, configuration, fixed))
+        credentials = CredentialCache(KubeconfigSource(context, configuration, tls_overrides))
     except ConfigError:
-        # The package accepts some files that kubectl does not. What works for it must work here.
-        keeper = Keeper(ConfigurationSource(api_client.configuration))
+        # The kubernetes package accepts some files that we and kubectl refuse. It has loaded this file
+        # already, so use the credentials that it loaded.
+        credentials = CredentialCache(ConfigurationSource(api_client.configuration))
     compression = cluster.get("disable-compression") is not True
     login = Login(
-        context.namespace or "default", configuration, keeper, (), compression, known_api_client=api_client
+        context.namespace or "default",
+        configuration,
+        credentials,
+        (),
+        compression,
+        known_api_client=api_client,
     )
-    # The package ignores the `as` fields, and would act with the user's own, wider rights.
+    # The kubernetes package ignores the `as` fields, so apply them here, or requests would have the user's
+    # own, wider rights. An Impersonate-User header that the program has set takes precedence.
     if "impersonate-user" not in login.extra_headers():
         login.impersonation = context.user.impersonation()
     return login
 
 
 def _context_with_no_token(configuration: Any) -> tuple[Context | None, dict[str, Any]]:
-    """The context that a Configuration with no hook came from, and the TLS files that differ from its own."""
+    """Find the context of the default kubeconfig from which a Configuration with no token was loaded.
+
+    Returns that context or None, and the Configuration's TLS files that differ from the context's.
+    """
     contexts, _ = _default_contexts_like(configuration)
-    # A certificate that a plugin may have given could as well be the program's own.
+    # A context with a plugin is never chosen. Its certificate cannot be compared with the Configuration's,
+    # which may be one that the program has set itself.
     certain = [each for each in contexts if not each.user.value.get("exec")]
     chosen = certain[0] if certain else None
     kubernetes_package.check_same_impersonation(chosen, certain or contexts)
@@ -316,14 +309,15 @@ def _context_with_no_token(configuration: Any) -> tuple[Context | None, dict[str
 
 
 def _default_contexts_like(configuration: Any) -> tuple[list[Context], str]:
-    """The contexts that it may have been loaded from, and the name of the current context."""
+    """The default kubeconfig's contexts that match the Configuration, and its `current-context`."""
     with suppress(ConfigError):
-        kubeconfig = Kubeconfig(_paths(None))
+        kubeconfig = Kubeconfig(_kubeconfig_paths(None))
         return kubernetes_package.contexts_like(configuration, kubeconfig), kubeconfig.current
     return [], ""
 
 
-def _paths(path: str | os.PathLike[str] | None) -> list[str]:
+def _kubeconfig_paths(path: str | os.PathLike[str] | None) -> list[str]:
+    """The existing files that `path` names, or the default kubeconfig's for None. Raises if none exist."""
     if path is None and (paths := default_paths()) is not None:
         if not paths:
             named = os.environ["KUBECONFIG"]
@@ -333,7 +327,7 @@ def _paths(path: str | os.PathLike[str] | None) -> list[str]:
             )
         return paths
     named = _HOME_KUBECONFIG if path is None else os.fsdecode(path)
-    if paths := existing([named]) or existing(named.split(os.pathsep)):
+    if paths := existing_paths([named]) or existing_paths(named.split(os.pathsep)):
         return paths
     if "\n" in named or len(named) > 1000:
         raise ConfigError("The kubeconfig was given as text. Write it to a file, and give the path.")
@@ -364,15 +358,68 @@ def _in_cluster_login(namespace: str = "") -> Login:
         ) from None
     set_proxy(configuration, None)
     token_file = incluster_config.SERVICE_TOKEN_FILENAME
-    keeper = Keeper(ServiceAccountSource(token_file, configuration))
+    credentials = CredentialCache(ServiceAccountSource(token_file, configuration))
     files = TlsFiles(configuration.ssl_ca_cert)
-    return Login(namespace or _pods_namespace(), configuration, keeper, first_tls_files=files)
+    return Login(namespace or _pods_namespace(), configuration, credentials, first_tls_files=files)
 
 
 def _pods_namespace(token_file: str = "") -> str:
+    """POD_NAMESPACE, or else the file `namespace` beside the service account's token, or else "default"."""
     from kubernetes.config.incluster_config import SERVICE_TOKEN_FILENAME
 
     folder = os.path.dirname(token_file or SERVICE_TOKEN_FILENAME)
     with suppress(ConfigError):
         return os.environ.get("POD_NAMESPACE") or read_token(os.path.join(folder, "namespace"))
     return "default"
+
+
+# Keeping tests away from the developer's own cluster
+
+
+@contextmanager
+def confined_to(server: str) -> Iterator[None]:
+    """Within the block, default logins may reach only `server` and the servers of enclosing blocks."""
+    global _test_servers
+    before, _test_servers = _test_servers, (*_test_servers, server)
+    try:
+        yield
+    finally:
+        _test_servers = before
+
+
+def is_off_limits(server: str) -> bool:
+    """Whether a test's cluster is running, and `server` is some other cluster."""
+    allowed = _test_servers
+    return bool(allowed) and plain_url(server) not in allowed
+
+
+def refusal(server: str) -> ConfigError:
+    """The error for a default login that would reach `server` during a test."""
+    return ConfigError(
+        f"This client found {server} by default, but that is not the cluster of the running test, so it may "
+        "not be used. Make the client or InformerFactory inside the test, after the fixture fake_cluster or "
+        "real_cluster has begun, and not at import. To use another cluster on purpose, name it with "
+        "Client.from_kubeconfig(path)"
+    )
+
+
+def default_logins() -> list[Login]:
+    with _defaults_lock:
+        return list(_defaults)
+
+
+def _as_default(login: Login) -> Login:
+    """Mark a login as one whose cluster the program did not name, and add it to `default_logins()`."""
+    login.is_default = True
+    with _defaults_lock:
+        _defaults.add(login)
+    return login
+
+
+def default_servers() -> set[str]:
+    """The server of each cluster in the default kubeconfig."""
+    servers = set()
+    with suppress(ConfigError):
+        for cluster in Kubeconfig(_kubeconfig_paths(None)).entries["cluster"].values():
+            servers.add(str(cluster.value.get("server", "")).rstrip("/"))
+    return servers

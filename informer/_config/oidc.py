@@ -1,8 +1,14 @@
-"""The kubeconfig's `oidc` auth-provider: an ID token, renewed with a refresh token.
+"""The kubeconfig's `oidc` auth-provider: an ID token that is renewed with a refresh token.
 
-The kubernetes package renews it only while loading, and skips TLS checks if no CA is named.
+1. The ID token is used until it expires, or until the API server refuses it.
+2. The identity provider is then asked for a new ID token, in exchange for the refresh token.
+3. If the provider also replaces the refresh token, both tokens are saved in the kubeconfig.
 
-Asks an OIDC provider for new tokens. No error quotes a request or a reply, as both hold tokens.
+A renewal is never cancelled, because the provider may have spent the old refresh token already. No error
+quotes a request or a reply, because both hold tokens.
+
+The kubernetes package's own code is not used. It renews only while loading, and it skips TLS verification if
+the kubeconfig names no CA for the provider.
 """
 
 from __future__ import annotations
@@ -17,55 +23,70 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 from typing import Any
-from urllib.parse import quote_plus, urlsplit
+from urllib.parse import quote_plus, urlencode, urlsplit
 
-import requests
-from requests.adapters import HTTPAdapter
+import urllib3
 
-from informer._config.credentials import monotonic_expiry
-from informer._config.exec_plugin import Issued
+from informer._config.credentials import Issued, monotonic_expiry
 from informer._config.kubeconfig import Entry, read_document
 from informer._config.proxy import Proxy, plain_url, proxy_from_variables
 from informer._config.tls import PemFile, inline_file, tls_context
 from informer._model.errors import ConfigError
-from informer._runtime.cancelling import CancelScope
 from informer._runtime.log import log
-from informer._runtime.threads import Executor, Future
 
 _MAX_REPLY_BYTES = 1024 * 1024
-# For connecting, and for each read. The request that needs the token waits only until its own deadline.
-_TIMEOUTS = (10.0, 30.0)
+_TIMEOUT = urllib3.Timeout(connect=10, read=30)
+_ONLY_REDIRECTS = urllib3.Retry(connect=False, read=False, other=0, respect_retry_after_header=False)
+# Text that PyYAML would write without quotes, and that kubectl would then read as a number or a boolean.
+_NEEDS_QUOTES = re.compile(r"([yYnN]|[-+.\d][-+.\d_eEoO]*)$")
 
 
-class _ContextAdapter(HTTPAdapter):
-    """Makes requests verify with our TLS context, and add no roots of its own to it."""
+class Oidc:
+    """The OIDC tokens of one kubeconfig user. It is not thread-safe."""
 
-    def __init__(self, context: ssl.SSLContext) -> None:
-        super().__init__()
-        self._context = context
+    def __init__(self, user: Entry) -> None:
+        self._id_token, self._refresh_token = _tokens(user)
+        self._tokens_in_file = _tokens(user.reread() or user)
+        # If the kubernetes package loaded `user`, it may have renewed the tokens without saving them. So the
+        # file's tokens are used only if they are the newer ones.
+        if _expiry(self._tokens_in_file[0]) > _expiry(self._id_token):
+            self._id_token, self._refresh_token = self._tokens_in_file
 
-    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
-        address, _ = super().build_connection_pool_key_attributes(request, verify, cert)
-        return address, {"ssl_context": self._context, "cert_reqs": "CERT_REQUIRED"}
+    def issue(self, user: Entry, *, refused: bool) -> Issued:
+        """Return the ID token, and renew it first if need be. `user` is the entry as its file has it now."""
+        if _tokens(user) != self._tokens_in_file:
+            # The file has new tokens. If another program wrote them, our own refresh token is spent, and the
+            # new ID token is not the one that the server refused.
+            self._tokens_in_file = _tokens(user)
+            refused = refused and self._tokens_in_file[0] == self._id_token
+            self._id_token, self._refresh_token = self._tokens_in_file
+        if (refused and self._refresh_token) or _expiry(self._id_token) <= time.time():
+            self._renew(user)
+        return Issued(self._id_token, expires=monotonic_expiry(_expiry(self._id_token)))
 
-    def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
-        if proxy.startswith("https:"):
-            options["proxy_ssl_context"] = self._context
-        return super().proxy_manager_for(proxy, **options)  # type: ignore[no-untyped-call,unused-ignore]
+    def _renew(self, user: Entry) -> None:
+        config, old_refresh_token = _config(user.value), self._refresh_token
+        if not (old_refresh_token and config.get("idp-issuer-url") and config.get("client-id")):
+            raise ConfigError(
+                f"The id-token of the {user} has expired, and renewing it needs refresh-token, "
+                "idp-issuer-url and client-id. Log in again."
+            )
+        self._id_token, self._refresh_token = _IdentityProvider(user).refresh(old_refresh_token)
+        if self._refresh_token != old_refresh_token:
+            _save_tokens(user, self._id_token, self._refresh_token)
 
-    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
-        pass
 
+class _IdentityProvider:
+    """Makes the HTTP requests to the provider that a kubeconfig user names."""
 
-class OidcProvider:
-    def __init__(self, user: Entry, config: dict[str, Any]) -> None:
-        self._user, self._config = user, config
-        self._issuer = plain_url(str(config["idp-issuer-url"]))
+    def __init__(self, user: Entry) -> None:
+        self._user, self._config = user, _config(user.value)
+        self._issuer = plain_url(str(self._config["idp-issuer-url"]))
         self._context = tls_context(self._issuer, self._ca_file())
 
     def refresh(self, refresh_token: str) -> tuple[str, str]:
-        """The new ID token, and the refresh token to use next."""
-        status, reply = self._call("GET", f"{self._issuer}/.well-known/openid-configuration")
+        """Return a new ID token, and the refresh token to use next time."""
+        status, reply = self._call(f"{self._issuer}/.well-known/openid-configuration")
         if status == 200:
             status, reply = self._ask_for_tokens(str(reply.get("token_endpoint")), refresh_token)
         if status != 200:
@@ -84,40 +105,65 @@ class OidcProvider:
             )
         client_id, secret = str(self._config["client-id"]), str(self._config.get("client-secret") or "")
         grant = {"grant_type": "refresh_token", "refresh_token": refresh_token}
-        in_header = {"data": grant, "auth": (quote_plus(client_id), quote_plus(secret))}
-        in_form = {"data": grant | {"client_id": client_id, "client_secret": secret or None}}
-        # Providers want the client named in one place or the other, so client-go tries both.
+        # Some providers want the client's ID and secret in a header, and others want them in the form. Like
+        # client-go, try one place and then the other.
+        in_header = grant, f"{quote_plus(client_id)}:{quote_plus(secret)}"
+        in_form = grant | {"client_id": client_id} | ({"client_secret": secret} if secret else {}), None
         first, second = (in_header, in_form) if secret else (in_form, in_header)
-        status, reply = self._call("POST", endpoint, **first)
+        status, reply = self._call(endpoint, *first)
         if status != 200 or "error" in reply:
-            return self._call("POST", endpoint, **second)
+            return self._call(endpoint, *second)
         return status, reply
 
-    def _call(self, method: str, url: str, **options: Any) -> tuple[int, dict[str, Any]]:
-        """The status, and the reply if it is a JSON object."""
+    def _call(
+        self, url: str, form: dict[str, str] | None = None, basic_auth: str | None = None
+    ) -> tuple[int, dict[str, Any]]:
+        """POST `form` to `url`, or GET `url` if there is no form. Only a GET follows redirects.
+
+        Returns the status code and the reply. A reply that is not a JSON object becomes an empty dict.
+        """
         server = plain_url(url)
-        proxy = proxy_from_variables(server)
+        headers = urllib3.make_headers(user_agent="kube-informer", basic_auth=basic_auth)
+        headers["accept"] = "application/json"
+        if form:
+            headers["content-type"] = "application/x-www-form-urlencoded"
         try:
-            with requests.Session() as session:
-                session.trust_env = False  # or it would send a password from ~/.netrc
-                session.proxies = {"all": Proxy.parse(proxy).url} if proxy else {}
-                session.headers.update({"accept": "application/json", "user-agent": "kube-informer"})
-                session.mount("https://", _ContextAdapter(self._context))
-                with session.request(
-                    method, url, timeout=_TIMEOUTS, stream=True, allow_redirects=method == "GET", **options
-                ) as response:
-                    text = b""
-                    for piece in response.iter_content(64 * 1024):
-                        if len(text := text + piece) > _MAX_REPLY_BYTES:
-                            break
-        except (OSError, ValueError) as error:
-            cause = _cause(error)
+            with (
+                self._pool_for(server) as pool,
+                pool.request(
+                    "POST" if form else "GET",
+                    url,
+                    body=urlencode(form) if form else None,
+                    headers=headers,
+                    timeout=_TIMEOUT,
+                    retries=_ONLY_REDIRECTS,
+                    redirect=not form,
+                    preload_content=False,
+                ) as response,
+            ):
+                text = response.read(_MAX_REPLY_BYTES)
+        except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+            cause = _cause_and_remedy(error)
         else:
             with suppress(ValueError, RecursionError):
                 if isinstance(reply := json.loads(text), dict):
-                    return response.status_code, reply
-            return response.status_code, {}
+                    return response.status, reply
+            return response.status, {}
         raise ConfigError(f"Renewing the OIDC token of the {self._user}: no answer from {server}: {cause}.")
+
+    def _pool_for(self, server: str) -> urllib3.PoolManager:
+        """Connections to `server`, through the proxy that the environment names for it, if any."""
+        if proxy_url := proxy_from_variables(server):
+            proxy = Proxy.parse(proxy_url)
+            if proxy.is_socks:
+                return proxy.socks_pool(ssl_context=self._context)
+            return urllib3.ProxyManager(
+                f"{proxy.scheme}://{proxy.address}",
+                proxy_headers=proxy.headers,
+                proxy_ssl_context=self._context if proxy.scheme == "https" else None,
+                ssl_context=self._context,
+            )
+        return urllib3.PoolManager(ssl_context=self._context)
 
     def _ca_file(self) -> PemFile | None:
         if data := self._config.get("idp-certificate-authority-data"):
@@ -130,17 +176,14 @@ class OidcProvider:
         return self._user.resolve(str(path)) if path else None
 
 
-def _cause(error: BaseException) -> str:
+def _cause_and_remedy(error: BaseException) -> str:
+    """Describe a failed connection to the provider, by the first exception in the chain of `error`."""
     while (earlier := error.__cause__ or error.__context__) is not None:
         error = earlier
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its TLS certificate is not trusted ({error.verify_message}). Check idp-certificate-authority"
     reason = getattr(error, "strerror", None) or type(error).__name__
     return f"{reason}. Check idp-issuer-url, the network and any proxy"
-
-
-# Text that PyYAML would write without quotes, and kubectl would then read as a number or a boolean.
-_NEEDS_QUOTES = re.compile(r"([yYnN]|[-+.\d][-+.\d_eEoO]*)$")
 
 
 def _config(user: dict[str, Any]) -> dict[str, Any]:
@@ -154,66 +197,17 @@ def _tokens(user: Entry) -> tuple[str, str]:
 
 
 def _expiry(id_token: str) -> float:
+    """The Unix time in a JWT's `exp`. An unreadable token never expires, and an empty one has expired."""
     with suppress(ValueError, IndexError, KeyError, TypeError):
         return float(json.loads(base64.urlsafe_b64decode(id_token.split(".")[1] + "=="))["exp"])
     return math.inf if id_token else 0
 
 
-class Oidc:
-    """Not thread-safe: the Keeper's lock guards it."""
+def _save_tokens(user: Entry, id_token: str, refresh_token: str) -> None:
+    """Write new tokens into the user's kubeconfig, or log a warning if that fails.
 
-    def __init__(self, user: Entry) -> None:
-        self._id_token, self._refresh_token = _tokens(user)
-        self._stored = _tokens(user.reread() or user)
-        self._executor = Executor("login")  # A renewal outlasts the request that began it.
-        self._renewal: Future[tuple[str, str]] | None = None
-        # The kubernetes package may have renewed them in memory only.
-        if _expiry(self._stored[0]) > _expiry(self._id_token):
-            self._id_token, self._refresh_token = self._stored
-
-    def issue(self, user: Entry, deadline: CancelScope, *, refused: bool) -> Issued:
-        if self._renewal is None or self._renewal.is_inherited:
-            self._renewal = self._begin_renewal(user, deadline, refused)
-        if (renewal := self._renewal) is not None:
-            deadline.wait_for(lambda: renewal.done, renewal.finished)
-            self._executor.close(0.5)
-            self._renewal = None
-            self._id_token, self._refresh_token = renewal.result()
-        return Issued(self._id_token, None, monotonic_expiry(_expiry(self._id_token)))
-
-    def _begin_renewal(
-        self, user: Entry, deadline: CancelScope, refused: bool
-    ) -> Future[tuple[str, str]] | None:
-        """None if the ID token will do. A renewal is never cut off, as that could lose the new tokens."""
-        if _tokens(user) != self._stored:
-            self._stored = _tokens(user)
-            # Unless we wrote them, another program has renewed the tokens, and ours are spent.
-            refused = refused and self._stored[0] == self._id_token
-            self._id_token, self._refresh_token = self._stored
-        refresh_token = self._refresh_token
-        if not (refused and refresh_token) and _expiry(self._id_token) > time.time():
-            return None
-        deadline.left()
-        return self._executor.submit_or_run(lambda: _renew(user, refresh_token))
-
-
-def _renew(user: Entry, refresh_token: str) -> tuple[str, str]:
-    from informer._config.oidc import OidcProvider  # requests is slow to import
-
-    config = _config(user.value)
-    if not (refresh_token and config.get("idp-issuer-url") and config.get("client-id")):
-        raise ConfigError(
-            f"The id-token of the {user} has expired, and renewing it needs refresh-token, "
-            "idp-issuer-url and client-id. Log in again."
-        )
-    tokens = OidcProvider(user, config).refresh(refresh_token)
-    if tokens[1] != refresh_token:
-        _store(user, *tokens)
-    return tokens
-
-
-def _store(user: Entry, id_token: str, refresh_token: str) -> None:
-    """The old refresh token is spent: unless the new one is saved, kubectl is logged out."""
+    The old refresh token no longer works. So kubectl is logged out unless the new one is saved.
+    """
     import yaml
 
     if user.path is None or not os.path.isfile(user.path):
@@ -223,7 +217,7 @@ def _store(user: Entry, id_token: str, refresh_token: str) -> None:
     path = os.path.realpath(user.path)
     try:
         with ExitStack() as cleanup:
-            # kubectl's own lock against other writers.
+            # kubectl creates this same lock file while it writes, so the two never write at once.
             open(f"{user.path}.lock", "x").close()
             cleanup.callback(os.remove, f"{user.path}.lock")
             document = read_document(path)

@@ -1,6 +1,7 @@
-"""Which proxy leads to a server. The rules are those of Go's httpproxy package, which kubectl follows.
+"""The URLs of servers and proxies, and the choice of the proxy that leads to a server.
 
-A server's URL.
+The variables HTTPS_PROXY, HTTP_PROXY and NO_PROXY are read by the rules of Go's httpproxy package, which
+kubectl follows.
 """
 
 from __future__ import annotations
@@ -14,12 +15,15 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from urllib3 import PoolManager
 from urllib3.util import make_headers, parse_url
 
 from informer._model.errors import ConfigError
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _SOCKS_PORT = 1080
+_SCHEMES = ("http", "https", "socks5", "socks5h")
+_ENTRY_WITH_PORT = re.compile(r"(\[.*\]|[^:]*):(\d*)")
 
 
 def plain_url(url: str) -> str:
@@ -35,26 +39,23 @@ def plain_url(url: str) -> str:
 
 
 def host_and_port(url: str) -> tuple[str, int]:
-    """As a socket takes them: the host in ASCII and lower case, an IPv6 address without its brackets."""
+    """The host and the port for a socket. The host is lower-case ASCII, with no IPv6 brackets."""
     parts = parse_url(url)
     return (parts.host or "").strip("[]"), parts.port or _DEFAULT_PORTS.get(parts.scheme or "", _SOCKS_PORT)
 
 
-def is_loopback(url: str) -> bool:
+def _is_loopback(url: str) -> bool:
     host = host_and_port(url)[0]
     address = ip_address(host)
     return host == "localhost" or (address is not None and address.is_loopback)
 
 
 def ip_address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Parse an IP address, or return None for a name. An IPv4-mapped address becomes an IPv4 address."""
     with suppress(ValueError):
         address = ipaddress.ip_address(text.partition("%")[0])
         return getattr(address, "ipv4_mapped", None) or address
     return None
-
-
-_SCHEMES = ("http", "https", "socks5", "socks5h")
-_ENTRY_WITH_PORT = re.compile(r"(\[.*\]|[^:]*):(\d*)")
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Proxy:
 
     @property
     def url(self) -> str:
-        """With the login."""
+        """The proxy's URL, with its name and password. It must not be logged."""
         return f"{self.scheme}://{self.login}{'@' if self.login else ''}{self.address}"
 
     @property
@@ -94,21 +95,28 @@ class Proxy:
 
     @property
     def headers(self) -> dict[str, str]:
+        """The Proxy-Authorization header, if this is an HTTP proxy whose URL has a login."""
         if self.is_socks or not self.login:
             return {}
         name, _, password = self.login.partition(":")
         return make_headers(proxy_basic_auth=unquote(f"{name}:{password}", "latin-1"))
 
+    def socks_pool(self, **options: Any) -> PoolManager:
+        """A urllib3 pool that connects through this SOCKS proxy."""
+        from urllib3.contrib.socks import SOCKSProxyManager
+
+        return SOCKSProxyManager(self.url, *self.name_and_password, **options)
+
 
 def set_proxy(configuration: Any, proxy_url: str | None) -> None:
-    """Record the choice on a Configuration: `proxy-url`, else the variables."""
+    """Set a Configuration's proxy to `proxy_url`, or else to the proxy that the environment names."""
     proxy_url = proxy_url or proxy_from_variables(configuration.host)
     configuration.proxy = None
-    # Left empty, this would make the kubernetes package consult NO_PROXY, and overrule the choice.
+    # If `no_proxy` were empty, the kubernetes package would read NO_PROXY itself, and could skip the proxy.
     configuration.no_proxy = "none.invalid"
     if proxy_url:
         proxy = Proxy.parse(proxy_url)
-        # urllib3 ignores the login in an HTTP proxy's URL, so that goes into a header.
+        # urllib3 ignores the login in an HTTP proxy's URL, so the login is sent in a header.
         configuration.proxy = proxy.url if proxy.is_socks else f"{proxy.scheme}://{proxy.address}"
         configuration.proxy_headers = {**proxy.headers, **(configuration.proxy_headers or {})} or None
 
@@ -119,13 +127,15 @@ def proxy_of(configuration: Any) -> Proxy | None:
 
     if not configuration.proxy:
         return None
-    # Its versions read `no_proxy` differently, so ask it. It opens no connection, and all take this URL.
+    # Versions of the package read `no_proxy` differently, so build its client and see whether that has a
+    # proxy. This opens no connection. The URL is a stand-in, because older versions refuse a SOCKS URL.
     probe = copy.copy(configuration)
     probe.proxy = "http://proxy.invalid"
     return Proxy.parse(configuration.proxy) if RESTClientObject(probe).pool_manager.proxy else None
 
 
 def proxy_from_variables(server: str) -> str | None:
+    """The URL of the proxy that the environment names for this server, or None for no proxy."""
     scheme = urlsplit(server).scheme
     proxy = _variable(f"{scheme}_proxy")
     if not proxy or _is_exempt(server, _variable("no_proxy")):
@@ -138,13 +148,13 @@ def proxy_from_variables(server: str) -> str | None:
     return proxy
 
 
-def is_private(configuration: Any) -> bool:
-    """Whether the requests to this server use TLS, or else never leave this machine."""
+def is_safe_for_credentials(configuration: Any) -> bool:
+    """Whether requests with this Configuration use TLS, or else never leave this machine."""
     server = plain_url(configuration.host)
     if server.startswith("https:"):
         return True
     proxy = proxy_of(configuration)
-    return is_loopback(server) and (proxy is None or is_loopback(f"http://{proxy.address}"))
+    return _is_loopback(server) and (proxy is None or _is_loopback(f"http://{proxy.address}"))
 
 
 def credentials_in_clear(server: str) -> ConfigError:
@@ -159,7 +169,8 @@ def _variable(name: str) -> str:
 
 
 def _is_exempt(server: str, no_proxy: str) -> bool:
-    if is_loopback(server):
+    """Whether this server is reached without a proxy: it is on loopback, or NO_PROXY covers it."""
+    if _is_loopback(server):
         return True
     host, port = host_and_port(server)
     return any(_matches(entry.strip(), host, port) for entry in no_proxy.lower().split(","))
@@ -180,9 +191,9 @@ def _matches(entry: str, host: str, port: int) -> bool:
         entry = with_port[1].strip("[]")
     if address is not None:
         return address == ip_address(entry)
-    # "corp" covers that name and those below it; ".corp" and "*.corp" only those below.
-    below_only = entry.startswith((".", "*."))
-    domain = entry.partition(".")[2] if below_only else entry
+    # "corp" covers that host and its subdomains. ".corp" and "*.corp" cover only the subdomains.
+    only_subdomains = entry.startswith((".", "*."))
+    domain = entry.partition(".")[2] if only_subdomains else entry
     with suppress(UnicodeError):
         domain = domain.encode("idna").decode()
-    return bool(domain) and (host.endswith(f".{domain}") or (host == domain and not below_only))
+    return bool(domain) and (host.endswith(f".{domain}") or (host == domain and not only_subdomains))

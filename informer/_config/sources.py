@@ -1,4 +1,7 @@
-"""The three places that credentials come from: a kubeconfig, a service account, the user's own code."""
+"""The three sources of credentials: the program's own Configuration, a service account, and a kubeconfig.
+
+A CredentialCache calls a source's `fetch` when it needs new credentials, on one thread at a time.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +16,16 @@ from urllib.parse import unquote, urlsplit
 from informer._config.credentials import (
     Credentials,
     CredentialSource,
-    Refused,
-    Stamp,
+    FileStamp,
+    Issued,
+    file_stamp,
     monotonic_expiry,
     read_token,
-    stamp,
 )
-from informer._config.exec_plugin import Issued, Plugin
+from informer._config.exec_plugin import Plugin
 from informer._config.kubeconfig import Context, Entry
 from informer._config.oidc import Oidc
-from informer._config.proxy import credentials_in_clear, is_private, plain_url
+from informer._config.proxy import credentials_in_clear, is_safe_for_credentials, plain_url
 from informer._config.tls import PemFile, TlsFiles, inline_file
 from informer._model.errors import ConfigError
 from informer._runtime.cancelling import CancelScope
@@ -33,24 +36,25 @@ _CREDENTIAL_KEYS = {"token", "tokenFile", "username", "exec", "auth-provider", *
 
 
 class ConfigurationSource(CredentialSource):
-    """A Configuration that the user fills in. Like the kubernetes package, we consult it for each request."""
+    """A Configuration that the program fills in. It is read anew for each request."""
 
     def __init__(self, configuration: Any) -> None:
         self._configuration = configuration
-        self._server, self._is_private = configuration.host, is_private(configuration)
+        self._server = configuration.host
+        self._is_safe_for_credentials = is_safe_for_credentials(configuration)
 
-    def fetch(self, deadline: CancelScope, *, refused: Refused) -> Credentials:
-        return self._consult()
+    def fetch(self, scope: CancelScope, *, refused: bool) -> Credentials:
+        return self._read_configuration()
 
-    def at_hand(self) -> Credentials | None:
+    def fetch_without_blocking(self) -> Credentials | None:
         from kubernetes.client import Configuration
 
-        # A hook, or a subclass's method, may well go to the network for a token.
+        # A refresh hook, or a subclass's auth_settings(), might block while it fetches a token.
         configuration = self._configuration
         is_plain = type(configuration) is Configuration and configuration.refresh_api_key_hook is None
-        return self._consult() if is_plain else None
+        return self._read_configuration() if is_plain else None
 
-    def _consult(self) -> Credentials:
+    def _read_configuration(self) -> Credentials:
         configuration = self._configuration
         try:
             values = [setting["value"] for setting in configuration.auth_settings().values()]
@@ -62,117 +66,125 @@ class ConfigurationSource(CredentialSource):
         paths = (configuration.ssl_ca_cert, configuration.cert_file, configuration.key_file)
         ca_file, cert_file, key_file = (path and os.fspath(path) for path in paths)
         authorization = next((value.strip() for value in values if value), None)
-        if authorization and not self._is_private:
+        if authorization and not self._is_safe_for_credentials:
             raise credentials_in_clear(self._server)
         return Credentials(authorization, ca_file, cert_file, key_file, expires=-math.inf)
 
 
 class ServiceAccountSource(CredentialSource):
-    """A token file that the kubelet replaces."""
+    """The token file of a Pod's service account, which the kubelet replaces from time to time."""
 
     def __init__(self, token_file: str, configuration: Any) -> None:
         self._token_file = token_file
         self._tls_files = (configuration.ssl_ca_cert, configuration.cert_file, configuration.key_file)
         self._token = ""
 
-    def fetch(self, deadline: CancelScope, *, refused: Refused) -> Credentials:
-        files = {self._token_file: stamp(self._token_file)}
-        self._token = _token_or_last(self._token_file, "" if refused else self._token)
-        return Credentials(f"Bearer {self._token}", *self._tls_files, files=files)
+    def fetch(self, scope: CancelScope, *, refused: bool) -> Credentials:
+        stamps = {self._token_file: file_stamp(self._token_file)}
+        self._token = read_token(self._token_file, "" if refused else self._token)
+        return Credentials(f"Bearer {self._token}", *self._tls_files, stamps=stamps)
 
 
 class KubeconfigSource(CredentialSource):
-    """One cluster and one user, followed by name in their files, whatever becomes of the contexts.
+    """One cluster and one user of a kubeconfig. Each fetch reads their entries again, by name.
 
-    `fixed` holds the TLS files that the user set by hand, and that must not follow.
-    `configuration` has the address and the proxy that the client uses.
+    A change to the contexts has no effect. `configuration` has the client's address and proxy.
+    `tls_overrides` holds the TLS files that the program set itself, which replace those of the kubeconfig.
     """
 
-    def __init__(self, context: Context, configuration: Any, fixed: dict[str, Any] | None = None) -> None:
-        self._is_private = is_private(configuration)
+    def __init__(
+        self, context: Context, configuration: Any, tls_overrides: dict[str, Any] | None = None
+    ) -> None:
+        self._is_safe_for_credentials = is_safe_for_credentials(configuration)
         self._cluster, self._user = context.cluster, context.user
         self._server = plain_url(self._cluster.settings()["server"])
-        self._fixed = fixed or {}
-        self._complaint = ""
-        self._file_token = ""
+        self._tls_overrides = tls_overrides or {}
+        self._last_warning = ""  # why the changed file is being ignored, as it was last logged
+        self._file_token = ""  # the last token that was read from `tokenFile`
         self._plugin: Plugin | None = None
-        self._oidc = Oidc(self._user) if self._provider() == "oidc" else None
-        self._provided: dict[str, Any] | None = None
-        self._check(self._cluster, self._user)  # so that a mistake shows when the client is made
+        self._oidc = Oidc(self._user) if self._provider_name() == "oidc" else None
+        # A copy of the `auth-provider` section, in which the kubernetes package keeps a gcp or azure token.
+        self._provider_state: dict[str, Any] | None = None
+        # Check now, so that a mistake is raised when the client is made and not at its first request.
+        self._check(self._cluster, self._user)
 
-    def fetch(self, deadline: CancelScope, *, refused: Refused) -> Credentials:
-        files = {path: stamp(path) for path in (self._cluster.path, self._user.path) if path}
+    def fetch(self, scope: CancelScope, *, refused: bool) -> Credentials:
+        stamps = {path: file_stamp(path) for path in (self._cluster.path, self._user.path) if path}
         self._reread()
-        ca_file, cert_file, key_file = tls_files(self._cluster, self._user)._replace(**self._fixed)
-        issued = self._issue(deadline, bool(refused), files, has_certificate=bool(cert_file))
+        ca_file, cert_file, key_file = tls_files(self._cluster, self._user)._replace(**self._tls_overrides)
+        issued = self._issue(scope, refused, stamps, has_certificate=bool(cert_file))
         if issued.pem:
             cert_file = key_file = issued.pem
-        authorization = f"Bearer {issued.token}" if issued.token else self._basic()
-        return Credentials(authorization, ca_file, cert_file, key_file, issued.expires, files)
-
-    def abandon(self) -> None:
-        if self._plugin is not None:
-            self._plugin.abandon()
+        authorization = f"Bearer {issued.token}" if issued.token else self._basic_authorization()
+        return Credentials(authorization, ca_file, cert_file, key_file, issued.expires, stamps)
 
     def _check(self, cluster: Entry, user: Entry) -> None:
+        """Raise a ConfigError if these entries cannot be used, or not safely."""
         cluster.check_unambiguous()
         user.check_unambiguous()
-        if _CREDENTIAL_KEYS & user.settings().keys() and not self._is_private:
+        if _CREDENTIAL_KEYS & user.settings().keys() and not self._is_safe_for_credentials:
             raise credentials_in_clear(self._server)
         tls_files(cluster, user)
 
     def _reread(self) -> None:
+        """Take over changes to the cluster's and the user's entries. Log and ignore an unsafe change."""
         cluster, user = self._cluster.reread(), self._user.reread()
         if cluster is None or user is None or (cluster, user) == (self._cluster, self._user):
             return
         try:
             if plain_url(cluster.settings().get("server", "")) != self._server:
-                # The new credentials are for that server, and must not be shown to this one.
+                # The file's credentials are now for another server, and must not be sent to the old server.
                 raise ConfigError(f"The {cluster} now names another server. Restart to follow it.")
             if user.impersonation() != self._user.impersonation():
-                # The new credentials may have wider rights, which only the impersonation holds back.
+                # The new credentials may have wider rights, which only the new `as` fields would limit.
+                # A running client keeps its old `as` fields, so it must not use those credentials.
                 raise ConfigError(f"The {user} now impersonates somebody else. Restart to follow it.")
             self._check(cluster, user)
         except ConfigError as error:
-            if self._complaint != str(error):
-                self._complaint = str(error)
+            if self._last_warning != str(error):
+                self._last_warning = str(error)
                 log.warning("The changed kubeconfig is ignored", server=self._server, cause=str(error))
             return
-        self.abandon()
-        self._plugin = self._provided = None
-        self._cluster, self._user, self._complaint = cluster, user, ""
+        self._plugin = self._provider_state = None
+        self._cluster, self._user, self._last_warning = cluster, user, ""
 
-    def _provider(self) -> object:
+    def _provider_name(self) -> object:
         return self._user.settings().get("auth-provider", {}).get("name")
 
     def _issue(
-        self, deadline: CancelScope, refused: bool, files: dict[str, Stamp], *, has_certificate: bool
+        self, scope: CancelScope, refused: bool, stamps: dict[str, FileStamp], *, has_certificate: bool
     ) -> Issued:
-        """In client-go's order: a token file, a token, a password, and only then a provider or a plugin."""
+        """Get a token or a certificate from the first kind of login that the user has.
+
+        The order is client-go's: a token file, a token or a password, an auth-provider, a plugin. If a token
+        file is read, its stamp is added to `stamps`.
+        """
         user = self._user.settings()
         if path := user.get("tokenFile"):
-            files[path] = stamp(path)
+            stamps[path] = file_stamp(path)
             last = "" if refused else self._file_token
-            self._file_token = _token_or_last(path, last or user.get("token", ""))
-            return Issued(self._file_token, None, math.inf)
+            self._file_token = read_token(path, last or user.get("token", ""))
+            return Issued(self._file_token)
         if "token" in user or "username" in user:
-            return Issued(user.get("token", "").strip(), None, math.inf)
-        if self._provider() == "oidc":
+            return Issued(user.get("token", "").strip())
+        if self._provider_name() == "oidc":
             self._oidc = self._oidc or Oidc(self._user)
-            return self._oidc.issue(self._user, deadline, refused=refused)
-        if self._provider():
+            return self._oidc.issue(self._user, refused=refused)
+        if self._provider_name():
             return self._issue_by_package(refused)
         if "exec" in user and not has_certificate:
-            self._plugin = self._plugin or Plugin(self._user, self._cluster_info())
-            return self._plugin.issue(deadline, refused=refused)
-        return Issued(None, None, math.inf)
+            self._plugin = self._plugin or Plugin(self._user, self._cluster)
+            return self._plugin.issue(scope, refused=refused)
+        return Issued()
 
     def _issue_by_package(self, refused: bool) -> Issued:
-        """The gcp and azure providers, which kubectl itself has dropped for plugins."""
-        provider = self._provided = self._provided or copy.deepcopy(self._user.value["auth-provider"])
+        """Have the kubernetes package get a token from the `gcp` or `azure` auth-provider."""
+        provider = self._provider_state or copy.deepcopy(self._user.value["auth-provider"])
+        self._provider_state = provider
         failure = "is not supported by this version of the kubernetes package"
         try:
             if refused and provider["name"] == "gcp":
+                # The package renews only an expired token, so mark the refused token as expired.
                 provider.get("config", {})["expiry"] = "1970-01-01T00:00:00Z"
             loader = _load_provider(self._server, provider)
             if token := getattr(loader, "token", None):
@@ -181,7 +193,7 @@ class KubeconfigSource(CredentialSource):
                 if expires_on := provider["config"].get("expires-on"):
                     with suppress(ValueError):
                         expires = monotonic_expiry(float(expires_on))
-                return Issued(token.removeprefix("Bearer "), None, expires)
+                return Issued(token.removeprefix("Bearer "), expires=expires)
         except Exception as error:
             failure = f"gave no token ({type(error).__name__})"
         raise ConfigError(
@@ -189,7 +201,8 @@ class KubeconfigSource(CredentialSource):
             "Log in again, or change to the provider's exec plugin."
         )
 
-    def _basic(self) -> str | None:
+    def _basic_authorization(self) -> str | None:
+        """The Authorization header for a name and password in the user's entry or the server's URL."""
         user = self._user.settings()
         if "username" in user:
             login = f"{user['username']}:{user.get('password', '')}"
@@ -199,19 +212,9 @@ class KubeconfigSource(CredentialSource):
             return None
         return "Basic " + base64.b64encode(login.encode()).decode()
 
-    def _cluster_info(self) -> dict[str, Any]:
-        """The cluster, as an ExecCredential describes it to a plugin."""
-        info = self._cluster.settings()
-        if path := info.pop("certificate-authority", None):
-            with suppress(OSError), open(path, "rb") as file:
-                info.setdefault("certificate-authority-data", base64.b64encode(file.read()).decode())
-        for item in info.pop("extensions", None) or ():
-            if isinstance(item, dict) and item.get("name") == "client.authentication.k8s.io/exec":
-                info["config"] = item.get("extension")
-        return info
-
 
 def tls_files(cluster: Entry, user: Entry) -> TlsFiles:
+    """The CA, client certificate and key that these entries name. A plain HTTP server has none."""
     if not plain_url(cluster.settings()["server"]).startswith("https:"):
         return TlsFiles()
     check_verification(cluster)
@@ -223,6 +226,7 @@ def tls_files(cluster: Entry, user: Entry) -> TlsFiles:
 
 
 def check_verification(cluster: Entry) -> None:
+    """Raise if the cluster names a CA and also turns verification off. kubectl refuses that too."""
     has_ca = cluster.value.get("certificate-authority") or cluster.value.get("certificate-authority-data")
     if has_ca and cluster.settings().get("insecure-skip-tls-verify"):
         raise ConfigError(
@@ -232,6 +236,7 @@ def check_verification(cluster: Entry) -> None:
 
 
 def tls_file(entry: Entry, key: str) -> PemFile | None:
+    """The PEM file in the entry's field `key`, or inline in `<key>-data`. None if neither is set."""
     settings = entry.settings()
     if f"{key}-data" in settings:
         with suppress(ValueError):
@@ -248,6 +253,7 @@ def tls_file(entry: Entry, key: str) -> PemFile | None:
 
 
 def _load_provider(server: str, provider: dict[str, Any]) -> Any:
+    """Run an auth-provider in the kubernetes package, and return the loader that holds its token."""
     from kubernetes.client import Configuration
     from kubernetes.config.kube_config import KubeConfigLoader
 
@@ -259,13 +265,3 @@ def _load_provider(server: str, provider: dict[str, Any]) -> Any:
     loader = KubeConfigLoader(document, active_context="only")
     loader.load_and_set(Configuration())
     return loader
-
-
-def _token_or_last(path: str, last: str) -> str:
-    """A file that is being rewritten is empty or missing for a moment."""
-    try:
-        return read_token(path)
-    except ConfigError:
-        if not last:
-            raise
-        return last

@@ -1,9 +1,8 @@
-"""TLS contexts that trust what kubectl trusts, on every Python.
+"""Certificates and keys, and TLS contexts that trust what kubectl trusts, on every version of Python.
 
-Certificates and keys, which are either in a file or given inline.
-
-Inline data stays in memory, so that a process that is killed leaves no key behind. It goes to disk in two
-cases: for the moment in which `ssl` loads a key, and for the kubernetes package, which takes only paths.
+A certificate or a key is either a path or inline data. Inline data stays in memory, so that a process that is
+killed leaves no key behind. It is written to disk in two cases: for the moment in which `ssl` loads a key,
+and for the kubernetes package, which accepts only paths.
 
 _lock guards _known and each InlineFile's _path.
 """
@@ -23,6 +22,8 @@ from typing import NamedTuple, TypeAlias
 
 from informer._model.errors import ConfigError
 from informer._runtime import fork
+
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\w+/=\s]+-----END CERTIFICATE-----")
 
 _lock = fork.lock()
 _known: dict[bytes, InlineFile] = {}
@@ -45,9 +46,9 @@ class InlineFile:
         return hash(self.data)
 
     def lasting_path(self) -> str:
-        """A private file with this content. It is removed with this object, or at exit."""
+        """The path of a private file with this content. The file lasts as long as this object."""
         with _lock:
-            if not os.path.exists(self._path):  # A cleaner of /tmp may have removed it.
+            if not os.path.exists(self._path):  # It is not written yet, or a cleaner of /tmp removed it.
                 self._path = _write(self.data)
                 weakref.finalize(self, _remove, self._path, os.getpid())
             return self._path
@@ -57,7 +58,7 @@ PemFile: TypeAlias = str | InlineFile  # a str is a path
 
 
 class TlsFiles(NamedTuple):
-    """The fields have the names that they have in a Configuration."""
+    """A CA, a client certificate and its key, under the names that a Configuration has for them."""
 
     ssl_ca_cert: PemFile | None = None
     cert_file: PemFile | None = None
@@ -65,7 +66,10 @@ class TlsFiles(NamedTuple):
 
 
 def inline_file(data: bytes) -> InlineFile:
-    """An InlineFile that lasts until exit, as a program may copy its path from a Configuration."""
+    """The one InlineFile for this data.
+
+    It is kept until exit, because a program may have copied its `lasting_path` from a Configuration.
+    """
     with _lock:
         return _known.setdefault(data, InlineFile(data))
 
@@ -76,7 +80,7 @@ def content(file: PemFile) -> bytes:
 
 @contextmanager
 def on_disk(file: PemFile) -> Iterator[str]:
-    """A path that is valid within the block."""
+    """Give a path for `file`. Inline data is written to a temporary file, which is removed afterwards."""
     if not isinstance(file, InlineFile):
         yield file
         return
@@ -108,9 +112,6 @@ def _remove(path: str, owner: int) -> None:
             os.remove(path)
 
 
-_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\w+/=\s]+-----END CERTIFICATE-----")
-
-
 def tls_context(
     server: str,
     ca_file: PemFile | None,
@@ -120,15 +121,19 @@ def tls_context(
     ca_data: str | bytes | None = None,
     verify: bool = True,
 ) -> ssl.SSLContext:
-    """A context for any number of connections. With no CA, it trusts what the system does."""
-    # Not create_default_context(): from Python 3.13 that refuses the CAs of older EKS and GKE clusters.
+    """Make a client's TLS context. If no CA is given, the context trusts the system's roots.
+
+    `server` is used only in the error message.
+    """
+    # ssl.create_default_context() is avoided, because from Python 3.13 it refuses the CAs of older EKS and
+    # GKE clusters.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The CA need not be a root.
     context.hostname_checks_common_name = False
     context.post_handshake_auth = True
     context.set_alpn_protocols(["http/1.1"])
-    _allow_gos_key_sizes(context)
+    _allow_1024_bit_rsa(context)
     try:
         if key_log := os.environ.get("SSLKEYLOGFILE"):
             context.keylog_filename = key_log
@@ -142,7 +147,7 @@ def tls_context(
             context.load_verify_locations(cadata=ca_data)
         if cert_file:
             with on_disk(cert_file) as cert_path, on_disk(key_file or cert_path) as key_path:
-                # With no password given, OpenSSL would ask the terminal for that of an encrypted key.
+                # Without `password`, OpenSSL would prompt on the terminal if the key is encrypted.
                 context.load_cert_chain(cert_path, key_path, password="")
         return context
     except OSError as error:
@@ -153,11 +158,11 @@ def tls_context(
     )
 
 
-def _allow_gos_key_sizes(context: ssl.SSLContext) -> None:
-    """Go takes RSA keys from 1024 bits, as OpenSSL does at level 1.
+def _allow_1024_bit_rsa(context: ssl.SSLContext) -> None:
+    """Accept RSA keys from 1024 bits, as kubectl does, by lowering OpenSSL's security level to 1.
 
-    Before OpenSSL 3 that level also took SHA-1 signatures, which Go refuses. It would let in weak
-    Diffie-Hellman groups too, so those ciphers, which Go does not have, are left out.
+    This is not done before OpenSSL 3, where level 1 also accepts SHA-1 signatures, which kubectl refuses.
+    Level 1 accepts weak Diffie-Hellman groups too, so the DHE ciphers are removed. kubectl has none of them.
     """
     if ssl.OPENSSL_VERSION_INFO >= (3,) and context.security_level == 2:
         names = [cipher["name"] for cipher in context.get_ciphers() if cipher["kea"] != "kx-dhe"]
@@ -165,7 +170,7 @@ def _allow_gos_key_sizes(context: ssl.SSLContext) -> None:
 
 
 def _trust(context: ssl.SSLContext, bundle: PemFile) -> None:
-    """Like Go, take each certificate that can be read, and skip whatever else the bundle holds."""
+    """Trust each readable certificate in the bundle. Like kubectl, skip whatever else the bundle holds."""
     for certificate in _CERTIFICATE.findall(content(bundle)):
         with suppress(ssl.SSLError):
             context.load_verify_locations(cadata=certificate.decode())
@@ -175,7 +180,8 @@ def _trust(context: ssl.SSLContext, bundle: PemFile) -> None:
 
 def _trust_system(context: ssl.SSLContext) -> None:
     context.load_default_certs()
-    # In these folders OpenSSL finds only files that are named by their hash. Go reads all.
+    # In SSL_CERT_DIR, OpenSSL finds only the files that are named by their hash. kubectl reads every file
+    # there, so load them all.
     folders = [folder for folder in os.environ.get("SSL_CERT_DIR", "").split(os.pathsep) if folder]
     for path in {file.resolve() for folder in folders for file in Path(folder).glob("*")}:
         with suppress(OSError):

@@ -5,7 +5,8 @@
    cancelled.
 3. The users of the loop are its Jobs, and whatever has called `hold`. The thread ends with the last of them.
 
-A forked child has none of this. It starts a thread of its own, and never touches the parent's loop.
+A forked child starts a thread of its own, and never runs the parent's loop. The Jobs that were unfinished at
+the fork fail in the child.
 
 _lock guards _current, _ending, and the users of each _RunningLoop. No coroutine runs under it.
 """
@@ -25,14 +26,15 @@ from typing import Any, Generic, TypeVar
 
 import aiofastnet
 
-from informer._model.errors import ConfigError
+from informer._model.errors import ConfigError, Unreachable
 from informer._runtime import fork, greenlets
 from informer._runtime.threads import LibraryThread, endings
 from informer._runtime.waiting import Wakeup
 
 T = TypeVar("T")
 
-# The parent's loops, in a forked child. If they were garbage collected, they would close its connections.
+# In a forked child, the parent's loops and tasks. If they were garbage collected, they would close the
+# parent's connections.
 _inherited: list[object] = []
 
 
@@ -71,10 +73,19 @@ class Job(Generic[T]):
                 self.task.cancel()
 
         self._wake = endings.notify
-        if self._loop is None:
-            return
-        with suppress(RuntimeError):  # The loop has ended, and the Job with it.
-            self._loop.call_soon_threadsafe(cancel_task)
+        self.call_soon(cancel_task)
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        """Run `callback` on the Job's loop, unless that loop has ended. This takes no lock."""
+        if self._loop is not None:
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(callback)
+
+    def fail_after_fork(self) -> None:
+        """In a forked child, end the wait for this Job, because its loop runs only in the parent."""
+        _inherited.append(self.task)
+        self._loop = None
+        self.finish(_raise_forked)
 
     def block(self) -> T:
         try:
@@ -153,6 +164,8 @@ class LoopThread:
         self._lock = threading.Lock()
         self._current: _RunningLoop | None = None
         self._ending: list[LibraryThread] = []
+        # The Jobs whose callers have yet to be woken. It needs no lock, as each use is a single atomic step.
+        self._unfinished: set[Job[Any]] = set()
         fork.register(self)
 
     def after_fork(self) -> None:
@@ -163,6 +176,8 @@ class LoopThread:
                 with suppress(OSError, ValueError):
                     replace_with_null(fileno())
         self._lock, self._current, self._ending = threading.Lock(), None, []
+        while self._unfinished:
+            self._unfinished.pop().fail_after_fork()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Job[T]:
         """Raises RuntimeError if the thread has to be started, and cannot be."""
@@ -182,6 +197,7 @@ class LoopThread:
                 task.exception()  # Otherwise asyncio would log the exception if the caller has left.
             self._leave(running, job)
             job.finish(task.result)
+            self._unfinished.discard(job)
 
         with self._lock:
             try:
@@ -193,6 +209,7 @@ class LoopThread:
                 raise
             job: Job[T] = Job(running.loop)
             running.users.add(job)
+            self._unfinished.add(job)
             # An empty context, or a reflector would keep the fence of the reconcile that started it.
             running.loop.call_soon_threadsafe(begin, context=contextvars.Context())
         return job
@@ -262,6 +279,14 @@ class LoopThread:
         for user in users:
             if isinstance(user, Job):
                 user.finish(fail)
+                self._unfinished.discard(user)
+
+
+def _raise_forked() -> Any:
+    raise Unreachable(
+        "this process was forked while the request was in flight, so only the parent gets the reply. "
+        "A write may have been applied. Make the call again in the child if it needs the result"
+    )
 
 
 def _refuse_at_exit() -> Any:

@@ -53,17 +53,20 @@ def is_transient(error: BaseException) -> bool:
 
 async def with_retries(
     call: Callable[[], Awaitable[T]],
-    sleep: Callable[[float], Awaitable[None]],
+    *,
     when: Callable[[BaseException], bool],
     tries: int,
-    delays: tuple[float, float],
-    limit: tuple[float, float] | None,
+    first_delay: float,
+    longest_delay: float,
+    sleep: Callable[[float], Awaitable[None]],
+    timeout: float | None,
+    deadline: float,
 ) -> T:
-    """Make `call` up to `tries` times, for as long as `when` is true of its error.
+    """Await `call()` up to `tries` times, for as long as `when` is true of its error.
 
-    `delays` are the first and the longest backoff. `limit` is the caller's timeout in seconds, and the moment
-    on the clock at which it ends. With a limit, a reply with `Retry-After` does not count as a try, and is
-    obeyed as long as the wait ends in time.
+    `timeout` is the caller's time limit in seconds, and `deadline` is the moment on the clock at which that
+    limit ends. With a timeout, a reply with `Retry-After` does not count as a try, and is obeyed as long as
+    the wait ends before the deadline.
     """
     try:
         return await call()
@@ -72,7 +75,7 @@ async def with_retries(
     counted = 0
 
     async def attempt() -> T:
-        if first_errors:
+        if first_errors:  # The first try has been made above, so only show its error to tenacity.
             raise first_errors.pop()
         return await call()
 
@@ -85,18 +88,21 @@ async def with_retries(
     def must_stop(state: tenacity.RetryCallState) -> bool:
         nonlocal counted
         error = error_of(state)
-        counted += limit is None or not retry_after(error)
-        if counted >= tries or limit is None:
-            return counted >= tries or retry_after(error) > _MAX_RETRY_AFTER
-        is_out_of_time = clock.after(state.upcoming_sleep) >= limit[1]
+        if timeout is None or not retry_after(error):
+            counted += 1
+        if counted >= tries:
+            return True
+        if timeout is None:
+            return retry_after(error) > _MAX_RETRY_AFTER
+        is_out_of_time = clock.after(state.upcoming_sleep) >= deadline
         if is_out_of_time and not isinstance(error, UnknownResource):
             raise TimedOut(
-                f"the timeout of {limit[0]:g} s leaves no time to try again. Allow more. "
+                f"the timeout of {timeout:g} s leaves no time to try again. Allow more. "
                 f"The last try gave: {error}"
             ) from error
         return is_out_of_time
 
-    backoff = _jittered(*delays)
+    backoff = _jittered(first_delay, longest_delay)
     retrying = tenacity.AsyncRetrying(
         sleep=sleep,
         retry=tenacity.retry_if_exception(is_worth_another),

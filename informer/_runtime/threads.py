@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextvars
 import math
-import os
 import queue
 import threading
 import weakref
@@ -157,12 +156,6 @@ class Future(Generic[T]):
         self.done = False
         self.error: BaseException | None = None
         self.finished = Notifier()
-        self._pid = os.getpid()
-
-    @property
-    def is_inherited(self) -> bool:
-        """Whether this process is a forked child of the one that ran the job, which cannot finish here."""
-        return self._pid != os.getpid()
 
     def wait(self) -> Wait:
         return Wait(self.finished, lambda: self.done)

@@ -1,10 +1,14 @@
-"""Channel: how one call, or one reflector, reaches the loop on which its requests run.
+"""Channel: how one call, or one reflector, reaches the event loop on which its requests are sent.
 
-Each operation of the client is written once, as a coroutine over a Channel. An AsyncChannel suspends that
-coroutine. A BlockingChannel blocks instead, so that `run_inline` can run it with no loop. Either way, only
-the exchange with the server runs on the library's loop. The caller inflates and parses the reply.
+Each operation of the client is written once, as a coroutine that is given a Channel. With an AsyncChannel,
+that coroutine suspends while it waits. With a BlockingChannel it blocks the thread instead, and so
+`run_inline` can run it with no event loop.
 
-Lets blocking code run the coroutines that it shares with async code.
+A request goes through a Channel as a Download:
+
+1. A Job on the library's loop sends the request, and reads the body while it is still compressed.
+2. The caller waits for the Job, and then inflates and parses the body on its own side.
+3. If the body is larger than READ_AHEAD_BYTES, another Job reads the next part, and so on.
 """
 
 from __future__ import annotations
@@ -25,7 +29,6 @@ from informer._transport.errors import BadReply
 from informer._transport.request import (
     MAX_REPLY_BYTES,
     PIECE_BYTES,
-    READ_AHEAD_BYTES,
     Inflater,
     Request,
     WholeBody,
@@ -35,9 +38,12 @@ from informer._transport.transport import Reply, Transport
 
 T = TypeVar("T")
 
+# The most compressed bytes of one reply that are read before the caller works on any of them.
+READ_AHEAD_BYTES = 64 * 1024 * 1024
+
 
 def run_inline(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine on this thread, with no loop. What it awaits must block, and never suspend."""
+    """Run a coroutine on this thread, with no event loop. The coroutine may block, but must never suspend."""
     try:
         coroutine.send(None)
     except StopIteration as end:
@@ -48,27 +54,30 @@ def run_inline(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class Channel(ABC):
-    """`timeout` counts from now, and covers everything that is done through it."""
+    """`timeout` counts from the making of the Channel, and covers all its requests and retries together."""
 
-    thread = IO_THREAD
-    bytes_at_once: int | None = None  # the most of a list to work on in one go, if others have to wait
+    thread = IO_THREAD  # the thread whose loop sends the requests
+    # The most bytes of a list to parse in one step, where other tasks wait meanwhile. None means no limit.
+    bytes_at_once: int | None = None
 
     def __init__(
         self, transport: Transport, cancel: CancelScope | None = None, timeout: float | None = None
     ) -> None:
-        transport.check_allowed()  # also for a call that needs no request, as discovery is cached
+        # Check here as well as for each request, because a call may be answered from cached discovery.
+        transport.check_allowed()
         self.transport = transport
-        self.cancel = cancel
-        self.deadline = None if timeout is None else CancelScope(timeout, cancel)
-        self._until = None if timeout is None else clock.after(timeout)
+        self.timeout = timeout
+        self.scope = (cancel or CancelScope()) if timeout is None else CancelScope(timeout, cancel)
+        # The scope's time limit is in real time. Retries need the same limit on the library's clock.
+        self._deadline = clock.after(timeout)
 
     async def fetch(self, request: Request) -> bytes:
-        """The body of a successful reply."""
+        """Send a request, and return the whole body of the reply. Raises unless the request succeeded."""
         body = WholeBody(MAX_REPLY_BYTES)
         await Download(self, request).pass_to(body.add, is_light=True)
         return body.join()
 
-    async def with_retries(
+    def with_retries(
         self,
         call: Callable[[], Awaitable[T]],
         *,
@@ -76,36 +85,59 @@ class Channel(ABC):
         tries: int,
         first: float = 0.1,
         longest: float = 1.0,
-    ) -> T:
-        limit = None if self.deadline is None or self._until is None else (self.deadline.seconds, self._until)
-        return await with_retries(call, self._sleep, when, tries, (first, longest), limit)
+    ) -> Coroutine[Any, Any, T]:
+        """Await `call()` up to `tries` times, for as long as `when(error)` is true and there is time left.
+
+        The delay between tries doubles from `first` to `longest` seconds.
+        """
+        return with_retries(
+            call,
+            when=when,
+            tries=tries,
+            first_delay=first,
+            longest_delay=longest,
+            sleep=self._sleep,
+            timeout=self.timeout,
+            deadline=self._deadline,
+        )
 
     @abstractmethod
     def behind_first(self, key: Hashable) -> AbstractAsyncContextManager[None]:
-        """For work that a crowd of tasks would otherwise all begin at once. The first goes ahead alone."""
+        """Make tasks that enter with the same `key` wait until the first of them has left its block.
+
+        Use it round work whose result is cached, so that a crowd of tasks does not repeat that work.
+        """
 
     @abstractmethod
-    async def wait_for(self, job: Job[T]) -> T: ...
+    async def wait_for(self, job: Job[T]) -> T:
+        """Wait for a Job on the library's loop, and return its result."""
 
     @abstractmethod
     async def work_through(self, steps: Iterator[None], *, is_light: bool) -> None:
-        """Take the steps of working on a reply. `is_light` says that they run no user code, and are few."""
+        """Run the iterator `steps` to its end. Each step inflates and parses part of a reply.
+
+        `is_light` says that the steps are few and run no user code, so they need no worker thread.
+        """
 
     @abstractmethod
     async def _sleep(self, seconds: float) -> None: ...
 
 
 class BlockingChannel(Channel):
+    """A Channel for blocking calls. Its coroutines never suspend."""
+
     def behind_first(self, key: Hashable) -> AbstractAsyncContextManager[None]:
-        return nullcontext()  # Threads are few.
+        return nullcontext()  # Threads are too few for their duplicate work to matter.
 
     async def wait_for(self, job: Job[T]) -> T:
         try:
             return job.block()
         except KeyboardInterrupt:
+            # A Ctrl-C also ends a running credential plugin, but only if no request is waiting for it. The
+            # interrupt has cancelled this job, so first wait until the job has ended.
             with suppress(Exception, asyncio.CancelledError):
-                job.block()  # It has been cancelled, and must have let go of a login that it was waiting for.
-            self.transport.abandon_login()
+                job.block()
+            self.transport.cancel_unwanted_login()
             raise
 
     async def work_through(self, steps: Iterator[None], *, is_light: bool) -> None:
@@ -113,31 +145,36 @@ class BlockingChannel(Channel):
             pass
 
     async def _sleep(self, seconds: float) -> None:
-        (self.cancel or CancelScope()).sleep(seconds)
+        self.scope.sleep(seconds)
 
 
-# For each loop and key, what tells that the first task has left. Each use of the dict is one atomic step.
+# For each event loop and key of `behind_first`, the Event that is set when the first task leaves its block.
+# There is no lock, because each use of the dict is a single atomic step.
 _first_tasks: dict[Hashable, asyncio.Event] = {}
 
 
 class AsyncChannel(Channel):
+    """A Channel for async calls, on any event loop."""
+
     bytes_at_once: int | None = 2 * PIECE_BYTES
 
     @asynccontextmanager
     async def behind_first(self, key: Hashable) -> AsyncIterator[None]:
         key = (asyncio.get_running_loop(), key)
-        if (left := _first_tasks.get(key)) is not None:
-            with suppress(TimeoutError):  # its first request will say so
-                async with (self.deadline or CancelScope(parent=self.cancel)).enforced():
-                    await left.wait()
+        if (first_has_left := _first_tasks.get(key)) is not None:
+            with suppress(
+                TimeoutError
+            ):  # The block's first request will raise a better error for the timeout.
+                async with self.scope.enforced():
+                    await first_has_left.wait()
             yield
             return
-        left = _first_tasks[key] = asyncio.Event()
+        first_has_left = _first_tasks[key] = asyncio.Event()
         try:
             yield
         finally:
             del _first_tasks[key]
-            left.set()
+            first_has_left.set()
 
     async def wait_for(self, job: Job[T]) -> T:
         return await job.suspend()
@@ -147,23 +184,23 @@ class AsyncChannel(Channel):
             await asyncio.sleep(0)
 
     async def _sleep(self, seconds: float) -> None:
-        await (self.cancel or CancelScope()).sleep_async(seconds)
+        await self.scope.sleep_async(seconds)
 
 
 class Download:
-    """A request that is sent at once, and whose reply is read ahead of whoever works on it.
+    """A request that is sent as soon as the Download is made, and whose reply is read ahead of its use.
 
-    The reply is held as it came, compressed. So slow work on it does not keep the server waiting, unless the
-    reply is larger than READ_AHEAD_BYTES.
+    Up to READ_AHEAD_BYTES of the reply are kept, still compressed. So a caller that parses slowly does not
+    keep the server waiting.
     """
 
     def __init__(self, channel: Channel, request: Request) -> None:
-        request.cancel, request.whole = channel.cancel, channel.deadline
+        request.scope = channel.scope
         self._channel = channel
         self._request = request
         self._reply: Reply | None = None
         self._inflater: Inflater | None = None
-        self._is_open = False  # the reply is waiting for the next `_read`, and so has to be closed
+        self._has_more = False  # True between two reads of a large body, while no Job would close the reply.
         self._job = channel.thread.submit(self._read())
 
     async def pass_to(
@@ -177,16 +214,16 @@ class Download:
         channel, request = self._channel, self._request
         try:
             while True:
-                portion = await channel.wait_for(self._job)
-                is_last = not self._is_open
-                await channel.work_through(self._steps(portion, consume, finish, is_last), is_light=is_light)
+                chunks = await channel.wait_for(self._job)
+                is_last = not self._has_more
+                await channel.work_through(self._steps(chunks, consume, finish, is_last), is_light=is_light)
                 if is_last:
                     return
                 self._job = channel.thread.submit(self._read())
         except BadReply as error:
-            failure = request.broken(error, channel.transport.host, sent=True)
+            failure = request.connection_error(error, channel.transport.host, was_sent=True)
         except (Unreachable, ConfigError) as error:
-            if channel.deadline is None or not channel.deadline.ends_within(0):
+            if channel.timeout is None or not channel.scope.ends_within(0):
                 raise
             failure = TimedOut(str(error))
         finally:
@@ -196,28 +233,34 @@ class Download:
         raise failure
 
     def abandon(self) -> None:
+        """Stop reading the reply, and free its connection.
+
+        This must take no lock. The garbage collector calls it when it closes an unfinished coroutine, which
+        can happen on any thread, while that thread holds any lock.
+        """
         if not self._job.done:
             self._job.cancel()
-        if not self._job.done or self._is_open:
-            self._channel.thread.submit(self._close())
+        if not self._job.done or self._has_more:
+            self._job.call_soon(self._close_reply)
 
     def _steps(
         self,
-        portion: list[bytes],
+        chunks: list[bytes],
         consume: Callable[[bytes], object],
         finish: Callable[[], object],
         is_last: bool,
     ) -> Iterator[None]:
-        inflater, since_pause = self._inflater, 0
-        portion.reverse()
-        while portion:
-            data = portion.pop()
+        """Inflate `chunks` into `consume`, and yield after each PIECE_BYTES so that other tasks can run."""
+        inflater, since_yield = self._inflater, 0
+        chunks.reverse()  # Chunks are popped from the end, so that each is freed once it has been used.
+        while chunks:
+            data = chunks.pop()
             for piece in inflater.feed(data) if inflater else (data,):
-                if since_pause >= PIECE_BYTES:
-                    since_pause = 0
+                if since_yield >= PIECE_BYTES:
+                    since_yield = 0
                     yield
                 consume(piece)
-                since_pause += len(piece)
+                since_yield += len(piece)
         if is_last:
             if inflater:
                 inflater.finish()
@@ -226,22 +269,23 @@ class Download:
     # On the library's loop
 
     async def _read(self) -> list[bytes]:
-        channel, self._is_open = self._channel, False
+        """Send the request if that is not done yet, and read the next part of the body."""
+        channel, self._has_more = self._channel, False
         reply = self._reply or await channel.transport.open(channel.thread, self._request)
         try:
             if self._reply is None:
                 self._reply, self._inflater = reply, inflater_for(reply.headers)
             if reply.has_arrived():
-                return await reply.gather(READ_AHEAD_BYTES)
+                return await reply.read_up_to(READ_AHEAD_BYTES)
             async with reply.reading():
-                portion = await reply.gather(READ_AHEAD_BYTES)
-            self._is_open = not reply.is_whole
-            return portion
+                chunks = await reply.read_up_to(READ_AHEAD_BYTES)
+            self._has_more = not reply.is_whole
+            return chunks
         finally:
-            if not self._is_open:
+            if not self._has_more:
                 reply.close()
 
-    async def _close(self) -> None:
-        if self._is_open and self._reply is not None:
-            self._is_open = False
+    def _close_reply(self) -> None:
+        if self._has_more and self._reply is not None:
+            self._has_more = False
             self._reply.close()

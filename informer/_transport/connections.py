@@ -1,13 +1,14 @@
-"""Connections: an aiohttp session for one Transport and one Route, on one of the library's loops.
+"""ConnectionPool: the connections of one Transport and one Route, on one of the library's event loops.
 
-aiohttp pools the connections. This adds what it lacks:
+An aiohttp session does the pooling. This module adds what aiohttp lacks:
 
-- A request is never sent twice unasked, and is checked once more when it has its connection.
+- A request is never sent a second time behind the Transport's back.
+- A request's `before_send` check runs at the last moment, when the request has its connection.
 - Idle connections can be closed while others are in use.
-- The session ends by itself when it is no longer used, so that its loop's thread can end too.
+- The pool closes itself when it is no longer used, so that its loop's thread can end too.
 - A forked child lets go of the sockets.
 
-Everything here runs on the loop, and needs no lock.
+Everything here runs on the pool's loop, and needs no lock.
 """
 
 from __future__ import annotations
@@ -27,30 +28,40 @@ from typing import Any
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.http import HttpProcessingError
-from urllib3.util.ssl_match_hostname import match_hostname
+from urllib3.util.ssl_match_hostname import CertificateError, match_hostname
 from yarl import URL
 
 from informer._runtime import fork
 from informer._runtime.loop_thread import LoopThread, replace_with_null
-from informer._transport.errands import Errands
-from informer._transport.errors import CLOSED, CUT, ENDLESS, NOT_HTTP, BadReply, silence
-from informer._transport.request import PIECE_BYTES, Request, Route
-from informer._transport.tunnel import STEP_SECONDS, look_up, through_proxy, tls_name
+from informer._transport.admission import FileBudget
+from informer._transport.errors import CLOSED, CUT, ENDLESS, NOT_HTTP, BadReply
+from informer._transport.request import PIECE_BYTES, Request
+from informer._transport.route import STEP_SECONDS, Route, connect_through_proxy, look_up, tls_name
 
 # Runs the calls of clients, and the writes of Leases. No user code runs on it, not even a log handler.
 IO_THREAD = LoopThread("io")
 # Runs the lists and watches of every informer.
 REFLECTOR_THREAD = LoopThread("reflectors")
 
-# Less than the minute after which load balancers commonly drop an idle connection.
+# How long an idle connection is kept while an informer runs. Load balancers commonly drop one after a minute.
 _KEEP_ALIVE_SECONDS = 50.0
-# In a program with no informer and no elector, the connections and their thread end after this long.
+# How long an unused pool is kept while no informer runs. The loop's thread can end only after the pool has.
 _LINGER_SECONDS = 2.0
-_HANDSHAKES_AT_ONCE = 20  # of an informer's; hundreds at once time out on a loaded machine
-_LARGE_BODY = 1024 * 1024  # above this, aiohttp warns unless the body is a file
-_ANY_PROXY = URL("http://proxy.invalid")  # makes aiohttp send the whole URL; the connector goes by the Route
+# How many connections a pool of reflectors opens at once. Hundreds of handshakes time out on a busy machine.
+_HANDSHAKES_AT_ONCE = 20
+# aiohttp warns of a body that is larger than this, unless the body is given as a file.
+_LARGE_BODY = 1024 * 1024
+# Naming any proxy makes aiohttp put the whole URL in the request line. _Connector uses the real proxy.
+_ANY_PROXY = URL("http://proxy.invalid")
 
-AIOHTTP_ERRORS = (aiohttp.ClientError, HttpProcessingError)
+
+class _AttemptFailed(Exception):
+    """Wraps a connection's error, so that aiohttp does not recognise the error and send the request again."""
+
+
+_AIOHTTP_ERRORS = (aiohttp.ClientError, HttpProcessingError)
+# What a failed connection can raise. UnicodeError comes from a host name with an empty or overlong label.
+CONNECTION_ERRORS = (_AttemptFailed, *_AIOHTTP_ERRORS, OSError, CertificateError, UnicodeError)
 
 
 @dataclass(eq=False, slots=True)
@@ -58,37 +69,25 @@ class Attempt:
     """One try of a request, on one connection."""
 
     request: Request
-    connection: Any = None  # the asyncio transport, from the moment at which the request may be sent
-    is_reused: bool = False
+    connection: Any = None  # the asyncio transport, which is set just before the request is written
+    is_reused: bool = False  # whether the connection has carried an earlier request
     response: aiohttp.ClientResponse | None = None
 
+    def has_succeeded(self) -> bool:
+        return self.response is not None and self.response.status < 300
 
+
+# The attempt that the running task is sending. aiohttp has no argument that would pass it to the connector.
 _attempt: ContextVar[Attempt] = ContextVar("informer_attempt")
 
 
-class FileBudget:
-    """All the calls on the I/O thread may together take half of the files that the process may open."""
-
-    def __init__(self) -> None:
-        most_files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
-        self.most = most_files // 2 if most_files > 0 else 1 << 20
-        self.calls = asyncio.Semaphore(self.most)
-        self.users: set[Connections] = set()
-
-    def make_room(self, asker: Connections) -> None:
-        """Before a new connection: other clients' idle connections count against the budget too."""
-        if sum(each.size for each in self.users) > self.most:
-            for each in self.users - {asker}:
-                each.close_idle()
-
-
-class Connections:
-    def __init__(self, thread: LoopThread, route: Route, errands: Errands, budget: FileBudget | None) -> None:
+class ConnectionPool:
+    def __init__(self, thread: LoopThread, route: Route, budget: FileBudget | None) -> None:
         self.route = route
-        self.is_retired = False  # it takes no new request, and ends after the last
+        self.is_retired = False  # A retired pool takes no new request, and closes after its last one.
         self.loop = asyncio.get_running_loop()
         self._budget = budget
-        self._requests = 0
+        self._request_count = 0
         self._busy: dict[Any, Attempt] = {}
         self._idle: set[Any] = set()
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -98,21 +97,20 @@ class Connections:
         self._handshakes = (
             asyncio.Semaphore(_HANDSHAKES_AT_ONCE) if thread is REFLECTOR_THREAD else nullcontext()
         )
-        host = f"[{route.host}]" if ":" in route.host else route.host
-        self._origin = f"{'https' if route.tls else 'http'}://{host}:{route.port}"
+        self._origin = f"{'https' if route.tls else 'http'}://{route.address}"
         self._session = aiohttp.ClientSession(
-            connector=_Connector(self, errands),
+            connector=_Connector(self),
             middlewares=[_no_second_attempt],
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=["content-type"],
             read_bufsize=PIECE_BYTES,
             max_field_size=64 * 1024,
-            max_headers=2048,  # Each of the server's warnings is one.
+            max_headers=2048,  # The server sends one header for each warning.
         )
         self._release_loop = thread.hold(self)
         if budget is not None:
-            budget.users.add(self)
+            budget.pools.add(self)
         fork.register(self)
 
     def after_fork(self) -> None:
@@ -122,17 +120,17 @@ class Connections:
 
     @property
     def size(self) -> int:
-        """How many connections are open or being opened, at most."""
-        return self._requests + len(self._idle)
+        """An upper bound on the connections that are open or being opened."""
+        return self._request_count + len(self._idle)
 
     # Requests
 
     async def send(
         self, attempt: Attempt, target: str, headers: list[tuple[str, str]]
     ) -> aiohttp.ClientResponse:
-        """Returns once the reply's headers have come. Call `finish` afterwards, whatever the outcome."""
+        """Send a request, and return once the reply's headers have come. Always call `finish` afterwards."""
         request, route, is_whole_url = attempt.request, self.route, not target.startswith("/")
-        self._requests += 1
+        self._request_count += 1
         _attempt.set(attempt)
         body = request.body
         attempt.response = await self._session.request(
@@ -149,43 +147,54 @@ class Connections:
         return attempt.response
 
     def finish(self, attempt: Attempt, *, is_whole: bool) -> None:
+        """End an attempt. Its connection is kept for reuse only if the whole reply was read."""
         connection = attempt.connection
-        # aiohttp takes a connection back at the end of the reply, so another request may have it by now.
+        # aiohttp reuses a connection as soon as its reply has arrived, so another request may have it by now.
         is_still_ours = self._busy.get(connection) is attempt
         if is_still_ours:
             del self._busy[connection]
-            # A polite close would go on sending a cancelled write, and wait for a server that may be gone.
+            # Abort rather than close. A close would go on sending a cancelled write, and would wait for a
+            # server that may be gone.
             if not is_whole or self.is_retired:
                 connection.abort()
         if attempt.response is not None:
             attempt.response.release()
         if is_still_ours:
-            connection.abort() if connection.is_closing() else self._idle.add(connection)
-        self._requests -= 1
-        if not self._requests:
+            if connection.is_closing():
+                connection.abort()
+            else:
+                self._idle.add(connection)
+        self._request_count -= 1
+        if not self._request_count:
             self._idle_since = self.loop.time()
-            self._end_if_unused()
+            self._close_if_unused()
 
-    def note_connection(self, connection: Any) -> None:
+    def assign_connection(self, connection: Any) -> None:
+        """Record that aiohttp has chosen this connection for the running attempt, and run `before_send`."""
         attempt = _attempt.get()
         attempt.is_reused = connection in self._idle or connection in self._busy
         self._busy.pop(connection, None)
-        self._idle.add(connection)  # in case the request is refused now
+        self._idle.add(connection)  # The connection stays idle if `before_send` raises.
         if attempt.request.before_send is not None:
             attempt.request.before_send()
         self._idle.discard(connection)
         self._busy[connection], attempt.connection = attempt, connection
 
     def note_closed(self, connection: Any, closed: asyncio.Future[None]) -> None:
-        """After junk in the middle of a body, aiohttp hangs up but leaves the body's reader waiting."""
+        """Fail the unfinished reply, if there is one, on a connection that has closed.
+
+        After invalid data in the middle of a body, aiohttp disconnects but never wakes the reader.
+        It has no documented way to tell of that, so this is called from its protocol's `closed` future.
+        """
         if not closed.cancelled():
-            closed.exception()  # or asyncio would log it
+            closed.exception()  # Otherwise asyncio would log the exception as never retrieved.
         attempt = self._busy.get(connection)
         body = attempt.response.content if attempt and attempt.response else None
         if body is not None and not body.is_eof() and body.exception() is None:
             body.set_exception(BadReply(NOT_HTTP))
 
     async def open_connection(self, connect: Callable[[], Any]) -> Any:
+        """Await `connect()`, within the limits on open files and on simultaneous handshakes."""
         self._idle = {each for each in self._idle if not each.is_closing()}
         if self._budget is not None:
             self._budget.make_room(self)
@@ -193,6 +202,7 @@ class Connections:
             return await connect()
 
     def new_socket(self, address: Any) -> socket.socket:
+        """Make a socket for one result of `getaddrinfo`, and remember it for `after_fork`."""
         self._sockets.add(sock := socket.socket(*address[:3]))
         try:
             for option in self.route.socket_options:
@@ -207,7 +217,7 @@ class Connections:
     def close_idle(self) -> None:
         while self._idle:
             self._idle.pop().abort()
-        self._end_if_unused()
+        self._close_if_unused()
 
     @property
     def is_open(self) -> bool:
@@ -217,20 +227,21 @@ class Connections:
         if self._closing is not None:
             await self._closing
 
-    def _end_if_unused(self) -> None:
-        if self._requests or self._closing is not None:
+    def _close_if_unused(self) -> None:
+        """With no request in flight, close a pool that is retired or empty, and set a timer for any other."""
+        if self._request_count or self._closing is not None:
             return
         if self.is_retired or all(each.is_closing() for each in self._idle):
             self.is_retired, self._closing = True, self.loop.create_task(self._close())
         elif self._timer is None:
-            self._timer = self.loop.call_later(_LINGER_SECONDS, self._look_at_idle)
+            self._timer = self.loop.call_later(_LINGER_SECONDS, self._retire_if_idle_too_long)
 
-    def _look_at_idle(self) -> None:
+    def _retire_if_idle_too_long(self) -> None:
         self._timer = None
         limit = _KEEP_ALIVE_SECONDS if REFLECTOR_THREAD.has_jobs() else _LINGER_SECONDS
-        if not self._requests and self.loop.time() >= self._idle_since + limit:
+        if not self._request_count and self.loop.time() >= self._idle_since + limit:
             self.is_retired = True
-        self._end_if_unused()
+        self._close_if_unused()
 
     async def _close(self) -> None:
         try:
@@ -238,45 +249,46 @@ class Connections:
             if self._timer is not None:
                 self._timer.cancel()
             if self._budget is not None:
-                self._budget.users.discard(self)
+                self._budget.pools.discard(self)
             await self._session.close()
         finally:
             self._release_loop()
 
 
 class _Connector(aiohttp.TCPConnector):
-    def __init__(self, owner: Connections, errands: Errands) -> None:
+    """Opens connections by the pool's Route, and tells the pool which request gets which connection."""
+
+    def __init__(self, pool: ConnectionPool) -> None:
         super().__init__(
             limit=0,
             keepalive_timeout=_KEEP_ALIVE_SECONDS,
-            resolver=_Resolver(errands),
+            resolver=_Resolver(),
             use_dns_cache=False,
-            socket_factory=owner.new_socket,
+            socket_factory=pool.new_socket,
         )
-        self._owner = owner
-        self._errands = errands
+        self._pool = pool
 
     async def connect(self, *args: Any, **options: Any) -> aiohttp.connector.Connection:
         connection = await super().connect(*args, **options)
         try:
-            self._owner.note_connection(connection.transport)
+            self._pool.assign_connection(connection.transport)
         except BaseException:
             connection.release()
             raise
         return connection
 
     async def _create_connection(self, *args: Any, **options: Any) -> Any:
-        """aiohttp documents this as the method for subclasses to override."""
-        owner, route, directly = self._owner, self._owner.route, super()._create_connection
+        """Open a new connection. Despite the underscore, aiohttp documents this method for overriding."""
+        pool, route, directly = self._pool, self._pool.route, super()._create_connection
         if (proxy := route.proxy) is None:
-            protocol = await owner.open_connection(lambda: directly(*args, **options))
+            protocol = await pool.open_connection(lambda: directly(*args, **options))
         else:
-            protocol = await owner.open_connection(
-                lambda: through_proxy(route, proxy, self._errands, owner.new_socket)
+            protocol = await pool.open_connection(
+                lambda: connect_through_proxy(route, proxy, pool.new_socket)
             )
         if protocol.transport is None:
             raise protocol.exception() or ConnectionResetError(CLOSED)
-        protocol.closed.add_done_callback(partial(owner.note_closed, protocol.transport))
+        protocol.closed.add_done_callback(partial(pool.note_closed, protocol.transport))
         if route.asserted_name:
             try:
                 match_hostname(protocol.transport.get_extra_info("peercert"), route.asserted_name)
@@ -287,53 +299,48 @@ class _Connector(aiohttp.TCPConnector):
 
 
 class _Resolver(AbstractResolver):
-    def __init__(self, errands: Errands) -> None:
-        self._errands = errands
-
     async def resolve(self, host: str, port: int = 0, family: int = socket.AF_UNSPEC) -> list[ResolveResult]:
         return [
             ResolveResult(hostname=host, host=address[0], port=port, family=found, proto=protocol, flags=0)
-            for found, _, protocol, _, address in await look_up(self._errands, host, port)
+            for found, _, protocol, _, address in await look_up(host, port)
         ]
 
     async def close(self) -> None:
         pass
 
 
-class Broken(Exception):
-    """Carries the cause of a failed attempt past aiohttp, which would otherwise try again."""
-
-
 async def _no_second_attempt(request: aiohttp.ClientRequest, send: Any) -> aiohttp.ClientResponse:
-    """aiohttp would send a PUT or a DELETE again when a connection drops, though it may have been applied."""
+    """An aiohttp middleware that keeps aiohttp from repeating a request whose connection dropped.
+
+    aiohttp would repeat even a PUT or a DELETE, which the server may have applied already.
+    """
     try:
         response: aiohttp.ClientResponse = await send(request)
         return response
-    except (*AIOHTTP_ERRORS, OSError) as error:
-        raise Broken(error) from None
+    except (*_AIOHTTP_ERRORS, OSError) as error:
+        raise _AttemptFailed(error) from None
 
 
 def cause_of(error: BaseException, attempt: Attempt) -> Exception:
-    """The plain error behind one of aiohttp's, which would hold the request's headers."""
-    if isinstance(error, Broken):
+    """Turn a connection's error into a plain one. aiohttp's errors hold the request's headers and token."""
+    if isinstance(error, _AttemptFailed):
         error = error.args[0]
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return error.certificate_error
     if isinstance(error, aiohttp.ClientConnectorError):
         error = error.os_error
     if isinstance(error, aiohttp.SocketTimeoutError):
-        return silence(attempt.request.idle_timeout or 0)
+        return TimeoutError(f"timed out after {attempt.request.idle_timeout or 0:g} s of silence")
     if isinstance(error, TimeoutError):
-        return TimeoutError(*error.args[: not isinstance(error, AIOHTTP_ERRORS)])
+        return TimeoutError() if isinstance(error, _AIOHTTP_ERRORS) else TimeoutError(*error.args[:1])
     if isinstance(error, aiohttp.ClientResponseError | HttpProcessingError):
         return BadReply(ENDLESS if error.message.startswith(("Too many", "Got more")) else NOT_HTTP)
-    if isinstance(error, AIOHTTP_ERRORS):
-        if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, AIOHTTP_ERRORS):
+    if isinstance(error, _AIOHTTP_ERRORS):
+        if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, _AIOHTTP_ERRORS):
             return error.__cause__
         return ConnectionResetError(CLOSED if attempt.response is None else CUT)
     if type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno:
-        return OSError(
-            error.errno, os.strerror(error.errno)
-        )  # asyncio's "Connect call failed" gives no reason
+        # asyncio's own message is "Connect call failed", which gives no reason. Use the system's message.
+        return OSError(error.errno, os.strerror(error.errno))
     assert isinstance(error, Exception)
     return error

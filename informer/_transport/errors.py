@@ -1,6 +1,8 @@
-"""Turns the server's refusals into errors that are safe to log.
+"""Turns error replies and failed connections into the library's errors, with messages that are safe to log.
 
-Turns failed connections and refused requests into errors. Nothing here opens a socket.
+- An error reply becomes an ApiError. The API server often quotes the request's values in its message. So for
+  Secrets the message is withheld, apart from the parts that are known to hold no values.
+- A failed connection becomes Unreachable, with its likely cause and a remedy.
 """
 
 from __future__ import annotations
@@ -16,19 +18,19 @@ from typing import Any
 
 from urllib3.util.ssl_match_hostname import CertificateError
 
-from informer._config.credentials import Credentials, Refused
 from informer._model import rawjson
 from informer._model.errors import ApiError, Unreachable, api_error, printable
 
-# A longer wait is more likely a proxy's mistake than a wish, and would leave a cache stale.
+# A longer Retry-After is cut to this. It is probably a proxy's mistake, and would leave a cache stale.
 MAX_RETRY_AFTER = 300.0
 _MAX_MESSAGE = 2000
 _MAX_EXCERPT = 200
 
 _SECRETS_PATH = re.compile(r"/api/v1/(watch/)?(namespaces/[^/\s]+/)?secrets\b")
-# With these codes the API server speaks of names, versions and rights, never of values.
+# The API server's messages for these status codes never quote an object's values.
 _CODES_WITHOUT_VALUES = frozenset({401, 404, 405, 406, 409, 410, 413, 415, 429, 503, 504})
 _ADMISSION = re.compile(r"""admission webhook "[\w.-]+"|ValidatingAdmissionPolicy '[\w.-]+'""")
+# Parts of the server's messages that explain an error, and cannot hold a Secret's values.
 _PHRASES_WITHOUT_VALUES = re.compile(
     r'User "[^"]*" cannot \w+ resource "[\w/]+" in API group ""'
     r'(?: in the namespace "[\w-]+"| at the cluster scope)'
@@ -36,29 +38,31 @@ _PHRASES_WITHOUT_VALUES = re.compile(
     r"|exceeded quota|field is immutable|illegal base64 data|field label not supported"
     r"|unable to parse requirement|the server rejected our request due to an error in our request"
 )
-# How the server names a field of the wrong type when it gives no causes. Values that it echoes stand in the
-# middle of a message, so these match only at its end or its start.
+# Finds the name of a field that has the wrong type, in a message that comes with no causes. The patterns
+# match only at the start or the end of the message, because the server quotes values in the middle.
 _FIELD_OF_WRONG_TYPE = re.compile(
     r"cannot unmarshal \w+(?: [-+.\deE]+)? into Go struct field \w*\.(?P<decoded>[\w.]+) of type [\w.\[\]]+\Z"
     r"|\Afailed to create typed patch object \([^()]*\): (?:errors:\s+)?"
     r"\.(?P<applied>[\w./-]+): (?:expected \w+|(?P<unknown>field not declared in schema))"
 )
-# The end of a refusal by fieldValidation=Strict. An echoed value cannot match, since its quotes are escaped.
+# The list of unknown fields at the end of a refusal by fieldValidation=Strict. A value that the server quotes
+# cannot match this, because the quotation marks inside a value are escaped.
 _UNKNOWN_FIELDS = re.compile(
     r'strict decoding error: (?:(?:unknown|duplicate) field "(?:[^"\\]|\\.)*+"(?:, |\Z))++\Z'
 )
 
 
 def is_about_secrets(context: str) -> bool:
+    """Whether `context`, which is a request line or a description in words, refers to Secrets."""
     if "/api" in context:
         return _SECRETS_PATH.search(context) is not None
     return re.search(r"\bsecrets?\b", context, re.IGNORECASE) is not None
 
 
 def status_error(status: Mapping[str, Any], context: str, *, retry_after: float | None = None) -> ApiError:
-    """The error for a Status. `context` names the request, as in `GET /api/v1/pods`.
+    """Make the ApiError for a Kubernetes Status. `context` names the request, as in `GET /api/v1/pods`.
 
-    Where it or the Status names Secrets, the values that the server echoes are left out.
+    If the request or the Status is about Secrets, the values that the server quotes are left out.
     """
     code = _field(status, "code", int) or 500
     phrase = responses.get(code, "")
@@ -72,7 +76,8 @@ def status_error(status: Mapping[str, Any], context: str, *, retry_after: float 
         details.get("kind") in ("secrets", "Secret") and not details.get("group")
     ):
         message, details = _without_values(code, message, details)
-    if unknown:  # For a patch the server first quotes the whole object, which would bury the field's name.
+    if unknown:
+        # Keep only the list of unknown fields. For a patch, the server quotes the whole object before it.
         message = unknown[0]
     if retry_after is None and (seconds := _field(details, "retryAfterSeconds", int)) > 0:
         retry_after = float(min(seconds, MAX_RETRY_AFTER))
@@ -103,11 +108,13 @@ def reply_error(code: int, headers: Mapping[bytes, bytes], body: bytes, context:
 
 
 def _field(mapping: Mapping[str, Any], name: str, kind: type) -> Any:
+    """The field's value if it has the type `kind`, and otherwise that type's empty value."""
     value = mapping.get(name)
     return value if isinstance(value, kind) else kind()
 
 
 def _without_values(code: int, message: str, details: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Reduce a Status's message and details to the parts that cannot quote a Secret's values."""
     admission = _ADMISSION.search(message)
     if code in _CODES_WITHOUT_VALUES and not admission:
         return message, details
@@ -134,11 +141,13 @@ def _without_values(code: int, message: str, details: dict[str, Any]) -> tuple[s
 
 
 def _excerpt(body: bytes) -> str:
+    """The start of a body that is not a Status, such as a proxy's error page, without HTML tags."""
     text = body[:4096].decode("utf-8", "replace")
     return printable(re.sub(r"<[^<>]*>", " ", text), _MAX_EXCERPT)
 
 
 def _retry_after(value: str) -> float | None:
+    """The seconds in a Retry-After header, which holds a number or a date. None if it is neither."""
     try:
         if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
             seconds = float(value)
@@ -151,9 +160,6 @@ def _retry_after(value: str) -> float | None:
     return min(max(seconds, 0.0), MAX_RETRY_AFTER)
 
 
-# UnicodeError is what a host name with an empty or overlong label raises.
-FAILURES = (OSError, CertificateError, UnicodeError)
-
 CLOSED = "the connection was closed with no reply"
 CUT = "the connection was cut in the middle of the reply"
 NOT_HTTP = "the reply is not valid HTTP"
@@ -161,50 +167,37 @@ ENDLESS = "the reply's headers have no end"
 
 
 class BadReply(OSError):
-    """What came is not a usable HTTP reply."""
+    """The bytes that were received are not a usable HTTP reply."""
 
 
 class ProxyRefusal(OSError):
-    """The proxy would not connect us."""
+    """The proxy refused to connect us to the server."""
 
 
-def was_cut_short(error: BaseException) -> bool:
-    """Whether a reply began well and did not end, so that asking for less may help."""
-    return bool(vars(error).get("_was_cut_short"))
+class ReplyCutShort(Unreachable):
+    """A reply began, and then its connection broke or timed out. Asking for less at a time may help."""
 
 
-def silence(seconds: float) -> TimeoutError:
-    return TimeoutError(f"timed out after {seconds:g} s of silence")
+def is_certificate_refusal(error: BaseException) -> bool:
+    """Whether a TLS handshake failed because the server refused our client certificate."""
+    reason = (getattr(error, "reason", None) or "") if isinstance(error, ssl.SSLError) else ""
+    alert = reason.partition("_ALERT_")[2]  # An alert comes from the server, and not from our own checks.
+    return "CERTIFICATE" in alert or alert == "UNKNOWN_CA"
 
 
-def refusal(
-    code: int, headers: Mapping[bytes, bytes], body: bytes, context: str, credentials: Credentials
-) -> ApiError:
-    # A gateway's error page may quote the request's headers. A very short token would match any text.
-    token = (credentials.authorization or "").rpartition(" ")[2]
-    if len(token) >= 8:
-        body = body.replace(token.encode(), b"[token]")
-    return reply_error(code, headers, body, context)
-
-
-def blames_credentials(error: BaseException, credentials: Credentials) -> Refused:
-    """Whether other credentials might do. If so the request was not carried out, and can be sent again."""
-    if isinstance(error, ApiError):
-        return Refused.REQUEST if error.status == 401 else Refused.NO
-    alert = (getattr(error, "reason", None) or "") if isinstance(error, ssl.SSLError) else ""
-    alert = alert.partition("_ALERT_")[2]  # An alert is the other side's verdict.
-    about_ours = "CERTIFICATE" in alert or alert == "UNKNOWN_CA"
-    return Refused.HANDSHAKE if about_ours and credentials.cert_file else Refused.NO
-
-
-def explain(
-    error: BaseException, context: str, server: str, *, maybe_applied: bool = False, had_begun: bool = False
+def unreachable(
+    error: BaseException, context: str, server: str, *, maybe_applied: bool = False, reply_began: bool = False
 ) -> Unreachable:
+    """Make the Unreachable error for a failed connection, with its likely cause and a remedy.
+
+    `context` names the request. `maybe_applied` says that it was a write, and that it was sent. `reply_began`
+    says that the reply's headers had come.
+    """
     cause = printable(getattr(error, "strerror", None) or str(error) or type(error).__name__, 300)
     if isinstance(error, ssl.SSLCertVerificationError | CertificateError):
         cause = f"its TLS certificate is not trusted ({getattr(error, 'verify_message', cause)})"
         remedy = "Check certificate-authority and tls-server-name in the kubeconfig."
-    elif had_begun and not isinstance(error, TimeoutError | BadReply):
+    elif reply_began and not isinstance(error, TimeoutError | BadReply):
         cause = CUT
         remedy = (
             "Check the network. The server also cuts any reply but a watch's after 60 s, so ask for less."
@@ -230,6 +223,5 @@ def explain(
         remedy = "Check that the server is running and that this address leads to it."
     if maybe_applied:
         remedy += " The write may have been applied."
-    failure = Unreachable(f"{context}: no usable answer from {server}: {cause}. {remedy}")
-    vars(failure)["_was_cut_short"] = had_begun and not isinstance(error, BadReply)
-    return failure
+    kind = ReplyCutShort if reply_began and not isinstance(error, BadReply) else Unreachable
+    return kind(f"{context}: no usable answer from {server}: {cause}. {remedy}")

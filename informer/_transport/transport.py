@@ -1,167 +1,69 @@
-"""Transport: sends requests to the API server, with a deadline, a cancel and fresh credentials.
+"""Transport: sends a request to the API server, with current credentials, a time limit and a way to cancel.
 
-`open` and a Reply run on one of the library's loops. A Channel is how other threads and loops get there.
+`Transport.open` and the Reply that it returns run on one of the library's event loops. Other threads and
+loops get there through a Channel. For each request, `open` does this:
 
-1. Get credentials. Whatever might block, such as a plugin, runs on a thread of its own.
-2. Wait for a turn: for a share of the process's files, and for a write, behind any late Lease.
-3. Send the request. It is sent again in two cases only: once after its credentials were refused, if there
-   are others, and once if it is a GET on a kept connection that the server had closed.
+1. It gets credentials. Whatever might block, such as a plugin, runs on another thread.
+2. It waits until the limits in admission.py let the request through.
+3. It sends the request, and waits for the reply's headers.
+4. It returns the Reply if the status is a success, and otherwise raises.
 
-There is no lock. Only a loop's own thread sets its entry of _connections.
+A request is sent a second time in only two cases. One is that the server refused its credentials, and new
+ones could be had. The other is a GET on a reused connection that the server had closed.
 
-Keeps a program's own writes from costing it a Lease.
-
-The API server queues a Lease's renewal with the same account's other requests. If hundreds of slow writes are
-ahead of it, the renewal comes too late. So while Leases are being written to a server, the number of other
-writes in flight to that server is limited. The limit grows after a renewal that was on time, and halves
-when one is late. The limit grows slowly, so that it is never far too high before a late renewal lowers it.
-
-Everything here runs on the I/O thread, and needs no lock.
+There is no lock. Each loop's entry in _pools is set only by that loop's own thread.
 """
 
 from __future__ import annotations
 
 import asyncio
 import copy
-import math
-from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
-from functools import partial
-from typing import Self
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import NamedTuple, Self
 
-from informer._config.credentials import LOGIN_SECONDS, Credentials, Refused, no_credentials
+from informer._config.credentials import Credentials
 from informer._config.login import Login
 from informer._runtime import fork
-from informer._runtime.cancelling import Cancelled, CancelScope
+from informer._runtime.cancelling import CancelScope
 from informer._runtime.loop_thread import Job, LoopThread
-from informer._transport.connections import (
-    AIOHTTP_ERRORS,
-    IO_THREAD,
-    Attempt,
-    Broken,
-    Connections,
-    FileBudget,
-    cause_of,
-)
-from informer._transport.errands import Errands
-from informer._transport.errors import FAILURES, BadReply, blames_credentials
+from informer._transport.admission import FileBudget, admissions_by_server
+from informer._transport.connections import CONNECTION_ERRORS, IO_THREAD, Attempt, ConnectionPool, cause_of
+from informer._transport.errors import BadReply, is_certificate_refusal, reply_error
 from informer._transport.request import (
     MAX_REFUSAL_BYTES,
     Request,
-    Route,
-    Router,
     ServerWarnings,
-    Setback,
     WholeBody,
     check_head,
     inflater_for,
-    request_headers,
-    user_agent,
 )
+from informer._transport.route import Route, RouteCache
 
-_FIRST_LIMIT, _LEAST_LIMIT = 16, 4
-_GROWTH = 1.25
-# A renewal is late once this share of its time has gone.
-_LATE_AFTER = 0.1
-# The limit ends so many renewal deadlines after the last write of a Lease.
-_LASTS_FOR = 2
-
-
-class WriteAdmission:
-    """For one server."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._limit = math.inf
-        self._in_flight = 0
-        self._waiting: deque[asyncio.Future[None]] = deque()
-        self._adjusted_at = -math.inf
-        self._expiry: asyncio.TimerHandle | None = None
-
-    async def enter(self) -> None:
-        """For a write that is not a Lease's. Call `leave` when its reply has come."""
-        if self._in_flight < self._limit and not self._waiting:
-            self._in_flight += 1
-            return
-        self._waiting.append(admitted := self._loop.create_future())
-        try:
-            await admitted
-        except asyncio.CancelledError:
-            if not admitted.cancelled():  # it was admitted at the last moment
-                self.leave()
-            raise
-
-    def leave(self) -> None:
-        self._in_flight -= 1
-        self._admit()
-
-    @contextmanager
-    def lease_write(self, seconds: float) -> Iterator[None]:
-        """Write a Lease within this block. `seconds` is the time that the write has to succeed."""
-        began = self._loop.time()
-        if self._expiry is None:
-            self._limit = max(_FIRST_LIMIT, self._in_flight)
-        else:
-            self._expiry.cancel()
-        self._expiry = self._loop.call_later(_LASTS_FOR * max(seconds, 1), self._end_limit)
-        late = self._loop.call_later(_LATE_AFTER * seconds, self._halve, began)
-        try:
-            yield
-        finally:
-            late.cancel()
-        # Shards write many Leases at once, and all of those count as one renewal.
-        is_next_round = began > self._adjusted_at + _LATE_AFTER * seconds
-        if self._loop.time() < late.when() and is_next_round and self._waiting:
-            self._adjust(_GROWTH * self._limit)
-
-    def _halve(self, began: float) -> None:
-        if began > self._adjusted_at and self._in_flight > _LEAST_LIMIT:
-            self._adjust(max(_LEAST_LIMIT, min(self._limit, self._in_flight) // 2))
-
-    def _end_limit(self) -> None:
-        self._expiry = None
-        self._adjust(math.inf)
-
-    def _adjust(self, limit: float) -> None:
-        self._limit, self._adjusted_at = limit, self._loop.time()
-        self._admit()
-
-    def _admit(self) -> None:
-        while self._waiting and self._in_flight < self._limit:
-            if not (admitted := self._waiting.popleft()).cancelled():
-                self._in_flight += 1
-                admitted.set_result(None)
-
-
-_BROKEN = (Broken, *AIOHTTP_ERRORS, *FAILURES)
 _MAX_WARNING_BYTES = 16 * 1024
-_TRICKLE_BYTES, _COLLECT_SECONDS = 32 * 1024, 0.012
-
-
-def _admissions() -> defaultdict[str, WriteAdmission]:
-    """By server, since an elector and a controller seldom share a client."""
-    return defaultdict(WriteAdmission)
+# After a read of less than _SMALL_READ_BYTES in a large reply, reading pauses for _COLLECT_SECONDS.
+_SMALL_READ_BYTES, _COLLECT_SECONDS = 32 * 1024, 0.012
 
 
 class Reply:
-    """A reply whose headers have come. It must be closed, on its loop."""
+    """The server's reply to one attempt. It must be closed, on the loop that sent the request."""
 
     def __init__(
-        self, connections: Connections, request: Request, deadline: CancelScope, held: ExitStack
+        self, pool: ConnectionPool, attempt: Attempt, scope: CancelScope, cleanup: ExitStack
     ) -> None:
-        """`held` has what the request must give back when it ends."""
-        self.deadline = deadline
-        self.attempt = Attempt(request)
+        """`scope` limits the reading. `cleanup` frees what the request has acquired, and `close` runs it."""
         self.status = 0
         self.headers: dict[bytes, bytes] = {}
-        self.is_whole = False
-        self._held = held
-        self._connections = connections
+        self.is_whole = False  # whether the body has been read to its end
+        self._pool = pool
+        self._attempt = attempt
+        self._scope = scope
+        self._cleanup = cleanup
 
     async def begin(self, target: str, headers: list[tuple[str, str]]) -> None:
-        self._held.callback(lambda: self._connections.finish(self.attempt, is_whole=self.is_whole))
-        response = await self._connections.send(self.attempt, target, headers)
+        """Send the request, and wait for the reply's status and headers."""
+        self._cleanup.callback(lambda: self._pool.finish(self._attempt, is_whole=self.is_whole))
+        response = await self._pool.send(self._attempt, target, headers)
         self.status, self._content = response.status, response.content
         for name, value in response.raw_headers:
             if (name := name.lower()) == b"warning" and name in self.headers:
@@ -169,28 +71,34 @@ class Reply:
             self.headers[name] = value
 
     async def read(self) -> bytes:
-        """All of the body that has arrived, still compressed. Empty at its end. Call it within `reading`."""
+        """Wait for more of the body, and return it still compressed, or b"" at the end of the body.
+
+        Call this within `reading()`.
+        """
         data = await self._content.readany()
         self.is_whole = self._content.at_eof()
         return data
 
     def has_arrived(self) -> bool:
-        """Whether the whole body is here, so that reading it cannot wait or fail."""
+        """Whether the whole body has been received, so that reading it can neither wait nor fail."""
         return self._content.is_eof() and self._content.exception() is None
 
-    async def gather(self, most_bytes: int) -> list[bytes]:
-        """Read on to the end of the body, or until so many bytes have come."""
+    async def read_up_to(self, max_bytes: int) -> list[bytes]:
+        """Read to the end of the body, or until at least `max_bytes` have come."""
         pieces, size = [], 0
-        while size < most_bytes and not self.is_whole:
+        while size < max_bytes and not self.is_whole:
             pieces.append(data := await self.read())
             size += len(data)
-            if len(data) < _TRICKLE_BYTES < size and not self._content.is_eof():
+            if len(data) < _SMALL_READ_BYTES < size and not self._content.is_eof():
                 await self._let_data_collect()
         return pieces
 
     async def _let_data_collect(self) -> None:
-        """The server sends a list in small records as it compresses it. To wake for each costs more CPU."""
-        if not (connection := self.attempt.connection).is_closing():
+        """Stop reading the socket for a moment, so that the next read is a larger one.
+
+        The server sends a compressed list in many small pieces, and waking up for each piece wastes CPU.
+        """
+        if not (connection := self._attempt.connection).is_closing():
             connection.pause_reading()
             await asyncio.sleep(_COLLECT_SECONDS)
         if not connection.is_closing():
@@ -198,216 +106,219 @@ class Reply:
 
     @asynccontextmanager
     async def reading(self) -> AsyncIterator[None]:
-        """Within it, the deadline and the cancel interrupt, and a broken connection is `Unreachable`."""
+        """Apply the request's time limit and cancel to the block. A broken connection raises Unreachable."""
         try:
-            async with self.deadline.enforced():
+            async with self._scope.enforced():
                 yield
             return
-        except _BROKEN as error:
+        except CONNECTION_ERRORS as error:
             cause = self.note_failure(error)
-        failure = self.failure(cause)
+        failure = self.error_for(cause)
         try:
             raise failure
         finally:
-            failure.__context__ = None  # aiohttp's error holds the request's headers
+            failure.__context__ = None  # aiohttp's error holds the request's headers, and so the token.
 
     def note_failure(self, error: BaseException) -> Exception:
-        cause = cause_of(error, self.attempt)
+        """Return the plain cause of a connection's error. If the network failed, close idle connections.
+
+        The idle connections are probably broken too, and each would cost a later request a timeout.
+        """
+        cause = cause_of(error, self._attempt)
         if not isinstance(cause, BadReply):
-            self.close_idle_connections()
+            self._pool.close_idle()
         return cause
 
-    def close_idle_connections(self) -> None:
-        """What broke this connection has probably broken the idle ones, which would each cost a timeout."""
-        self._connections.close_idle()
-
-    def failure(self, cause: Exception) -> Exception:
-        attempt, server = self.attempt, self._connections.route.description
-        return attempt.request.broken(cause, server, sent=attempt.connection is not None, status=self.status)
+    def error_for(self, cause: Exception) -> Exception:
+        """The error that the caller sees when the connection has failed with `cause`."""
+        attempt, server = self._attempt, self._pool.route.description
+        return attempt.request.connection_error(
+            cause, server, was_sent=attempt.connection is not None, reply_began=self.status > 0
+        )
 
     def close(self) -> None:
-        self._held.close()
+        self._cleanup.close()
+
+
+class _Failure(NamedTuple):
+    """The outcome of a request that did not succeed."""
+
+    error: Exception
+    # If the server refused the credentials, it did not carry the request out, so it is safe to send again.
+    refuses_credentials: bool = False
 
 
 class Transport:
-    def __init__(self, login: Login) -> None:
-        self._login = login
-        self.check_allowed = login.check_allowed
-        self._router = Router(login.configuration)
-        self.host = self._router.server
-        self.warnings = ServerWarnings()
-        self._errands = Errands()
-        self._is_for_leases = False
-        self._begin()
+    """Sends requests with one Login. It keeps a pool of connections on each of the library's loops."""
 
-    def _begin(self) -> None:
-        self._connections: dict[LoopThread, Connections] = {}
-        self._closing: dict[LoopThread, Job[None]] = {}
+    def __init__(self, login: Login) -> None:
+        self.host = login.server
+        self.check_allowed = login.check_allowed
+        self.warnings = ServerWarnings()
+        self._login = login
+        self._routes = RouteCache(login.configuration)
+        self._is_for_leases = False
+        self.after_fork()
         fork.register(self)
 
     def after_fork(self) -> None:
-        self._connections, self._closing = {}, {}
+        self._pools: dict[LoopThread, ConnectionPool] = {}
+        self._closing: dict[LoopThread, Job[None]] = {}
 
     def __repr__(self) -> str:
         return f"<Transport {self.host}>"
 
     def sibling(self, *, for_leases: bool = False) -> Self:
-        """The same login with connections of its own, which a factory or an elector closes when it stops.
+        """Make a Transport with the same login, but with connections of its own that can be closed apart.
 
-        The requests of a Transport `for_leases` never wait behind others.
+        With `for_leases`, its requests never wait behind other requests.
         """
         sibling = copy.copy(self)
-        sibling._is_for_leases = for_leases  # noqa: SLF001 - our own class
-        sibling._begin()  # noqa: SLF001
+        vars(sibling).update(_is_for_leases=for_leases, _pools={}, _closing={})
+        fork.register(sibling)
         return sibling
 
-    # Closing, from any thread. The Transport stays usable.
+    # Closing, from any thread. The Transport can still be used afterwards.
 
     def begin_stop(self) -> None:
-        """Calls in flight finish. A credential plugin that nobody waits for is ended."""
-        for thread, connections in self._connections.copy().items():
-            if connections.is_open:
+        """Close each connection as soon as it is idle. End a credential plugin that no request waits for."""
+        for thread, pool in self._pools.copy().items():
+            if pool.is_open:
                 self._closing[thread] = thread.submit(self.close_idle_on(thread, retire=True))
-        self.abandon_login()
+        self.cancel_unwanted_login()
 
-    def abandon_login(self) -> None:
-        self._errands.abandon()
-        self._login.keeper.abandon()
+    def cancel_unwanted_login(self) -> None:
+        """Stop fetching credentials and loading certificates, unless a request is waiting for them."""
+        self._login.credentials.cancel_unwanted_fetch()
+        self._routes.cancel_unwanted_load()
 
     def is_running(self) -> bool:
-        """Whether it is still closing, or a thread that it was the last to use has yet to end."""
+        """Whether connections are still being closed, or a loop with no more users is still ending."""
         is_closing = any(not job.done for job in self._closing.copy().values())
-        return is_closing or any(thread.is_ending() for thread in self._connections.copy())
+        return is_closing or any(thread.is_ending() for thread in self._pools.copy())
 
     async def close_idle_on(self, thread: LoopThread, *, retire: bool = False) -> None:
-        """On the loop of `thread`. With `retire`, those in use are closed too when their calls end."""
-        connections = self._on_this_loop(thread)
-        if connections is not None and connections.is_open:
-            connections.is_retired |= retire
-            connections.close_idle()
-            await connections.wait_if_closing()
+        """Close this Transport's idle connections on the loop of `thread`. Await this on that loop.
 
-    # Requests, on the loop of `thread`
+        With `retire`, the connections that are in use are also closed, each when its request ends.
+        """
+        pool = self._existing_pool(thread)
+        if pool is not None and pool.is_open:
+            pool.is_retired |= retire
+            pool.close_idle()
+            await pool.wait_if_closing()
+
+    # Sending, on the loop of `thread`
 
     async def open(self, thread: LoopThread, request: Request) -> Reply:
-        """A reply that has begun with a success."""
+        """Send a request, and return its Reply once the headers have come. Raises unless it succeeded."""
         self.check_allowed()
-        keeper, has_renewed = self._login.keeper, False
-        credentials = keeper.at_hand() or await self._log_in(request, None, keeper.current)
-        while isinstance(outcome := await self._send(thread, request, credentials), Setback):
-            if outcome.refused and not has_renewed:
-                key = credentials.authorization, repr(credentials.tls), outcome.refused
-                fresh = await self._log_in(request, key, partial(keeper.renew, credentials, outcome.refused))
-                if not fresh.same_as(credentials):
-                    credentials, has_renewed = fresh, True
-                    continue
-            if outcome.refused:
-                keeper.hold_off()
-            # Raised out here, it has no chained exception whose arguments or frames could hold a token.
-            raise outcome.error
-        return outcome
+        cache = self._login.credentials
+        credentials = cache.cached() or await cache.fetch(request.login_scope())
+        outcome = await self._send(thread, request, credentials)
+        if isinstance(outcome, _Failure) and outcome.refuses_credentials:
+            renewed = await cache.fetch(request.login_scope(), refused=credentials)
+            if not renewed.same_as(credentials):
+                outcome = await self._send(thread, request, renewed)
+        if isinstance(outcome, Reply):
+            return outcome
+        if outcome.refuses_credentials:
+            cache.pause_renewals()
+        # The error is raised here, outside any `except`, so that it has no chained exception with a token.
+        raise outcome.error
 
-    async def _log_in(
-        self, request: Request, key: Hashable, fetch: Callable[[CancelScope], Credentials]
-    ) -> Credentials:
-        deadline = request.login_deadline()
-        try:
-            async with deadline.enforced():
-                return await self._errands.run(
-                    "login", key, lambda cancel: fetch(CancelScope(LOGIN_SECONDS, cancel))
-                )
-        except Cancelled:  # a stop, as against one task's cancel or timeout
-            self._errands.abandon()
-            raise
-        except TimeoutError:
-            pass
-        raise no_credentials(deadline.seconds)
-
-    async def _send(self, thread: LoopThread, request: Request, credentials: Credentials) -> Reply | Setback:
-        deadline = request.server_deadline()
+    async def _send(self, thread: LoopThread, request: Request, credentials: Credentials) -> Reply | _Failure:
+        """Send the request with these credentials. A GET is sent again if a reused connection was dead."""
+        scope = request.server_scope()
         for is_first in (True, False):
-            reply, held, is_handed_over = None, ExitStack(), False
+            attempt, cleanup, reply, is_returned = Attempt(request), ExitStack(), None, False
             try:
-                async with deadline.enforced():
-                    route = self._router.at_hand(credentials) or await self._load_route(credentials)
-                    headers = request_headers(self._login, route, credentials, request.headers())
-                    check_head(request.method, target := request.target(route), headers)
-                    await self._wait_for_turn(thread, request, deadline, held)
-                    reply = Reply(self._connections_on(thread, route), request, deadline, held)
+                async with scope.enforced():
+                    route = self._routes.cached(credentials) or await self._routes.load(credentials)
+                    headers = request.headers(self._login, credentials, route.headers)
+                    check_head(request.method, target := request.target(route.prefix), headers)
+                    if thread is IO_THREAD:
+                        await self._wait_for_admission(attempt, scope, cleanup)
+                    pool = self._pool_for(thread, route)
+                    reply = Reply(pool, attempt, scope, cleanup)
                     await reply.begin(target, headers)
                     request.warnings += reply.headers.get(b"warning", b"")
                     if reply.status >= 300:
-                        return request.refused(
-                            reply.status, reply.headers, await _refusal_body(reply), credentials
-                        )
-                is_handed_over = True
+                        return _refusal(request, reply, await _read_refusal(reply), credentials)
+                is_returned = True  # From here on, `cleanup` is run by whoever closes the reply.
                 return reply
             except asyncio.CancelledError:
-                # A caller's own timeout is all that there is to show that the kept connections are dead.
-                if reply is not None and reply.attempt.is_reused and not reply.status:
-                    reply.close_idle_connections()
+                # The caller gave up before a reused connection answered. That may be the only sign that the
+                # pool's connections are dead, so close the idle ones.
+                if reply is not None and attempt.is_reused and not reply.status:
+                    pool.close_idle()
                 raise
-            except _BROKEN as error:
+            except CONNECTION_ERRORS as error:
                 if reply is None:
-                    return Setback(request.broken(error, self.host, sent=False))
+                    return _Failure(request.connection_error(error, self.host, was_sent=False))
                 cause = reply.note_failure(error)
             finally:
-                if not is_handed_over:
-                    held.close()
-            if reply.status >= 300:  # The code still tells, but half a body is not quoted.
-                return request.refused(reply.status, reply.headers, b"", credentials)
-            if not (is_first and reply.attempt.is_reused and request.may_resend(cause)):
+                if not is_returned:
+                    cleanup.close()
+            if reply.status >= 300:  # The connection broke in the body of a refusal. Report only the status.
+                return _refusal(request, reply, b"", credentials)
+            if not (is_first and attempt.is_reused and request.may_resend(cause)):
                 break
         assert reply is not None
-        blame = Refused.NO if reply.attempt.is_reused else blames_credentials(cause, credentials)
-        return Setback(reply.failure(cause), blame)
+        showed_certificate = bool(credentials.cert_file) and not attempt.is_reused
+        return _Failure(reply.error_for(cause), showed_certificate and is_certificate_refusal(cause))
 
-    async def _load_route(self, credentials: Credentials) -> Route:
-        def load(cancel: CancelScope) -> Route:
-            user_agent()  # which reads from the disk too
-            return self._router.route_for(credentials)
+    async def _wait_for_admission(self, attempt: Attempt, scope: CancelScope, cleanup: ExitStack) -> None:
+        """Wait until the limits on writes and on open files let a request through. Leases never wait.
 
-        return await self._errands.run("setup", repr(credentials.tls), load)
-
-    async def _wait_for_turn(
-        self, thread: LoopThread, request: Request, deadline: CancelScope, held: ExitStack
-    ) -> None:
-        if thread is not IO_THREAD:
-            return
-        if request.method != "GET":
-            admission = thread.shared(_admissions)[self.host]
+        What the request acquires here is released when `cleanup` is closed.
+        """
+        if attempt.request.method != "GET":
+            admission = IO_THREAD.shared(admissions_by_server)[self.host]
             if self._is_for_leases:
-                held.enter_context(admission.lease_write(deadline.seconds))
+                cleanup.enter_context(admission.lease_write(scope.seconds, attempt.has_succeeded))
             else:
                 await admission.enter()
-                held.callback(admission.leave)
+                cleanup.callback(admission.leave)
         if not self._is_for_leases:
-            await (calls := thread.shared(FileBudget).calls).acquire()
-            held.callback(calls.release)
+            await (calls := IO_THREAD.shared(FileBudget).calls).acquire()
+            cleanup.callback(calls.release)
 
-    def _on_this_loop(self, thread: LoopThread) -> Connections | None:
-        """Not those of an earlier loop of that thread."""
-        connections = self._connections.get(thread)
-        return connections if connections and connections.loop is asyncio.get_running_loop() else None
+    def _existing_pool(self, thread: LoopThread) -> ConnectionPool | None:
+        """The pool on the running loop, if any. A pool from an earlier loop of `thread` does not count."""
+        pool = self._pools.get(thread)
+        return pool if pool and pool.loop is asyncio.get_running_loop() else None
 
-    def _connections_on(self, thread: LoopThread, route: Route) -> Connections:
-        connections = self._on_this_loop(thread)
-        # A connection keeps the certificate that it began with.
-        if connections is None or connections.is_retired or connections.route is not route:
-            if connections is not None and connections.is_open:
-                connections.is_retired = True
-                connections.close_idle()
+    def _pool_for(self, thread: LoopThread, route: Route) -> ConnectionPool:
+        """The pool for a new request. New certificates need a new pool, as connections keep the old ones."""
+        pool = self._existing_pool(thread)
+        if pool is None or pool.is_retired or pool.route is not route:
+            if pool is not None and pool.is_open:
+                pool.is_retired = True
+                pool.close_idle()
             budget = thread.shared(FileBudget) if thread is IO_THREAD and not self._is_for_leases else None
-            connections = self._connections[thread] = Connections(thread, route, self._errands, budget)
-        return connections
+            pool = self._pools[thread] = ConnectionPool(thread, route, budget)
+        return pool
 
 
-async def _refusal_body(reply: Reply) -> bytes:
+async def _read_refusal(reply: Reply) -> bytes:
+    """Read and inflate the body of an error reply. A body that is corrupt or too large counts as empty."""
     body = WholeBody(MAX_REFUSAL_BYTES)
     with suppress(BadReply):
         inflater = inflater_for(reply.headers)
-        for data in await reply.gather(MAX_REFUSAL_BYTES + 1):
+        for data in await reply.read_up_to(MAX_REFUSAL_BYTES + 1):
             for piece in inflater.feed(data) if inflater else [data]:
                 body.add(piece)
         return body.join()
     return b""
+
+
+def _refusal(request: Request, reply: Reply, body: bytes, credentials: Credentials) -> _Failure:
+    """The failure for a reply whose status is not a success. A cancelled request raises Cancelled."""
+    request.scope.check()
+    # A gateway's error page may quote the request's headers, so hide the token. A very short token is left
+    # alone, because it would match ordinary text.
+    token = (credentials.authorization or "").rpartition(" ")[2]
+    if len(token) >= 8:
+        body = body.replace(token.encode(), b"[token]")
+    return _Failure(reply_error(reply.status, reply.headers, body, str(request)), reply.status == 401)

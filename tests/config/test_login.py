@@ -180,8 +180,8 @@ def test_a_logins_own_api_client_leads_back_to_it_and_no_repr_shows_the_token(ku
     again = Client(first.api_client)
 
     found = first._rest.login
-    assert (again.namespace, again._rest.login.keeper) == ("shop", found.keeper)
-    assert TOKEN not in repr([first, found, vars(found), vars(found.keeper)])
+    assert (again.namespace, again._rest.login.credentials) == ("shop", found.credentials)
+    assert TOKEN not in repr([first, found, vars(found), vars(found.credentials)])
 
 
 @pytest.mark.parametrize("preloaded", [False, True])

@@ -1,6 +1,7 @@
 """Exec plugins and auth-providers."""
 
 import base64
+import contextlib
 import gc
 import json
 import os
@@ -21,7 +22,7 @@ from kubernetes import config
 from informer import Client, InformerFactory, SyncError
 from informer._model.errors import ApiError, ConfigError
 from tests.support.login_fixtures import another_request_for_credentials, ask_for_informer, read
-from tests.support.scripted import TOKEN, accepting, inline, replace
+from tests.support.scripted import TOKEN, Call, SocksProxy, accepting, inline, replace
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("either_client")
@@ -312,6 +313,20 @@ def test_oidc_sends_the_secret_in_the_form_if_the_provider_wants_it_there(
     form = parse_qs(provider.calls[-1].body.decode())
     assert (form["client_id"], form["client_secret"]) == (["app"], ["pw"])
     assert server.calls[0].token == provider.issued[0]
+
+
+@pytest.mark.parametrize("kind", ["http", "https", "socks"])
+def test_oidc_reaches_its_provider_through_a_proxy(serve, kubeconfig, provider, ca, monkeypatch, kind):
+    server, tunnel = serve(), serve(Call.tunnel, ca=ca if kind == "https" else None)
+
+    with contextlib.closing(SocksProxy()) as socks:
+        # The variables never apply to a loopback address, so the choice of proxy is made here.
+        url = f"socks5://ann:pw@127.0.0.1:{socks.port}" if kind == "socks" else tunnel.url
+        monkeypatch.setattr("informer._config.oidc.proxy_from_variables", lambda server: url)
+        read(Client.from_kubeconfig(kubeconfig(server.url, provider.user)))
+
+    assert server.calls[0].token == provider.issued[0]
+    assert len(socks.calls if kind == "socks" else tunnel.calls) == 2
 
 
 def test_oidc_trusts_only_the_ca_that_is_named(serve, kubeconfig, provider, ca, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from informer._client import list_watch
 from informer._client.list_watch import ListParser
 from informer._model.rawjson import MAX_NESTING
-from informer._transport import request
+from informer._transport import channel
 from tests.contract.player import Player, body, event, page
 from tests.support.waiting import eventually
 
@@ -19,7 +19,7 @@ TOO_DEEP = b"[" * 500_000 + b"]" * 500_000
 
 @pytest.fixture(autouse=True)
 def _small_buffers_that_tracemalloc_sees(monkeypatch):
-    monkeypatch.setattr(request, "READ_AHEAD_BYTES", MIB // 2)
+    monkeypatch.setattr(channel, "READ_AHEAD_BYTES", MIB // 2)
     monkeypatch.setattr(ListParser, "_reserve", staticmethod(bytearray))
 
 

@@ -11,8 +11,8 @@ import pytest
 
 from informer._runtime.log import log
 from informer._runtime.loop_thread import LoopThread
+from informer._runtime.single_flight import SingleFlight
 from informer._transport.connections import REFLECTOR_THREAD
-from informer._transport.errands import Errands
 from tests.support.waiting import eventually
 
 
@@ -38,7 +38,7 @@ def test_an_exit_raised_in_a_job_reaches_its_caller_and_spares_the_other_jobs(er
     other = thread.submit(asyncio.sleep(60))
 
     with pytest.raises(error):
-        thread.submit(Errands().run("login", None, hook)).block()
+        thread.submit(SingleFlight("login").run(None, hook)).block()
 
     assert not other.done
     other.cancel()

@@ -62,11 +62,8 @@ def ask_for_informer(factory, way):
 @contextlib.contextmanager
 def another_request_for_credentials(client):
     """While one request waits for credentials, the block ends once a second has asked for them too."""
-    keeper, asked = client._rest.login.keeper, []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(keeper, "at_hand", lambda: asked.append(True))
-        yield
-        eventually(lambda: asked or len(keeper._waiting) == 2)
+    yield
+    eventually(lambda: len(client._rest.login.credentials._fetches._waiters) >= 2)
 
 
 @pytest.fixture

@@ -1,16 +1,19 @@
 """What async calls promise beyond their blocking twins. The other files here test both."""
 
 import asyncio
+import contextvars
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from kubernetes.client import ApiClient, Configuration
 
 from informer import Client
+from informer._transport.connections import IO_THREAD
 from tests.support.objects import config_map
 from tests.support.scripted import succeed
 from tests.support.waiting import eventually
-from tests.transport.calls import run_program
+from tests.transport.calls import get, run_program
 
 
 def library_threads(threads):
@@ -106,3 +109,23 @@ def test_the_users_own_code_for_a_token_runs_on_no_event_loop(api, how):
         asyncio.run(client.get_async("configmaps", "a"))
 
     assert set(loops) == {None}
+
+
+def test_a_call_that_is_garbage_collected_takes_no_lock_and_gives_up_its_connection(api, connect):
+    server = api()
+    client = connect(server.url)
+    get(client)
+    server.answer = lambda call: call.sock.recv(1)
+    call, context = client.get_async("configmaps", "unanswered"), contextvars.copy_context()
+
+    async def begin():
+        context.run(call.send, None)
+
+    asyncio.run(begin())
+    eventually(lambda: len(server.calls) == 2)
+
+    # The collector closes a coroutine at any allocation, even on a thread that is holding this lock.
+    with ThreadPoolExecutor() as pool, IO_THREAD._lock:
+        pool.submit(context.run, call.close).result(5)
+
+    eventually(lambda: not server.open)

@@ -1,6 +1,7 @@
 """Nothing that the program itself does costs it the Lease."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import threading
@@ -8,7 +9,11 @@ import time
 
 import pytest
 
-from informer import Client, Controller, InformerFactory, LeaderElector
+from informer import ApiError, Client, Controller, InformerFactory, LeaderElector
+from informer._transport.admission import admissions_by_server
+from informer._transport.channel import BlockingChannel, Download, run_inline
+from informer._transport.connections import IO_THREAD
+from informer._transport.request import Request
 from tests.support.objects import config_map
 from tests.support.scripted import inline
 from tests.support.waiting import eventually
@@ -158,3 +163,30 @@ def test_a_blocked_subscriber_does_not_cost_the_lease(elector, proxy):
             assert keeps_the_lease(elector, proxy)
         finally:
             resume.set()
+
+
+@pytest.mark.parametrize(("status", "limit"), [(200, 20), (429, 16), (500, 16)])
+def test_only_a_renewal_that_succeeds_lets_more_writes_through(api, connect, status, limit):
+    resume = threading.Event()
+    server = api(lambda call: call.reply(status, {}) if call.path == "/lease" else resume.wait(60))
+    transport = connect(server.url)._rest.transport
+    leases = BlockingChannel(transport.sibling(for_leases=True), timeout=100)
+
+    def renew():
+        with contextlib.suppress(ApiError):
+            run_inline(leases.fetch(Request("PUT", "/lease")))
+
+    async def writes_in_flight():
+        return IO_THREAD.shared(admissions_by_server)[transport.host]._in_flight
+
+    renew()
+    writes = [Download(BlockingChannel(transport), Request("PUT", "/slow")) for _ in range(30)]
+    try:
+        eventually(lambda: len(server.calls) == 1 + 16)
+        renew()
+
+        assert IO_THREAD.submit(writes_in_flight()).block() == limit
+    finally:
+        for write in writes:
+            write.abandon()
+        resume.set()

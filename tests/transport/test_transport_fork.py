@@ -12,10 +12,10 @@ from kubernetes.client import ApiClient, Configuration
 
 from informer import Client, InformerFactory
 from tests.support.objects import config_map
-from tests.support.scripted import added, chunk
+from tests.support.scripted import added, chunk, succeed
 from tests.support.twins import loop_on_a_thread, run_on
 from tests.support.waiting import eventually
-from tests.transport.calls import get
+from tests.transport.calls import get, run_program
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process.*fork:DeprecationWarning")
 
@@ -148,3 +148,35 @@ def test_a_child_does_not_wait_for_a_hook_that_its_parent_is_running(api):
             leave.set()
 
         assert parents.result().name == "a"
+
+
+FORK_IN_A_SIGNAL_HANDLER = """
+import os, signal, sys, warnings
+from informer import Client, Unreachable
+
+def fork(*_):
+    if pid := os.fork():
+        os._exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    signal.alarm(10)
+
+warnings.simplefilter("ignore")
+signal.signal(signal.SIGUSR1, fork)
+client = Client.from_kubeconfig(sys.argv[1])
+try:
+    client.get("configmaps", str(os.getpid()))
+except Unreachable as error:
+    print(error)
+print(client.get("configmaps", "a").name)
+"""
+
+
+def test_a_call_that_is_in_flight_at_a_fork_fails_in_the_child(api, kubeconfig):
+    def signal_the_caller(call):
+        if call.path.endswith("/a"):
+            return succeed(call)
+        os.kill(int(call.path.rpartition("/")[2]), signal.SIGUSR1)
+        return call.sock.recv(1)  # No reply is sent, and the connection stays open until the caller exits.
+
+    error, name = run_program(FORK_IN_A_SIGNAL_HANDLER, kubeconfig(api(signal_the_caller).url)).splitlines()
+
+    assert "forked" in error and name == "a"
