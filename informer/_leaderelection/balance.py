@@ -63,7 +63,13 @@ class Balancer:
     def _offer(
         self, asks: Mapping[str, object], held: Counter[str], free: list[int]
     ) -> tuple[list[tuple[int, str]], dict[str, int]]:
-        to_share = self._count - sum(held[member] for member in self._passed_over)
-        share = shares(to_share, asks.keys() - self._passed_over.keys(), held)
+        skipped: set[str] = set()
+        while True:
+            to_share = self._count - sum(held[member] for member in skipped)
+            share = shares(to_share, asks.keys() - skipped, held)
+            short = {member for member in self._passed_over if held[member] < share.get(member, 0)}
+            if not short:
+                break
+            skipped |= short
         takers = [member for member in sorted(share) for _ in range(share[member] - held[member])]
         return list(zip(free, takers, strict=False)), share

@@ -25,11 +25,12 @@ from informer._model.validation import is_at_least
 from informer._runtime import clock
 from informer._runtime.cancelling import CancelScope
 from informer._runtime.log import log
+from informer._runtime.retry import is_transient
 
 # These are in units of lease_duration.
 _LONGEST_PROBATION = 8
 _FORGET_AFTER = 24  # by default more than the 5 minutes that a kubelet waits between restarts
-_FIRST_REMINDER, _LATEST_REMINDER = 1, 256
+_FIRST_REMINDER, _LATEST_REMINDER = 1, 16
 
 
 @dataclass
@@ -165,10 +166,16 @@ class Roster:
 
     def ask_for_a_share(self, cancel: CancelScope) -> None:
         if self._asks:
-            self._short_since, self._reminder = math.inf, min(2 * self._reminder, _LATEST_REMINDER)
+            before = self._reminder
+            self._short_since, self._reminder = math.inf, min(2 * before, _LATEST_REMINDER)
             # To ask for what we cannot take would only make the others let go of it for a while.
             first_shard = shard_leases.shard_lease(self._config.name, 0)
-            self._config.labelled_lease(first_shard).rehearse(self._config.deadline(), cancel)
+            try:
+                self._config.labelled_lease(first_shard).rehearse(self._config.deadline(), cancel)
+            except Exception as error:
+                if is_transient(error):
+                    self._reminder = before
+                raise
         self._asks += 1
         self.renew(cancel)
 

@@ -270,6 +270,47 @@ def test_a_member_that_renews_but_takes_nothing_starves_no_key_and_keeps_nothing
     assert world.shares() == [5, 5, 6]
 
 
+def test_two_members_that_have_passed_each_other_over_still_reach_even_shares():
+    with World(seed=1, count=8) as world:
+        first, second, leaving = (world.join(identity) for identity in "abc")
+        world.run(20)
+        assert [len(each.held) for each in world.nodes] == [3, 3, 2]
+        # The first member is late for a fourth shard. Then two others join, so it never asks for that again.
+        first.paused_until = world.time + 7
+        leaving.stop()
+        world.run(8)
+        world.join("d"), world.join("e")
+        world.run(20)
+        assert world.shares() == [2, 2, 2, 2]
+        # The second member loses a shard, and is late to take it back.
+        lost = f"app-shard-{min(second.held)}"
+        second.link.refuses = lambda method, name: name == lost
+        world.run(22)
+        assert (len(first.held), len(second.held)) == (3, 1)
+
+        second.link.refuses = lambda method, name: False
+
+        world.run(60)
+        assert world.shares() == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize(("dry_runs_fail", "seconds"), [(True, 30), (False, 260)])
+def test_a_member_that_was_long_unable_to_claim_gets_its_share_soon_after(world, dry_runs_fail, seconds):
+    settled(world, 2)
+    member = world.join()
+    world.run(1)
+    # The dry runs are made on shard 0, which the holders give up last.
+    spared = () if dry_runs_fail else ("app-shard-0",)
+    member.link.refuses = lambda method, name: method != "GET" and "shard" in name and name not in spared
+    world.run(1100)
+    assert world.shares() == [0, 8, 8]
+
+    member.link.refuses = lambda method, name: False
+
+    world.run(seconds)
+    assert world.shares() == [5, 5, 6]
+
+
 def test_slow_work_holds_up_the_handover_of_its_own_shard_only(world):
     node, other = settled(world, 2)
     busy = min(node.held)
