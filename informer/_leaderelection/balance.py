@@ -1,7 +1,13 @@
-"""Who should take and give up which shards. No I/O, no clock, no thread.
+"""Decides which shards a replica should claim, and how many it should give up. It does no I/O.
 
-Members that see the same Leases come to the same plan. Those that do not only lose time, as nothing here
-bears on safety: a shard is taken by a conditional write to its Lease.
+1. Every member that has asked for a share gets an even one.
+2. The free shards are offered to the members that are below their share, in the order of their names.
+3. A member that leaves an offered shard unclaimed is "passed over": it is offered nothing until it asks
+   again. Otherwise shards would be released again and again for a member that lives but cannot claim.
+4. A shard that stays free even so is claimed by every replica, and the first write wins.
+
+Each replica computes this by itself, and replicas that see the same Leases get the same plan. Replicas that
+disagree only lose time. Safety does not depend on the plan, because a claim is a conditional write.
 """
 
 from __future__ import annotations
@@ -11,8 +17,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 
-def shares(count: int, members: Iterable[str], held: Mapping[str, int]) -> dict[str, int]:
-    """Even shares. The remainder stays with those who have it, so that no more moves than must."""
+def even_shares(count: int, members: Iterable[str], held: Mapping[str, int]) -> dict[str, int]:
+    """Divide `count` shards evenly among `members`.
+
+    The remainder goes first to the members that already hold an extra shard, so that the fewest shards move.
+    """
     names = sorted(members)
     if not names:
         return {}
@@ -23,53 +32,61 @@ def shares(count: int, members: Iterable[str], held: Mapping[str, int]) -> dict[
 
 @dataclass(frozen=True)
 class Plan:
-    claim: list[int]  # the free shards that this replica should take
-    surplus: int  # how many it holds above its share; negative if it is owed some
+    claim: list[int]  # the free shards that this replica should claim
+    surplus: int  # how many shards this replica holds above its share; negative if it is below its share
 
 
 class Balancer:
-    """One replica's plans. It remembers who let a free shard lie, and leaves them out until they ask again.
+    """Makes the plans of one replica. A member has `response_time` seconds to claim an offered shard."""
 
-    Otherwise a shard would go back and forth for as long as a member renews its Lease but takes nothing.
-    """
-
-    def __init__(self, me: str, count: int, good_time: float) -> None:
-        self._me = me
+    def __init__(self, identity: str, count: int, response_time: float) -> None:
+        self._identity = identity
         self._count = count
-        self._good_time = good_time
+        self._response_time = response_time
         self._free_since: dict[int, float] = {}
-        self._offers: dict[tuple[int, str], float] = {}  # since when a shard has been free for that member
-        self._passed_over: dict[str, tuple[object, int]] = {}  # its ask and how many it held, at that time
+        self._offered_since: dict[tuple[int, str], float] = {}  # by the shard and the member
+        # For each member that was passed over: its ask at that time, and how many shards it held.
+        self._passed_over: dict[str, tuple[object, int]] = {}
 
     def plan(self, now: float, asks: Mapping[str, object], holders: Iterable[str], free: list[int]) -> Plan:
-        """`asks` has the members that want a share, each with a value that changes when it asks anew."""
-        held = Counter(holders)
-        self._free_since = {shard: self._free_since.get(shard, now) for shard in free}
-        self._passed_over = {
-            member: (ask, had)
-            for member, (ask, had) in self._passed_over.items()
-            if asks.get(member) == ask and held[member] <= had
-        }
-        offers, share = self._offer(asks, held, free)
-        late = {offer[1] for offer in offers if now - self._offers.get(offer, now) >= self._good_time}
-        if late := late - {self._me}:
-            self._passed_over.update({member: (asks[member], held[member]) for member in late})
-            offers, share = self._offer(asks, held, free)
-        self._offers = {offer: self._offers.get(offer, now) for offer in offers}
-        mine = {shard for shard, member in offers if member == self._me}
-        forsaken = {shard for shard, since in self._free_since.items() if now - since >= 2 * self._good_time}
-        return Plan(sorted(mine | forsaken), held[self._me] - share.get(self._me, held[self._me]))
+        """`asks` has each member that wants a share, with a value that changes when the member asks again.
 
-    def _offer(
+        `holders` names the holder of each shard that is not `free`.
+        """
+        me, held = self._identity, Counter(holders)
+        self._free_since = {shard: self._free_since.get(shard, now) for shard in free}
+        # A member is no longer passed over once it has asked again, or has gained a shard.
+        self._passed_over = {
+            member: (ask, held_then)
+            for member, (ask, held_then) in self._passed_over.items()
+            if asks.get(member) == ask and held[member] <= held_then
+        }
+        offers, shares = self._make_offers(asks, held, free)
+        ignored = (each for each in offers if now - self._offered_since.get(each, now) >= self._response_time)
+        if late := {member for _, member in ignored if member != me}:
+            self._passed_over.update({member: (asks[member], held[member]) for member in late})
+            offers, shares = self._make_offers(asks, held, free)
+        self._offered_since = {offer: self._offered_since.get(offer, now) for offer in offers}
+        mine = {shard for shard, member in offers if member == me}
+        overdue = {shard for shard in free if now - self._free_since[shard] >= 2 * self._response_time}
+        return Plan(sorted(mine | overdue), held[me] - shares.get(me, held[me]))
+
+    def _make_offers(
         self, asks: Mapping[str, object], held: Counter[str], free: list[int]
     ) -> tuple[list[tuple[int, str]], dict[str, int]]:
-        skipped: set[str] = set()
+        """Returns the offers, each a free shard with the member that should claim it, and the shares.
+
+        A passed-over member that is below its share keeps the shards that it has, and the other members
+        divide the rest. A passed-over member that is above its share is still expected to give up the excess.
+        If it could keep the excess, the member that lacks those shards might never see a reason to ask again.
+        """
+        left_out: set[str] = set()
         while True:
-            to_share = self._count - sum(held[member] for member in skipped)
-            share = shares(to_share, asks.keys() - skipped, held)
-            short = {member for member in self._passed_over if held[member] < share.get(member, 0)}
-            if not short:
+            to_divide = self._count - sum(held[member] for member in left_out)
+            shares = even_shares(to_divide, asks.keys() - left_out, held)
+            below_share = {member for member in self._passed_over if held[member] < shares.get(member, 0)}
+            if not below_share:
                 break
-            skipped |= short
-        takers = [member for member in sorted(share) for _ in range(share[member] - held[member])]
-        return list(zip(free, takers, strict=False)), share
+            left_out |= below_share
+        takers = [member for member in sorted(shares) for _ in range(shares[member] - held[member])]
+        return list(zip(free, takers, strict=False)), shares

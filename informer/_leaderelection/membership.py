@@ -1,289 +1,239 @@
-"""The members' Leases: who is there, and when this replica may ask for a share. For one thread.
+"""The members' Leases, which say which replicas are alive and want shards.
 
-They serve only for balance. So here, and nowhere else, times in a record are used: to tell how long a
-member lived, from two readings of its own clock.
+1. A replica joins by creating a Lease of its own, which it renews in every round.
+2. It first waits through a probation, so that a replica in a crash loop does not keep moving shards.
+3. It then asks for a share, by raising the counter in the `asks` annotation of its Lease.
+4. The others pass over a member that does not claim the shards they offer it (see balance.py). So a member
+   that stays below its share asks again, at growing intervals.
+5. A replica that stops deletes its Lease. The others delete a crashed replica's Lease, much later.
 
-What one replica knows of the Leases of shards and members, from a watch or, failing that, from lists.
-
-The watch's thread calls hear(). It shares only _news and _heard with the replica's thread, and each use of
-those dicts is a single atomic step.
+These Leases affect only the balance, and never safety. Only the replica's own thread uses this module.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from informer._leaderelection import shard_leases
-from informer._leaderelection.candidate import IdentityInUse, origin_of
-from informer._leaderelection.lease import Lease, Stored, list_leases
-from informer._leaderelection.shard_leases import Shard, ShardsConfig
-from informer._model.validation import is_at_least
+from informer._leaderelection.candidate import IdentityInUse
+from informer._leaderelection.lease import Lease, LeaseBody, without_random_suffix
+from informer._leaderelection.shard_leases import (
+    ASKS_ANNOTATION,
+    LAYOUT_ANNOTATION,
+    ShardsConfig,
+    member_lease,
+)
 from informer._runtime import clock
 from informer._runtime.cancelling import CancelScope
 from informer._runtime.log import log
 from informer._runtime.retry import is_transient
 
-# These are in units of lease_duration.
+# The times below are multiples of lease_duration.
 _LONGEST_PROBATION = 8
-_FORGET_AFTER = 24  # by default more than the 5 minutes that a kubelet waits between restarts
-_FIRST_REMINDER, _LATEST_REMINDER = 1, 16
+# An expired member's Lease is kept this long, because it tells the restarted replica how long it had lived.
+# By default that is more than the 5 minutes that a kubelet waits between restarts.
+_KEEP_EXPIRED_FOR = 24
+# A member that is below its share waits at least and at most this long before it asks again.
+_FIRST_ASK_DELAY, _LONGEST_ASK_DELAY = 1, 16
 
 
 @dataclass
 class _Peer:
+    """Another replica, as its member Lease shows it."""
+
     lease: Lease
-    has_moved: bool  # a Lease that has not been seen to change may be that of a process long dead
-    layout: str | None = None
-    asks: str = "0"
+    # Whether we have seen the Lease being created or renewed. If not, its replica may have died long ago.
+    has_shown_life: bool
 
     @property
-    def identity(self) -> str:
-        return self.lease.record.get("holderIdentity") or ""
+    def ask(self) -> object:
+        """A value that changes each time that the replica asks for a share. It is None before the first."""
+        count = self.lease.annotations.get(ASKS_ANNOTATION, "0")
+        return None if count == "0" else (self.lease.record.get("acquireTime"), count)
 
 
-class Roster:
+class Membership:
     def __init__(self, config: ShardsConfig) -> None:
-        self.own_name = shard_leases.member_lease(config.name, config.identity)
-        self.own = config.labelled_lease(self.own_name)
+        self.own_name = member_lease(config.name, config.identity)
+        self.own_lease = config.labelled_lease(self.own_name)
         self._config = config
-        self._others: dict[str, _Peer] = {}
+        self._peers: dict[str, _Peer] = {}  # by the name of the Lease
         self._has_listed = False
         self._held_until = 0.0
         self._joined_at = math.inf
-        self._asks = 0
-        self._short_since = math.inf
-        self._reminder = _FIRST_REMINDER
-        self._earlier_life: Mapping[str, Any] = {}  # the record of whoever had our identity before
-        self._has_twin = False
-        self._has_told_of_crash = False
+        self._ask_count = 0
+        self._below_share_since = math.inf
+        self._ask_delay = _FIRST_ASK_DELAY
+        # The record that an earlier process with our identity had left in our Lease.
+        self._previous_record: Mapping[str, Any] = {}
+        self._identity_is_in_use = False
+        self._has_logged_crash = False
 
-    # What the others do
+    # The other members
 
-    def observe(self, name: str, stored: Stored | None, at: float, *, listed: bool = False) -> None:
+    def observe(self, name: str, body: LeaseBody | None, seen_at: float, *, listed: bool = False) -> None:
+        """Record a member's Lease from a watch event, or from a list. `body` is None if it was deleted."""
         if name == self.own_name:
-            return  # each renewal reads it
-        if stored is None:
-            self._others.pop(name, None)
+            return  # `renew` keeps our own Lease up to date.
+        if body is None:
+            self._peers.pop(name, None)
             return
-        if (member := self._others.get(name)) is None:
-            member = self._others[name] = _Peer(self._config.labelled_lease(name), self._has_listed)
-        before = member.lease.record
-        (member.lease.observe if listed else member.lease.observe_if_newer)(stored, at)
-        member.has_moved |= bool(before) and member.lease.record is not before
-        annotations = member.lease.metadata.get("annotations") or {}
-        member.layout = annotations.get(shard_leases.LAYOUT_ANNOTATION)
-        member.asks = annotations.get(shard_leases.ASKS_ANNOTATION, "0")
+        if (peer := self._peers.get(name)) is None:
+            peer = self._peers[name] = _Peer(self._config.labelled_lease(name), self._has_listed)
+        before = peer.lease.record
+        (peer.lease.observe if listed else peer.lease.observe_if_newer)(body, seen_at)
+        peer.has_shown_life |= bool(before) and peer.lease.record is not before
 
-    def listed(self, leases: Mapping[str, Stored], at: float) -> None:
-        for name in self._others.keys() | leases.keys():
-            self.observe(name, leases.get(name), at, listed=True)
+    def observe_list(self, leases: Mapping[str, LeaseBody], seen_at: float) -> None:
+        for name in self._peers.keys() | leases.keys():
+            self.observe(name, leases.get(name), seen_at, listed=True)
         self._has_listed = True
 
-    def alive(self, holders: Container[str]) -> dict[str, object]:
-        """The other members of our layout, each with its ask, which is None if it has made none."""
+    def live_peers(self, shard_holders: Container[str]) -> dict[str, object]:
+        """The other live members that have our layout, by identity.
+
+        Each value is the member's latest ask for a share, or None if the member has not asked yet.
+        """
         now, layout = clock.now(), self._config.layout
         return {
-            each.identity: None if each.asks == "0" else (each.lease.record.get("acquireTime"), each.asks)
-            for each in self._others.values()
-            if each.layout == layout
-            and now < each.lease.free_at
-            and (each.has_moved or each.identity in holders)
+            peer.lease.named_holder: peer.ask
+            for peer in self._peers.values()
+            if peer.lease.annotations.get(LAYOUT_ANNOTATION) == layout
+            and now < peer.lease.free_at
+            and (peer.has_shown_life or peer.lease.named_holder in shard_holders)
         }
 
-    def expiries(self) -> Iterable[float]:
-        return (each.free_at for each in (self.own, *(member.lease for member in self._others.values())))
+    def leases(self) -> list[Lease]:
+        return [self.own_lease, *(peer.lease for peer in self._peers.values())]
 
-    def delete_one_long_dead(self, cancel: CancelScope) -> None:
-        long_ago = clock.now() - _FORGET_AFTER * self._config.lease_duration
-        for name, member in self._others.items():
-            if member.lease.expires_at < long_ago:
-                member.lease.delete(self._config.deadline(), cancel)
-                del self._others[name]  # if it has changed, its next renewal brings it back
+    def delete_one_expired_lease(self, cancel: CancelScope) -> None:
+        """Delete at most one member's Lease that expired long ago."""
+        long_ago = clock.now() - _KEEP_EXPIRED_FOR * self._config.lease_duration
+        for name, peer in self._peers.items():
+            if peer.lease.expires_at < long_ago:
+                peer.lease.delete(self._config.request_deadline(), cancel)
+                # If the delete conflicted, the member is alive, and its next renewal adds it here again.
+                del self._peers[name]
                 return
 
-    # Our own membership
+    # Joining and leaving
 
     @property
     def is_member(self) -> bool:
-        return self.own.ours
-
-    @property
-    def ask(self) -> int | None:
-        return self._asks if self.is_member and self._asks else None
+        return self.own_lease.ours
 
     def renew(self, cancel: CancelScope) -> None:
-        """Or join. Raises IdentityInUse while another process renews the Lease of our identity."""
-        config, before = self._config, self.own.record
-        if not self.own.ours:
-            self.own.read(config.deadline(), cancel)
-            if self.own.version is None:  # no work hangs on it, so a deleted one need not expire first
-                self.own = config.labelled_lease(self.own_name)
-            if self.own.ours or self.own.is_free:
-                self._earlier_life, self._has_twin = {} if self.own.ours else self.own.record, False
-                self._joined_at = clock.now()
-            else:
-                self._has_twin |= bool(before) and self.own.record != before
-        if self._has_twin:
+        """Renew our member Lease, or acquire it if we have not joined yet.
+
+        Raises IdentityInUse while another process with our identity keeps renewing that Lease.
+        """
+        config = self._config
+        if not self.own_lease.ours:
+            self._prepare_to_join(cancel)
+        if self._identity_is_in_use:
             raise IdentityInUse(
                 f"another process has the identity {config.identity!r} too, so this one takes no shards. "
                 "Give each replica its own, or leave identity out"
             )
-        if self.own.ours or self.own.is_free:
-            annotations = {
-                shard_leases.LAYOUT_ANNOTATION: config.layout,
-                shard_leases.ASKS_ANNOTATION: str(self._asks),
-            }
-            self.own.marks["annotations"] = annotations
-            deadline = config.deadline(self._held_until)
-            if (
-                sent_at := self.own.renew_or_acquire(deadline, cancel, self._held_until, lambda: True)
-            ) is not None:
-                self._held_until = sent_at + config.renew_deadline
+        if (lease := self.own_lease).ours or lease.is_free:
+            annotations = {LAYOUT_ANNOTATION: config.layout, ASKS_ANNOTATION: str(self._ask_count)}
+            lease.extra_metadata["annotations"] = annotations
+            deadline = config.request_deadline(self._held_until)
+            if until := lease.renew_or_acquire(deadline, cancel, self._held_until, lambda: True):
+                self._held_until = until
+
+    def _prepare_to_join(self, cancel: CancelScope) -> None:
+        """Read our member Lease, to learn whether another process uses our identity, or has used it."""
+        before = self.own_lease.record
+        self.own_lease.read(self._config.request_deadline(), cancel)
+        if self.own_lease.version is None:
+            # Forget a deleted Lease, so that we need not wait for it to expire. No work depends on it.
+            self.own_lease = self._config.labelled_lease(self.own_name)
+        if (lease := self.own_lease).ours or lease.is_free:
+            self._previous_record = {} if lease.ours else lease.record
+            self._identity_is_in_use, self._joined_at = False, clock.now()
+        elif before and lease.record != before:
+            self._identity_is_in_use = True
 
     def leave(self, deadline: float) -> None:
-        self._asks, self._joined_at, self._held_until = 0, math.inf, 0.0
-        if self.own.maybe_ours and not self.own.ours:
-            self.own.read(deadline, None)
-        while self.own.ours and not self.own.delete(deadline, None):
-            self.own.read(deadline, None)
+        """Delete our member Lease, if we hold it."""
+        self._ask_count, self._joined_at, self._held_until = 0, math.inf, 0.0
+        lease = self.own_lease
+        if lease.maybe_ours and not lease.ours:
+            lease.read(deadline, None)
+        while lease.ours and not lease.delete(deadline, None):
+            lease.read(deadline, None)
 
-    def should_ask(self, others_ask: bool, is_short: bool) -> bool:
-        """Whether it is time to ask for a share, or to remind those who may have passed us over."""
-        now = clock.now()
-        if not self._asks:
-            return not others_ask or now >= self._joined_at + self._probation()
-        if not is_short:
-            self._short_since, self._reminder = math.inf, _FIRST_REMINDER
-        elif self._short_since == math.inf:
-            self._short_since = now
-        return (
-            now >= self._short_since + self._config.good_time + self._reminder * self._config.lease_duration
-        )
+    # Asking for a share
+
+    @property
+    def own_ask(self) -> int | None:
+        """How often we have asked for a share. It is None if we have not asked, or are not a member."""
+        return self._ask_count if self.is_member and self._ask_count else None
+
+    def should_ask(self, others_have_asked: bool, is_below_share: bool) -> bool:
+        """Whether it is time to ask for a share, for the first time or again.
+
+        The first ask waits for the probation to end, unless no other member wants the shards. A further ask
+        is due once we have been below our share for a while, because the others may have passed us over.
+        """
+        config, now = self._config, clock.now()
+        if not self._ask_count:
+            return not others_have_asked or now >= self._joined_at + self._probation()
+        if not is_below_share:
+            self._below_share_since, self._ask_delay = math.inf, _FIRST_ASK_DELAY
+        elif self._below_share_since == math.inf:
+            self._below_share_since = now
+        return now >= self._below_share_since + config.response_time + self._ask_delay * config.lease_duration
 
     def ask_for_a_share(self, cancel: CancelScope) -> None:
-        if self._asks:
-            before = self._reminder
-            self._short_since, self._reminder = math.inf, min(2 * before, _LATEST_REMINDER)
-            # To ask for what we cannot take would only make the others let go of it for a while.
-            first_shard = shard_leases.shard_lease(self._config.name, 0)
+        if self._ask_count:
+            delay = self._ask_delay
+            self._below_share_since, self._ask_delay = math.inf, min(2 * delay, _LONGEST_ASK_DELAY)
             try:
-                self._config.labelled_lease(first_shard).rehearse(self._config.deadline(), cancel)
+                # Check that we could claim a shard. Otherwise the others would release shards in vain.
+                self._config.check_rights(cancel)
             except Exception as error:
-                if is_transient(error):
-                    self._reminder = before
+                if is_transient(error):  # An outage is no reason to wait longer before the next ask.
+                    self._ask_delay = delay
                 raise
-        self._asks += 1
+        self._ask_count += 1
         self.renew(cancel)
 
     def _probation(self) -> float:
-        """A newcomer first shows that it stays: after a crash, for twice as long as it lasted then."""
-        config, origin = self._config, origin_of(self._config.identity)
-        if clock.now() < self._joined_at + config.good_time:  # too early to tell the dead from the living
-            return config.good_time
-        dead = [
-            each.lease.record
-            for each in self._others.values()
-            if origin_of(each.identity) == origin and (not each.has_moved or each.lease.is_free)
+        """How many seconds after joining this replica may first ask for a share.
+
+        If the replica has crashed lately, the probation is twice as long as it had lived before that crash.
+        So a replica that keeps crashing after the same time never gets shards.
+        """
+        config, own_host = self._config, without_random_suffix(self._config.identity)
+        if clock.now() < self._joined_at + config.response_time:
+            return config.response_time  # Until every live member has renewed, we cannot tell who is dead.
+        crashed = [
+            peer.lease.record
+            for peer in self._peers.values()
+            if without_random_suffix(peer.lease.named_holder) == own_host
+            and (not peer.has_shown_life or peer.lease.is_free)
         ]
         longest = _LONGEST_PROBATION * config.lease_duration
-        lives = [life + config.retry_period for life in map(_lifetime, [*dead, self._earlier_life])]
+        lives = [_lifetime(record) + config.retry_period for record in (*crashed, self._previous_record)]
         probation = min(2 * max((life for life in lives if life < 2 * longest), default=0), longest)
-        if probation > config.good_time and not self._has_told_of_crash:
-            self._has_told_of_crash = True
-            log.info(
-                "this replica crashed lately, so it waits for its share",
-                lease=config.key,
-                seconds=round(probation),
-            )
+        if probation > config.response_time and not self._has_logged_crash:
+            self._has_logged_crash = True
+            fields = {"lease": config.key, "seconds": round(probation)}
+            log.info("this replica crashed lately, so it waits for its share", **fields)
         return probation
 
 
 def _lifetime(record: Mapping[str, Any]) -> float:
+    """The seconds from a Lease's acquisition to its last renewal, or infinity if the record lacks a time.
+
+    Both times come from the holder's own clock, so it does not matter whether that clock agrees with ours.
+    """
     if not record.get("acquireTime") or not record.get("renewTime"):
         return math.inf
     began, ended = datetime.fromisoformat(record["acquireTime"]), datetime.fromisoformat(record["renewTime"])
     return (ended - began).total_seconds()
-
-
-class LeaseView:
-    def __init__(self, config: ShardsConfig, wake: Callable[[], object]) -> None:
-        self.shards = [Shard(config, number) for number in range(config.count)]
-        self.roster = Roster(config)
-        self.has_layout_news = False
-        self._config = config
-        self._wake = wake
-        self._every_shard = dict(enumerate(self.shards))  # with those of layouts that had more
-        self._news: dict[str, tuple[Stored, bool, float]] = {}
-        self._heard: dict[str, tuple[str, object]] = {}  # the last version, and what a renewal leaves alone
-
-    def hear(self, stored: Stored, gone: bool) -> None:
-        """A mere renewal wakes nobody: with 100 replicas, there are 200 of them each second."""
-        metadata, record = stored["metadata"], stored.get("spec") or {}
-        name, gist = metadata["name"], (record.get("holderIdentity"), metadata.get("annotations"))
-        _, gist_before = self._heard.get(name, ("", None))
-        if gone:
-            self._heard.pop(name, None)
-        else:
-            self._heard[name] = metadata["resourceVersion"], gist
-        if name != self._config.name:
-            self._news[name] = stored, gone, clock.now()
-        if gone or gist != gist_before:
-            self.has_layout_news |= name == self._config.name
-            self._wake()
-
-    def take_news(self) -> bool:
-        """True if a Lease of ours has been deleted. Its renewal makes sure of that, and makes it anew."""
-        ours_is_gone = False
-        for name in list(self._news):
-            stored, gone, at = self._news.pop(name)
-            if shard_leases.is_member_lease(self._config.name, name):
-                self.roster.observe(name, None if gone else stored, at)
-                ours_is_gone |= gone and name == self.roster.own_name
-            elif (shard := self._shard(name)) is None:
-                continue
-            elif not gone:
-                shard.lease.observe_if_newer(stored, at)
-            elif shard.lease.ours:
-                ours_is_gone = True
-            elif not is_at_least(shard.lease.version, stored["metadata"]["resourceVersion"]):
-                shard.lease.observe(stored, at)
-                shard.lease.observe_gone()
-        return ours_is_gone
-
-    def is_behind(self) -> bool:
-        """Whether the watch has yet to bring the last renewal of our own member Lease."""
-        heard, _ = self._heard.get(self.roster.own_name, (None, None))
-        return not is_at_least(heard, self.roster.own.version or "")
-
-    def relist(self, deadline: float, cancel: CancelScope | None) -> None:
-        config = self._config
-        selector = shard_leases.group_selector(config.name)
-        leases = list_leases(config.client.transport, config.namespace, selector, deadline, cancel)
-        now = clock.now()
-        members = {
-            name: each for name, each in leases.items() if shard_leases.is_member_lease(config.name, name)
-        }
-        self.roster.listed(members, now)
-        found = {shard: stored for name, stored in leases.items() if (shard := self._shard(name)) is not None}
-        for shard in self._every_shard.values():
-            if shard in found:
-                shard.lease.observe(found[shard], now)
-            elif not shard.lease.ours:
-                shard.lease.observe_gone()
-
-    def no_shard_is_held(self, deadline: float) -> bool:
-        """By a consistent list. One that expires while the list is on its way may have been renewed."""
-        sent_at = clock.now()
-        self.relist(deadline, None)
-        return all(shard.lease.free_at <= sent_at for shard in self._every_shard.values())
-
-    def _shard(self, name: str) -> Shard | None:
-        if (number := shard_leases.shard_number(self._config.name, name)) is None:
-            return None
-        if number not in self._every_shard:
-            self._every_shard[number] = Shard(self._config, number)
-        return self._every_shard[number]

@@ -1,26 +1,44 @@
-"""Replica: all that one replica decides and asks of the server, turn by turn.
+"""The shard protocol, as one replica runs it.
 
-It has no thread, no socket and no time of its own, so a simulation can run hundreds. One thread takes the
-turns. Others call begin_stop(), and read `terms`, `members`, `has_rights` and `trouble`.
+There are three kinds of Lease. All replicas hold the layout's Lease together, each replica holds a member
+Lease of its own, and each shard has a Lease. A "round" begins every `retry_period`, and renews each once.
 
-What keeps a key from being worked on in two replicas:
-- A shard's Term lasts only as long as both the shard's Lease and the layout's are known to be ours.
-- It begins only after we have claimed the shard and then written the layout's Lease.
-- A shard's Lease is released only when the work of all its Terms has left.
+`sync()` runs at the start of each round, when a Lease expires, and when a watch or a Term wakes the replica:
+
+1. Before its first write, the replica checks with dry runs that it has all the rights that it needs.
+2. It acquires or renews the layout's Lease (layout.py). If a leader or another layout holds that Lease, the
+   replica gives up its shards and its member Lease, and stands by.
+3. It acquires or renews its member Lease, and in time asks for a share (membership.py).
+4. It works out the shares (balance.py), and begins to hand over the shards above its own share (shard.py).
+5. It releases the shards that it has handed over, renews its other shards, and claims free shards.
+6. If it has claimed any shards, it writes the layout's Lease, and then begins a Term for each of them.
+
+After `begin_stop()`, a sync closes all Terms, deletes the member Lease, and releases each shard as soon as
+the work in that shard has ended. The last replica to stop also releases the layout's Lease.
+
+Three invariants keep two replicas from working on one key:
+
+- A shard's Term lasts only as long as both the shard's Lease and the layout's Lease are known to be ours.
+- A Term begins only after we have claimed the shard, and then written the layout's Lease.
+- A shard's Lease is released only when the work of all its Terms has ended.
+
+A Replica has no thread and never sleeps, so a simulation can run hundreds. It has no lock either. One thread
+calls `sync()`. Other threads call `begin_stop()`, and read `terms`, `members`, `has_rights` and `errors`.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeAlias
+from functools import partial
 
-from informer._leaderelection import shard_leases
 from informer._leaderelection.balance import Balancer, Plan
-from informer._leaderelection.candidate import RELEASE_TIMEOUT, Trouble
-from informer._leaderelection.membership import LeaseView
-from informer._leaderelection.shard_leases import Layout, Shard, ShardsConfig
+from informer._leaderelection.candidate import LeaseErrors
+from informer._leaderelection.layout import Layout
+from informer._leaderelection.lease import RELEASE_TIMEOUT
+from informer._leaderelection.lease_view import LeaseView
+from informer._leaderelection.shard import Shard
+from informer._leaderelection.shard_leases import ShardsConfig
 from informer._model.errors import InformerError, Unreachable
 from informer._runtime import clock
 from informer._runtime.cancelling import Cancelled, CancelScope
@@ -28,327 +46,352 @@ from informer._runtime.log import log
 from informer._runtime.retry import retry_after
 from informer._runtime.term import ShardTerm, Term
 
-# Runs jobs that never raise, in any order or at once, and returns when all are done.
-RunAll: TypeAlias = Callable[[Sequence[Callable[[], None]]], None]
-DeletesOwed: TypeAlias = Callable[[int], set[Hashable]]  # in a shard, by its handlers and controllers
-
-VERBS = '"get", "list", "watch", "create", "update" and "delete"'
+_NEEDED_VERBS = '"get", "list", "watch", "create", "update" and "delete"'
 
 
 class Replica:
     def __init__(
         self,
         config: ShardsConfig,
-        run_all: RunAll,
+        run_all: Callable[[Sequence[Callable[[], None]]], None],
         wake: Callable[[], object],
         announce: Callable[[], object],
-        deletes_owed: DeletesOwed = lambda shard: set(),
+        pending_deletes: Callable[[int], set[Hashable]],
     ) -> None:
-        """`wake` asks for a turn. `announce` is called when `terms` changes or a pause is cut short."""
-        self.terms: Mapping[int, ShardTerm] = {}
+        """The caller supplies four functions:
+
+        - `run_all(jobs)` runs the jobs in any order or concurrently, and returns when all have ended.
+        - `wake()` makes the caller call `sync()` soon.
+        - `announce()` tells handlers and controllers that `terms` has changed, or that a pause has ended.
+        - `pending_deletes(shard)` gives the deletes in a shard that have yet to be handled.
+        """
+        self.terms: Mapping[int, ShardTerm] = {}  # This is replaced whole, because other threads read it.
         self.members: list[str] = []
         self.has_rights = False
-        self.stop_by: float | None = None
-        self.is_over = False
-        self.trouble = Trouble("sharding", config, VERBS)
+        self.has_stopped = False
+        self.errors = LeaseErrors("sharding", config, _NEEDED_VERBS)
         self.view = LeaseView(config, wake)
         self._config = config
         self._run_all = run_all
         self._wake = wake
         self._announce = announce
-        self._deletes_owed = deletes_owed
+        self._pending_deletes = pending_deletes
         self._layout = Layout(config)
-        self._roster = self.view.roster
+        self._membership = self.view.membership
         self._shards = self.view.shards
-        self._balancer = Balancer(config.identity, config.count, config.good_time)
+        self._balancer = Balancer(config.identity, config.count, config.response_time)
+        self._is_standing_by = False
+        self._stop_by: float | None = None
+
+        self._round_began = -math.inf
+        self._next_round = 0.0
+        self._backoff_until = 0.0  # After a failure, no renewal or claim is sent before this moment.
+        self._next_expiry = math.inf  # the next moment at which any of the Leases expires
+        self._listed_at = -math.inf
+
+        # Each sync resets these three.
         self._cancel = CancelScope()
-        self._errors: list[Exception] = []  # of this turn
-        self._round_began = -math.inf  # each round renews every Lease once
-        self._next_round = self._rest_until = 0.0
-        self._next_expiry, self._listed_at = math.inf, -math.inf
-        self._has_more_to_do = self._stands_by = False
+        self._sync_errors: list[Exception] = []
+        self._sync_again = False
 
-    def begin_stop(self, stop_by: float) -> None:
-        if self.stop_by is None:
-            self.stop_by = stop_by
-            terms = self.terms.values()
-            for term in terms:
-                term.close()
-            if all(term.is_idle for term in terms):
-                self._cancel.cancel()
-            self._wake()
-
-    def turn(self) -> float:
-        """Do what is due, and return when the next turn is, unless `wake` is called before."""
-        self._cancel, self._errors, self._has_more_to_do = CancelScope(), [], False
+    def sync(self) -> float:
+        """Send the requests that are due, and update the Terms. Returns when the next sync is due."""
+        self._cancel, self._sync_errors, self._sync_again = CancelScope(), [], False
         now = clock.now()
-        if self.view.take_news():
+        if self.view.apply_events():
             self._next_round = min(self._next_round, now)
-        if new_round := now >= max(self._next_round, self._rest_until):
+        if is_new_round := now >= max(self._next_round, self._backoff_until):
             self._round_began, self._next_round = now, now + self._config.retry_period
-        self._review_terms()
+        self._update_terms()
         try:
-            if self.stop_by is not None:
-                self._leave(new_round, self.stop_by)
-            elif now >= self._rest_until:
-                self._take_part(new_round)
+            if self._stop_by is not None:
+                self._sync_while_stopping(is_new_round, self._stop_by)
+            elif now >= self._backoff_until:
+                self._sync_while_running(is_new_round)
         except Cancelled:
-            self._has_more_to_do = True
+            self._sync_again = True
         except Exception as error:
-            self._errors.append(error)
-            self._rest_until = self._next_round
-        self._review_terms()
-        if self._errors:
-            self._rest_until = max(self._rest_until, clock.after(max(map(retry_after, self._errors))))
-            self.trouble.failed(self._errors[0])
-        elif new_round:
-            self.trouble.recovered()
-        return self._due(now)
+            self._sync_errors.append(error)
+            self._backoff_until = self._next_round
+        self._update_terms()
+        if errors := self._sync_errors:
+            self._backoff_until = max(self._backoff_until, clock.after(max(map(retry_after, errors))))
+            self.errors.failed(errors[0])
+        elif is_new_round:
+            self.errors.recovered()
+        return self._schedule_next_sync(now)
 
-    def end_terms(self) -> None:
-        for shard in self._shards:
-            shard.end_term()
-        self.members = []
-        self._publish()
-
-    def _due(self, began: float) -> float:
-        expiries = [self._layout.lease.free_at, *self._roster.expiries()]
-        expiries += [shard.lease.free_at for shard in self._shards]
-        self._next_expiry = min((each for each in expiries if each > began), default=math.inf)
-        requests = began if self._has_more_to_do else min(self._next_round, self._next_expiry)
-        ends = [min(self._shards[number].held_until, self._layout.held_until) for number in self.terms]
-        return min(max(requests, self._rest_until), self.stop_by or math.inf, *ends)
+    def _schedule_next_sync(self, sync_began: float) -> float:
+        """Returns the first moment at which a request is due, a Term runs out, or the stop times out."""
+        leases = [self._layout.lease, *self._membership.leases(), *(shard.lease for shard in self._shards)]
+        expiries = (lease.free_at for lease in leases)
+        self._next_expiry = min((each for each in expiries if each > sync_began), default=math.inf)
+        next_request = sync_began if self._sync_again else min(self._next_round, self._next_expiry)
+        term_ends = [self._term_deadline(self._shards[number]) for number in self.terms]
+        return min(max(next_request, self._backoff_until), self._stop_by or math.inf, *term_ends)
 
     def _attempt(self, request: Callable[[], object]) -> bool:
-        """For a request whose failure must not keep the others from being made."""
+        """Send a request whose failure is recorded but must not end the sync. Returns True on success."""
         try:
             request()
         except Cancelled:
-            self._has_more_to_do = True
+            self._sync_again = True
         except Exception as error:
-            self._errors.append(error)
+            self._sync_errors.append(error)
         else:
             return True
         return False
 
-    # Taking part
+    def _own_shards(self) -> list[Shard]:
+        return [shard for shard in self._shards if shard.lease.ours]
 
-    def _take_part(self, new_round: bool) -> None:
-        if not self.has_rights:  # or it might take the layout's Lease from replicas that can work
-            self._prove_rights()
+    # The steps of the protocol
+
+    def _sync_while_running(self, is_new_round: bool) -> None:
+        if not self.has_rights:
+            # Check first. A replica that lacks a right must not keep the layout's Lease from those that work.
+            self._relist()
+            self._config.check_rights(self._cancel)
+            self.has_rights = True
         has_expiry = clock.now() >= self._next_expiry
-        # It may only be our watch that has gone wrong. One list will do when many Leases expire in a row.
+        # A Lease may only seem to have expired because our watch has stalled, so list the Leases to be sure.
+        # One list in each lease_duration is enough, even when many Leases expire in a row.
         if has_expiry and clock.now() >= self._listed_at + self._config.lease_duration:
-            self._attempt(self._list)
-        if look := new_round or has_expiry or self.view.has_layout_news:
+            self._attempt(self._relist)
+
+        layout_lease = self._layout.lease
+        if is_new_round or has_expiry or self.view.layout_has_changed:
             self._keep_layout()
-        layout = self._layout.lease
-        if layout.ours and look:
-            self._keep_membership()
-        elif not layout.ours and layout.holder is not None and self._roster.own.maybe_ours:
-            self._attempt(lambda: self._roster.leave(self._config.deadline()))
-        if layout.ours and self._roster.is_member:
+            if layout_lease.ours:
+                self._keep_membership()
+        if (
+            not layout_lease.ours
+            and layout_lease.holder is not None
+            and self._membership.own_lease.maybe_ours
+        ):
+            self._leave_membership()
+
+        if layout_lease.ours and self._membership.is_member:
             to_claim = self._balance()
         else:
-            to_claim, self.members = [], []
-            own = self._own_shards()
-            if layout.ours:
+            to_claim, self.members, own = [], [], self._own_shards()
+            if layout_lease.ours:
                 self._hand_over(own, len(own))
             else:
                 self._give_up(own)
-        self._tend_shards(to_claim)
+        self._write_shard_leases(to_claim)
         self._begin_terms()
 
-    def _prove_rights(self) -> None:
-        config = self._config
-        self._list()
-        config.labelled_lease(shard_leases.shard_lease(config.name, 0)).rehearse(
-            config.deadline(), self._cancel
-        )
-        self.has_rights = True
-
-    def _list(self) -> None:
-        self.view.relist(self._config.deadline(), self._cancel)
+    def _relist(self) -> None:
+        self.view.relist(self._config.request_deadline(), self._cancel)
         self._listed_at = clock.now()
 
     def _keep_layout(self) -> None:
-        self.view.has_layout_news, was_working = False, bool(self.terms)
-        self._layout.keep(self._cancel, working=was_working, may_acquire=self.stop_by is None)
-        self._review_terms()
-        lease, stood_by = self._layout.lease, self._stands_by
-        self._stands_by = not lease.ours and lease.holder is not None
-        self.view.has_layout_news |= was_working and not lease.ours and lease.is_free
-        self._has_more_to_do |= self.view.has_layout_news
-        if self._stands_by and not stood_by:
+        """Acquire or renew the layout's Lease. If that Lease is no longer ours, end all Terms."""
+        self.view.layout_has_changed, was_working = False, bool(self.terms)
+        self._layout.keep(self._cancel, working=was_working, may_acquire=self._stop_by is None)
+        self._update_terms()
+        lease, was_standing_by = self._layout.lease, self._is_standing_by
+        if was_working and not lease.ours and lease.is_free:
+            self.view.layout_has_changed = True  # The Terms have ended, so we may now acquire the Lease.
+        self._sync_again |= self.view.layout_has_changed
+        self._is_standing_by = not lease.ours and lease.holder is not None
+        if self._is_standing_by and not was_standing_by:
             fields = {"lease": self._config.key, "holder": lease.holder, "ours": self._config.layout}
             log.info("standing by while a leader or another layout of shards is at work", **fields)
 
     def _keep_membership(self) -> None:
-        if not self._roster.is_member or self.view.is_behind():
-            self._attempt(self._list)
-        if self._attempt(lambda: self._roster.renew(self._cancel)):
-            self._attempt(lambda: self._roster.delete_one_long_dead(self._cancel))
+        if not self._membership.is_member or self.view.watch_is_behind():
+            self._attempt(self._relist)
+        if self._attempt(lambda: self._membership.renew(self._cancel)):
+            self._attempt(lambda: self._membership.delete_one_expired_lease(self._cancel))
+
+    def _leave_membership(self) -> None:
+        self._attempt(lambda: self._membership.leave(self._config.request_deadline()))
 
     def _balance(self) -> list[Shard]:
-        """Give up what is above our share, and return what to claim."""
-        plan, others_ask = self._plan()
-        if self._roster.should_ask(others_ask, plan.surplus < 0):
-            self._attempt(lambda: self._roster.ask_for_a_share(self._cancel))
+        """Begin to hand over the shards above our share. Returns the free shards that we should claim."""
+        plan, others_have_asked = self._plan()
+        if self._membership.should_ask(others_have_asked, is_below_share=plan.surplus < 0):
+            self._attempt(lambda: self._membership.ask_for_a_share(self._cancel))
             plan, _ = self._plan()
-        self._review_terms()  # a Term may have closed itself during the requests of this turn
+        self._update_terms()  # A Term may have closed itself for a handover while we were sending requests.
         own = self._own_shards()
         for shard in own:
             if shard.giving_up and shard.has_work_of_a_lost_term and shard.term is None:
-                shard.giving_up = False  # it cannot be released yet, so it goes back to work
+                shard.giving_up = False  # Old work prevents the release, so let the shard have a new Term.
         kept = [shard for shard in own if not shard.giving_up]
         movable = []
-        if (too_many := plan.surplus - (len(own) - len(kept))) > 0:
-            movable = [each for each in kept if each.may_move(self._deletes_owed(each.number), self.members)]
-        self._hand_over(movable, too_many)
+        if (excess := plan.surplus - (len(own) - len(kept))) > 0:
+            movable = [
+                each for each in kept if each.may_move(self._pending_deletes(each.number), self.members)
+            ]
+        self._hand_over(movable, excess)
         return [self._shards[number] for number in plan.claim]
 
     def _plan(self) -> tuple[Plan, bool]:
+        """Update `members`. Returns our plan, and whether any other member has asked for a share."""
         now, me = clock.now(), self._config.identity
         free, holders = [], []
         for shard in self._shards:
             if shard.lease.ours or now < shard.lease.free_at:
-                holders.append(shard.lease.record.get("holderIdentity") or "")
+                holders.append(shard.lease.named_holder)
             else:
                 free.append(shard.number)
-        alive = self._roster.alive(set(holders))
-        self.members = sorted({me, *alive})
-        asks = {member: ask for member, ask in alive.items() if ask is not None}
-        others_ask = bool(asks)
-        if self._roster.ask is not None:
-            asks[me] = self._roster.ask
-        return self._balancer.plan(now, asks, holders, free), others_ask
-
-    # Shards and their Terms
-
-    def _own_shards(self) -> list[Shard]:
-        return [shard for shard in self._shards if shard.lease.ours]
+        peers = self._membership.live_peers(set(holders))
+        self.members = sorted({me, *peers})
+        asks = {member: ask for member, ask in peers.items() if ask is not None}
+        others_have_asked = bool(asks)
+        if self._membership.own_ask is not None:
+            asks[me] = self._membership.own_ask
+        return self._balancer.plan(now, asks, holders, free), others_have_asked
 
     def _hand_over(self, movable: list[Shard], count: int) -> None:
-        """Try to hand over so many of these, and keep all others. Each turn chooses afresh."""
-        ready = (shard for shard in movable if not shard.has_work_of_a_lost_term)
-        chosen = sorted(ready, key=Shard.cost_of_moving)[:count]
-        resumed = [shard for shard in self._own_shards() if shard not in chosen and shard.keep()]
+        """Begin to hand over up to `count` of the `movable` shards, and cancel every other handover."""
+        releasable = (shard for shard in movable if not shard.has_work_of_a_lost_term)
+        chosen = sorted(releasable, key=Shard.cost_of_moving)[:count]
+        resumed = [shard for shard in self._own_shards() if shard not in chosen and shard.cancel_handover()]
         for shard in chosen:
             shard.hand_over()
         if resumed:
             self._announce()
-        self._review_terms()
+        self._update_terms()
 
     def _give_up(self, shards: list[Shard]) -> None:
+        """Let no new work start in these shards. Each is released once its running work has ended."""
         for shard in shards:
             shard.give_up()
-        self._review_terms()
+        self._update_terms()
 
-    def _tend_shards(self, to_claim: list[Shard]) -> None:
-        """Release, renew and claim. What cannot be begun soon is left, so that the layout gets its turn."""
+    def _write_shard_leases(self, to_claim: list[Shard]) -> None:
+        """Release the shards that we have given up, renew our other shards, and claim those in `to_claim`.
+
+        A request that cannot begin within one `retry_period` is left for the next sync. Otherwise slow
+        requests for many shards could delay the renewal of the layout's Lease, on which every Term depends.
+        """
         begin_by = clock.after(self._config.retry_period)
 
-        def run(shard: Shard, request: Callable[[Shard], None]) -> None:
+        def send(shard: Shard, request: Callable[[], None]) -> None:
             if clock.now() >= begin_by:
-                self._has_more_to_do = True
+                self._sync_again = True
             else:
-                shard.tried_at, shard.has_failed = (
-                    self._round_began,
-                    not self._attempt(lambda: request(shard)),
-                )
+                shard.has_failed = not self._attempt(request)
+                shard.last_round = self._round_began
+
+        def release(shard: Shard) -> None:
+            shard.release(self._config.request_deadline())
 
         def may_try(shard: Shard) -> bool:
-            return not shard.has_failed or shard.tried_at < self._round_began
+            """A shard whose request has failed is not tried again until the next round."""
+            return not shard.has_failed or shard.last_round < self._round_began
 
-        jobs = []
+        requests: list[tuple[Shard, Callable[[], None]]] = []
         for shard in sorted(filter(may_try, self._own_shards()), key=lambda each: each.held_until):
             if shard.giving_up and shard.term is None and shard.is_idle:
-                jobs.append(functools.partial(run, shard, lambda it: it.release(self._config.deadline())))
-            elif shard.tried_at < self._round_began:
-                jobs.append(functools.partial(run, shard, lambda it: it.renew(self._cancel)))
-        for shard in filter(may_try, to_claim):
-            jobs.append(functools.partial(run, shard, lambda it: it.claim(self._cancel)))
-        self._run_all(jobs)
-        self._review_terms()
+                requests.append((shard, partial(release, shard)))
+            elif shard.last_round < self._round_began:
+                requests.append((shard, partial(shard.renew, self._cancel)))
+        requests += [(shard, partial(shard.claim, self._cancel)) for shard in filter(may_try, to_claim)]
+        self._run_all([partial(send, shard, request) for shard, request in requests])
+        self._update_terms()
+
+    # Terms
+
+    def _term_deadline(self, shard: Shard) -> float:
+        return min(shard.held_until, self._layout.held_until)
 
     def _begin_terms(self) -> None:
-        claimed = [shard for shard in self._shards if shard.awaits_a_term]
-        if not claimed or self.stop_by is not None:
+        """Write the layout's Lease, and then begin a Term for each shard that we hold without one."""
+        claimed = [shard for shard in self._shards if shard.needs_a_term]
+        if not claimed or self._stop_by is not None:
             return
         if not self._layout.write(self._cancel, working=bool(self.terms)):
-            self._has_more_to_do = self.view.has_layout_news = True
+            self._sync_again = self.view.layout_has_changed = True
             return
-        win = Term()
+        win = Term()  # Shards that are gained together share this object, so that a cache catches up once.
         for shard in claimed:
-            shard.begin(ShardTerm(min(shard.held_until, self._layout.held_until), win, self._wake))
-        log.info("gained shards", lease=self._config.key, shards=_listed(claimed))
-        self._publish()
-        if self.stop_by is not None:  # begin_stop came too early to see these
+            shard.begin_term(ShardTerm(self._term_deadline(shard), win, self._wake))
+        log.info("gained shards", lease=self._config.key, shards=_numbers(claimed))
+        self._publish_terms()
+        if self._stop_by is not None:  # A stop has just begun on another thread, and missed these Terms.
             self._give_up(claimed)
 
-    def _review_terms(self) -> None:
-        """Extend each Term as far as its two Leases allow, or end it."""
+    def _update_terms(self) -> None:
+        """Extend each Term as far as its two Leases allow. End the Terms that are lost or handed over."""
         handed_over, lost = [], []
         for shard in self._shards:
             if not shard.lease.ours:
                 shard.held_until, shard.giving_up = 0.0, False
             if shard.term is None:
                 continue
-            until = min(shard.held_until, self._layout.held_until)
+            deadline = self._term_deadline(shard)
             has_closed_to_move = shard.term.is_to_move and not shard.term.is_open
-            if not shard.term.extend(until) or clock.now() >= until:
+            if not shard.term.extend(deadline) or clock.now() >= deadline:
                 lost.append(shard)
             elif (shard.giving_up or has_closed_to_move) and shard.is_idle:
                 shard.giving_up = True
                 handed_over.append(shard)
-                if has_closed_to_move and shard.owed:
+                if has_closed_to_move and shard.blocking_deletes:
                     log.warning(
                         "a shard moves with deletes that its next holder may never have seen",
                         lease=self._config.key,
                         shard=shard.number,
-                        deletes=len(shard.owed),
+                        deletes=len(shard.blocking_deletes),
                     )
         for shard in (*handed_over, *lost):
             shard.end_term()
         if handed_over:
-            log.info("handing over shards", lease=self._config.key, shards=_listed(handed_over))
+            log.info("handing over shards", lease=self._config.key, shards=_numbers(handed_over))
         if lost:
-            fields = {"lease": self._config.key, "shards": _listed(lost)}
+            fields = {"lease": self._config.key, "shards": _numbers(lost)}
             log.warning("lost shards: a Lease was taken, or not renewed in time", **fields)
         if handed_over or lost:
-            self._has_more_to_do = True
-            self._publish()
+            self._sync_again = True
+            self._publish_terms()
 
-    def _publish(self) -> None:
+    def end_terms(self) -> None:
+        for shard in self._shards:
+            shard.end_term()
+        self.members = []
+        self._publish_terms()
+
+    def _publish_terms(self) -> None:
         self.terms = {shard.number: shard.term for shard in self._shards if shard.term is not None}
         self._announce()
 
     # Stopping
 
-    def leave_now(self) -> None:
-        """End every Term, and release the Leases of the shards in which no work runs."""
-        self.is_over = True
-        self.end_terms()
-        self._release_all()
+    def begin_stop(self, stop_by: float) -> None:
+        """Let no new work start, and give the running work until `stop_by`. Any thread may call this."""
+        if self._stop_by is None:
+            self._stop_by = stop_by
+            terms = self.terms.values()
+            for term in terms:
+                term.close()
+            if all(term.is_idle for term in terms):
+                self._cancel.cancel()  # No work needs a renewal, so do not wait for a slow request.
+            self._wake()
 
-    def _leave(self, new_round: bool, stop_by: float) -> None:
-        """Hand over each shard as its work ends, and keep the others' Leases meanwhile."""
+    def _sync_while_stopping(self, is_new_round: bool, stop_by: float) -> None:
+        """Release each shard whose work has ended, and go on renewing the shards in which work still runs."""
         self._give_up(self._own_shards())
         if all(shard.is_idle for shard in self._shards) or clock.now() >= stop_by:
-            self.leave_now()
-        elif clock.now() >= self._rest_until:
-            if new_round:
+            self.finish_stop()
+        elif clock.now() >= self._backoff_until:
+            if is_new_round:
                 self._keep_layout()
-            self._attempt(lambda: self._roster.leave(self._config.deadline()))
-            self._tend_shards([])
+            self._leave_membership()
+            self._write_shard_leases([])
 
-    def _release_all(self) -> None:
+    def finish_stop(self) -> None:
+        """End every Term, and release our Leases. A shard in which work still runs is left to expire."""
+        self.has_stopped = True
+        self.end_terms()
         errors: list[InformerError] = []
-
-        def deadline() -> float:
-            return clock.after(RELEASE_TIMEOUT)
+        deadline = partial(clock.after, RELEASE_TIMEOUT)
 
         def attempt(request: Callable[[], object]) -> None:
+            """Once the server has been unreachable, skip the other requests, so that the stop is prompt."""
             try:
                 if not any(isinstance(error, Unreachable) for error in errors):
                     request()
@@ -358,12 +401,13 @@ class Replica:
         def release(shard: Shard) -> None:
             attempt(lambda: shard.release(deadline()))
 
-        attempt(lambda: self._roster.leave(deadline()))  # first, so that the others plan without us
+        # Delete the member Lease first, so that the others do not offer the released shards back to us.
+        attempt(lambda: self._membership.leave(deadline()))
         ours = [shard for shard in self._shards if shard.lease.ours or shard.lease.maybe_ours]
         busy = [shard for shard in ours if not shard.is_idle]
-        self._run_all([functools.partial(release, shard) for shard in ours if shard not in busy])
+        self._run_all([partial(release, shard) for shard in ours if shard not in busy])
         if busy:
-            fields = {"lease": self._config.key, "shards": _listed(busy)}
+            fields = {"lease": self._config.key, "shards": _numbers(busy)}
             log.warning("work outlasted the stop, so its shards' Leases are left to expire", **fields)
         elif self._layout.lease.maybe_ours:
             attempt(lambda: self._layout.release(deadline, lambda: self.view.no_shard_is_held(deadline())))
@@ -371,5 +415,5 @@ class Replica:
             log.warning("Leases are left to expire", lease=self._config.key, error=str(errors[0]))
 
 
-def _listed(shards: list[Shard]) -> str:
+def _numbers(shards: list[Shard]) -> str:
     return ",".join(str(shard.number) for shard in shards)

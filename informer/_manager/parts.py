@@ -16,8 +16,9 @@ from informer._controller.controller import Controller, engine_of
 from informer._controller.engine import Engine, running_engines
 from informer._informers.factory import InformerFactory
 from informer._informers.informer import Informer
-from informer._leaderelection.elector import Candidate, LeaderElector
-from informer._leaderelection.shards import Sharder, Shards
+from informer._leaderelection.candidate import Candidate
+from informer._leaderelection.elector import LeaderElector
+from informer._leaderelection.shards import Shards
 from informer._model.errors import InformerError, SyncError
 
 Part: TypeAlias = AbstractContextManager[Any] | AbstractAsyncContextManager[Any] | Informer
@@ -43,7 +44,7 @@ class Parts:
             each._listener for each in parts if isinstance(each, Subscription | DeltaStream)
         ]
 
-    def candidacies(self) -> list[Candidate | Sharder]:
+    def candidacies(self) -> list[Candidate]:
         return [*map(candidacy_of, self.electors), *map(candidacy_of, self.shards)]
 
     def add_leader(self, leader: Leader) -> None:
@@ -73,7 +74,7 @@ class Parts:
                 yield _stopped(f"the controller {engine.name}", cause)
         of_listeners = _leaders_among(each.leader for each in self.listeners if not each.closed)
         for candidacy in (*self.candidacies(), *map(candidacy_of, of_listeners)):
-            if (cause := candidacy.failure()) is not None:
+            if (cause := candidacy.error) is not None:
                 yield _stopped(repr(candidacy), cause)
         for listener in self.listeners:
             if listener.error is not None:
@@ -107,7 +108,7 @@ class Parts:
         return found + [problem for each in self.candidacies() if (problem := each.problem())]
 
 
-def candidacy_of(leader: Leader) -> Candidate | Sharder:
+def candidacy_of(leader: Leader) -> Candidate:
     return leader._candidate
 
 

@@ -211,7 +211,7 @@ class _Process:
 
     def _find_unstarted_leaders(self) -> None:
         for leader in self.parts.awaited_leaders():
-            if (candidacy := candidacy_of(leader)).is_forgotten():
+            if (candidacy := candidacy_of(leader)).needs_start():
                 candidacy.expects_start = True
                 self._unstarted.append(leader)
                 self._news.notify()

@@ -57,7 +57,7 @@ class Link:
         self.server, self.linger = server, linger
         self.cut_until = self.silent_until = self.replies_lost_until = 0.0
         self.refuses = lambda method, name: False
-        self.hear = lambda lease, gone: None
+        self.deliver = lambda lease, gone: None
         self._held_back = deque()
 
     def fetch(self, request, deadline, cancel):
@@ -81,4 +81,4 @@ class Link:
         self._held_back.append((lease, gone))
         if clock.now() >= self.cut_until and clock.now() >= self.silent_until:
             while self._held_back:
-                self.hear(*self._held_back.popleft())
+                self.deliver(*self._held_back.popleft())

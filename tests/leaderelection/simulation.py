@@ -1,6 +1,6 @@
 """Many Replicas, the very class that production runs, on one thread and the injected clock.
 
-Replicas take their turns in the order in which they are due. One may stall on either side of any request,
+Replicas sync in the order in which they are due. One may stall on either side of any request,
 and the others go on meanwhile, so that what it has just read is stale by the time it acts on it.
 """
 
@@ -33,13 +33,20 @@ class Node:
     def __init__(self, world, identity, count, by, timings):
         self.world, self.identity, self.layout = world, identity, (count, by)
         self.link = Link(world.server, lambda: world.linger(self))
-        self.due, self.paused_until, self.in_turn, self.is_alive = math.inf, 0.0, False, True
+        self.due, self.paused_until, self.in_sync, self.is_alive = math.inf, 0.0, False, True
         self.work = []  # the shard and the Term of each piece of work that is running
+        self.pending_deletes = set()  # the same in each shard
         config = ShardsConfig(
             SimpleNamespace(transport=self.link), "ns", "app", identity, *timings, count, by
         )
-        self.replica = Replica(config, self._run_all, self.wake, lambda: world.note_terms(self))
-        self.link.hear = self.replica.view.hear
+        self.replica = Replica(
+            config,
+            self._run_all,
+            self.wake,
+            lambda: world.note_terms(self),
+            lambda shard: set(self.pending_deletes),
+        )
+        self.link.deliver = self.replica.view.on_event
         world.server.watchers.append(self.link.on_event)
         self.wake()
 
@@ -59,20 +66,20 @@ class Node:
         )
         if at < self.due:
             self.due = at
-            self.world.schedule(at, lambda: self._turn(at))
+            self.world.schedule(at, lambda: self._sync(at))
 
-    def _turn(self, at):
-        if at != self.due or self.in_turn or not self.is_alive:
+    def _sync(self, at):
+        if at != self.due or self.in_sync or not self.is_alive:
             return
         self.due = math.inf
         if self.world.time < self.paused_until:
             self.wake()
             return
-        self.in_turn = True
-        due = self.replica.turn()
-        self.in_turn = False
+        self.in_sync = True
+        due = self.replica.sync()
+        self.in_sync = False
         was_woken, self.due = self.due < math.inf, math.inf
-        if self.replica.is_over:
+        if self.replica.has_stopped:
             self.crash()
         else:
             self.wake(None if was_woken else max(due, self.world.time + 0.001))

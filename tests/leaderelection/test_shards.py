@@ -230,7 +230,7 @@ def test_a_thread_that_dies_ends_its_terms_and_says_so(new_shards, monkeypatch):
     with new_shards() as shards:
         wait_for_shares([shards], 4)
 
-        monkeypatch.setattr(Replica, "turn", lambda self: 1 / 0)
+        monkeypatch.setattr(Replica, "sync", lambda self: 1 / 0)
 
         assert "ZeroDivisionError" in eventually(lambda: monitoring.problems(shards))[0]
         assert not shards.held

@@ -7,9 +7,10 @@ import os
 
 import pytest
 
+from informer._leaderelection.layout import Layout
 from informer._leaderelection.lease import Lease
-from informer._leaderelection.membership import LeaseView
-from informer._leaderelection.shard_leases import Layout, Shard
+from informer._leaderelection.lease_view import LeaseView
+from informer._leaderelection.shard import Shard
 from tests.leaderelection.simulation import Unsafe, World, run_chaos
 
 SEEDS = int(os.environ.get("INFORMER_SHARD_SEEDS", 8))
@@ -150,7 +151,10 @@ def counting_from_the_read_that_shows_the_renewal(patch):
     read = Layout._read
 
     def hasty(self, cancel, working):
-        self._last_seen = self._last_seen[0], self._config.deadline() - self._config.renew_deadline / 3
+        self._last_seen = (
+            self._last_seen[0],
+            self._config.request_deadline() - self._config.renew_deadline / 3,
+        )
         read(self, cancel, working)
 
     patch.setattr(Layout, "_read", hasty)
@@ -369,12 +373,12 @@ def test_a_second_replica_with_the_same_identity_takes_nothing_until_the_first_h
     twin = world.join(first.identity)
 
     assert world.moves_in(60) == 0
-    assert "has the identity" in twin.replica.trouble.problem()
-    assert first.replica.trouble.error is None
+    assert "has the identity" in twin.replica.errors.problem()
+    assert first.replica.errors.last is None
 
     first.stop()
     world.run(20)
-    assert (world.shares(), twin.replica.trouble.problem()) == ([8, 8], None)
+    assert (world.shares(), twin.replica.errors.problem()) == ([8, 8], None)
 
 
 @pytest.mark.parametrize(("replicas", "count", "most"), [(3, 16, 13), (20, 64, 55)])
@@ -390,7 +394,7 @@ def test_idle_replicas_renew_each_lease_once_a_period_and_little_more(replicas, 
 
 def test_a_shard_whose_deletes_are_never_dealt_with_moves_after_a_minute_with_a_warning(world, caplog):
     (first,) = settled(world, 1)
-    first.replica._deletes_owed = lambda shard: {"a delete"}
+    first.pending_deletes.add("a delete")
     world.join()
 
     world.run(55)

@@ -32,8 +32,8 @@ THREADS = {
     "reflector": "informer._cache.reflector.Reflector._apply",
     "set": "informer._informers.many_kinds.ManyKinds._reconcile",
     "namespaces": "informer._informers.selected_namespaces.SelectedNamespaces._follow",
-    "elector": "informer._leaderelection.elector.Campaign._attempt",
-    "shards": "informer._leaderelection.replica.Replica.turn",
+    "elector": "informer._leaderelection.elector.LeaderCampaign._attempt",
+    "shards": "informer._leaderelection.replica.Replica.sync",
 }
 
 

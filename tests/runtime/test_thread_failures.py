@@ -10,7 +10,7 @@ from informer import InformerFactory, LeaderElector, SyncError, monitoring
 from informer._cache.listener import Listener
 from informer._cache.reflector import Reflector
 from informer._informers.many_kinds import ManyKinds
-from informer._leaderelection.elector import Campaign
+from informer._leaderelection.elector import LeaderCampaign
 from informer._runtime.retry import Backoff
 from tests.support.controllers import Scripted, problems
 from tests.support.kinds import Children, filled, names, own_label
@@ -78,7 +78,7 @@ def test_a_thread_that_ends_unasked_says_so_in_its_status_and_in_the_log(
         monkeypatch.setattr(ManyKinds, "_reconcile", unforeseen)
         subject = factory.informer_set(["secrets"])
     elif part == "elector":
-        monkeypatch.setattr(Campaign, "_attempt", unforeseen)
+        monkeypatch.setattr(LeaderCampaign, "_attempt", unforeseen)
         (subject := LeaderElector("lock", client=client)).start()
     else:
         monkeypatch.setattr("informer._controller.triggers.Triggers.begin", unforeseen)
