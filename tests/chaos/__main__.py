@@ -8,7 +8,10 @@ import time
 from informer.testing import ControlPlane
 from tests.chaos.faults import ONE_SIDED, WEIGHTS
 from tests.chaos.run import ALLOWED_GROWTH, APISERVER_ARGS, Run
-from tests.leaderelection.fleet import FAULTS, Fleet
+from tests.leaderelection.fleet import FAULTS, Fleet, roll_from_the_released_elector_and_back
+from tests.leaderelection.simulation import run_chaos
+from tests.support import release
+from tests.support.objects import new_namespace
 
 _SECONDS_PER_FAULT = 4  # when behind this, as after a restart, faults come without a pause
 _LEAST_PER_MINUTE = 10
@@ -51,15 +54,37 @@ def report(run):
         print(f"{measure}: {early} in the second quarter, {late} in the last, {most} at most")
 
 
-def strike_shards(seed, seconds):
+def simulate_shards(seed):
+    print("shards: simulating 100 replicas and 256 shards", flush=True)
+    run_chaos(seed, replicas=100, count=256, strikes=18, stall_chance=0.00005, retry_period=4)
+    print("shards: no terms overlapped in the simulation, and its shares ended even", flush=True)
+
+
+def roll_shards(cluster):
+    with release.unpacked() as released:
+        if released is None:
+            print("shards: no rolling update, because this clone lacks the released commit", flush=True)
+            return
+        namespace = new_namespace(cluster.client)
+        roll_from_the_released_elector_and_back(cluster, namespace, released, replicas=2, counts=[4, 6])
+    print("shards: no terms overlapped in a rolling update from the released elector and back", flush=True)
+
+
+def strike_shards(cluster, seed, seconds):
     began, choose = time.monotonic(), random.Random(seed)
-    with ControlPlane(controller_manager=False) as cluster, Fleet(cluster, "default", seed) as fleet:
-        fleet.start(5)
-        while time.monotonic() - began < seconds:
-            print(
-                f"{time.monotonic() - began:6.0f} s  shards: {(fault := choose.choice(FAULTS))}", flush=True
-            )
+    with Fleet(cluster, "default", seed) as fleet:
+
+        def strike(fault):
+            print(f"{time.monotonic() - began:6.0f} s  shards: {fault}", flush=True)
             fleet.strike(fault)
+
+        fleet.start(5)
+        fleet.check()
+        for fault in FAULTS:  # Each fault strikes once first, so that even a short run has them all.
+            strike(fault)
+        assert fleet.check() >= 20
+        while time.monotonic() - began < seconds:
+            strike(choose.choice(FAULTS))
             if choose.random() < 0.2:
                 fleet.check()
         print(f"shards: {fleet.check()} terms, none of them overlapping; every object is reconciled")
@@ -70,7 +95,10 @@ def main():
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=random.randrange(1_000_000))
     parser.add_argument(
-        "--shard-minutes", type=float, default=5, help="for five sharded replicas, which go first"
+        "--shard-minutes",
+        type=float,
+        default=5,
+        help="for five sharded replicas, which go first. 0 also skips the other runs of shards",
     )
     parser.add_argument(
         "--dense",
@@ -83,7 +111,10 @@ def main():
         parser.error("the checks are assertions: run it without -O")
     print(f"seed {args.seed}", flush=True)
     if args.shard_minutes:
-        strike_shards(args.seed, args.shard_minutes * 60)
+        simulate_shards(args.seed)
+        with ControlPlane(controller_manager=False) as cluster:
+            roll_shards(cluster)
+            strike_shards(cluster, args.seed, args.shard_minutes * 60)
     if not args.minutes:
         return
     with (

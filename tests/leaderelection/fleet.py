@@ -186,3 +186,20 @@ class Fleet(contextlib.ExitStack):
             if one[2] != other[2] or one[3] == other[3]:  # another layout, or the same shard
                 assert last < other_began or other_last < began, f"{one} and {other} overlap"
         return len(bounds)
+
+
+def roll_from_the_released_elector_and_back(cluster, namespace, released, *, replicas, counts):
+    """Replace the replicas one by one: with Shards of each count in turn, and then with the release again."""
+    # No Lease expires within PATIENCE, so each step also shows that the Lease was released.
+    timings = {"lease_duration": 2 * PATIENCE, "renew_deadline": PATIENCE, "retry_period": 0.5}
+    with Fleet(cluster, namespace, 1, timings) as fleet:
+        fleet.start(replicas, "released", released)
+        for count, library in [*((count, None) for count in counts), ("released", released)]:
+            fleet.wait_for_work_on_every_key(fleet.running)
+            for old in list(fleet.running):
+                (new,) = fleet.start(1, count, library)
+                old.wait_until_standing()
+                new.wait_until_standing()
+                fleet.stop(old)
+            fleet.wait_for_work_on_every_key(fleet.running)
+            fleet.check()

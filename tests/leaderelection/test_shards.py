@@ -114,7 +114,10 @@ def test_threads_do_not_grow_with_count(new_shards):
     def threads_with(count):
         with new_shards(name=f"app{count}", count=count, retry_period=2) as shards:
             wait_for_shares([shards], count)
-            return sum(each.name.startswith("informer") for each in threading.enumerate())
+            names = [each.name for each in threading.enumerate()]
+            # Up to two cache workers parse the first lists of the two watches, and then end by themselves.
+            assert names.count("informer cache worker") <= 2
+            return sum(name.startswith("informer") and name != "informer cache worker" for name in names)
 
     assert threads_with(64) == threads_with(1)
 
