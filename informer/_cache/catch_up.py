@@ -1,19 +1,18 @@
-"""CatchUp: proves, on request, that one reflector's objects are as new as a consistent read.
+"""Catch-ups: proving, on request, that a reflector's objects are as new as a consistent read of the server.
 
-The read is a list of metadata, in a task beside the watch, and serves every request made before it began.
-The watch then has to close the Gap between that list and the store. Only a watch that delivers nothing
-meanwhile is renewed, and if that does not help either, the reflector lists afresh.
+A watch can lag without any sign. So a new leader, or a controller after a fault, asks for a catch-up.
 
-_lock guards all fields that change. It is taken under the store's write lock, never the other way round.
+1. `CatchUp.ask` records the request, and returns a DoneCheck.
+2. A task lists the metadata of the objects, while the watch goes on. One such read serves all the requests
+   that were made before it began.
+3. The list is compared with the store. The differences are a Gap.
+4. Watch events close the Gap, and the DoneCheck turns true. The list itself is never stored, so running
+   handlers still see every change.
+5. If the watch stays silent while the Gap is open, it is reopened. If that does not help, the reflector lists
+   again.
 
-What a cache can be asked to come as far as: a consistent read, or one write.
-
-Gap: how a store differs from a consistent list, until watch events have closed the difference.
-
-The list has only metadata. Going on with the watch, rather than taking the list's word, means that handlers
-which were already running still see every step.
-
-The check for a server that was restored from a backup, and so has gone back in time.
+Two related checks are here too. AwaitedWrite tells whether a cache shows one write. `went_back` tells whether
+the server was restored from a backup.
 """
 
 from __future__ import annotations
@@ -26,7 +25,7 @@ from enum import IntEnum
 from typing import Protocol, TypeAlias
 
 from informer._cache.indexer import Change, Partition
-from informer._cache.reflector_context import Assignment
+from informer._cache.reflector_context import ReflectorConfig
 from informer._client.list_watch import ListerWatcher, Pager
 from informer._model.errors import ApiError, NotFound
 from informer._model.object import Head, Object, ends_deletion, read_head
@@ -39,27 +38,32 @@ from informer._runtime.cancelling import Cancelled
 from informer._runtime.log import log
 from informer._runtime.retry import Backoff, FailureTracker, drop_locals, retry_after
 
-# Tells whether what was asked for has come. It is cheap, never blocks, and stays true once it is.
+# A function that tells whether a request has been fulfilled. It is cheap, never blocks, and stays true.
 DoneCheck: TypeAlias = Callable[[], bool]
 
-# Numbers the requests for a catch-up and the reads that serve them, to tell which came first.
+# Catch-up requests and reads are numbered from one counter. A read serves each request with a lower number.
 next_number = itertools.count(1).__next__
 
 
 def already_done() -> bool:
-    """The DoneCheck of what is there already."""
+    """The DoneCheck for a request that needs no waiting."""
     return True
 
 
 class Purpose(IntEnum):
-    FAILED_WRITE = 0  # or any other of a reconcile's. These can come without end, so reads are rationed
-    WAIT = 1
+    """Why a catch-up is wanted, which decides how urgent it is."""
+
+    FAILED_WRITE = 0  # Any request from a reconcile. These can be endless, so they are rate limited.
+    WAIT = 1  # A caller is waiting, or a cache has to be verified after a fault.
     NEW_LEADER = 2
 
 
 @dataclass(frozen=True)
 class CatchUpRequest:
-    """Asks that a cache match a consistent read begun after now: all of it, or one kind in one namespace."""
+    """Asks a cache to match a consistent read that begins after this request was made.
+
+    With `resource`, the request covers only that kind in `namespace`. Otherwise it covers the whole cache.
+    """
 
     purpose: Purpose
     resource: Resource | None = None
@@ -69,6 +73,8 @@ class CatchUpRequest:
 
 
 class AwaitedWrite:
+    """A write that the server has accepted, and that somebody wants to see in a cache."""
+
     def __init__(
         self,
         resource: Resource,
@@ -78,90 +84,115 @@ class AwaitedWrite:
         key: str | None = None,
         purpose: Purpose = Purpose.FAILED_WRITE,
     ) -> None:
-        """`key` is for a body that lacks its namespace."""
+        """`obj` is the server's reply, and `gone` says that the write deleted it.
+
+        Pass `key` if `obj` lacks its namespace.
+        """
         self.resource = resource
         self.object = obj
         self.key = key
-        self.gone = gone or ends_deletion(obj)  # the reply to that write has the old resourceVersion
-        # For a cache that has to ask the server whether the kind or the namespace belongs in it.
+        # A write that removes the last finalizer deletes the object, but its reply has the old version.
+        self.gone = gone or ends_deletion(obj)
+        # A cache uses this request if it must ask the server whether it should hold the kind or namespace.
         self.request = CatchUpRequest(purpose, resource, (key or obj.key).rpartition("/")[0] or None)
-        self._selected: dict[Selection, bool] = {}
+        self._selected: dict[Selection, bool] = {}  # whether each informer's selectors match the object
 
     def is_shown(self, version: str | None, cached: Object | None, selection: Selection) -> bool:
-        """Whether a store shows it. Read its `version` before `cached`: it moves after the objects."""
+        """Whether a store shows this write or a later one, or never will because of `selection`.
+
+        `version` is the store's resourceVersion, and `cached` is its object with the written key. Read
+        `version` first, because a store updates its objects before its version.
+        """
         written = self.object
         passed = is_at_least(version, written.resource_version)
         if cached is not None and (not written.uid or cached.uid == written.uid):
             return not self.gone and (
                 passed or is_at_least(cached.resource_version, written.resource_version)
             )
-        # It is absent: removed already, or its add is still to come. If versions cannot tell, assume removed.
+        # The object is not cached. Either it has been removed again, or its add event is still to come.
+        # If the resourceVersions cannot be compared, assume that it has been removed.
         if passed or not written.resource_version.isdecimal() or (self.gone and version == ""):
             return True
+        # No add event will ever come for an object that the informer's selectors leave out.
         if selection not in self._selected:
             self._selected[selection] = selection.includes(written)
         return not self._selected[selection]
 
 
 class Gap:
+    """The differences between a store and a consistent list, which watch events have yet to remove."""
+
     def __init__(
         self, listed: dict[Hashable, str], listed_at: str, cached: Mapping[Hashable, Object], cached_at: str
     ) -> None:
-        """`listed` has each key's resourceVersion on the server, and is used up."""
+        """`listed` maps each key on the server to its resourceVersion. This method removes entries from it.
+
+        `listed_at` and `cached_at` are the resourceVersions of the whole list and of the store.
+        """
         self.listed_at = listed_at
         self.cached_at = cached_at
-        # Where the two differ: the server's version, or None if it has no such object.
-        self._wanted: dict[Hashable, str | None] = {}
-        self.contradicts = False  # the server's past is not the one that the watch has reported
+        # For each key on which the list and the store differ: the listed version, or None if not listed.
+        self._differences: dict[Hashable, str | None] = {}
+        # True if no watch event can explain a difference, as after a restore from a backup.
+        self.contradicts = False
         store_is_ahead = self._has_passed(cached_at)
         for key, obj in cached.items():
             if (version := listed.pop(key, None)) != obj.resource_version:
-                self._wanted[key] = version
-                # A store that has passed the list may differ only in what it changed afterwards.
+                self._differences[key] = version
+                # If the store is newer than the list, only objects that changed after the list may differ.
                 self.contradicts |= store_is_ahead and is_at_least(listed_at, obj.resource_version)
-        self._wanted.update(listed)
+        self._differences.update(listed)
+        # If the list is newer than the store, a listed version that the watch has passed must be cached.
         if listed_at and not is_before(listed_at, cached_at):
-            self.contradicts |= any(each and is_at_least(cached_at, each) for each in self._wanted.values())
-        self._open = set() if store_is_ahead else set(self._wanted)
+            self.contradicts |= any(
+                each and is_at_least(cached_at, each) for each in self._differences.values()
+            )
+        # The keys for which the watch has yet to deliver an event.
+        self._pending = set() if store_is_ahead else set(self._differences)
 
     def _has_passed(self, version: str) -> bool:
+        """Whether a store at `version` is at least as new as the list."""
         return bool(self.listed_at) and is_at_least(version, self.listed_at)
 
-    def forgive(self, keys: Iterable[Hashable], cached: Mapping[Hashable, Object]) -> None:
-        """These changed while the list was read, so the store may be ahead of it rather than behind."""
+    def accept_newer(self, keys: Iterable[Hashable], cached: Mapping[Hashable, Object]) -> None:
+        """Stop waiting for these keys, unless the cached object is known to be older than the listed one.
+
+        The watch changed these keys while the list was being read, so the store may be ahead of the list.
+        """
         for key in keys:
-            obj, wanted = cached.get(key), self._wanted.get(key)
+            obj, wanted = cached.get(key), self._differences.get(key)
             if obj is None or wanted is None or not is_before(obj.resource_version, wanted):
-                self._open.discard(key)
+                self._pending.discard(key)
 
     def narrow(self, changes: list[Change], version: str) -> None:
-        """Take in the events that have brought the store to `version`."""
+        """Update the pending keys for watch events that have brought the store to `version`."""
         if self._has_passed(version):
-            self._open.clear()
-        elif not version or version != self.cached_at:  # otherwise they came before the comparison
+            self._pending.clear()
+        elif not version or version != self.cached_at:  # Skip events that the comparison has seen already.
             for obj, gone in changes:
-                if self._wanted.get(obj.key) == (None if gone else obj.resource_version):
-                    self._open.discard(obj.key)
+                if self._differences.get(obj.key) == (None if gone else obj.resource_version):
+                    self._pending.discard(obj.key)
                 elif version:
-                    self._open.add(obj.key)
+                    self._pending.add(obj.key)
 
     @property
     def closed(self) -> bool:
-        return not self._open
+        return not self._pending
 
 
-# Reads for failed writes begin a second apart or more, and take at most a third of the time.
-_RATION = 1.0
-_REST_FOR_EACH_SECOND = 2.0
-# How long a watch that owes events may be silent before it is renewed, and then before a list replaces it.
+# Reads that are not urgent begin at least a second apart, and take at most a third of the time.
+_MIN_READ_INTERVAL = 1.0
+_PAUSE_PER_SECOND_OF_READING = 2.0
+# While events are missing, a watch that is silent for the first number of seconds is reopened. If the new
+# watch is silent for the second number, the reflector lists again.
 _SILENCE = (1.0, 3.0)
-_SILENCE_IF_RATIONED = (5.0, 5.0)
-# A new leader should not find out a minute later that its watch was dead all along.
+_SILENCE_IF_NOT_URGENT = (5.0, 5.0)
+# A new leader reopens a watch that is silent for this many seconds, because its connection may be dead.
 _SILENCE_AFTER_A_WIN = 2.0
 
 
 class Watcher(Protocol):
-    """What a CatchUp needs of its reflector."""
+    """The methods of a Reflector that its CatchUp calls."""
 
     def lister(self) -> ListerWatcher: ...
     def reconnect(self) -> None: ...
@@ -173,130 +204,150 @@ class Watcher(Protocol):
 @dataclass
 class _OpenGap:
     gap: Gap
-    number: int  # of the read that found it
+    number: int  # the number of the read that found the gap
     silent_since: float
-    renewed: bool = False
+    renewed: bool = False  # The watch has been reopened once because of its silence.
 
 
 class CatchUp:
-    def __init__(self, watcher: Watcher, partition: Partition, assignment: Assignment) -> None:
-        self.error: Exception | None = None  # of the last read, while another is still needed
+    """Serves the catch-up requests of one reflector.
+
+    _lock guards all fields that change. It may be taken under the store's write lock, never the other way
+    round.
+    """
+
+    def __init__(self, watcher: Watcher, partition: Partition, config: ReflectorConfig) -> None:
+        self.error: Exception | None = None  # why the latest read failed, if a read is still needed
         self._watcher = watcher
         self._partition = partition
-        self._assignment = assignment
-        self._timers = assignment.timers
-        self._pager = Pager(assignment.settings.page_size)
-        self.faults = FailureTracker("the informer's catch-up", Backoff(), quiet=assignment.quiet)
+        self._config = config
+        self._timers = config.timers
+        self._pager = Pager(config.settings.page_size)
+        self.faults = FailureTracker("the informer's catch-up", Backoff(), quiet=config.quiet)
         self._lock = threading.Lock()
-        self._asked = dict.fromkeys(Purpose, -1)  # the number of the latest request for each
+        self._requested = dict.fromkeys(Purpose, -1)  # the latest request number for each purpose
         self._matched = 0  # the number of the latest read that the store has matched
-        self._list_is_due = True  # the reflector's own list will serve, or there is nothing to read
+        # True while no read is needed, because the reflector is about to list or its kind is absent.
+        self._list_is_due = True
         self._reading = False
-        self._touched: set[Hashable] = set()  # during a read, by a watch whose versions prove nothing
-        self._open: _OpenGap | None = None
-        self._retry_at = self._ration_at = 0.0
+        # The keys that changed during the present read. They are kept only if lists have no resourceVersion.
+        self._changed_during_read: set[Hashable] = set()
+        self._open_gap: _OpenGap | None = None
+        self._retry_at = self._rate_limit_until = 0.0
         self._version_at_win: str | None = None
-        self._doubt: CatchUpRequest | None = None  # the store is trusted again once this has been served
+        self._needed_for_trust: CatchUpRequest | None = None  # set by distrust()
 
-    def doubt(self) -> None:
-        """Events may be missing from the store. This costs no read until somebody calls `is_trusted`."""
-        self._doubt = CatchUpRequest(Purpose.WAIT)
+    def distrust(self) -> None:
+        """Record that the store may have missed events. No read is made until `is_trusted` is called."""
+        self._needed_for_trust = CatchUpRequest(Purpose.WAIT)
 
     def is_trusted(self) -> bool:
-        """Whether the store has matched a read that began after the latest `doubt`. If not, asks for one."""
-        doubt = self._doubt
-        return doubt is None or self.ask(doubt)()
+        """Whether the store has caught up since the latest `distrust()`. If not, this begins a catch-up."""
+        request = self._needed_for_trust
+        return request is None or self.ask(request)()
 
     def ask(self, request: CatchUpRequest) -> DoneCheck:
-        """Asking again with the same request costs nothing."""
+        """Schedule a read for `request`, and return its DoneCheck. Repeating a request starts no new read."""
         with self._lock:
-            is_new = request.number > max(self._matched, self._asked[request.purpose])
+            is_new = request.number > max(self._matched, self._requested[request.purpose])
             if is_new:
-                self._asked[request.purpose] = request.number
-                self._plan()
+                self._requested[request.purpose] = request.number
+                self._schedule()
         if is_new and request.purpose is not Purpose.FAILED_WRITE:
             self._watcher.end_backoff()
         return lambda: self._matched > request.number
 
     def list_begins(self) -> int:
-        """The reflector is about to list. Returns the number of that read."""
+        """Record that the reflector is about to list, and return the number to pass to `listed`.
+
+        The reflector's own list serves as the read for all earlier requests.
+        """
         with self._lock:
-            self._list_is_due, self._open = True, None
+            self._list_is_due, self._open_gap = True, None
         return next_number()
 
     def listed(self, number: int) -> None:
+        """Record that the reflector has stored the list which `list_begins` gave this number."""
         with self._lock:
             self._list_is_due = False
             self._match(number)
 
     def watched(self, changes: list[Change], version: str) -> bool:
-        """The watch has brought these. True if that ends a catch-up."""
-        if self._open is None and (version or not self._reading):
+        """Record watch events that have been stored. Return True if they complete a catch-up."""
+        if self._open_gap is None and (version or not self._reading):
             return False
         with self._lock:
             if self._reading and not version:
-                self._touched.update(obj.key for obj, _ in changes)
-            if (current := self._open) is None:
+                self._changed_during_read.update(obj.key for obj, _ in changes)
+            if (current := self._open_gap) is None:
                 return False
             current.gap.narrow(changes, version)
-            if version.isdecimal():  # otherwise even a busy watch may never be seen to pass the list
+            # Events postpone the relist only if versions can be compared. Otherwise a busy watch might never
+            # close the gap.
+            if version.isdecimal():
                 current.silent_since = clock.now()
             if current.gap.closed:
-                self._open = None
+                self._open_gap = None
                 self._match(current.number)
             return current.gap.closed
 
     def _is_needed(self) -> bool:
-        return max(self._asked.values()) > self._matched
+        return max(self._requested.values()) > self._matched
 
     def _is_urgent(self) -> bool:
-        return max(self._asked[Purpose.WAIT], self._asked[Purpose.NEW_LEADER]) > self._matched
+        return max(self._requested[Purpose.WAIT], self._requested[Purpose.NEW_LEADER]) > self._matched
 
     def _match(self, number: int) -> None:
+        """Record that the store now matches the read with this number."""
         self._matched = max(self._matched, number)
         if not self._is_needed() and not self._reading:
             self.error = None
             self.faults.reset()
-        self._plan()
+        self._schedule()
 
-    def _plan(self) -> None:
+    def _schedule(self) -> None:
         if (moment := self._next_step_at()) is not None:
             self._timers.set(self._take_step, moment)
 
     def _next_step_at(self) -> float | None:
-        if self._open is not None:
-            silence = _SILENCE if self._is_urgent() else _SILENCE_IF_RATIONED
-            return self._open.silent_since + silence[self._open.renewed]
+        """When to begin a read, or to act on a silent watch. None means that there is nothing to do."""
+        if self._open_gap is not None:
+            silence = _SILENCE if self._is_urgent() else _SILENCE_IF_NOT_URGENT
+            return self._open_gap.silent_since + silence[self._open_gap.renewed]
         if self._reading or self._list_is_due or not self._is_needed():
             return None
-        return self._retry_at if self._is_urgent() else max(self._retry_at, self._ration_at)
+        return self._retry_at if self._is_urgent() else max(self._retry_at, self._rate_limit_until)
 
     def _take_step(self) -> None:
-        step: Callable[[], None] | None = None
+        """Called by the timer. Begin a read, reopen a silent watch or ask for a relist, whichever is due."""
+        action: Callable[[], None] | None = None
         with self._lock:
-            moment = self._next_step_at()
+            moment, gap = self._next_step_at(), self._open_gap
             if moment is None or moment > clock.now():
                 pass
-            elif self._open is None:
-                self._reading, step = True, self._begin_read
-            elif not self._open.renewed:
-                self._open.renewed, self._open.silent_since, step = True, clock.now(), self._watcher.reconnect
+            elif gap is None:
+                self._reading = True
+                action = self._begin_read
+            elif not gap.renewed:
+                gap.renewed, gap.silent_since = True, clock.now()
+                action = self._watcher.reconnect
             else:
-                self._open, self._list_is_due, step = None, True, self._watcher.relist
-            self._plan()
-        if step is not None:
-            step()
+                self._open_gap, self._list_is_due = None, True
+                action = self._watcher.relist
+            self._schedule()
+        if action is not None:
+            action()
 
     def _begin_read(self) -> None:
         try:
-            self._assignment.tasks.start(self._read())
+            self._config.tasks.start(self._read())
         except RuntimeError as error:
             self._end_read(clock.now(), error)
 
     async def _read(self) -> None:
         began, failure = clock.now(), None
         try:
-            async with self._assignment.tasks.catch_up_reads:
+            async with self._config.tasks.catch_up_reads:
                 began = clock.now()
                 await self._list_metadata()
         except Cancelled:
@@ -319,20 +370,27 @@ class CatchUp:
             return take
 
         listed_at = await self._pager.read_all(replace(self._watcher.lister(), metadata_only=True), start)
-        await self._assignment.tasks.compute(lambda: self._compare(number, version_before, listed, listed_at))
+        await self._config.tasks.run_on_worker(
+            lambda: self._compare(number, version_before, listed, listed_at)
+        )
 
     def _compare(
         self, number: int, version_before: str | None, listed: dict[Hashable, str], listed_at: str
     ) -> None:
-        with self._partition.held_still() as cached:
+        """Compare a finished list with the store. Complete the catch-up, open a gap, or ask for a relist.
+
+        `version_before` is the store's version when the read began. A list that is older than that comes from
+        a restored server.
+        """
+        with self._partition.locked() as cached:
             version = self._partition.version
-            if version is None or version_before is None:  # the kind has gone meanwhile
+            if version is None or version_before is None:  # The kind is absent, or was when the read began.
                 return
             gap = Gap(listed, listed_at, cached, version)
             restored = gap.contradicts or is_before(listed_at, version_before)
             with self._lock:
-                gap.forgive(self._touched, cached)
-                if self._asked[Purpose.NEW_LEADER] > self._matched and is_before(version, listed_at):
+                gap.accept_newer(self._changed_during_read, cached)
+                if self._requested[Purpose.NEW_LEADER] > self._matched and is_before(version, listed_at):
                     self._version_at_win = version
                     self._timers.set(self._renew_if_silent, clock.after(_SILENCE_AFTER_A_WIN))
                 if restored:
@@ -340,62 +398,68 @@ class CatchUp:
                 elif gap.closed:
                     self._match(number)
                 elif not self._list_is_due:
-                    self._open = _OpenGap(gap, number, clock.now())
+                    self._open_gap = _OpenGap(gap, number, clock.now())
         if restored:
             log.warning("the cache contradicts the server; listing afresh", **self._watcher.log_fields())
             self._watcher.relist(restored=True)
 
     def _renew_if_silent(self) -> None:
-        if self._open is None and self._partition.version == self._version_at_win:
+        """Reopen the watch if it has delivered nothing since a new leader's catch-up read."""
+        if self._open_gap is None and self._partition.version == self._version_at_win:
             self._watcher.reconnect()
 
     def _end_read(self, began: float, error: Exception | None) -> None:
+        """Record how a read has ended, and schedule the next one if a request is still waiting."""
         now, delay, was_failing = clock.now(), 0.0, self.error is not None
         if error is None:
             self.faults.recovered(**self._watcher.log_fields())
         else:
             delay = max(self.faults.failed(error, **self._watcher.log_fields()), retry_after(error))
             drop_locals(error)
-            self.doubt()
-            if isinstance(error, NotFound):  # the next watch finds out whether the kind has gone or moved
+            self.distrust()
+            if isinstance(error, NotFound):  # A new watch will find out whether the kind has gone or moved.
                 self._watcher.reconnect()
         with self._lock:
             self._reading, self.error = False, error if self._is_needed() else None
-            self._touched.clear()
+            self._changed_during_read.clear()
             self._retry_at = now + delay
-            self._ration_at = max(began + _RATION, now + _REST_FOR_EACH_SECOND * (now - began))
-            self._plan()
-        self._assignment.on_state_change(was_failing or error is not None)
+            self._rate_limit_until = max(
+                began + _MIN_READ_INTERVAL, now + _PAUSE_PER_SECOND_OF_READING * (now - began)
+            )
+            self._schedule()
+        self._config.on_state_change(was_failing or error is not None)
 
 
-# A request for the past that fails with one of these is worth making again. Others mean it cannot be had.
-_PASSING = (429, 502, 503)
+# A read at an old resourceVersion is worth retrying after these. Any other status means it is impossible.
+_TRANSIENT_STATUSES = (429, 502, 503)
 
 
-async def went_back(lister: ListerWatcher, resource: Resource, version: str, witness: Object | None) -> bool:
-    """Whether the server was restored to a state from before `version`.
+async def went_back(lister: ListerWatcher, resource: Resource, version: str, newest: Object | None) -> bool:
+    """Whether the server has been restored from a backup that is older than `version`.
 
-    It would accept a watch from there all the same. If it has already counted past `version` again, the
-    `witness`, the newest cached object, tells: in the same history, the server had that object at `version`.
+    Such a server accepts a watch from `version` without complaint, so there are two checks. First, the
+    server's present version must not be behind `version`. Second, the server must have `newest`, which is the
+    most recently changed object in the cache, or must have had it at `version`.
     """
-    if witness is not None:
-        by_name = str(FieldRequirement("metadata.name", True, witness.name))
+    if newest is not None:
+        by_name = str(FieldRequirement("metadata.name", True, newest.name))
         selector = ",".join(filter(None, [lister.query.get("fieldSelector"), by_name]))
-        path = url_path(resource, witness.namespace)
+        path = url_path(resource, newest.namespace)
         lister = replace(lister, path=path, query={**lister.query, "fieldSelector": selector})
     lister = replace(lister, metadata_only=True)
 
     async def read(**query: str) -> tuple[str, bool]:
+        """List one object. Return the list's version, and whether the list has `newest` unchanged."""
         heads: list[Head] = []
         page = lister.ask_for_page({"limit": "1", **query})
         meta = await lister.read_page(page, lambda item: heads.append(read_head(item)))
         found = {(head.uid or "", head.resource_version) for head in heads}
-        return meta.resource_version, witness is None or (witness.uid, witness.resource_version) in found
+        return meta.resource_version, newest is None or (newest.uid, newest.resource_version) in found
 
     try:
         now_at, agrees = await read()
     except ApiError as error:
-        if error.status == 400:  # an aggregated API that cannot select by name
+        if error.status == 400:  # This is an aggregated API that cannot select by name.
             return False
         raise
     if is_before(now_at, version):
@@ -403,6 +467,6 @@ async def went_back(lister: ListerWatcher, resource: Resource, version: str, wit
     try:
         return not agrees and not (await read(resourceVersion=version, resourceVersionMatch="Exact"))[1]
     except ApiError as error:
-        if error.status in _PASSING:
+        if error.status in _TRANSIENT_STATUSES:
             raise
         return False

@@ -1,19 +1,19 @@
-"""The store: objects, their indexes, and the queues that hear of each change.
+"""Indexer: the store of one cache, with its indexes. It turns each change into deltas for the handlers.
 
-_lock guards _objects, the contents of buckets, _sinks, _copies and _synced. Readers take it, and so does a
-new subscription for its snapshot, which is why a replay has no gap and no duplicate. No user code runs
-under it.
+1. A reflector hands a batch of changes to its Partition, which is its share of the Indexer.
+2. The Indexer compares each change with the cached object. That gives an add, an update, a delete or nothing.
+3. It runs the index functions, under write_lock alone.
+4. Under _lock it updates the objects and the indexes, and calls `put` on every Sink. The usual Sink is a
+   handler's delta queue.
+5. It passes the changes on to its followers, such as the Indexer of an InformerSet.
+6. With the locks released, each Sink is woken.
 
-write_lock orders writers and add_index, and guards _indexes and _followers. Index functions run under it.
-It is taken before _lock, and an informer's is taken before that of a set which follows it.
+_lock guards _objects, the contents of the index buckets, _sinks, _copies and _synced. Readers take it, so no
+user code runs under it. A new Sink gets its snapshot under _lock too, which is why a replay has no gap and no
+duplicate.
 
-Partition: one reflector's share of an Indexer, so that its work costs only what it holds.
-
-The indexer's write lock guards _keys and changes to `version`.
-
-KeyOrder: an indexer's keys in order, so that a page of objects does not cost a sort of them all.
-
-It is made at the first request for a page. The indexer's lock guards _keys.
+write_lock lets one writer in at a time, and guards _indexes and _followers. It is taken before _lock. An
+informer's write_lock is taken before that of a set which copies the informer.
 """
 
 from __future__ import annotations
@@ -35,37 +35,58 @@ Follower: TypeAlias = Callable[[list[Change], Cause], None]
 
 
 class Sink(Protocol):
-    """`start` and `put` are called under the readers' lock, and `wake` after it."""
+    """Receives the deltas of an Indexer. Its methods must not block, or run user code."""
 
-    def start(self, objects: Mapping[Hashable, Object]) -> None: ...
-    def put(self, deltas: list[Delta]) -> None: ...
-    def wake(self) -> None: ...
+    def start(self, objects: Mapping[Hashable, Object]) -> None:
+        """Take the objects that are cached before the first `put`. This runs under the readers' lock."""
+
+    def put(self, deltas: list[Delta]) -> None:
+        """Take the deltas of one batch. This runs under the readers' lock."""
+
+    def wake(self) -> None:
+        """Tell the consumer of the latest `start` or `put`. This runs after the readers' lock is released."""
 
 
 class Indexer:
     def __init__(self, identity: Identity) -> None:
+        """`identity` gives the key under which an object is stored."""
         self.identity = identity
         self._lock = fork.lock()
         self.write_lock = threading.RLock()
         self._objects: dict[Hashable, Object] = {}
-        self.objects: Mapping[Hashable, Object] = self._objects  # for whoever holds the write lock
+        self.objects: Mapping[Hashable, Object] = self._objects  # Only a holder of write_lock may use this.
         self._indexes: dict[str, Index] = {}
         self._sinks: tuple[Sink, ...] = ()
         self._followers: tuple[Follower, ...] = ()
         self._synced = False
-        self._indexing = False
-        self._has_functions = False  # set before the first index function runs
-        self._copies: tuple[Indexer, ...] = ()  # the stores of the sets that follow this one
+        self._indexing = False  # An index function is running.
+        self._has_functions = False  # This is set before the first index function runs, and never cleared.
+        self._copies: tuple[Indexer, ...] = ()  # the indexers of the InformerSets that copy this one
 
     def runs_user_code(self) -> bool:
         """Whether a write may have to run an index function, or wait for one."""
         return self._has_functions or any(each.runs_user_code() for each in self._copies)
 
-    def is_being_written(self) -> bool:
-        """Whether another thread holds the write lock, as for a relist or a new index."""
-        if is_free := self.write_lock.acquire(blocking=False):
-            self.write_lock.release()
-        return not is_free
+    def try_write_locks(self) -> list[threading.RLock]:
+        """Acquire every lock that a write needs, if the write will neither wait nor run user code.
+
+        Those are the write locks of this indexer and of its copies, and the caller must release them. While
+        they are held, no index function can be added. Otherwise return an empty list, with no lock held.
+        """
+        held: list[threading.RLock] = []
+
+        def acquire(indexer: Indexer) -> bool:
+            if not indexer.write_lock.acquire(blocking=False):
+                return False
+            held.append(indexer.write_lock)
+            return not indexer.runs_user_code()
+
+        # Read _copies only under our own lock. A set cannot begin to follow us while we hold that lock.
+        if acquire(self) and all(map(acquire, self._copies)):
+            return held
+        for lock in held:
+            lock.release()
+        return []
 
     @property
     def synced(self) -> bool:
@@ -102,7 +123,9 @@ class Indexer:
         return indexes[name]
 
     def add_index(self, index: Index) -> None:
-        self._has_functions |= index.is_function
+        """Build `index` over the cached objects. Adding an equal index again does nothing."""
+        if index.is_function:
+            self._has_functions = True
         with self.write_lock:
             if self._indexing:
                 raise RuntimeError("an index function cannot add an index")
@@ -116,7 +139,7 @@ class Indexer:
             self._indexing = True
             try:
                 for key, obj in self._objects.items():
-                    index.move(key, obj, index.place(key, obj, self._as_new))
+                    index.move(key, obj, index.buckets_for_change(key, obj, self._as_new))
             finally:
                 self._indexing = False
             index.prune()
@@ -130,19 +153,19 @@ class Indexer:
             self._indexes = {other: index for other, index in self._indexes.items() if other != name}
 
     def apply(self, changes: list[Change], cause: Cause) -> None:
-        """Make these changes in one step, and tell of those that are real."""
+        """Store these changes in one step, and tell the sinks of those that differ from what was cached."""
         with self.write_lock:
             sinks = self.write(changes, cause)
         for sink in sinks:
             sink.wake()
 
     def write(self, changes: list[Change], cause: Cause) -> tuple[Sink, ...]:
-        """`apply` for a caller who holds the write lock, and afterwards wakes the sinks."""
+        """Like `apply`, for a caller that holds write_lock. The caller must wake the returned sinks."""
         deltas, final = self._compare(changes, cause)
         if not deltas:
             return ()
         indexes = self._indexes.values()
-        places = self._place(final, deltas) if indexes else ()
+        new_buckets = self._run_index_functions(final, deltas) if indexes else ()
         objects = self._objects
         with self._lock:
             for key, obj in final.items():
@@ -150,8 +173,8 @@ class Indexer:
                     objects.pop(key, None)
                 else:
                     objects[key] = obj
-            for index, placed in places:
-                for (key, obj), buckets in zip(final.items(), placed, strict=True):
+            for index, of_index in new_buckets:
+                for (key, obj), buckets in zip(final.items(), of_index, strict=True):
                     index.move(key, obj, buckets)
             sinks = self._sinks if self._synced else ()
             for sink in sinks:
@@ -162,38 +185,43 @@ class Indexer:
             follower(changes, cause)
         return sinks
 
-    def _place(
+    def _run_index_functions(
         self, final: dict[Hashable, Object | None], deltas: list[Delta]
     ) -> list[tuple[Index, list[tuple[Bucket, ...]]]]:
+        """Return each index with the buckets for each entry of `final`, in the order of `final`."""
         by_key: dict[Hashable, list[Delta]] = {}
 
         def history(key: Hashable) -> list[Delta]:
-            if not by_key:  # it is needed only after a failure
+            if not by_key:  # Build this at first use, because only a failing function needs it.
                 for delta in deltas:
                     by_key.setdefault(self.identity(delta.object), []).append(delta)
             return by_key[key]
 
         self._indexing = True
-        # Object by object, so that each block is unpacked once however many indexes there are.
-        places: list[tuple[Index, list[tuple[Bucket, ...]]]] = [
+        # Run all the indexes on one object before the next, so that its body is decompressed only once.
+        new_buckets: list[tuple[Index, list[tuple[Bucket, ...]]]] = [
             (index, []) for index in self._indexes.values()
         ]
         for key, obj in final.items():
-            for index, placed in places:
-                placed.append(index.place(key, obj, history))
+            for index, of_index in new_buckets:
+                of_index.append(index.buckets_for_change(key, obj, history))
         self._indexing = False
-        return places
+        return new_buckets
 
     def _compare(
         self, changes: Iterable[Change], cause: Cause
     ) -> tuple[list[Delta], dict[Hashable, Object | None]]:
+        """Return the deltas that `changes` amount to, and the final state of each key that they change.
+
+        The final state of a deleted key is None. Nothing is stored yet.
+        """
         objects, identity = self._objects, self.identity
         deltas: list[Delta] = []
         final: dict[Hashable, Object | None] = {}
         for obj, gone in changes:
             key = identity(obj)
             old = final[key] if key in final else objects.get(key)
-            if old is not None and old.uid != obj.uid:
+            if old is not None and old.uid != obj.uid:  # The name now belongs to another object.
                 deltas.append(Delta(DELETED, old, None, cause))
                 old = final[key] = None
             if gone:
@@ -210,6 +238,7 @@ class Indexer:
         return deltas, final
 
     def mark_synced(self) -> None:
+        """Record that the first list is complete, and start the sinks that were waiting for that."""
         with self._lock:
             sinks = () if self._synced else self._sinks
             for sink in sinks:
@@ -219,61 +248,77 @@ class Indexer:
             sink.wake()
 
     def swap_sink(self, old: Sink | None, new: Sink | None) -> None:
-        """Each change goes to exactly one of the two. `new` starts now, or at the first sync."""
+        """Remove the sink `old` and add the sink `new`, so that each change goes to exactly one of them.
+
+        Either may be None. `new` is started at once, or at the first sync if that is still to come.
+        """
         with self._lock:
             self._sinks = tuple(sink for sink in (*self._sinks, new) if sink is not None and sink is not old)
             if new is not None and self._synced:
                 new.start(self._objects)
 
     def between_changes(self, visit: Callable[[Mapping[Hashable, Object]], None]) -> None:
+        """Call `visit` with the cached objects, under the readers' lock. It must be quick."""
         with self._lock:
             visit(self._objects)
 
     def copy_to(self, other: Indexer) -> None:
-        """Keep a set's store up to date with this one."""
-        with self._lock:  # first, so that no loop waits for the write lock while the set indexes the objects
+        """Copy the cached objects, and every later change, into `other`, which is an InformerSet's store."""
+        # List the copy first, so that try_write_locks() knows of it before any change is passed on.
+        with self._lock:
             self._copies += (other,)
         self.follow(other.apply)
 
     def stop_copying_to(self, other: Indexer) -> None:
+        """Undo `copy_to`, and take this indexer's objects out of `other`."""
         self.unfollow(other.apply)
         with self._lock:
             self._copies = tuple(each for each in self._copies if each is not other)
 
     def follow(self, follower: Follower) -> None:
-        """Give `follower` the cache and then each change, on the writer's side."""
+        """Call `follower` with the cached objects now, and later with each batch of changes.
+
+        The follower runs on the writer's thread, under write_lock.
+        """
         with self.write_lock:
             follower([(obj, False) for obj in self._objects.values()], Cause.REPLAY)
             self._followers += (follower,)
 
     def unfollow(self, follower: Follower) -> None:
-        """Stop that, and tell `follower` that whatever is cached has left its view."""
+        """Stop calling `follower`, after one last call that reports every cached object as gone."""
         with self.write_lock:
             self._followers = tuple(each for each in self._followers if each != follower)
             follower([(obj, True) for obj in self._objects.values()], Cause.FILTER)
 
 
 class Partition:
+    """One reflector's share of an Indexer, such as the objects of one namespace.
+
+    A relist compares the new list only with its own partition. The indexer's write_lock guards changes to
+    _keys and `version`.
+    """
+
     def __init__(self, indexer: Indexer, *, whole: bool) -> None:
-        """With `whole`, nobody else ever writes to the indexer, so all its keys are this partition's."""
-        # The store shows every write up to this resourceVersion. None before a list, "" if lists have none.
+        """Pass `whole=True` if nothing else writes to `indexer`. The partition then keeps no list of keys."""
+        # The partition shows every write up to this resourceVersion. It is None before the first list, and
+        # the empty string if the server's lists have no resourceVersion.
         self.version: str | None = None
         self.get = indexer.get
-        self.is_being_written = indexer.is_being_written
         self._indexer = indexer
-        # A list takes a fifth of a set's memory. Keys that have gone are weeded out once it has doubled.
+        # The partition's keys, in a list because that takes a fifth of the memory of a set. The keys of
+        # deleted objects stay in the list until it has doubled in length.
         self._keys: list[Hashable] | None = None if whole else []
-        self._weed_at = 0
+        self._compact_at = 0
         self._retired = False
 
     @contextmanager
-    def held_still(self) -> Iterator[Mapping[Hashable, Object]]:
-        """Its objects by key. They and `version` do not change within the block, which must be brief."""
+    def locked(self) -> Iterator[Mapping[Hashable, Object]]:
+        """Yield the partition's objects by key. Writers wait until the block ends, so keep it brief."""
         with self._indexer.write_lock:
-            yield self._own()
+            yield self._own_objects()
 
     def snapshot(self) -> list[Object]:
-        """The objects of this partition. Unlike `held_still`, this never waits for a writer."""
+        """The objects of this partition. Unlike `locked`, this never waits for a writer."""
         if self._keys is None:
             return self._indexer.snapshot()
         return [obj for obj in map(self.get, dict.fromkeys(self._keys)) if obj is not None]
@@ -282,54 +327,76 @@ class Partition:
         """How many objects the partition holds. The count may include some that have been deleted."""
         return len(self._indexer.objects if self._keys is None else self._keys)
 
-    def _own(self) -> Mapping[Hashable, Object]:
+    def _own_objects(self) -> Mapping[Hashable, Object]:
+        """Return the partition's objects by key, and drop the keys of deleted objects from _keys."""
         everything = self._indexer.objects
         if self._keys is None:
             return everything
         own = {key: obj for key in self._keys if (obj := everything.get(key)) is not None}
-        self._keys, self._weed_at = list(own), 2 * len(own) + 16
+        self._keys, self._compact_at = list(own), 2 * len(own) + 16
         return own
 
     def apply(self, changes: list[Change], cause: Cause, version: str | None) -> None:
+        """Store `changes`, and move `version` on. This may wait for another writer, and run user code."""
         with self._indexer.write_lock:
-            if self._retired:
-                return
-            if self._keys is not None:
-                if len(self._keys) > self._weed_at:
-                    self._own()
-                self._keys += [key for obj, _ in changes if (key := obj.key) not in self._indexer.objects]
-            sinks = self._indexer.write(changes, cause)
-            self.version = version
+            sinks = self._write(changes, cause, version)
         for sink in sinks:
             sink.wake()
 
+    def try_apply(self, changes: list[Change], cause: Cause, version: str | None) -> bool:
+        """Like `apply`, but store nothing and return False if that would wait or run user code."""
+        if not (locks := self._indexer.try_write_locks()):
+            return False
+        try:
+            sinks = self._write(changes, cause, version)
+        finally:
+            for lock in locks:
+                lock.release()
+        for sink in sinks:
+            sink.wake()
+        return True
+
+    def _write(self, changes: list[Change], cause: Cause, version: str | None) -> tuple[Sink, ...]:
+        if self._retired:
+            return ()
+        if self._keys is not None:
+            if len(self._keys) > self._compact_at:
+                self._own_objects()  # This drops the keys of deleted objects.
+            self._keys += [key for obj, _ in changes if (key := obj.key) not in self._indexer.objects]
+        sinks = self._indexer.write(changes, cause)
+        self.version = version
+        return sinks
+
     def replace(self, objects: Mapping[str, Object], cause: Cause, version: str | None) -> None:
-        """Make `objects` all that it holds, in one step."""
-        with self.held_still() as held:
+        """Make `objects` the whole contents of the partition, in one step."""
+        with self.locked() as held:
             changes = [(old, True) for key, old in held.items() if key not in objects]
         self.apply(changes + [(obj, False) for obj in objects.values()], cause, version)
 
     def retire(self, cause: Cause) -> None:
-        """Take its objects away, and ignore whatever its reflector may still be about to write."""
+        """Remove the partition's objects from the store, and ignore any later write by its reflector."""
         with self._indexer.write_lock:
             self.replace({}, cause, None)
             self._retired = True
 
 
-# After so many deltas at once, one sort is cheaper than making room for each.
-_SORT_AFRESH = 1000
+# With more deltas than this in one batch, sorting all the keys again is cheaper than inserting each.
+_MAX_DELTAS_TO_INSERT = 1000
 
 
 class KeyOrder:
-    """A Sink of the indexer."""
+    """Keeps an Indexer's keys sorted, so that reading one page does not sort them all.
+
+    It is a Sink of the indexer, and the indexer's read lock guards _keys.
+    """
 
     def __init__(self, indexer: Indexer) -> None:
         self._indexer = indexer
-        self._keys: list[str] | None = None
+        self._keys: list[str] | None = None  # None means that the next page has to sort the keys.
         indexer.swap_sink(None, self)
 
     def page(self, prefix: str, after: str | None, limit: int | None) -> list[Object]:
-        """The first objects whose keys begin with `prefix` and come after `after`."""
+        """Return up to `limit` objects, in order, whose keys begin with `prefix` and sort after `after`."""
         found: list[Object] = []
 
         def read(objects: Mapping[Hashable, Object]) -> None:
@@ -347,7 +414,7 @@ class KeyOrder:
         pass
 
     def put(self, deltas: list[Delta]) -> None:
-        if (keys := self._keys) is None or len(deltas) > _SORT_AFRESH:
+        if (keys := self._keys) is None or len(deltas) > _MAX_DELTAS_TO_INSERT:
             self._keys = None
             return
         for delta in deltas:

@@ -1,10 +1,17 @@
-"""The reflector: lists, then watches, and is the only writer of its Partition. It never gives up.
+"""Reflector: lists and watches one kind, in one namespace or in all, and keeps its Partition up to date.
 
-It is a task on the reflectors' loop, which does what the state machine says and reports what happened.
-Events are stored on the loop itself, unless that would run user code. Those events, and every list, go to a
-worker thread, and the task waits for it. So a Reflector's own code never runs on two threads at once.
+1. `_list` reads all the objects, and replaces the contents of the Partition in one step.
+2. `_watch` opens a watch from the list's resourceVersion.
+3. `_apply` decodes each batch of events, and hands the changes to the Partition. indexer.py takes them from
+   there to the handlers' delta queues.
+4. When a list or watch ends, `step` in reflector_state.py decides what comes next: another watch, a list, a
+   backoff, or waiting for the kind to be installed. A reflector never gives up.
 
-It needs no lock: other threads only read its fields, or set a flag and then cancel _interrupt.
+A reflector is a task on one event loop that all reflectors share, so it must not block or run user code
+there. A worker thread handles every list, and any events that need a transform or an index function. The task
+waits for that worker, so a Reflector's own code never runs on two threads at once.
+
+There is no lock. Other threads only read the fields, or set a flag and then cancel _interrupt.
 """
 
 from __future__ import annotations
@@ -14,24 +21,24 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from informer._cache.catch_up import AwaitedWrite, CatchUp, CatchUpRequest, DoneCheck, Purpose, went_back
 from informer._cache.indexer import Change, Indexer, Partition
 from informer._cache.packer import Packer
-from informer._cache.reflector_context import Assignment, ReflectorChannel, Verdict
+from informer._cache.reflector_context import ReflectorChannel, ReflectorConfig, Verdict
 from informer._cache.reflector_state import (
     CATCHING_UP,
-    Doubt,
     Failed,
     Happened,
     Outcome,
-    Pace,
     Phase,
     ReflectorState,
     ReflectorStatus,
+    RestoreCheck,
     State,
     WatchEnded,
+    WatchMonitor,
     step,
 )
 from informer._client.decoder import ObjectReader
@@ -54,67 +61,88 @@ from informer._transport.errors import status_error
 
 T = TypeVar("T")
 
-# No server is restored from a backup this quickly.
+# After a break of up to this many seconds, the server cannot have been restored from a backup.
 _BRIEF_BREAK = 3.0
-_DOUBTFUL_WATCH = 5
+# The first watch after a break lasts only this many seconds, so that a restored server's silence shows soon.
+_WATCH_AFTER_A_BREAK = 5
 # The server sends a bookmark 2 s before a watch ends, and none on a shorter watch. Without bookmarks, the
 # resourceVersion of an informer whose objects do not change would expire.
 _SHORTEST_WATCH = 4
-# A starting API server refuses everyone for a moment, and its discovery is not yet whole.
+# A 403 is taken as a possible uninstall only after this many seconds. An API server that is starting refuses
+# everyone for a moment, and its discovery is incomplete.
 _LASTING_REFUSAL = 5.0
-# Events that are slow to read, as with a slow transform, reach the store this often and not only as a batch.
-_COMMIT_EVERY = 0.1
+# If a batch of events is slow to decode, as with a slow transform, the part done so far is stored this often.
+_STORE_EVERY = 0.1
 _IS_GONE = {"ADDED": False, "MODIFIED": False, "DELETED": True}
+
+
+class _Chunk(NamedTuple):
+    """Watch events that have been decoded, and are stored together. It is usually a whole batch."""
+
+    changes: list[Change]
+    version: str  # the store's resourceVersion after these changes
+    moves_version: bool  # `version` differs from the store's version before these changes.
+    is_last: bool  # The batch has no more events.
+    error: Exception | None  # why the event after these changes could not be decoded
 
 
 class Reflector:
     def __init__(
         self,
-        assignment: Assignment,
+        config: ReflectorConfig,
         namespace: str | None,
         partition: Partition,
         first_cause: Cause = Cause.RELIST,
     ) -> None:
-        """Starts at once. Raises RuntimeError if the reflectors' thread is needed, and cannot be had."""
-        self._assignment = assignment
-        self._client = assignment.settings.client
-        self._kind = assignment.kind
+        """Start at once. Raises RuntimeError if the reflectors' thread has to be started, and cannot be.
+
+        The deltas of the first list get `first_cause` as their cause.
+        """
+        self._config = config
+        self._client = config.settings.client
+        self._kind = config.kind
         self.namespace = namespace
         self._partition = partition
         self._list_cause = first_cause
         self._state = ReflectorState()
-        self._shown: tuple[State, Exception | None] = State.STARTING, None
-        self._faults = FailureTracker("the informer's list or watch", Backoff(), quiet=assignment.quiet)
-        self._watchdog = Watchdog(assignment.timers, "a transform or index function", **self.log_fields())
-        self._catch_up = CatchUp(self, partition, assignment)
-        self._watchdog.on_overdue_change = self._doubt_the_store
-        self._pace = Pace(self.log_fields)
-        self._pager = Pager(assignment.settings.page_size)
+        self._status: tuple[State, Exception | None] = State.STARTING, None
+        self._faults = FailureTracker("the informer's list or watch", Backoff(), quiet=config.quiet)
+        self._watchdog = Watchdog(config.timers, "a transform or index function", **self.log_fields())
+        self._catch_up = CatchUp(self, partition, config)
+        self._watchdog.on_overdue_change = self._distrust_the_store
+        self._monitor = WatchMonitor(self.log_fields)
+        self._pager = Pager(config.settings.page_size)
         self._reader: ObjectReader | None = None
-        self._packer = Packer(partition, confidential=True)  # made again once the kind is known
+        self._packer = Packer(partition, confidential=True)  # This is replaced once the kind is known.
+        # _stop ends the reflector. _interrupt ends only the present watch or backoff, and is then replaced.
         self._stop, self._interrupt = CancelScope(), CancelScope()
-        self._asked: set[Happened] = set()
+        self._requested: set[Happened] = set()  # the relists that other threads have asked for
         self._listed = False
         self._key_in_first_list: str | None = None
-        self._is_cut_off = False  # a list or watch has failed, and no watch has opened since
-        self._was_resumed_at_once = True  # since then there has been neither a backoff nor a list
-        self._lists = self._received = self._news = 0
-        self._contact_at = clock.now()
-        self._live_at = 0.0  # when a list or watch last worked; an error from the server does not count
-        self._refused_since: float | None = None
-        self._delay = 0.0  # of the next backoff
+        self._is_cut_off = False  # A list or watch has failed, and no watch has opened since.
+        self._was_resumed_at_once = True  # There has been no backoff and no list since a watch last opened.
+        self._lists = self._received = 0
+        self._progress = 0  # how many times watch events have moved the store's resourceVersion on
+        self._contact_at = clock.now()  # when the server last answered, even with an error
+        self._live_at = 0.0  # when a list or watch last worked
+        self._refused_since: float | None = None  # when the present series of 403s began
+        self._delay = 0.0  # the length of the next backoff, in seconds
         self._job = REFLECTOR_THREAD.submit(self._run())
 
     def is_listed(self) -> bool:
-        # Handlers can be given the first list, and read the cache, a moment before _listed is set.
+        # A handler can get the first list, and read the cache, a moment before _listed is set. So also look
+        # for one object of that list in the store.
         return self._listed or self._partition.get(self._key_in_first_list) is not None
 
     def is_absent(self) -> bool:
-        return self._shown[0] is State.ABSENT
+        return self._status[0] is State.ABSENT
 
     def why_stale(self) -> str | None:
-        """None unless a fault may have left its objects behind the server. Asking may begin a catch-up."""
-        is_working = self._shown[0] in (State.STARTING, State.WATCHING) and not self._is_cut_off
+        """Return why the cached objects may be behind the server after a fault, or None if they are not.
+
+        If the fault is over, this call begins the catch-up that will make the objects trusted again.
+        """
+        is_working = self._status[0] in (State.STARTING, State.WATCHING) and not self._is_cut_off
         if self.is_absent() or (is_working and not self._watchdog.overdue and self._catch_up.is_trusted()):
             return None
         (status,) = self.statuses()
@@ -127,10 +155,10 @@ class Reflector:
     def has_seen(self, write: AwaitedWrite, store: Indexer) -> bool:
         absent, version = self.is_absent(), self._partition.version
         cached = store.get(write.key or store.identity(write.object))
-        return absent or write.is_shown(version, cached, self._assignment.spec.selection)
+        return absent or write.is_shown(version, cached, self._config.spec.selection)
 
     def statuses(self) -> list[ReflectorStatus]:
-        state, error = self._shown
+        state, error = self._status
         if (hang := self._watchdog.overdue) is not None:
             state, error = State.RETRYING, InformerError(hang)
         return [
@@ -138,7 +166,7 @@ class Reflector:
                 str(self._kind),
                 self.namespace,
                 state,
-                error or self._catch_up.error or self._pace.lag(),
+                error or self._catch_up.error or self._monitor.lag(),
                 self._partition.version,
                 self._contact_at,
                 self._lists,
@@ -150,19 +178,22 @@ class Reflector:
         ]
 
     def reconnect(self) -> None:
+        """End the present watch or backoff, so that the next request is made at once."""
         self._interrupt.cancel()
 
     def end_backoff(self) -> None:
+        """If the reflector is backing off, make it retry at once. An open watch is left alone."""
         interrupt = self._interrupt
         if self._state.phase is Phase.BACKING_OFF:
             interrupt.cancel()
 
     def relist(self, *, restored: bool = False) -> None:
-        self._asked.add(Happened.SERVER_WENT_BACK if restored else Happened.RELIST_ASKED)
+        """Ask for a new list. With `restored`, no cached object is reused, whatever its resourceVersion."""
+        self._requested.add(Happened.SERVER_WENT_BACK if restored else Happened.RELIST_ASKED)
         self.reconnect()
 
     def retire(self, cause: Cause) -> None:
-        """Stop, and take its objects out of the store."""
+        """Stop, and take this reflector's objects out of the store."""
         self.begin_stop()
         self._partition.retire(cause)
         self._watchdog.close()
@@ -175,16 +206,16 @@ class Reflector:
         return not self._job.done or REFLECTOR_THREAD.is_ending() or log_executor.is_ending()
 
     def lister(self) -> ListerWatcher:
-        settings, spec, reader = self._assignment.settings, self._assignment.spec, self._reader
+        settings, spec, reader = self._config.settings, self._config.spec, self._reader
         resource = self._kind.resource if reader is None else reader.resource
         assert resource is not None
-        # A server that is slow rather than silent gets longer with each try.
-        patience = (settings.watch_timeout + 3) * min(1 + self._faults.count, 10)
+        # Allow more time after each failure, in case the server is only slow.
+        idle_timeout = (settings.watch_timeout + 3) * min(1 + self._faults.count, 10)
         path, query = url_path(resource, self.namespace), spec.selection.query()
-        return ListerWatcher(self._channel(), path, query, spec.metadata_only, patience)
+        return ListerWatcher(self._channel(), path, query, spec.metadata_only, idle_timeout)
 
     def _channel(self) -> ReflectorChannel:
-        return ReflectorChannel(self._client.transport, self._stop, self._assignment.tasks)
+        return ReflectorChannel(self._client.transport, self._stop, self._config.tasks)
 
     def log_fields(self) -> dict[str, str]:
         return {"resource": str(self._kind)} | ({"namespace": self.namespace} if self.namespace else {})
@@ -192,29 +223,31 @@ class Reflector:
     async def _run(self) -> None:
         try:
             while await self._take_step():
-                await asyncio.sleep(0)  # a step that fails before it waits must not keep the loop to itself
+                await asyncio.sleep(0)  # Let other reflectors run, even if each step fails without waiting.
         except BaseException as error:
-            report_death(f"reflector {self._kind}", error, lambda cause: self._show(State.STOPPED, cause))
+            report_death(f"reflector {self._kind}", error, partial(self._set_status, State.STOPPED))
         await self._client.transport.close_idle_on(REFLECTOR_THREAD)
 
     async def _take_step(self) -> bool:
-        # An interrupt that came during the failed request also ends the backoff after it.
+        """Do one list, watch or wait, and advance the state machine. Return False once stopped."""
+        # A backoff keeps the old scope, so that a reconnect() during the failed request ends the backoff too.
         if self._state.phase is not Phase.BACKING_OFF:
             self._interrupt = CancelScope()
         if self._stop.cancelled:
             return False
-        while self._asked:
-            self._state = step(self._state, self._asked.pop())
-        if not self._state.trust_versions:  # the server was restored from a backup
+        while self._requested:
+            self._state = step(self._state, self._requested.pop())
+        if not self._state.trust_versions:  # The server has been restored from a backup.
             self._note_cut_off()
         with suppress(Cancelled):
             self._advance(await self._act())
         return True
 
     async def _act(self) -> Outcome:
+        """Do what the present phase calls for, and return the outcome."""
         try:
             if self._state.phase is Phase.BACKING_OFF:
-                return await self._rest()
+                return await self._back_off()
             if self._state.phase is Phase.ABSENT or self._kind.resource is None:
                 return await self._stay_absent()
             if self._reader is None or self._reader.resource != self._kind.resource:
@@ -229,17 +262,19 @@ class Reflector:
             self._watchdog.stop()
             return Failed(error)
 
-    async def _write(self, work: Callable[[], T]) -> T:
-        """Run, on a worker, what takes the store's write lock or may run user code."""
-        tasks = self._assignment.tasks
-        if tasks.is_busy():  # the transform or index function of another namespace may be hanging
+    async def _on_worker(self, work: Callable[[], T]) -> T:
+        """Run `work` on a worker thread, because it may wait for the store's write lock or run user code."""
+        tasks = self._config.tasks
+        # Time the wait for the worker too. User code that hangs for another namespace holds up this one.
+        if tasks.is_busy():
             self._watchdog.start()
         try:
-            return await tasks.compute(work)
+            return await tasks.run_on_worker(work)
         finally:
             self._watchdog.stop()
 
     def _advance(self, outcome: Outcome) -> None:
+        """Move the state machine on. If the outcome is an error, also log it and show it in the status."""
         self._state = step(self._state, outcome)
         if isinstance(outcome, WatchEnded) and outcome.healthy:
             self._recover()
@@ -252,23 +287,24 @@ class Reflector:
             self._was_resumed_at_once = False
             self._delay = self._faults.failed(error, **self.log_fields())
             drop_locals(error)
-            self._show(State.RETRYING, error)
+            self._set_status(State.RETRYING, error)
         elif isinstance(error, ApiError):
             log.info(
                 "the server no longer has the events to resume from; listing afresh", **self.log_fields()
             )
-        elif not self._assignment.quiet:
-            self._pace.broke(error)
+        elif not self._config.quiet:
+            self._monitor.broke(error)
 
-    async def _rest(self) -> Happened:
-        asked = retry_after(self._shown[1])
-        await self._stop.sleep_async(asked)
+    async def _back_off(self) -> Happened:
+        """Sleep before a retry. `reconnect()` ends the sleep early, but never before a Retry-After."""
+        required = retry_after(self._status[1])
+        await self._stop.sleep_async(required)
         with suppress(Cancelled):
-            await self._interrupt.sleep_async(max(self._delay - asked, asked * random.random() / 10))
-        return Happened.RESTED
+            await self._interrupt.sleep_async(max(self._delay - required, required * random.random() / 10))
+        return Happened.BACKOFF_OVER
 
     def _new_reader(self) -> ObjectReader:
-        resource, spec = self._kind.resource, self._assignment.spec
+        resource, spec = self._kind.resource, self._config.spec
         assert resource is not None
         if self.namespace is not None and not resource.namespaced:
             raise ConfigError(f"{resource} are cluster-scoped: ask for them with no namespace")
@@ -281,6 +317,7 @@ class Reflector:
 
     async def _list(self, reader: ObjectReader) -> Outcome:
         number = self._catch_up.list_begins()
+        # A relist reuses each cached Object whose resourceVersion is unchanged.
         known = self._partition.get if self._lists and self._state.trust_versions else None
         objects: dict[str, Object] = {}
 
@@ -291,7 +328,7 @@ class Reflector:
             finally:
                 self._watchdog.stop()
 
-        read = read_with_transform if self._assignment.spec.transform else reader.read
+        read = read_with_transform if self._config.spec.transform else reader.read
 
         def take(item: Members) -> None:
             obj = read(item, known)
@@ -301,7 +338,7 @@ class Reflector:
             self._received = len(objects)
             self._packer.listed(obj)
 
-        def start() -> Callable[[Members], None]:
+        def start() -> Callable[[Members], None]:  # The pager calls this again if it has to start over.
             objects.clear()
             return take
 
@@ -313,9 +350,10 @@ class Reflector:
                 return Failed(error)
             raise
         self._key_in_first_list = self._key_in_first_list or next(iter(objects), None)
-        return await self._write(partial(self._store_list, objects, version, number))
+        return await self._on_worker(partial(self._store_list, objects, version, number))
 
     def _store_list(self, objects: dict[str, Object], version: str, number: int) -> Outcome:
+        """Replace the partition's contents with a finished list. `number` is from `CatchUp.list_begins`."""
         self._packer.list_ends()
         self._watchdog.start()
         self._partition.replace(objects, self._list_cause, version)
@@ -324,46 +362,47 @@ class Reflector:
         self._note_live()
         self._kind.listed()
         self._catch_up.listed(number)
-        self._was_resumed_at_once = False  # the watch has yet to bring what changed during the list
-        # A watch is opened next. Until one holds, a fault that went before is not over.
-        self._show(State.RETRYING if self._faults.count else State.WATCHING, self._shown[1])
+        self._was_resumed_at_once = False  # The next watch has yet to deliver what changed during the list.
+        # After earlier failures, the state stays RETRYING until a watch has opened too.
+        self._set_status(State.RETRYING if self._faults.count else State.WATCHING, self._status[1])
         return Happened.LISTED if version else Happened.LISTED_WITHOUT_VERSION
 
     async def _watch(self, reader: ObjectReader) -> Outcome:
-        start, news_before, lister = self._partition.version or "", self._news, self.lister()
-        # Spread out, so that informers which started together do not reconnect together.
-        seconds = max(
-            _SHORTEST_WATCH, round(self._assignment.settings.watch_timeout * random.uniform(0.8, 1))
-        )
-        if self._state.doubt is Doubt.SLIGHT:
-            seconds = min(seconds, _DOUBTFUL_WATCH)
+        """Open one watch, and store its events until it ends."""
+        start, progress_before, lister = self._partition.version or "", self._progress, self.lister()
+        # Add jitter, so that informers which started together do not reconnect together.
+        seconds = max(_SHORTEST_WATCH, round(self._config.settings.watch_timeout * random.uniform(0.8, 1)))
+        if self._state.restore_check is RestoreCheck.IF_SILENT:
+            seconds = min(seconds, _WATCH_AFTER_A_BREAK)
         asked_at, opened_at, must_check = clock.now(), None, False
 
         def ended(error: Exception | None = None, *, interrupted: bool = False) -> WatchEnded:
+            """Describe how this watch has ended, for the state machine."""
             open_for = None if opened_at is None else clock.now() - opened_at
             checked = must_check and opened_at is not None
-            return WatchEnded(error, open_for, self._news > news_before, checked, interrupted)
+            return WatchEnded(error, open_for, self._progress > progress_before, checked, interrupted)
 
         try:
             async with lister.watch(start, seconds, self._interrupt) as batches:
-                must_check = self._state.doubt is Doubt.GRAVE or clock.now() - self._live_at > _BRIEF_BREAK
-                if not start:  # such a watch begins now, and may have missed a change since the list
+                must_check = (
+                    self._state.restore_check is RestoreCheck.REQUIRED
+                    or clock.now() - self._live_at > _BRIEF_BREAK
+                )
+                # A watch with no resourceVersion begins at the present, and misses changes since the list.
+                if not start:
                     self._catch_up.ask(CatchUpRequest(Purpose.WAIT))
                 elif must_check and await went_back(
-                    lister, reader.resource, start, await self._write(self._newest)
+                    lister, reader.resource, start, await self._on_worker(self._newest)
                 ):
                     log.warning("the server has gone back in time; listing afresh", **self.log_fields())
                     return Happened.SERVER_WENT_BACK
                 opened_at = self._note_watch_opened()
                 async for events in batches:
-                    self._pace.batch_begins(events)
+                    self._monitor.batch_begins(events)
                     try:
-                        if self._assignment.tasks.runs_user_code() or self._partition.is_being_written():
-                            await self._write(partial(self._apply_all, reader, events))
-                        else:
-                            self._apply_all(reader, events)
+                        await self._apply(reader, events)
                     finally:
-                        self._pace.batch_ends()
+                        self._monitor.batch_ends()
         except Cancelled:
             return ended(interrupted=True)
         except (ApiError, Unreachable) as error:
@@ -373,21 +412,35 @@ class Reflector:
         return ended()
 
     def _newest(self) -> Object | None:
-        with self._partition.held_still() as objects:
+        """Return the cached object with the highest resourceVersion, or None if there are no objects."""
+        with self._partition.locked() as objects:
             return max(objects.values(), key=lambda obj: version_order(obj.resource_version), default=None)
 
-    def _apply_all(self, reader: ObjectReader, events: list[Event]) -> None:
-        rest = iter(events)
-        while self._apply(reader, rest):
+    async def _apply(self, reader: ObjectReader, batch: list[Event]) -> None:
+        """Decode a batch of watch events and store them. A worker does the parts that may run user code."""
+        decode = partial(self._decode, reader, iter(batch))
+        while True:
+            if self._config.tasks.runs_user_code():
+                chunk = await self._on_worker(partial(self._decode_and_store, decode))
+            else:
+                chunk = decode()
+                if self._partition.try_apply(chunk.changes, Cause.WATCH, chunk.version):
+                    self._note_stored(chunk)
+                else:  # Another thread is writing, or has just added an index function.
+                    await self._on_worker(partial(self._store, chunk))
+            if chunk.error is not None:
+                raise chunk.error
+            if chunk.is_last:
+                return
             self._interrupt.check()
-            self._pace.warn_if_behind(clock.now())
+            self._monitor.warn_if_behind(clock.now())
 
-    def _apply(self, reader: ObjectReader, events: Iterator[Event]) -> bool:
-        """True if it stopped short, to let the store have what was read so far."""
-        commit_at = clock.now() + _COMMIT_EVERY
+    def _decode(self, reader: ObjectReader, events: Iterator[Event]) -> _Chunk:
+        """Turn events into changes, until the events run out, one is bad, or _STORE_EVERY has passed."""
+        store_at = clock.now() + _STORE_EVERY
         changes: list[Change] = []
         version = before = self._partition.version or ""
-        self._watchdog.start()
+        is_last, failure = True, None
         try:
             for event in events:
                 gone = _IS_GONE.get(event.type)
@@ -404,45 +457,62 @@ class Reflector:
                     raise status_error(status, f"WATCH {url_path(reader.resource, self.namespace)}")
                 else:
                     raise Malformed("it has an unknown type")
-                if clock.now() > commit_at:
-                    return True
-            return False
-        finally:
-            # With no version to begin at, a watch first repeats the objects, so its events prove nothing.
-            version = before and version
-            self._partition.apply(changes, Cause.WATCH, version)
-            self._watchdog.stop()
-            self._note_live()
-            if version != before:
-                self._news += 1
-                self._recover()
-            if self._catch_up.watched(changes, version):
-                self._assignment.on_state_change(False)
-            else:
-                self._assignment.on_progress()
-            self._packer.watched(changes)
+                if clock.now() > store_at:
+                    is_last = False
+                    break
+        except Exception as error:  # The events before the bad one must still be stored.
+            failure = error
+        # A watch that began with no resourceVersion first repeats the existing objects. The versions of its
+        # events do not say how current the store is, so the store's version stays empty.
+        version = before and version
+        return _Chunk(changes, version, version != before, is_last, failure)
+
+    def _decode_and_store(self, decode: Callable[[], _Chunk]) -> _Chunk:
+        self._watchdog.start()  # Decoding runs the transform.
+        chunk = decode()
+        self._watchdog.stop()
+        self._store(chunk)
+        return chunk
+
+    def _store(self, chunk: _Chunk) -> None:
+        self._watchdog.start()  # Storing runs the index functions.
+        self._partition.apply(chunk.changes, Cause.WATCH, chunk.version)
+        self._watchdog.stop()
+        self._note_stored(chunk)
+
+    def _note_stored(self, chunk: _Chunk) -> None:
+        self._note_live()
+        if chunk.moves_version:
+            self._progress += 1
+            self._recover()
+        if self._catch_up.watched(chunk.changes, chunk.version):
+            self._config.on_state_change(False)
+        else:
+            self._config.on_progress()
+        self._packer.watched(chunk.changes)
 
     def _note_cut_off(self) -> None:
         if not self._is_cut_off:
             self._is_cut_off = True
-            self._assignment.on_state_change(False)
+            self._config.on_state_change(False)
 
     def _note_watch_opened(self) -> float:
+        """Update the status for a watch that has just opened, and return the time."""
         was_cut_off = self._is_cut_off
-        # The events of the break are still on their way. A watch that broke while it was delivering, and was
-        # resumed at once, is no further behind than any watch may be.
+        # After a fault, the missed events are still on their way, so the store is stale until a catch-up.
+        # The exception is a watch that was resumed at once after a brief break, which has missed very little.
         was_brief = self._was_resumed_at_once and clock.now() - self._live_at <= _BRIEF_BREAK
-        if (was_cut_off or self._shown[0] is State.RETRYING) and not was_brief:
-            self._catch_up.doubt()
+        if (was_cut_off or self._status[0] is State.RETRYING) and not was_brief:
+            self._catch_up.distrust()
         self._is_cut_off, self._was_resumed_at_once = False, True
         opened_at, self._refused_since = self._note_live(), None
-        if was_cut_off or self._shown != (State.WATCHING, None):
-            self._show(State.WATCHING, None)
+        if was_cut_off or self._status != (State.WATCHING, None):
+            self._set_status(State.WATCHING, None)
         return opened_at
 
-    def _doubt_the_store(self) -> None:
-        self._catch_up.doubt()
-        self._assignment.on_state_change(False)
+    def _distrust_the_store(self) -> None:
+        self._catch_up.distrust()
+        self._config.on_state_change(False)
 
     def _note_live(self) -> float:
         self._contact_at = self._live_at = clock.now()
@@ -453,10 +523,13 @@ class Reflector:
             self._faults.recovered(**self.log_fields())
 
     async def _follow_kind(self, reader: ObjectReader, outcome: Outcome) -> Outcome:
-        """A refusal may have an explanation: the kind has gone, or moved to another version."""
+        """After a 404 or a lasting 403, ask discovery whether the kind has gone or moved to another version.
+
+        Return KIND_GONE or KIND_FOUND if it has. In every other case, return `outcome` unchanged.
+        """
         error = None if isinstance(outcome, Happened) else outcome.error
         if isinstance(error, Forbidden):
-            # An uninstall often takes our rights along, and then there is never a 404.
+            # Uninstalling a kind often removes our rights to it too. The server then answers 403, never 404.
             self._refused_since = self._refused_since or clock.now()
             if not self._listed or clock.now() - self._refused_since < _LASTING_REFUSAL:
                 return outcome
@@ -464,23 +537,26 @@ class Reflector:
             if error is not None:
                 self._refused_since = None
             return outcome
-        verdict = self._kind.judge(
+        verdict = self._kind.explain_refusal(
             await self._client.discovery.refresh_through(self._channel()), reader.resource
         )
         return {Verdict.GONE: Happened.KIND_GONE, Verdict.MOVED: Happened.KIND_FOUND}.get(verdict, outcome)
 
     async def _stay_absent(self) -> Happened:
+        """Empty the partition, and wait until discovery shows that the kind is served."""
         since = clock.now()
         self._catch_up.list_begins()
-        await self._write(lambda: self._partition.replace({}, Cause.RELIST, None))
+        await self._on_worker(lambda: self._partition.replace({}, Cause.RELIST, None))
         self._listed, self._reader = True, None
         self._faults.reset()
         self._is_cut_off = False
-        self._show(State.ABSENT, None)
-        await self._assignment.wait_for_kind(since, self._stop)
-        self._show(State.STARTING, None)
+        self._set_status(State.ABSENT, None)
+        await self._config.wait_for_kind(since, self._stop)
+        self._contact_at = clock.now()
+        self._received = 0
+        self._set_status(State.STARTING, None)
         return Happened.KIND_FOUND
 
-    def _show(self, state: State, error: Exception | None) -> None:
-        before, self._shown = self._shown, (state, error)
-        self._assignment.on_state_change(error is not None or before[1] is not None)
+    def _set_status(self, state: State, error: Exception | None) -> None:
+        before, self._status = self._status, (state, error)
+        self._config.on_state_change(error is not None or before[1] is not None)

@@ -1,17 +1,8 @@
-"""Whether an informer's kind is served, and at which version.
+"""What the reflectors of one informer share. ReflectorConfig holds it all.
 
-_lock guards changes to all fields, which sets and the reflectors of several namespaces share.
-No other lock is taken under it.
-
-What an informer is asked for.
-
-CacheTasks: one informer's work on the reflectors' loop, and what it hands to worker threads.
-
-All informers share that loop, so nothing slow may run on it. An informer that has a transform or an index
-function gets a worker whenever it needs one, and uses one at a time. The other informers need workers only
-for lists, and share a few.
-
-Assignment: what all the reflectors of one informer have in common.
+- Settings and CacheSpec say what the caller has asked for.
+- ServedKind says whether the server has the kind, and at which version.
+- CacheTasks runs the work that is too slow for the event loop which all reflectors share.
 """
 
 from __future__ import annotations
@@ -41,7 +32,7 @@ from informer._transport.transport import Transport
 
 @dataclass(frozen=True)
 class Settings:
-    """The same for all of a factory's informers."""
+    """The options that are the same for all the informers of a factory."""
 
     client: RestClient
     watch_timeout: float = 60
@@ -51,7 +42,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """What an informer holds of its kind. Callers whose specs are equal share one."""
+    """Which objects of its kind an informer holds, and in what form. Equal specs share an informer."""
 
     selection: Selection
     metadata_only: bool = False
@@ -61,11 +52,11 @@ class CacheSpec:
 
     @property
     def names_namespaces(self) -> bool:
-        """Whether it is for some namespaces, by name or by label, rather than for the whole cluster."""
+        """Whether the informer is limited to some namespaces, by name or by label."""
         return self.selection.namespaces is not None or self.namespace_labels is not None
 
     def covers(self, namespace: str) -> bool:
-        """False for a namespace outside `namespace=`. That of a cluster-scoped object is the empty string."""
+        """Whether `namespace=` allows this namespace. Pass the empty string for a cluster-scoped object."""
         namespaces = self.selection.namespaces
         return namespaces is None or not namespace or namespace in namespaces
 
@@ -78,24 +69,38 @@ class CacheSpec:
 
 
 class Verdict(Enum):
+    """What discovery says of a kind whose list or watch has been refused."""
+
     UNCHANGED = auto()
     MOVED = auto()
     GONE = auto()
 
 
 class ServedKind:
+    """Tracks the version at which an informer's kind is served, as CRDs come, change and go.
+
+    _lock guards changes to all fields, because several reflectors and sets use one ServedKind. No other lock
+    is taken under it.
+    """
+
     def __init__(self, spelling: ResourceName, resource: Resource | None) -> None:
+        """`spelling` is the name that the caller wrote. `resource` is None if the kind is not installed."""
         self.spelling = spelling
-        self.resource = resource  # the last known, if the kind is gone
-        self.missing_at = 0.0  # of the latest discovery that lacked it
+        self.resource = resource  # None until the kind is first found. It stays when the kind goes.
+        self.missing_at = 0.0  # when the latest read of discovery that lacked the kind began
         self._lock = fork.lock()
-        self._pinned = False  # a caller named the version
-        self._follows = False  # a caller named none
+        self._pinned = False  # Some caller has asked for this version in particular.
+        self._follows = False  # Some caller has named no version, and accepts any that is served.
         self._reported_gone = False
-        self._read_at = 0.0  # of the discovery that last chose the version
+        self._read_at = 0.0  # when the read of discovery that chose the present version began
 
     def share(self, spelling: ResourceName, resource: Resource | None) -> bool:
-        """Whether a caller who wrote `spelling`, and for whom discovery found `resource`, means this."""
+        """Whether another caller means this same kind and version, and so can share the informer.
+
+        The caller wrote `spelling`, for which discovery found `resource`, or None if the kind is not
+        installed. If the answer is True, this also records whether that caller asked for a particular
+        version.
+        """
         with self._lock:
             mine = self.resource
             if resource is None:
@@ -107,15 +112,19 @@ class ServedKind:
             else:
                 same = (str(mine), mine.version) == (str(resource), resource.version)
             if same and (known := resource or mine) is not None:
-                self._note(spelling, known)
+                self._note_spelling(spelling, known)
             return same
 
-    def _note(self, spelling: ResourceName, resource: Resource) -> None:
+    def _note_spelling(self, spelling: ResourceName, resource: Resource) -> None:
         self._pinned |= spelling.fixes_version(resource)
         self._follows |= not spelling.fixes_version(resource)
 
-    def judge(self, mapper: RESTMapper, tried: Resource) -> Verdict:
-        """What fresh discovery makes of a refusal to serve `tried`."""
+    def explain_refusal(self, mapper: RESTMapper, tried: Resource) -> Verdict:
+        """Use fresh discovery to tell why a request for `tried` was refused.
+
+        If the kind has moved to another version that the callers accept, switch to that version. The kind
+        counts as gone only if discovery of its group works and shows no version of it.
+        """
         versions = mapper.versions_of(tried)
         with self._lock:
             if tried in versions:
@@ -131,7 +140,7 @@ class ServedKind:
         return Verdict.GONE
 
     def find(self, mapper: RESTMapper) -> bool:
-        """Whether a kind that was absent is served now."""
+        """Look for an absent kind in `mapper`. If it is served now, record its version and return True."""
         with self._lock:
             last = self.resource
             found = (
@@ -139,25 +148,30 @@ class ServedKind:
             )
             if found is not None:
                 self.resource, self._read_at = found, mapper.read_at
-                self._note(self.spelling, found)
+                self._note_spelling(self.spelling, found)
             else:
                 self.missing_at = max(self.missing_at, mapper.read_at)
             return found is not None
 
     def _choose(self, versions: list[Resource], last: Resource) -> Resource | None:
+        """Pick the version to use from `versions`, or None if the callers accept none of them."""
         same = [each for each in versions if each.version == last.version]
         return next(iter((same if self._pinned else []) + (versions if self._follows else [])), None)
 
     def prefer(self, resource: Resource, mapper: RESTMapper) -> bool:
-        """Move to the version that discovery now prefers, unless a caller named the present one."""
+        """Switch to `resource`, the version that `mapper` prefers, and return whether that is a change.
+
+        Nothing changes if a caller has asked for the present version by name.
+        """
         with self._lock:
-            # An older reading would send it back to a version that has just been found to be gone.
+            # Ignore an older read of discovery. It could name a version that is no longer served.
             moves = self.resource != resource and not self._pinned and mapper.read_at > self._read_at
             if moves:
                 self.resource, self._read_at = resource, mapper.read_at
             return moves
 
     def listed(self) -> None:
+        """Record that a list has succeeded, so that the kind's next disappearance is logged again."""
         with self._lock:
             self._reported_gone = False
 
@@ -167,8 +181,10 @@ class ServedKind:
 
 T = TypeVar("T")
 
+# All the informers that run no user code share this many worker threads.
 _SHARED_WORKERS = 2
-_MOST_CATCH_UP_READS = 16  # at once, for an informer on many namespaces
+# An informer on many namespaces makes at most this many catch-up reads at once.
+_MOST_CATCH_UP_READS = 16
 
 
 def _cache_workers() -> Executor:
@@ -180,7 +196,13 @@ def _shared_workers() -> asyncio.Semaphore:
 
 
 class CacheTasks:
-    """_lock guards _jobs."""
+    """Runs one informer's background tasks, and hands its slow work to worker threads.
+
+    An informer with a transform or an index function uses one worker at a time, and never waits for another
+    informer's work. The other informers need a worker only for lists, and share two.
+
+    _lock guards _jobs.
+    """
 
     def __init__(self, runs_user_code: Callable[[], bool]) -> None:
         self.runs_user_code = runs_user_code
@@ -190,6 +212,7 @@ class CacheTasks:
         self._jobs: list[Job[None]] = []
 
     def start(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run `coroutine` as a task on the reflectors' loop. `is_running` is true until the task ends."""
         job = REFLECTOR_THREAD.submit(coroutine)
         with self._lock:
             self._jobs = [*(each for each in self._jobs if not each.done), job]
@@ -199,9 +222,11 @@ class CacheTasks:
             return not all(each.done for each in self._jobs)
 
     def is_busy(self) -> bool:
+        """Whether a worker is running this informer's user code now, so that further work has to wait."""
         return self._own_worker.locked()
 
-    async def compute(self, work: Callable[[], T]) -> T:
+    async def run_on_worker(self, work: Callable[[], T]) -> T:
+        """Run `work` on a worker thread, and return its result. Call this on the reflectors' loop."""
         async with self._own_worker if self.runs_user_code() else REFLECTOR_THREAD.shared(_shared_workers):
             future = REFLECTOR_THREAD.shared(_cache_workers).submit(work)
             try:
@@ -213,10 +238,10 @@ class CacheTasks:
 
 
 class ReflectorChannel(AsyncChannel):
-    """For a reflector, which makes its requests from its own loop, and has a worker parse its lists."""
+    """A Channel that sends its requests from the reflectors' loop, and parses lists on a worker."""
 
     thread = REFLECTOR_THREAD
-    bytes_at_once = None
+    bytes_at_once = None  # A worker parses the list, so the loop needs no limit on each portion.
 
     def __init__(self, transport: Transport, cancel: CancelScope, tasks: CacheTasks) -> None:
         super().__init__(transport, cancel)
@@ -226,18 +251,21 @@ class ReflectorChannel(AsyncChannel):
         if is_light:
             await super().work_through(steps, is_light=True)
         else:
-            await self._tasks.compute(lambda: deque(steps, maxlen=0))
+            await self._tasks.run_on_worker(lambda: deque(steps, maxlen=0))
 
 
 @dataclass(frozen=True)
-class Assignment:
+class ReflectorConfig:
+    """Everything that the reflectors of one informer have in common."""
+
     settings: Settings
     spec: CacheSpec
     kind: ServedKind
     timers: Timers
     tasks: CacheTasks
-    quiet: bool  # its faults are somebody else's to log
-    on_progress: Callable[[], None]  # the store has moved on
-    on_state_change: Callable[[bool], None]  # told whether a fault has begun, gone on or ended
-    # Waits until discovery that was read after that moment shows the kind.
+    quiet: bool  # The reflectors log no failures, because the owner of the cache reports them.
+    on_progress: Callable[[], None]  # Called after each batch of watch events has been stored.
+    # Called when a reflector's status changes. The argument is True if a failure began, recurred or ended.
+    on_state_change: Callable[[bool], None]
+    # Waits until a read of discovery that began after the given moment shows the kind.
     wait_for_kind: Callable[[float, CancelScope], Awaitable[None]]

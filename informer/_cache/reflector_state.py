@@ -1,16 +1,16 @@
-"""The reflector's decisions: from its state and what has just happened, to its next state. No I/O.
+"""The state of a reflector: what it does next, and how it reports its health. There is no I/O here.
 
-LISTING ──> WATCHING ──> WATCHING again, or LISTING if the watch cannot be resumed
-   │           │
-   └─────┬─────┘
-         ├──> BACKING_OFF ──> LISTING or WATCHING
-         └──> ABSENT ──> LISTING
+`step` is the state machine. It is a pure function from a state and the outcome of the last action to the next
+state.
 
-How an informer is doing, and each of its reflectors.
+    LISTING ──> WATCHING ──> WATCHING again, or LISTING if the watch cannot be resumed
+       │           │
+       └─────┬─────┘
+             ├──> BACKING_OFF ──> LISTING or WATCHING
+             └──> ABSENT ──> LISTING
 
-Notices a watch that works, but badly: it falls behind its events, or breaks again and again.
-
-Only the reflector changes it.
+ReflectorStatus and InformerStatus are snapshots for other threads to read. WatchMonitor notices a watch that
+never fails outright, but works badly.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from informer._model.errors import ApiError, Forbidden, InformerError
 from informer._runtime import clock
 from informer._runtime.log import log
 
-# Why a cache is stale once its fault is over.
+# The reason given for a stale cache whose fault is over, but which has not yet caught up with the server.
 CATCHING_UP = "it is catching up after a fault"
 
 
@@ -55,94 +55,104 @@ class InformerStatus:
 
 
 class ReflectorStatus(NamedTuple):
+    """How one reflector is doing at one moment."""
+
     kind: str
     namespace: str | None
     state: State
     error: Exception | None
-    resource_version: str | None  # None until its objects are in the store
-    contact_at: float
-    lists: int
-    received: int  # of the latest list, so far
-    just_listed: bool  # no watch has been healthy since the latest list
-    failures: int  # in a row
-    failing_since: float
+    resource_version: str | None  # This is None until the reflector's objects are in the store.
+    contact_at: float  # when the server last answered, or else when the reflector started
+    lists: int  # how many lists have succeeded
+    received: int  # how many objects of the latest list have arrived so far
+    just_listed: bool  # No watch has been healthy since the latest list.
+    failures: int  # how many requests have failed in a row
+    failing_since: float  # when the first of those requests failed
+    is_auxiliary: bool = False  # The reflector only tells which namespaces the cache should hold.
 
     def explain(self) -> str:
-        """Its error, with the remedy where there is one."""
+        """Return the error as text. For a 403, add which rights to grant."""
         if isinstance(self.error, Forbidden):
             where = f'in "{self.namespace}"' if self.namespace else "across the cluster"
             return f'{self.error}. Grant this account "list" and "watch" on {self.kind} {where}.'
         return str(self.error)
 
 
-# A watch that ends sooner than this, with no news, has failed.
+# A watch that breaks within this many seconds, and has delivered nothing, counts as a failure.
 _HEALTHY_AFTER = 0.9
-# After so many watches have broken at the same event, a list steps over it.
+# After this many watches have failed to read the same event, the reflector lists again to get past it.
 _TRIES_FOR_ONE_EVENT = 3
 
 
 class Phase(Enum):
+    """What the reflector does next. In ABSENT it waits for its kind to be installed."""
+
     LISTING = auto()
     WATCHING = auto()
     BACKING_OFF = auto()
     ABSENT = auto()
 
 
-class Doubt(IntEnum):
-    """How likely it is that the server was restored from a backup while we were not watching."""
+class RestoreCheck(IntEnum):
+    """Whether to check that the server was not restored from a backup while no watch was open."""
 
     NONE = 0
-    SLIGHT = 1  # check if the next watch brings no news
-    GRAVE = 2  # check before believing the next watch
+    IF_SILENT = 1  # A check becomes required if the next watch delivers nothing.
+    REQUIRED = 2  # Check before storing any event of the next watch.
 
 
 @dataclass(frozen=True)
 class ReflectorState:
     phase: Phase = Phase.LISTING
-    must_list: bool = True  # before the next watch
-    # False after a restore, when the same resourceVersion may stand for other contents.
+    must_list: bool = True  # A list has to succeed before the next watch.
+    # False after the server was restored from a backup. A cached object may then differ from the server's
+    # though both have the same resourceVersion.
     trust_versions: bool = True
     resumable: bool = True  # False where lists have no resourceVersion, as on some aggregated APIs
-    just_listed: bool = False  # until a watch after the list has been healthy
-    doubt: Doubt = Doubt.NONE
-    breaks_here: int = 0  # how many watches have failed to read the event that comes next
+    just_listed: bool = False  # No watch has been healthy since the latest list.
+    restore_check: RestoreCheck = RestoreCheck.NONE
+    failed_reads: int = 0  # how many watches have failed to read the event that comes next
 
 
 class Happened(Enum):
+    """The outcomes of a reflector's action that carry no details."""
+
     LISTED = auto()
     LISTED_WITHOUT_VERSION = auto()
-    RESTED = auto()  # the backoff is over
+    BACKOFF_OVER = auto()
     RELIST_ASKED = auto()
-    SERVER_WENT_BACK = auto()
+    SERVER_WENT_BACK = auto()  # The server has been restored from a backup.
     KIND_GONE = auto()
-    KIND_FOUND = auto()  # it has come, come back, or moved to another version
+    KIND_FOUND = auto()  # The kind has been installed, or has moved to another version.
 
 
 @dataclass(frozen=True)
 class Failed:
-    """A list failed, or anything else but a watch."""
+    """An action other than a watch has failed, such as a list or a read of discovery."""
 
     error: Exception
 
 
 @dataclass(frozen=True)
 class WatchEnded:
-    error: Exception | None = None  # None if it ran its time, or if we ended it
-    open_for: float | None = None  # None if it never opened
-    brought_news: bool = False
-    checked: bool = False  # for a restore, as it opened
-    interrupted: bool = False
+    error: Exception | None = None  # None if the watch ran until its timeout, or was interrupted
+    open_for: float | None = None  # in seconds, or None if the watch never opened
+    made_progress: bool = False  # An event or a bookmark moved the resourceVersion on.
+    checked: bool = False  # The check for a restored server was made when this watch opened.
+    interrupted: bool = False  # The library ended the watch itself.
 
     @property
     def healthy(self) -> bool:
+        """Whether the watch worked well enough to end a series of failures."""
         ran_its_time = self.error is None and not self.interrupted
-        return ran_its_time or self.brought_news or (self.open_for or 0) >= _HEALTHY_AFTER
+        return ran_its_time or self.made_progress or (self.open_for or 0) >= _HEALTHY_AFTER
 
 
 Outcome: TypeAlias = Happened | Failed | WatchEnded
 
 
 def step(state: ReflectorState, outcome: Outcome) -> ReflectorState:
+    """Return the state that follows `state` after this outcome."""
     match outcome:
         case WatchEnded():
             return _after_watch(state, outcome)
@@ -151,19 +161,19 @@ def step(state: ReflectorState, outcome: Outcome) -> ReflectorState:
         case Happened.LISTED | Happened.LISTED_WITHOUT_VERSION:
             resumable = outcome is Happened.LISTED
             return ReflectorState(Phase.WATCHING, must_list=False, resumable=resumable, just_listed=True)
-        case Happened.RESTED:
-            return _go_on(state)
+        case Happened.BACKOFF_OVER:
+            return _list_or_watch(state)
         case Happened.RELIST_ASKED | Happened.SERVER_WENT_BACK:
             trust = state.trust_versions and outcome is Happened.RELIST_ASKED
             state = replace(state, must_list=True, trust_versions=trust)
-            return _go_on(state) if state.phase is Phase.WATCHING else state
+            return _list_or_watch(state) if state.phase is Phase.WATCHING else state
         case Happened.KIND_GONE:
             return ReflectorState(Phase.ABSENT)
         case Happened.KIND_FOUND:
             return ReflectorState(Phase.LISTING, trust_versions=state.trust_versions)
 
 
-def _go_on(state: ReflectorState) -> ReflectorState:
+def _list_or_watch(state: ReflectorState) -> ReflectorState:
     return replace(state, phase=Phase.LISTING if state.must_list else Phase.WATCHING)
 
 
@@ -172,34 +182,40 @@ def _after_watch(state: ReflectorState, watch: WatchEnded) -> ReflectorState:
         state,
         must_list=state.must_list or not state.resumable,
         just_listed=state.just_listed and not watch.healthy,
-        doubt=Doubt.NONE if watch.brought_news or watch.checked else state.doubt,
-        breaks_here=0 if watch.brought_news else state.breaks_here,
+        restore_check=RestoreCheck.NONE if watch.made_progress or watch.checked else state.restore_check,
+        failed_reads=0 if watch.made_progress else state.failed_reads,
     )
     if watch.error is not None:
         return _after_break(state, watch, watch.error)
-    if state.doubt and not watch.interrupted:  # a restored server's watch is silent, just like this one
-        state = replace(state, doubt=Doubt.GRAVE)
-    return _go_on(state)
+    # A restored server would also have let the watch time out with no event, so now a check is needed.
+    if state.restore_check and not watch.interrupted:
+        state = replace(state, restore_check=RestoreCheck.REQUIRED)
+    return _list_or_watch(state)
 
 
 def _after_break(state: ReflectorState, watch: WatchEnded, error: Exception) -> ReflectorState:
+    """Decide what follows a watch that ended with `error`: a new watch, a list, or a backoff."""
     status = error.status if isinstance(error, ApiError) else None
     opened = watch.open_for is not None
     outage = not opened and (status is None or status >= 500)
-    state = replace(state, doubt=max(state.doubt, Doubt.GRAVE if outage else Doubt.SLIGHT))
+    check = RestoreCheck.REQUIRED if outage else RestoreCheck.IF_SILENT
+    state = replace(state, restore_check=max(state.restore_check, check))
     from_the_future = _is_from_the_future(error)
     if status == 410 or from_the_future:
         state = replace(state, must_list=True, trust_versions=state.trust_versions and not from_the_future)
-        already_done = not state.just_listed  # if even a fresh list has expired, do not list in a loop
+        # If even the version of a fresh list is refused, back off rather than list in a tight loop.
+        retry_at_once = not state.just_listed
     elif isinstance(error, NotKubernetes) or (opened and status not in (None, 429)):
-        breaks = state.breaks_here + 1
+        # The next event may be one that can never be read, or that the server can never send.
+        breaks = state.failed_reads + 1
         state = replace(
-            state, breaks_here=breaks, must_list=state.must_list or breaks >= _TRIES_FOR_ONE_EVENT
+            state, failed_reads=breaks, must_list=state.must_list or breaks >= _TRIES_FOR_ONE_EVENT
         )
-        already_done = False
+        retry_at_once = False
     else:
-        already_done = status is None and watch.healthy
-    return _go_on(state) if already_done else replace(state, phase=Phase.BACKING_OFF)
+        # If a healthy watch has only lost its connection, resume without a backoff.
+        retry_at_once = status is None and watch.healthy
+    return _list_or_watch(state) if retry_at_once else replace(state, phase=Phase.BACKING_OFF)
 
 
 def _is_from_the_future(error: Exception) -> bool:
@@ -209,26 +225,36 @@ def _is_from_the_future(error: Exception) -> bool:
     return "Too large resource version" in str(error) or "ResourceVersionTooLarge" in str(error.details)
 
 
+# A watch is reported as behind once events have been waiting for it for this many seconds.
 _BEHIND_FOR = 10.0
+# Reading one batch from the socket can take this many seconds while another thread competes for the GIL.
 _SLOWEST_READ = 2.0
+# A warning is logged if a watch breaks this many times within this many seconds.
 _MANY_BREAKS, _WITHIN = 10, 60.0
-_SPELL_ENDS_AFTER = 60.0  # with no sign of the trouble
+# A problem is logged again only after it has been absent for this many seconds.
+_QUIET_SECONDS = 60.0
 
 
-class Pace:
+class WatchMonitor:
+    """Warns of a watch that falls behind its events, or that breaks again and again.
+
+    There is no lock. Only the reflector changes the fields, and other threads only call `lag`.
+    """
+
     def __init__(self, log_fields: Callable[[], dict[str, str]]) -> None:
         self._log_fields = log_fields
         self._applying = False
-        self._began_at = self._ended_at = 0.0  # of the latest batch
-        self._behind_since = math.inf
+        self._began_at = self._ended_at = 0.0  # when storing the latest batch began and ended
+        self._behind_since = math.inf  # when the reflector last had to wait for events
         self._breaks: tuple[float, ...] = ()
         self._last_seen = {"behind": -math.inf, "breaks": -math.inf}
 
     def batch_begins(self, events: Batch) -> None:
         now = clock.now()
         waited, worked = now - self._ended_at, self._ended_at - self._began_at
-        # Events that were already there cost less to read than the last ones did to apply.
-        # Beside a thread that computes, reading is the slower part, and only their amount tells.
+        # The reflector is keeping up if it had to wait for this batch. Events that were already in the socket
+        # take less time to read than the last batch took to store, so a longer gap counts as a wait. But if
+        # the batch filled a whole read, the gap may only be contention for the GIL, and must be far longer.
         if waited >= max(worked if len(events) > 1 else worked / 10, _SLOWEST_READ * events.is_backlog):
             self._behind_since = now
         self._applying, self._began_at = True, now
@@ -238,7 +264,7 @@ class Pace:
         self.warn_if_behind(self._ended_at)
 
     def warn_if_behind(self, now: float) -> None:
-        if now - self._behind_since >= _BEHIND_FOR and self._begins_a_spell("behind"):
+        if now - self._behind_since >= _BEHIND_FOR and self._is_new_problem("behind"):
             log.warning(
                 "events come faster than the informer takes them, so its cache is behind; "
                 "select fewer objects, or let transforms, index functions and other threads compute less",
@@ -246,6 +272,7 @@ class Pace:
             )
 
     def lag(self) -> Exception | None:
+        """Return an error for the informer's status if the watch is behind now, and otherwise None."""
         now = clock.now()
         if now - self._behind_since < _BEHIND_FOR or not (self._applying or now - self._ended_at < 0.5):
             return None
@@ -254,16 +281,17 @@ class Pace:
         )
 
     def broke(self, error: Exception) -> None:
-        """For a watch that is resumed at once, and so never counts as a fault."""
+        """Count a break after which the watch was resumed at once, and warn if there have been many."""
         self._breaks = (*self._breaks[1 - _MANY_BREAKS :], clock.now())
         many = len(self._breaks) == _MANY_BREAKS and clock.now() - self._breaks[0] < _WITHIN
-        if many and self._begins_a_spell("breaks"):
+        if many and self._is_new_problem("breaks"):
             log.warning(
                 "the informer's watch keeps breaking; resuming each time",
                 error=str(error),
                 **self._log_fields(),
             )
 
-    def _begins_a_spell(self, trouble: str) -> bool:
-        before, self._last_seen[trouble] = self._last_seen[trouble], clock.now()
-        return clock.now() - before > _SPELL_ENDS_AFTER
+    def _is_new_problem(self, problem: str) -> bool:
+        """Record that `problem` occurs now. Return True if it had been absent long enough to log it again."""
+        before, self._last_seen[problem] = self._last_seen[problem], clock.now()
+        return clock.now() - before > _QUIET_SECONDS

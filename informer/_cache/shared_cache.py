@@ -1,12 +1,16 @@
-"""SharedCache: the one thing that holds objects and deals out deltas.
+"""SharedCache: an Indexer, the members that fill it, and the listeners that hear of its changes.
 
-A changing set of feeders fills it, and its Scope says which. Informers, sets, controllers, electors and
-metrics all use the methods here, and cannot tell what feeds it.
+A member fills one part of the cache. In an Informer it is a Reflector for one namespace, or for all. In an
+InformerSet it is a copy of one kind's informer. The cache's Scope decides which members there are.
 
-_lock guards _subscribers, _wins and `stopped`. A listener's lock may be held when it is taken.
-The tables of feeders are replaced whole, by the scope alone, so readers need no lock.
+1. The Scope adds and removes members, and marks those that cannot be read as skipped.
+2. The members write objects to `store`, and call `note_state` when their status changes.
+3. The cache has synced once every member that is not skipped has stored its first list.
+4. The layers above read the store, subscribe, ask for a catch-up, or ask whether a write has arrived. They
+   need not know what fills the cache.
 
-What a SharedCache asks of those that fill it.
+_lock guards _subscribers, _wins and `stopped`. It may be taken under a listener's lock. Only the Scope
+changes `members` and `skipped`, and it replaces each whole, so readers need no lock.
 """
 
 from __future__ import annotations
@@ -30,7 +34,7 @@ from informer._runtime.threads import endings, this_thread
 from informer._runtime.timers import Timers
 from informer._runtime.waiting import Default, Notifier, Timeout, Wait, on_event_loop, resolve_timeout
 
-# What `Scope.why_unlisted` says of a namespace that has not failed, so that a read can wait for it.
+# The reason that `Scope.why_unlisted` gives for a namespace that is being listed. A read waits in that case.
 JOINING = "its first list is under way"
 
 
@@ -41,14 +45,15 @@ class StalePart(NamedTuple):
     resource: Resource | None  # None if the kind has never been found
     namespace: str | None
     reason: str
-    # True for a skipped kind that a set has found by itself. The program never asked for that kind by name.
+    # True for a skipped kind that the program never asked for by name, as in a set of EVERYTHING.
     is_dispensable: bool = False
 
     def affects(self, namespace: str) -> bool:
-        """Whether work on that namespace must wait. Work on a cluster-scoped object has the empty string."""
+        """Whether a reconcile in `namespace` must wait for this part. Pass "" for a cluster-scoped key."""
         return not self.is_dispensable and (self.namespace in (None, namespace) or not namespace)
 
     def covers(self, obj: Object) -> bool:
+        """Whether `obj` is of this part's kind and namespace."""
         return (
             self.resource is not None
             and group_kind(obj) == (self.resource.group, self.resource.kind)
@@ -56,95 +61,104 @@ class StalePart(NamedTuple):
         )
 
 
-class Feeder(Stoppable, Protocol):
-    """Keeps one place of a cache up to date: a Reflector for a namespace, or a set's member for a kind."""
+class Member(Stoppable, Protocol):
+    """Keeps one part of a cache up to date: a namespace of an Informer, or a kind of an InformerSet."""
 
     def is_listed(self) -> bool:
-        """Whether its first list is in the store."""
+        """Whether the member's first list is in the store."""
 
     def is_absent(self) -> bool:
-        """Whether its kind is not served."""
+        """Whether the member's kind is not installed."""
 
-    def catch_up(self, request: CatchUpRequest) -> DoneCheck: ...
+    def catch_up(self, request: CatchUpRequest) -> DoneCheck:
+        """Begin to catch up with the server for `request`. Repeating a request starts nothing new."""
 
-    def has_seen(self, write: AwaitedWrite, store: Indexer) -> bool: ...
+    def has_seen(self, write: AwaitedWrite, store: Indexer) -> bool:
+        """Whether `store`, which this member fills, shows the write or never will."""
 
-    def statuses(self) -> list[ReflectorStatus]: ...
+    def statuses(self) -> list[ReflectorStatus]:
+        """Return the status of each reflector behind this member."""
 
     def retire(self, cause: Cause) -> None:
-        """Stop, and take its objects out of the store."""
+        """Stop, and take the member's objects out of the store."""
 
 
 class Scope(Stoppable, Protocol):
-    """Decides which feeders a cache has, and adds and removes them while it runs."""
+    """Decides which members a cache has, and adds and removes them while the cache runs."""
 
     @property
     def name(self) -> str:
         """A short name, for logs and metrics."""
 
     def describe(self) -> str:
-        """What the cache holds, for errors."""
+        """Say what the cache holds, for error messages."""
 
-    def place_of(self, resource: Resource, namespace: str | None) -> Hashable:
-        """The place of the feeder that would bring such objects. It may be one that no feeder has."""
+    def member_name(self, resource: Resource, namespace: str | None) -> Hashable:
+        """Return the name of the member that would hold such objects. There may be no such member."""
 
     def is_known(self) -> bool:
-        """Whether it has added the feeders that the first sync has to wait for."""
+        """Whether the scope has added all the members that the first sync has to wait for."""
 
     def catch_up(self, request: CatchUpRequest) -> DoneCheck:
-        """True once the cache has the feeders that it should have had at the time of the request."""
+        """Return a check that is true once the members match a read of the server made after `request`."""
 
     def has_seen(self, write: AwaitedWrite) -> bool:
-        """For a write to what the scope goes by, such as a namespace: whether it has acted on that."""
+        """Whether the scope has seen a write to a namespace or CRD that it selects by label.
+
+        For any other write the answer is True.
+        """
 
     def is_settled_in(self, namespace: str) -> bool:
-        """False while that namespace is joining or leaving, so that its objects are not all there."""
+        """False while `namespace` is joining or leaving the cache, so that its objects may be incomplete."""
 
     def why_unlisted(self, namespace: str) -> str | None:
-        """None if an object that is not cached in that namespace is really absent, or is not selected.
+        """Return why `namespace` should be in the cache but has not been listed, or None.
 
-        Raises ValueError if the cache can never hold that namespace.
+        None means that an object which is missing there does not exist, or is not selected. Raises ValueError
+        if the cache can never hold that namespace.
         """
 
     def stale_parts(self) -> list[StalePart]:
-        """What is failing or has not caught up since it failed, and the namespaces that are joining.
+        """Return the parts that are failing, have not caught up since they failed, or are still joining.
 
-        Asking begins those catch-ups. The cache's `state_changes` is told when the answer may have changed.
+        The call begins any catch-up that is needed. The cache's `state_changes` is notified when the answer
+        may have changed.
         """
 
     def statuses(self) -> list[ReflectorStatus]:
-        """Of the reflectors that it cannot do without, apart from the feeders."""
+        """Return the status of any reflector that the scope itself depends on. Members are not included."""
 
     def origins(self) -> Sequence[Any]:
-        """The SharedCaches whose reflectors fill this one: itself, or those that a set copies."""
+        """Return the SharedCaches whose reflectors fill this cache: itself, or those that a set copies."""
 
     def problem(self) -> str | None:
-        """What keeps it from knowing the right feeders."""
+        """Return why the scope cannot tell which members the cache should have, or None if it can."""
 
 
-class EveryFeeder:
-    """A DoneCheck that is true once each feeder's is, though feeders come and go meanwhile.
+class EveryMember:
+    """A DoneCheck that is true once the check of every member is true. Members may come and go meanwhile.
 
-    It goes on from the first that was false, so asking it after each of n answers costs n, not n².
-    Threads that race here only repeat some of each other's work.
+    Each call resumes at the first check that was false, so n calls for n members cost O(n) in all. There is
+    no lock, because threads that race here only repeat some of each other's work.
     """
 
     def __init__(
-        self, feeders: Callable[[], Mapping[Hashable, Feeder]], ask: Callable[[Feeder], DoneCheck]
+        self, members: Callable[[], Mapping[Hashable, Member]], ask: Callable[[Member], DoneCheck]
     ) -> None:
-        self._feeders = feeders
+        """`members` returns the present members, and `ask` returns the DoneCheck for one of them."""
+        self._members = members
         self._ask = ask
-        self._progress: tuple[object, dict[Feeder, DoneCheck], list[DoneCheck], int] = None, {}, [], 0
+        self._progress: tuple[object, dict[Member, DoneCheck], list[DoneCheck], int] = None, {}, [], 0
 
     def __call__(self) -> bool:
-        feeders = self._feeders()
-        asked_of, tickets, in_order, passed = self._progress
-        if feeders is not asked_of:
-            tickets = {each: tickets.get(each) or self._ask(each) for each in feeders.values()}
-            in_order, passed = list(tickets.values()), 0
+        members = self._members()
+        known_members, checks, in_order, passed = self._progress
+        if members is not known_members:
+            checks = {each: checks.get(each) or self._ask(each) for each in members.values()}
+            in_order, passed = list(checks.values()), 0
         while passed < len(in_order) and in_order[passed]():
             passed += 1
-        self._progress = feeders, tickets, in_order, passed
+        self._progress = members, checks, in_order, passed
         return passed == len(in_order)
 
 
@@ -172,68 +186,68 @@ L = TypeVar("L", bound=Subscriber)
 
 class SharedCache(Generic[S]):
     def __init__(self, scope: S, identity: Identity, sync_timeout: float | None, title: str) -> None:
-        """Raises RuntimeError if no thread can be had for its timers."""
+        """Raises RuntimeError if the thread for timers cannot be started. `title` is the name in the repr."""
         self.scope = scope
         self.sync_timeout = sync_timeout
         self.store = Indexer(identity)
-        self.changes = Notifier()  # the store has moved on, or the state has changed
-        self.state_changes = Notifier()  # a sync, a catch-up, a fault, a stop: far rarer
+        self.changes = Notifier()  # Notified after each batch of events, and with each state change.
+        self.state_changes = Notifier()  # Notified only of a sync, a catch-up, a fault or a stop.
         self.state_changes.add(self.changes.notify)
-        self.feeders: Mapping[Hashable, Feeder] = {}
-        self.skipped: Mapping[Hashable, str] = {}  # the places that cannot be read now, with the reason
-        self.merged = 0  # deltas, over all the listeners that it has ever had
+        self.members: Mapping[Hashable, Member] = {}
+        self.skipped: Mapping[Hashable, str] = {}  # the names of members that cannot be read, and why
+        self.merged = 0  # how many deltas the queues of all past and present listeners have merged
         self.stopped = False
-        self.error: Exception | None = None  # why it stopped, unless it was asked to
-        self.factory_is_stopped = False  # so that whatever stands on it is meant to end too
+        self.error: Exception | None = None  # why the cache stopped, if nobody asked it to
+        self.factory_is_stopped = False  # The whole factory was stopped, so controllers may end quietly.
         self._title = title
         self._lock = fork.lock()
-        self._awaited: Mapping[Hashable, Feeder] = {}  # the feeders that are not skipped
-        self._retiring: list[Feeder] = []
-        self._retired_relists = 0
+        self._awaited: Mapping[Hashable, Member] = {}  # the members that are not skipped
+        self._retiring: list[Member] = []  # removed members that may still be running
+        self._retired_relists = 0  # how many relists the removed members made
         self._subscribers: dict[Subscriber, None] = {}
         self._wins: weakref.WeakKeyDictionary[Term, DoneCheck] = weakref.WeakKeyDictionary()
-        self._all_listed = EveryFeeder(lambda: self._awaited, lambda feeder: feeder.is_listed)
-        self._is_inherited = False  # this process was forked from the one in which the cache runs
+        self._all_listed = EveryMember(lambda: self._awaited, lambda member: member.is_listed)
+        self._is_inherited = False  # This process is a forked child, and the cache runs in the parent.
         self.timers = Timers()
         fork.register(self)
 
     def __repr__(self) -> str:
         return f"<{self._title} {self.scope.describe()}>"
 
-    # For the scope
+    # The methods that the Scope calls
 
-    def add(self, feeders: Mapping[Any, Feeder]) -> None:
-        if not feeders:
+    def add(self, members: Mapping[Any, Member]) -> None:
+        if not members:
             return
-        self._arrange({**self.feeders, **feeders}, self.skipped)
-        if self.stopped:  # by a stop that came before these were listed here
-            for feeder in feeders.values():
-                feeder.begin_stop()
+        self._set_members({**self.members, **members}, self.skipped)
+        if self.stopped:  # A stop that came just before this call has missed the new members.
+            for member in members.values():
+                member.begin_stop()
 
-    def remove(self, places: Mapping[Any, Cause]) -> None:
-        """The objects of each place leave, as deletes with that cause."""
-        if not places:
+    def remove(self, causes: Mapping[Any, Cause]) -> None:
+        """Remove the members that `causes` names. Their objects are reported as deleted, with that cause."""
+        if not causes:
             return
-        leaving = [self.feeders[place] for place in places]
+        leaving = [self.members[name] for name in causes]
         self._retiring = [each for each in self._retiring if each.is_running()] + leaving
         self._retired_relists += _relists(leaving)
-        for feeder, cause in zip(leaving, places.values(), strict=True):
-            feeder.retire(cause)
-        self._arrange(
-            {place: each for place, each in self.feeders.items() if place not in places}, self.skipped
+        for member, cause in zip(leaving, causes.values(), strict=True):
+            member.retire(cause)
+        self._set_members(
+            {name: each for name, each in self.members.items() if name not in causes}, self.skipped
         )
 
-    def skip(self, places: Mapping[Any, str]) -> None:
-        """No sync or catch-up waits for these. They replace those that were skipped before."""
-        if places != self.skipped:
-            self._arrange(self.feeders, places)
+    def skip(self, reasons: Mapping[Any, str]) -> None:
+        """Replace the names of the skipped members. No sync or catch-up waits for a skipped member."""
+        if reasons != self.skipped:
+            self._set_members(self.members, reasons)
 
-    def _arrange(self, feeders: Mapping[Hashable, Feeder], skipped: Mapping[Hashable, str]) -> None:
-        self._awaited = {place: feeder for place, feeder in feeders.items() if place not in skipped}
-        self.feeders, self.skipped = feeders, skipped
+    def _set_members(self, members: Mapping[Hashable, Member], skipped: Mapping[Hashable, str]) -> None:
+        self._awaited = {name: member for name, member in members.items() if name not in skipped}
+        self.members, self.skipped = members, skipped
 
     def note_state(self) -> None:
-        """The scope and its feeders call this after whatever a sync, a catch-up or a status depends on."""
+        """Mark the cache as synced if it now is, and wake those who wait for a change of its state."""
         if not self.store.synced and self.scope.is_known() and self._all_listed():
             self.store.mark_synced()
         self.state_changes.notify()
@@ -241,7 +255,10 @@ class SharedCache(Generic[S]):
     # Reading and waiting
 
     def read(self, namespace: str | None = None) -> Indexer:
-        """The store, once it has synced. With `namespace`, also once that namespace has been listed."""
+        """Return the store, after waiting for the first sync and for `namespace` to have been listed.
+
+        Inside a reconcile, the fence may also wait or raise if the cache is stale.
+        """
         if self.stopped or not self.store.synced:
             if on_event_loop() and not self.stopped:
                 raise SyncError(
@@ -256,7 +273,11 @@ class SharedCache(Generic[S]):
         return self.store
 
     def wait_until_current(self, namespace: str, remedy: str) -> None:
-        """For a reconcile in that namespace: wait for a catch-up after a fault, or raise during the fault."""
+        """Make sure that a reconcile in `namespace` does not read stale objects.
+
+        While a fault lasts, raise SyncError, with `remedy` at the end of its message. After the fault, wait
+        for the catch-up. An event loop must not wait, so there this raises too.
+        """
 
         def is_current() -> bool:
             parts = [each for each in self.scope.stale_parts() if each.affects(namespace)]
@@ -290,7 +311,10 @@ class SharedCache(Generic[S]):
     def wait_for(
         self, done: Callable[[], bool], timeout: Timeout, goal: str, changes: Notifier | Sequence[Notifier]
     ) -> Wait:
-        """A wait for the sync and for `done`, whose errors say why the cache is behind."""
+        """Return a Wait for the first sync and then for `done`, which is tested again at each of `changes`.
+
+        At the timeout the Wait raises SyncError, saying that the cache "did not `goal`" and why.
+        """
         seconds = resolve_timeout(timeout, self.sync_timeout)
 
         def reached() -> bool:
@@ -303,6 +327,7 @@ class SharedCache(Generic[S]):
         return SyncError(f"{self.scope.describe()} did not {goal} within {seconds:g} s: {self.why_behind()}")
 
     def block(self, wait: Wait) -> None:
+        """Block on `wait`. A thread that fills a cache could be waiting for itself, so there this raises."""
         if not this_thread.fills_cache:
             wait.block()
         elif not wait.done():
@@ -312,53 +337,57 @@ class SharedCache(Generic[S]):
             )
 
     def catch_up(self, request: CatchUpRequest) -> DoneCheck:
-        """Begin the consistent reads. `state_changes` is told when the DoneCheck may have turned true."""
-        feeders_are_right, done = self.scope.catch_up(request), False
+        """Begin a catch-up. `state_changes` is notified whenever the returned check may have turned true."""
+        members_are_right, done = self.scope.catch_up(request), False
         if request.resource is None:
-            feeders_match: DoneCheck = EveryFeeder(lambda: self._awaited, lambda each: each.catch_up(request))
+            members_match: DoneCheck = EveryMember(lambda: self._awaited, lambda each: each.catch_up(request))
         else:
-            place = self.scope.place_of(request.resource, request.namespace)
+            name = self.scope.member_name(request.resource, request.namespace)
 
-            def feeders_match() -> bool:
-                feeder = self._feeder_to_wait_for(place)
-                return feeder is None or feeder.catch_up(request)()
+            def members_match() -> bool:
+                member = self._member_to_wait_for(name)
+                return member is None or member.catch_up(request)()
 
         def is_caught_up() -> bool:
             nonlocal done
             if not done:
-                right = feeders_are_right()  # asked first: feeders are added before it turns true
-                done = feeders_match() and right
+                # Ask this first. Once it is true, members_match() is sure to see every member that it must.
+                right = members_are_right()
+                done = members_match() and right
             return done
 
         is_caught_up()
         return is_caught_up
 
     def catch_up_for(self, term: Term) -> DoneCheck:
-        """One catch-up for all the listeners of a term."""
-        ticket = self._wins.get(term) or self.catch_up(CatchUpRequest(Purpose.NEW_LEADER))
+        """Return the check for a new leader's catch-up. All the listeners of one term share one catch-up."""
+        check = self._wins.get(term) or self.catch_up(CatchUpRequest(Purpose.NEW_LEADER))
         with self._lock:
-            return self._wins.setdefault(term, ticket)
+            return self._wins.setdefault(term, check)
 
     def has_seen(self, write: AwaitedWrite, store: Indexer | None = None) -> bool:
-        """Whether it shows the write, or never will. `store` is that of a set which copies this cache."""
+        """Whether the cache shows `write`, or never will. A set that copies this cache passes its own
+        `store`.
+        """
         if not self.scope.has_seen(write) or not self.scope.catch_up(write.request)():
             return False
-        feeder = self._feeder_to_wait_for(self.scope.place_of(write.resource, write.request.namespace))
-        return feeder is None or feeder.has_seen(write, store or self.store)
+        member = self._member_to_wait_for(self.scope.member_name(write.resource, write.request.namespace))
+        return member is None or member.has_seen(write, store or self.store)
 
     def may_gain(self, request: CatchUpRequest) -> bool:
-        """Whether that kind or namespace has a first list to come, or may yet turn out to belong here."""
+        """Whether the request's kind or namespace has yet to be listed, or may yet join this cache."""
         assert request.resource is not None
         if not self.scope.catch_up(request)():
             return True
-        feeder = self._awaited.get(self.scope.place_of(request.resource, request.namespace))
-        return feeder is not None and not feeder.is_listed()
+        member = self._awaited.get(self.scope.member_name(request.resource, request.namespace))
+        return member is not None and not member.is_listed()
 
-    def _feeder_to_wait_for(self, place: Hashable) -> Feeder | None:
-        feeder = self.feeders.get(place)
-        if feeder is not None and place in self.skipped:
-            return None if any(isinstance(each.error, Forbidden) for each in feeder.statuses()) else feeder
-        return feeder
+    def _member_to_wait_for(self, name: Hashable) -> Member | None:
+        """Return the named member, or None if there is none, or if it is skipped because it is forbidden."""
+        member = self.members.get(name)
+        if member is not None and name in self.skipped:
+            return None if any(isinstance(each.error, Forbidden) for each in member.statuses()) else member
+        return member
 
     # Subscribing
 
@@ -389,8 +418,9 @@ class SharedCache(Generic[S]):
     # Status
 
     def statuses(self, *, skipped: bool = True) -> list[ReflectorStatus]:
-        feeders = self.feeders if skipped else self._awaited
-        return self.scope.statuses() + [each for feeder in feeders.values() for each in feeder.statuses()]
+        """Return the status of every reflector. With `skipped=False`, leave out the skipped members."""
+        members = self.members if skipped else self._awaited
+        return self.scope.statuses() + [each for member in members.values() for each in member.statuses()]
 
     def status(self) -> InformerStatus:
         statuses, now = self.statuses(), clock.now()
@@ -403,9 +433,11 @@ class SharedCache(Generic[S]):
         )
 
     def relists(self) -> int:
-        return self._retired_relists + _relists(self.feeders.values())
+        """Return how many lists the reflectors have made after their first, including removed reflectors."""
+        return self._retired_relists + _relists(self.members.values())
 
     def why_behind(self) -> str:
+        """Return the most likely reason why a wait on this cache has not ended, for an error message."""
         if (problem := self.error or self.scope.problem()) is not None:
             return str(problem)
         for each in self.statuses(skipped=False):
@@ -430,20 +462,21 @@ class SharedCache(Generic[S]):
 
     def begin_stop(self, error: Exception | None = None) -> None:
         with self._lock:
-            if self._is_inherited:  # all that there is to stop belongs to the parent
+            if self._is_inherited:  # The threads and connections belong to the parent process.
                 return
             self.error, self.stopped = self.error or error, True
-        for subscriber in self.subscribers():  # first, or they would see a set's objects leave
+        # Stop the subscribers first. A set that stops removes its objects, and they must not hear of that.
+        for subscriber in self.subscribers():
             subscriber.begin_stop(error)
         self.scope.begin_stop()
-        for feeder in self.feeders.values():
-            feeder.begin_stop()
+        for member in self.members.values():
+            member.begin_stop()
         self.timers.close()
         self.state_changes.notify()
         endings.notify()
 
     def is_running(self) -> bool:
-        parts: list[Stoppable] = [self.scope, *self.feeders.values(), *self._retiring, *self.subscribers()]
+        parts: list[Stoppable] = [self.scope, *self.members.values(), *self._retiring, *self.subscribers()]
         return any(part.is_running() for part in parts) or self.timers.is_running()
 
     def after_fork(self) -> None:
@@ -461,9 +494,10 @@ AnyCache: TypeAlias = SharedCache[Scope]
 
 
 def worst_of(statuses: Iterable[ReflectorStatus]) -> tuple[State, Exception | None]:
+    """Return the state and the error of the reflector that is doing worst."""
     worst = min(statuses, key=lambda each: (_WORST_FIRST.index(each.state), each.error is None), default=None)
     return (State.WATCHING, None) if worst is None else (worst.state, worst.error)
 
 
-def _relists(feeders: Iterable[Feeder]) -> int:
-    return sum(max(status.lists - 1, 0) for feeder in feeders for status in feeder.statuses())
+def _relists(members: Iterable[Member]) -> int:
+    return sum(max(status.lists - 1, 0) for member in members for status in member.statuses())

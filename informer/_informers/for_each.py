@@ -1,15 +1,29 @@
-"""The context that `for_each` keeps entered for one kind, on a thread of its own."""
+"""`InformerSet.for_each`: keeps a user's context entered for each kind of a set.
+
+Each pair of a setup and a kind has a thread, which does this:
+
+1. It waits until the context from the kind's previous installation has exited.
+2. It calls `setup(informer)`, and enters the context that is returned. If either raises, it retries with
+   backoff.
+3. It sleeps until the kind leaves the set, or the set stops.
+4. If the kind was uninstalled, it waits for the context's handlers to deal with the last deletes.
+5. It exits the context, and releases its hold on the informer.
+
+An async setup or context runs as a task on the event loop that called `for_each`. The thread waits for that
+task through a _LoopContext.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
     ExitStack,
     asynccontextmanager,
+    suppress,
 )
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,11 +31,11 @@ from informer._cache.shared_cache import Subscriber
 from informer._informers.informer import Informer
 from informer._informers.pool import InformerPool
 from informer._model import validation
+from informer._runtime import clock
 from informer._runtime.cancelling import Cancelled, CancelScope
 from informer._runtime.log import log
-from informer._runtime.loop_context import LoopContext
 from informer._runtime.retry import Backoff
-from informer._runtime.runnable import STOP_TIMEOUT
+from informer._runtime.runnable import RECHECK_SECONDS, STOP_TIMEOUT
 from informer._runtime.threads import LibraryThread, PerThread, this_thread
 from informer._runtime.timers import Watchdog
 from informer._runtime.waiting import NeedsEventLoop, Notifier, Wait
@@ -30,44 +44,85 @@ Context: TypeAlias = AbstractContextManager[object] | AbstractAsyncContextManage
 Setup: TypeAlias = Callable[[Informer], Context | Awaitable[Context]]
 
 
-class ForEach(NamedTuple):
+class _SetupAndLoop(NamedTuple):
     setup: Setup
-    loop: asyncio.AbstractEventLoop | None  # the one on which for_each was called
+    loop: asyncio.AbstractEventLoop | None  # the event loop on which for_each was called, if any
 
 
+# On the thread of a context, `set_stop` is the CancelScope of the set that the context belongs to.
 _this_thread = PerThread(set_stop=lambda: None)
 
 
-def parent_of_this_thread() -> CancelScope | None:
-    """On a child's thread, what stops its set."""
-    set_stop: CancelScope | None = _this_thread.set_stop
-    return set_stop
+class ForEach:
+    """All the contexts of one set: one for each setup and each kind.
+
+    There is no lock. Any thread may call `add`, and only the set's thread changes the other fields.
+    """
+
+    def __init__(self, pool: InformerPool, set_stop: CancelScope) -> None:
+        """`set_stop` is cancelled when the set begins to stop."""
+        self._pool = pool
+        self._set_stop = set_stop
+        self._setups: list[_SetupAndLoop] = []
+        # Both are keyed by the kind's full name and the position of the setup in _setups.
+        self._running: dict[tuple[str, int], _KindContext] = {}
+        self._ending: dict[tuple[str, int], _KindContext] = {}
+
+    def add(self, setup: Setup, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._setups.append(_SetupAndLoop(setup, loop))
+
+    def start_missing(self, informers: Mapping[str, Informer]) -> None:
+        """Start a context for each setup and each of these kinds, where none is running yet."""
+        self._ending = {key: context for key, context in self._ending.items() if context.thread.is_running()}
+        for number, setup in enumerate(self._setups):
+            for name, informer in informers.items():
+                if (key := (name, number)) not in self._running:
+                    previous = self._ending.get(key)
+                    self._running[key] = _KindContext(self._pool, informer, setup, previous, self._set_stop)
+                    self._ending.pop(key, None)  # The new context waits for the previous one.
+
+    def end(self, name: str, *, gone: bool) -> None:
+        """Ask the contexts of one kind to exit. With `gone`, they first wait for the kind's last deletes."""
+        for key in [key for key in self._running if key[0] == name]:
+            self._ending[key] = self._running.pop(key)
+            self._ending[key].end(gone=gone)
+
+    def join(self) -> None:
+        """Wait for every context that has been asked to exit."""
+        for context in self._ending.values():
+            context.thread.join()
+
+    def is_current_thread(self) -> bool:
+        """Whether the caller runs on the thread of one of this set's contexts."""
+        return _this_thread.set_stop is self._set_stop
 
 
-class Child:
+class _KindContext:
+    """The thread that keeps the context of one setup entered for one kind."""
+
     def __init__(
         self,
         pool: InformerPool,
         informer: Informer,
-        for_each: ForEach,
-        before: Child | None,
+        setup: _SetupAndLoop,
+        previous: _KindContext | None,
         set_stop: CancelScope,
     ) -> None:
-        """`before` is the child of the kind's last installation, whose exit must be over first."""
+        """`previous` is the context from the kind's previous installation, which has to exit first."""
         self._pool = pool
         self._informer = informer
-        self._setup, self._loop = for_each
-        self._before = before
+        self._setup, self._loop = setup
+        self._previous = previous
         self._set_stop = set_stop
         self._ended = CancelScope()
-        self._gone = False
-        self._last_failure: str | None = None
+        self._gone = False  # The context is ending because its kind has been uninstalled.
+        self._last_failure: str | None = None  # A failure that repeats this one is not logged again.
         self._cache = informer._cache
         self._name = self._cache.scope.name
         self._watchdog = Watchdog(self._cache.timers, "a setup or an exit of for_each", resource=self._name)
         pool.hold_again(informer)
         try:
-            self._thread = LibraryThread(f"for_each {self._name}", self._run)
+            self.thread = LibraryThread(f"for_each {self._name}", self._run)
         except BaseException:
             pool.release(informer)
             raise
@@ -76,22 +131,16 @@ class Child:
         self._gone = gone
         self._ended.cancel()
 
-    def is_running(self) -> bool:
-        return self._thread.is_running()
-
-    def join(self) -> None:
-        self._thread.join()
-
     def _run(self) -> None:
         _this_thread.set_stop = self._set_stop
-        if self._before is not None:
-            self._before.join()
-            self._before = None
+        if self._previous is not None:
+            self._previous.thread.join()
+            self._previous = None
         backoff = Backoff()
         try:
             while True:
                 self._ended.check()
-                self._hold_once(CancelScope(parent=self._ended))
+                self._enter_and_wait(CancelScope(parent=self._ended))
                 self._ended.sleep(backoff.next())
         except Cancelled:
             if not self._ended.cancelled:
@@ -100,18 +149,22 @@ class Child:
             self._watchdog.close()
             self._pool.release(self._informer)
 
-    def _hold_once(self, held: CancelScope) -> None:
-        """Returns at the end, or if the context fails. Raises Cancelled if its event loop has ended."""
+    def _enter_and_wait(self, until: CancelScope) -> None:
+        """Enter the user's context, wait until `until` is cancelled, and exit the context.
+
+        An exception from the user's code is logged. Raises Cancelled if the context's event loop has ended.
+        """
         others, has_entered = self._cache.subscribers(), False
         this_thread.runs_callbacks = True
         self._watchdog.start()
         try:
             with ExitStack() as entered:
-                self._enter(entered, held)
+                self._enter(entered, until)
                 has_entered = True
                 self._watchdog.stop()
-                this_thread.runs_callbacks = False  # so that the exit waits for a controller's work to end
-                held.wait()
+                # The context's exit may call stop(). Allow that call to wait for running reconciles.
+                this_thread.runs_callbacks = False
+                until.wait()
                 if self._gone:
                     self._wait_for_last_deletes(others)
                 self._watchdog.start()
@@ -126,10 +179,13 @@ class Child:
         finally:
             self._watchdog.stop()
 
-    def _enter(self, entered: ExitStack, held: CancelScope) -> None:
+    def _enter(self, entered: ExitStack, until: CancelScope) -> None:
+        """Call the setup, and enter its context on `entered`: on this thread if possible, or else on the
+        loop.
+        """
         context: Any
         if validation.is_async(self._setup):
-            context = _awaited(self._setup, self._informer)
+            context = _async_setup_context(self._setup, self._informer)
         elif (context := self._setup(self._informer)) is None:
             return
         if isinstance(context, AbstractAsyncContextManager):
@@ -137,22 +193,26 @@ class Child:
                 try:
                     entered.enter_context(context)
                     return
-                except NeedsEventLoop:  # as a Controller with async methods says
+                except NeedsEventLoop:  # Enter it on the loop instead. An async Controller raises this.
                     pass
             if self._loop is None:
                 raise TypeError("the context is async, so call for_each from a coroutine, to give it a loop")
-            context = LoopContext(self._loop, context, held)
+            context = _LoopContext(self._loop, context, until)
         entered.enter_context(context)
 
     def _wait_for_last_deletes(self, others: list[Subscriber]) -> None:
-        """`others` were there before `setup`, so they are not this child's, and need not keep up."""
+        """Wait until the handlers and controllers that the setup added have nothing left to do.
+
+        `others` are the subscribers from before the setup ran, and are not waited for. A stop of the set ends
+        the wait.
+        """
         own, set_stops = [each for each in self._cache.subscribers() if each not in others], Notifier()
 
-        def dealt_with() -> bool:
+        def are_handled() -> bool:
             return self._set_stop.cancelled or all(each.is_settled() for each in own)
 
         with self._set_stop.on_cancel(set_stops.notify):
-            if not Wait([set_stops, *(each.settling for each in own)], dealt_with, STOP_TIMEOUT).block():
+            if not Wait([set_stops, *(each.settling for each in own)], are_handled, STOP_TIMEOUT).block():
                 log.warning(
                     "the last deletes have not been dealt with; exiting the context of for_each anyway",
                     resource=self._name,
@@ -161,7 +221,8 @@ class Child:
 
 
 @asynccontextmanager
-async def _awaited(setup: Callable[[Informer], Any], informer: Informer) -> AsyncIterator[None]:
+async def _async_setup_context(setup: Callable[[Informer], Any], informer: Informer) -> AsyncIterator[None]:
+    """Await an async setup, and keep the context that it returns entered, whether plain or async."""
     async with AsyncExitStack() as entered:
         context = await setup(informer)
         if isinstance(context, AbstractAsyncContextManager):
@@ -169,3 +230,84 @@ async def _awaited(setup: Callable[[Informer], Any], informer: Informer) -> Asyn
         elif context is not None:
             entered.enter_context(context)
         yield
+
+
+class _LoopContext:
+    """A plain context manager for a thread, which keeps an async context entered on an event loop.
+
+    One task both enters and exits the async context, because task groups and timeouts need that. There is no
+    lock, since the thread and the task share only flags.
+    """
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        context: AbstractAsyncContextManager[object],
+        until: CancelScope,
+    ) -> None:
+        """Cancelling `until` interrupts the entering. If the task ends by itself, it cancels `until`."""
+        self._loop = loop
+        self._context = context
+        self._until = until
+        self._changes = Notifier()
+        self._leave = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._entered = self._over = False
+        self._error: BaseException | None = None
+
+    def __enter__(self) -> None:
+        self._on_loop(self._begin)
+        with self._until.on_cancel(lambda: self._on_loop(self._cancel_entering)):
+            self._wait(lambda: self._entered or self._over)
+        if not self._entered:
+            self._raise_error()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._on_loop(self._leave.set)
+        self._wait(lambda: self._over)
+        if self._error is not None:
+            self._raise_error()
+
+    def _raise_error(self) -> None:
+        if self._error is None or isinstance(self._error, asyncio.CancelledError):
+            raise Cancelled  # We cancelled the task ourselves, or the event loop is shutting down.
+        raise self._error
+
+    def _wait(self, done: Callable[[], bool]) -> None:
+        """Block until `done()` is true, or until the event loop has ended and can never make it true."""
+
+        def is_over() -> bool:
+            # A loop that is not running may be run again later. Keep waiting for it, except during a stop.
+            halted = self._loop.is_closed() or (self._until.cancelled and not self._loop.is_running())
+            return done() or halted
+
+        Wait(self._changes, is_over, due=lambda: clock.after(RECHECK_SECONDS)).block()
+
+    def _on_loop(self, call: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # The loop is closed, and _wait will notice that.
+            self._loop.call_soon_threadsafe(call)
+
+    def _begin(self) -> None:
+        self._task = self._loop.create_task(self._hold(), name="informer for_each")
+        self._task.add_done_callback(self._end)
+
+    def _cancel_entering(self) -> None:
+        if self._task is not None and not self._entered:
+            self._task.cancel()
+
+    async def _hold(self) -> None:
+        try:
+            async with self._context:
+                self._entered = True
+                self._changes.notify()
+                await self._leave.wait()
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:  # Catch SystemExit too, because it would end the whole event loop.
+            self._error = error
+
+    def _end(self, task: object) -> None:
+        self._over = True
+        self._changes.notify()
+        if self._entered:
+            self._until.cancel()

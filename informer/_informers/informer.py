@@ -1,22 +1,29 @@
-"""Informer: the public front of the cache of one kind."""
+"""Informer: the public methods of the cache of one kind.
+
+The objects are in a SharedCache, whose reflectors one_kind.py starts. The methods that an InformerSet has too
+are in CacheView.
+"""
 
 from __future__ import annotations
 
 import builtins
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, overload
 
+from informer._cache.indexer import KeyOrder
 from informer._cache.reflector_state import InformerStatus
 from informer._cache.shared_cache import SharedCache
 from informer._cache.view import CacheView
-from informer._informers.lookups import Lookups
 from informer._informers.one_kind import OneKind
-from informer._model.body import Body
+from informer._informers.waiters import UntilDeleted, UntilKey, UntilObject, Waiter, Waiters, write_check
+from informer._model import selectors, validation
+from informer._model.body import Body, as_object
 from informer._model.errors import UnknownResource
 from informer._model.object import Object
 from informer._model.resource import Resource
 from informer._model.selectors import Selector
-from informer._runtime.waiting import Default, Timeout
+from informer._runtime.waiting import Default, Timeout, Wait
 
 
 class Informer(CacheView):
@@ -31,7 +38,8 @@ class Informer(CacheView):
 
     def __init__(self, cache: SharedCache[OneKind]) -> None:
         self._cache = cache
-        self.__lookups = Lookups(cache)
+        self._waiters = Waiters(cache)
+        self._key_order: KeyOrder | None = None  # This is made when the first page is asked for.
 
     @property
     def resource(self) -> Resource:
@@ -76,7 +84,20 @@ class Informer(CacheView):
         """
         if after is None and limit is None:
             return super().list(namespace, label_selector)
-        return self.__lookups.page(namespace, label_selector, after, limit)
+        if not isinstance(after, str | None):
+            raise TypeError(
+                f"`after` is the key of the last object of the page before, not {type(after).__name__}"
+            )
+        if limit is not None:
+            validation.count("limit", limit, least=0)
+        selector = selectors.label_selector(label_selector)
+        prefix = "" if namespace is None else f"{validation.check_namespace(namespace)}/"
+        store = self._cache.read(namespace)
+        order = self._key_order = self._key_order or KeyOrder(store)
+        if not selector.requirements:
+            return order.page(prefix, after, limit)
+        matching = (obj for obj in order.page(prefix, after, None) if selector.matches(obj.labels))
+        return list(islice(matching, limit))
 
     def __contains__(self, item: object) -> bool:
         """Whether a key, a name or an Object's key is cached."""
@@ -94,18 +115,18 @@ class Informer(CacheView):
 
         A write that ends a deletion, or takes the object out of the selection, shows as its absence.
         """
-        self._cache.block(self.__lookups.write(written, timeout))
+        self._cache.block(self._write_wait(written, timeout))
 
     async def wait_for_write_async(self, written: Body, timeout: Timeout = Default.TIMEOUT) -> None:
-        await self.__lookups.write(written, timeout).suspend()
+        await self._write_wait(written, timeout).suspend()
 
     def wait_for_delete(self, obj: Body, timeout: Timeout = Default.TIMEOUT) -> None:
         """Wait until the object with this UID is gone from the cache."""
-        with self.__lookups.delete(obj, timeout) as wait:
+        with UntilDeleted(self._waiters, *self._object_and_key(obj)).waiting(timeout) as wait:
             self._cache.block(wait)
 
     async def wait_for_delete_async(self, obj: Body, timeout: Timeout = Default.TIMEOUT) -> None:
-        with self.__lookups.delete(obj, timeout) as wait:
+        with UntilDeleted(self._waiters, *self._object_and_key(obj)).waiting(timeout) as wait:
             await wait.suspend()
 
     @overload
@@ -122,7 +143,8 @@ class Informer(CacheView):
         Given a key, an absent object is None. Given an object, it follows that UID from that version on,
         and raises `NotFound` if the object goes without having passed.
         """
-        with self.__lookups.until(key, test, timeout) as (wait, waiter):
+        waiter = self._waiter_until(key, test)
+        with waiter.waiting(timeout) as wait:
             self._cache.block(wait)
         return waiter.result
 
@@ -137,6 +159,44 @@ class Informer(CacheView):
     async def wait_until_async(
         self, key: str | Body, test: Callable[[Any], object], timeout: Timeout = Default.TIMEOUT
     ) -> Object | None:
-        with self.__lookups.until(key, test, timeout) as (wait, waiter):
+        waiter = self._waiter_until(key, test)
+        with waiter.waiting(timeout) as wait:
             await wait.suspend()
         return waiter.result
+
+    def _write_wait(self, written: Body, timeout: Timeout) -> Wait:
+        obj, key = self._object_and_key(written)
+        if not obj.resource_version:
+            raise ValueError("wait_for_write takes what a write returned, which has a resourceVersion")
+        is_shown = write_check(self._cache, obj, key)
+        return self._cache.wait_for(is_shown, timeout, f"show the write to {key}", self._cache.changes)
+
+    def _waiter_until(self, target: str | Body, test: Callable[[Any], object]) -> Waiter:
+        """Check the arguments of `wait_until`, and return the Waiter for a key or for one object."""
+        validation.plain_function("test", test)
+        if isinstance(target, str):
+            return UntilKey(self._waiters, target, test)
+        obj, key = self._object_and_key(target)
+        if not obj.uid or not obj.resource_version:
+            raise ValueError(
+                f"{obj!r} has no UID or no resourceVersion: pass what a create or a read returned, or the key"
+            )
+        scope = self._cache.scope
+        namespaces, fields = scope.spec.selection.namespaces, scope.spec.selection.fields.requirements
+        # Only the name and the namespace can rule the object out for good. Its other fields may yet change.
+        fixed = {"metadata.name": obj.name, "metadata.namespace": obj.namespace or ""}
+        if (namespaces is not None and obj.namespace not in namespaces) or any(
+            (fixed[field] == value) != equal for field, equal, value in fields if field in fixed
+        ):
+            raise ValueError(f"the informer of {scope.describe()} can never select {key}: use one that does")
+        return UntilObject(self._waiters, obj, key, test)
+
+    def _object_and_key(self, body: Body) -> tuple[Object, str]:
+        """Return `body` as an Object, with its key in this cache. Raises ValueError for another kind."""
+        obj, scope = as_object(body), self._cache.scope
+        resource, namespace = scope.kind.resource, obj.namespace
+        if resource is not None and obj.kind and obj.kind != resource.kind:
+            raise ValueError(f"this is the informer of {resource}, and {obj!r} will never be in it")
+        if namespace is None and scope.spec.selection.namespaces is None:
+            namespace = scope.settings.client.login.namespace  # A write of this body would have gone there.
+        return obj, scope.key_of(obj.name, namespace)

@@ -1,16 +1,42 @@
-"""InformerSet: the public front of a cache over several kinds."""
+"""InformerSet: one cache over several kinds, which follows them as they are installed and uninstalled.
+
+1. The factory's KindMonitor wakes the set's MemberLoop after each read of discovery.
+2. `ManyKinds.wanted` says which kinds belong in the set. The loop starts a KindMember for each new one, which
+   takes a hold on the factory's informer of that kind.
+3. Once that informer has listed, the member copies its objects and its later changes into the set's own
+   store. The Objects themselves are shared. The set's indexes and handlers are on its own store, so they do
+   not affect other users of the informer.
+4. The contexts of `for_each` are started for the kinds that are being copied.
+
+There is no lock. Only the MemberLoop's thread changes a ManyKinds or a KindMember.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import builtins
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import cast
 
-from informer._cache.shared_cache import SharedCache
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck, Purpose, already_done
+from informer._cache.indexer import Indexer
+from informer._cache.reflector_context import CacheSpec
+from informer._cache.reflector_state import ReflectorStatus, State
+from informer._cache.shared_cache import JOINING, AnyCache, SharedCache, StalePart, worst_of
 from informer._cache.view import CacheView
+from informer._client.discovery import RESTMapper
 from informer._informers.for_each import ForEach, Setup
-from informer._informers.many_kinds import ManyKinds
+from informer._informers.informer import Informer
+from informer._informers.kinds import KindChoice, Matches, can_be_cached
+from informer._informers.members import MemberLoop, Wanted
+from informer._informers.pool import InformerPool
 from informer._model import validation
-from informer._model.resource import Resource
-from informer._runtime.runnable import STOP_TIMEOUT, Runnable, stop
+from informer._model.delta import Cause
+from informer._model.object import Object, group_kind
+from informer._model.resource import Resource, ResourceName
+from informer._runtime.runnable import STOP_TIMEOUT, Runnable, join, stop, stopped_on_failure
 from informer._runtime.waiting import running_loop
 
 
@@ -48,7 +74,7 @@ class InformerSet(CacheView, Runnable):
         if validation.is_async(setup) and running_loop() is None:
             raise TypeError("an async setup runs on the loop that calls for_each: call it from a coroutine")
         self._cache.check_running()
-        self._cache.scope.for_each(ForEach(setup, running_loop()))
+        self._cache.scope.for_each(setup, running_loop())
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
         """Exit the contexts, cancel the set's handlers, and stop the informers that nobody else holds."""
@@ -56,3 +82,348 @@ class InformerSet(CacheView, Runnable):
 
     def __exit__(self, *exc_info: object) -> None:
         self.stop()
+
+
+def _identity(obj: Object) -> tuple[tuple[str, str], str]:
+    """The key in a set's store. It includes the kind, because objects of two kinds may have the same key."""
+    return group_kind(obj), obj.key
+
+
+class KindMember:
+    """One kind of a set. It copies the objects of that kind's informer into the set's store."""
+
+    def __init__(
+        self,
+        informer: Informer,
+        spelling: ResourceName,
+        resource: Resource,
+        cache: AnyCache,
+        wake: Callable[[], None],
+        on_retire: Callable[[KindMember], None],
+    ) -> None:
+        """`cache` is the set's cache, and `wake` wakes the set's thread."""
+        self.informer = informer
+        self.source = informer._cache
+        self.spelling = spelling
+        self.resource = resource
+        self.is_copying = False  # The kind's objects are in the set's store.
+        self.rechecked_at = 0.0  # when the latest read of discovery that made the informer reconnect began
+        self._cache = cache
+        self._wake = wake
+        self._on_retire = on_retire
+        self.source.changes.add(cache.changes.notify)
+        self.source.state_changes.add(self._on_state_change)
+
+    def _on_state_change(self) -> None:
+        self._wake()
+        self._cache.note_state()
+
+    def start_copying(self) -> None:
+        self.source.store.copy_to(self._cache.store)
+        self.is_copying = True
+
+    def stop_copying(self) -> None:
+        if self.is_copying:
+            self.source.store.stop_copying_to(self._cache.store)
+            self.is_copying = False
+
+    def has_list(self) -> bool:
+        """Whether the informer holds a list of the kind. An informer can be synced by the kind's absence."""
+        return self.source.store.synced and all(each.resource_version is not None for each in self.statuses())
+
+    def why_unreadable(self, mapper: RESTMapper) -> str | None:
+        """Return the reason if the informer has died, or is not watching and its aggregated API is down."""
+        if self.source.error is not None:
+            return self.source.why_behind()
+        resource = self.source.scope.kind.resource or self.resource
+        outage = mapper.unknown.get((resource.group, resource.version))
+        return None if outage is None or worst_of(self.statuses())[0] is State.WATCHING else outage
+
+    def stale_parts(self, *, is_skipped: bool) -> list[StalePart]:
+        """Return the informer's stale parts, or the whole kind if its objects are missing from the set.
+
+        A kind that has just been installed is not stale while its first list is going well.
+        """
+        parts = self.source.scope.stale_parts()
+        if self.is_copying or self.is_absent() or not (parts or is_skipped or self.has_list()):
+            return parts
+        return [StalePart(self.source.scope.name, None, None, self.source.why_behind())]
+
+    # The methods of a Member
+
+    def is_listed(self) -> bool:
+        return self.is_copying
+
+    def is_absent(self) -> bool:
+        return self.source.scope.is_absent()
+
+    def catch_up(self, request: CatchUpRequest) -> DoneCheck:
+        source_matches = self.source.catch_up(request)
+        return lambda: self.is_copying and source_matches()
+
+    def has_seen(self, write: AwaitedWrite, store: Indexer) -> bool:
+        is_copied = self.is_copying or self.is_absent()
+        return self.source.has_seen(write, store) and is_copied
+
+    def statuses(self) -> list[ReflectorStatus]:
+        return self.source.statuses(skipped=False)
+
+    def retire(self, cause: Cause) -> None:
+        self.source.changes.remove(self._cache.changes.notify)
+        self.source.state_changes.remove(self._on_state_change)
+        self._on_retire(self)
+
+    def begin_stop(self) -> None:
+        """Do nothing, because the informer is shared. The set's thread releases it when the set stops."""
+
+    def is_running(self) -> bool:
+        return False
+
+
+class ManyKinds:
+    """The Scope of an InformerSet. It has one KindMember for each kind that matches."""
+
+    def __init__(self, pool: InformerPool, choice: KindChoice, spec: CacheSpec) -> None:
+        self._pool = pool
+        self._choice = choice
+        self._spec = spec
+        self._loop = MemberLoop(self, "kind", "an informer set", set=str(choice))
+        self._contexts = ForEach(pool, self._loop.stopping)
+        self.cache = SharedCache(self, _identity, pool.settings.sync_timeout, "InformerSet")
+        with stopped_on_failure(self.cache), ExitStack() as held:
+            self.monitor = held.enter_context(pool.kinds.hold())
+            held.enter_context(self.monitor.changes.listening(self._loop.wake))
+            # The monitor is shared, and its latest read may lack a CRD that the caller has just installed.
+            self._has_first_read = self._read_kinds_again(CatchUpRequest(Purpose.WAIT))
+            self._loop.start("set", held, self._clean_up)
+
+    @property
+    def members(self) -> Mapping[str, KindMember]:
+        return cast("Mapping[str, KindMember]", self.cache.members)
+
+    def informers(self) -> list[Informer]:
+        """Return the informers whose objects are in the set now."""
+        return [each.informer for each in self.members.values() if each.is_copying]
+
+    def for_each(self, setup: Setup, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._contexts.add(setup, loop)
+        self._loop.wake()
+
+    def _read_kinds_again(self, request: CatchUpRequest) -> DoneCheck:
+        """Return a check that discovery, and the CRDs if their labels matter, were read after `request`."""
+        monitor = self.monitor
+        crds_match = already_done if self._choice.crd_selector is None else monitor.crds.catch_up(request)
+        monitor.refresh()
+        return lambda: monitor.mapper is not None and monitor.mapper.read_at >= request.at and crds_match()
+
+    # The methods that the MemberLoop calls
+
+    def wanted(self) -> Wanted[tuple[ResourceName, Resource]] | None:
+        """Return the kinds that belong in the set. Also move each member to its kind's preferred version."""
+        if not (self._loop.is_known or self._has_first_read()) or (mapper := self.monitor.mapper) is None:
+            return None
+        crds, members = self.monitor.crds.store.snapshot(), self.members
+        matching, skipped = self._matching(mapper, crds), self._choice.missing(mapper, crds)
+        wanted: Matches = {}
+        for name, member in members.items():
+            if name in matching or not self._has_left(name, member, mapper):
+                wanted[name] = member.spelling, member.resource
+                if (reason := member.why_unreadable(mapper)) is not None:
+                    skipped[name] = reason
+        # An informer that finds its kind gone reads discovery itself, and that read may be newer than the
+        # monitor's. Check it too, so that such a kind is not added again.
+        latest = self._pool.settings.client.discovery.cached() or mapper
+        for name, (spelling, resource) in matching.items():
+            if not can_be_cached(resource):
+                skipped[name] = f"{resource} cannot be listed and watched"
+            elif name in members:
+                if (scope := members[name].source.scope).kind.prefer(resource, mapper):
+                    scope.reconnect()
+            elif latest is mapper or latest.versions_of(resource):
+                wanted[name] = spelling, resource
+            else:
+                skipped[name] = f"discovery no longer shows {resource}"
+        return Wanted(wanted, skipped)
+
+    def _matching(self, mapper: RESTMapper, crds: list[Object]) -> Matches:
+        """Return the served kinds that match. A set on some namespaces leaves out cluster-scoped kinds.
+
+        The exception is a cluster-scoped kind that the caller has listed by name.
+        """
+        in_use = {each.spelling: each.resource for each in self.members.values()}
+        matching = self._choice.matching(mapper, crds, in_use)
+        if self._choice.listed or not self._spec.names_namespaces:
+            return matching
+        return {name: (spelling, kind) for name, (spelling, kind) in matching.items() if kind.namespaced}
+
+    def _has_left(self, name: str, member: KindMember, mapper: RESTMapper) -> bool:
+        """For a member that no longer matches: whether to remove it now, or keep it until that is certain."""
+        crd, versions = self.monitor.crds.store.get(name), mapper.versions_of(member.resource)
+        is_deselected = crd is not None and not self._choice.selects(crd)
+        if member.is_absent() or is_deselected or (versions and self._choice.excludes(versions[0])):
+            return True
+        if not mapper.knows(member.resource.group):  # The kind's aggregated API is down.
+            return False
+        # Discovery can be incomplete, as while a server starts. So make the informer reconnect, and keep its
+        # objects until the server refuses the kind itself.
+        if member.rechecked_at < mapper.read_at:
+            member.rechecked_at = mapper.read_at
+            member.source.scope.reconnect()
+        return not member.is_copying or not member.source.members
+
+    def start_member(self, name: str, details: tuple[ResourceName, Resource]) -> KindMember:
+        (spelling, resource), spec = details, self._spec
+        if not resource.namespaced:
+            spec = replace(spec, selection=replace(spec.selection, namespaces=None), namespace_labels=None)
+        informer = self._pool.acquire(spelling, resource, spec)
+        return KindMember(informer, spelling, resource, self.cache, self._loop.wake, self._release)
+
+    def _release(self, member: KindMember) -> None:
+        """End the contexts of a member that is being removed, take its objects out, and release its hold."""
+        self._contexts.end(str(member.resource), gone=member.is_absent())
+        member.stop_copying()
+        self._pool.release(member.informer)
+        self._loop.wake()  # The member's spelling may match a kind of another group now.
+
+    def server_answered_at(self, needed: float) -> float | None:
+        """The server counts as working whenever it answers a read of discovery."""
+        mapper = self.monitor.mapper
+        if mapper is None or self.monitor.error is not None:
+            return None
+        if mapper.read_at < needed:
+            self.monitor.refresh(unless_since=needed)
+        return mapper.read_at
+
+    def after_pass(self) -> None:
+        """Copy the kinds that have been listed, drop those that are absent, and start their contexts."""
+        for name, member in self.members.items():
+            if member.is_absent():
+                self._contexts.end(name, gone=True)
+                member.stop_copying()
+            elif not member.is_copying and member.has_list():
+                member.start_copying()
+        self.cache.note_state()
+        copied = {name: member.informer for name, member in self.members.items() if member.is_copying}
+        self._contexts.start_missing(copied)
+
+    def _clean_up(self) -> None:
+        """Remove every member, and wait for the contexts and for the informers that only this set held."""
+        sources = [member.source for member in self.members.values()]
+        self.cache.remove(dict.fromkeys(self.members, Cause.FILTER))
+        self._contexts.join()
+        for source in sources:
+            if source.stopped:
+                join(source)
+
+    # The methods of a Scope
+
+    @property
+    def name(self) -> str:
+        return str(self._choice)
+
+    def describe(self) -> str:
+        return self.name
+
+    def member_name(self, resource: Resource, namespace: str | None) -> Hashable:
+        return str(resource)
+
+    def is_known(self) -> bool:
+        return self._loop.is_known
+
+    def catch_up(self, request: CatchUpRequest) -> DoneCheck:
+        if (resource := request.resource) is not None:
+            return lambda: self._has_joined_if_it_should(resource, request.at)
+        return self._loop.after_next_pass(self._read_kinds_again(request))
+
+    def _has_joined_if_it_should(self, resource: Resource, written_at: float) -> bool:
+        """After a write to `resource`: whether that kind is a member, or is known not to belong here."""
+        name, mapper = str(resource), self.monitor.mapper
+        if name in self.members:
+            return True
+        if mapper is not None and mapper.versions_of(resource):
+            crd = self.monitor.crds.store.get(name)
+            return not can_be_cached(resource) or name not in self._matching(mapper, [crd] if crd else [])
+        # The kind exists, since somebody has just written to it. So our read of discovery is out of date.
+        self.monitor.refresh(written_at)
+        return mapper is not None and mapper.read_at > written_at
+
+    def has_seen(self, write: AwaitedWrite) -> bool:
+        by_label = self._choice.crd_selector is not None
+        namespaces = self._pool.namespaces.running if self._spec.namespace_labels is not None else None
+        return (not by_label or self.monitor.crds.has_seen(write)) and (
+            namespaces is None or namespaces.has_seen(write)
+        )
+
+    def is_settled_in(self, namespace: str) -> bool:
+        if self._spec.namespace_labels is None:
+            return True
+        return all(
+            each.source.scope.is_settled_in(namespace) or self._is_dispensable(name, namespace)
+            for name, each in self.members.items()
+            if each.is_copying
+        )
+
+    def why_unlisted(self, namespace: str) -> str | None:
+        """Return why `namespace` has not been listed for the kinds of this set, or None.
+
+        Reads go on without a skipped kind, unless no kind at all can be read. A kind that is unreadable only
+        in this namespace is a reason if the caller listed the set's kinds by name.
+        """
+        self._spec.check_covers(namespace, self.name)
+        members = [(name, each) for name, each in self.members.items() if each.resource.namespaced]
+        of_copied_kinds = [
+            each.source.scope.why_unlisted(namespace) for _, each in members if each.is_copying
+        ]
+        is_about_to_copy = any(not each.is_copying and each.has_list() for _, each in members)
+        if JOINING in of_copied_kinds or is_about_to_copy:
+            return JOINING
+        reasons = [reason for reason in of_copied_kinds if reason is not None]
+        if None in of_copied_kinds:
+            return reasons[0] if reasons and self._choice.listed else None
+        reasons += [self.cache.skipped.get(name, "") for name, each in members if not each.is_absent()]
+        return next(filter(None, reasons), None)
+
+    def stale_parts(self) -> list[StalePart]:
+        parts = [
+            part._replace(is_dispensable=self._is_dispensable(name, part.namespace))
+            for name, member in self.members.items()
+            for part in member.stale_parts(is_skipped=name in self.cache.skipped)
+        ]
+        # A kind that the caller named has no member while its aggregated API is down. It still counts as
+        # stale, because it may have objects.
+        mapper = self.monitor.mapper
+        outages = mapper.unknown.values() if mapper is not None and self._choice.listed else ()
+        return parts + [
+            StalePart(str(name), None, None, reason)
+            for name, reason in self.cache.skipped.items()
+            if name not in self.members and reason in outages
+        ]
+
+    def _is_dispensable(self, name: str, namespace: str | None) -> bool:
+        """Whether a kind is skipped, wholly or in `namespace`, and the caller did not ask for it by name."""
+        member = self.members.get(name)
+        is_skipped = member is None or name in self.cache.skipped or namespace in member.source.skipped
+        return is_skipped and not self._choice.listed
+
+    def statuses(self) -> list[ReflectorStatus]:
+        return []
+
+    def origins(self) -> list[AnyCache]:
+        return [each._cache for each in self.informers()]
+
+    def problem(self) -> str | None:
+        if self._loop.error is not None:
+            return str(self._loop.error)
+        if self.monitor.error is not None:
+            return f"discovery fails: {self.monitor.error}"
+        if self._choice.crd_selector is not None and self.monitor.crds.status().last_error:
+            return f"the CRDs cannot be read: {self.monitor.crds.why_behind()}"
+        return None if self._loop.is_known else "the server has not answered yet"
+
+    def begin_stop(self) -> None:
+        self._loop.begin_stop()
+
+    def is_running(self) -> bool:
+        # The set's thread waits for the contexts to exit. So a context that stops its own set must not wait
+        # for the set's thread, or neither would ever end.
+        return not self._contexts.is_current_thread() and self._loop.is_running()

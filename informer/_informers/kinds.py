@@ -1,9 +1,10 @@
-"""Which kinds belong in an InformerSet.
+"""Which kinds the server has, and which of them belong in an InformerSet.
 
-Learns when kinds come and go, for as long as anybody needs to know.
+KindMonitor keeps a recent read of discovery. It watches the CRDs, and reads discovery after each change to
+them. It also polls, because aggregated APIs have no CRD, and because the account may not be allowed to watch
+CRDs. A factory runs one monitor, and only while it has a set, or an informer whose kind is absent.
 
-It watches CRDs and reads discovery after each change. It also polls discovery, for aggregated APIs and for
-accounts that may not watch CRDs.
+KindChoice holds the arguments of `informer_set`, and picks the matching kinds from a read of discovery.
 """
 
 from __future__ import annotations
@@ -43,9 +44,11 @@ class Everything(Enum):
 
 EVERYTHING: Final = Everything.EVERYTHING
 
+# EVERYTHING leaves these kinds out.
 _EVENTS = ("events", "events.events.k8s.io")
 
-Wanted: TypeAlias = dict[str, tuple[ResourceName, Resource]]
+# Kinds by their full names. Each has the spelling that asks for it, and the resource that discovery found.
+Matches: TypeAlias = dict[str, tuple[ResourceName, Resource]]
 
 
 def can_be_cached(resource: Resource) -> bool:
@@ -53,6 +56,8 @@ def can_be_cached(resource: Resource) -> bool:
 
 
 class KindChoice:
+    """The kinds that a set was asked for: a list, EVERYTHING, or those whose CRDs have certain labels."""
+
     def __init__(
         self,
         resources: Iterable[ResourceLike] | Everything | None,
@@ -69,23 +74,24 @@ class KindChoice:
             if not self.listed:
                 raise ValueError("`resources` is empty: list at least one kind, or pass EVERYTHING")
         self._excluded = _spellings("exclude", exclude)
-        self._left_out: set[Resource] = set()  # what those spellings named when `wanted` last looked
+        self._excluded_kinds: set[Resource] = set()  # what `exclude` meant in the latest `matching`
 
-    def wanted(
-        self, mapper: RESTMapper, crds: list[Object], taken: Mapping[ResourceName, Resource]
-    ) -> Wanted:
-        """The served kinds that match, by full name, each with the spelling that asks for it.
+    def matching(
+        self, mapper: RESTMapper, crds: list[Object], in_use: Mapping[ResourceName, Resource]
+    ) -> Matches:
+        """Return the served kinds that match this choice.
 
-        A spelling keeps the kind that it has `taken`, even if one of the same name in another group comes.
+        `in_use` has the kind that each spelling stands for so far. A spelling keeps that kind, even if a kind
+        of the same name is installed in another group.
         """
-        self._left_out = {kind for each in self._excluded for kind in mapper.best_matches(each)}
+        self._excluded_kinds = {kind for each in self._excluded for kind in mapper.best_matches(each)}
         if self.listed:
-            found = [(each, kind) for each in self.listed if (kind := _find(mapper, each, taken.get(each)))]
+            found = [(each, kind) for each in self.listed if (kind := _find(mapper, each, in_use.get(each)))]
         else:
             kinds = mapper.preferred()
             if self.crd_selector is None:
                 names = [name for name in kinds if name not in _EVENTS]
-            else:  # a CRD's name is its kind's full name
+            else:  # The name of a CRD is the full name of its kind.
                 names = [crd.name for crd in crds if crd.name in kinds and self.selects(crd)]
             found = [
                 (ResourceName(kinds[name].plural, kinds[name].group), kinds[name])
@@ -95,13 +101,14 @@ class KindChoice:
         return {str(kind): (spelling, kind) for spelling, kind in found if not self.excludes(kind)}
 
     def excludes(self, resource: Resource) -> bool:
-        return resource in self._left_out
+        return resource in self._excluded_kinds
 
     def selects(self, crd: Object) -> bool:
+        """Whether the CRD's labels match `crd_selector`. True if there is no such selector."""
         return self.crd_selector is None or self.crd_selector.matches(crd.labels)
 
     def missing(self, mapper: RESTMapper, crds: list[Object]) -> dict[str, str]:
-        """What may belong but is not to be had, with the reason."""
+        """Return the kinds or API groups that may belong in the set but are not served, and why."""
         if self.everything:
             return {f"{group}/{version}": reason for (group, version), reason in mapper.unknown.items()}
         if self.crd_selector is not None:
@@ -130,10 +137,13 @@ class KindChoice:
         return ", ".join(map(str, self.listed)) or "every kind"
 
 
-def _find(mapper: RESTMapper, spelling: ResourceName, taken: Resource | None) -> Resource | None:
-    if taken is None:
+def _find(mapper: RESTMapper, spelling: ResourceName, in_use: Resource | None) -> Resource | None:
+    """Return the kind that `spelling` names. If it has meant `in_use` so far, look only at that kind's
+    versions.
+    """
+    if in_use is None:
         return mapper.find(spelling)
-    return next((each for each in mapper.versions_of(taken) if spelling.rank(each) is not None), None)
+    return next((each for each in mapper.versions_of(in_use) if spelling.rank(each) is not None), None)
 
 
 def _spellings(name: str, resources: Iterable[ResourceLike]) -> list[ResourceName]:
@@ -145,12 +155,17 @@ def _spellings(name: str, resources: Iterable[ResourceLike]) -> list[ResourceNam
 _CRDS = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions", "CustomResourceDefinition", False)
 POLL_SECONDS = 30.0
 POLL_SECONDS_WITHOUT_CRDS = 10.0
-# Discovery follows a CRD with a short lag, so it is read several times after a change, ever more rarely.
-_FIRST_LOOK = 0.05
-_LAST_LOOK = 4.0
+_SHORTEST_PAUSE = 0.05
+# Discovery lags a little behind the CRDs. So for this long after a CRD changes, it is read repeatedly.
+_FOLLOW_UP_SECONDS = 4.0
 
 
 class KindMonitor:
+    """Reads discovery on a thread of its own, and notifies `changes` after each read and each CRD event.
+
+    There is no lock. Only that thread sets `mapper` and `error`.
+    """
+
     def __init__(self, settings: Settings) -> None:
         self.mapper: RESTMapper | None = None
         self.error: Exception | None = None
@@ -158,19 +173,19 @@ class KindMonitor:
         self._client = settings.client
         self._cancel = CancelScope()
         self._wakeup = Wakeup()
-        self._changed_at = clock.now() - _LAST_LOOK
-        self._began_at = 0.0  # of the latest reading
-        self._asked = False
+        self._changed_at = clock.now() - _FOLLOW_UP_SECONDS  # when a CRD last changed
+        self._began_at = 0.0  # when the latest read of discovery began
+        self._is_requested = False
         self.crds = private_cache(settings, _CRDS, Selection())
         self.crds.store.follow(self._on_crds)
         self.crds.changes.add(self.changes.notify)
         with stopped_on_failure(self.crds):
             self._thread = LibraryThread("discovery", self._run, self._died)
 
-    def look(self, unless_since: float = math.inf) -> None:
-        """Read discovery soon, unless a reading has begun since that moment."""
+    def refresh(self, unless_since: float = math.inf) -> None:
+        """Ask for a read of discovery soon, unless one has begun after the moment `unless_since`."""
         if self._began_at <= unless_since:
-            self._asked = True
+            self._is_requested = True
             self._wakeup.wake()
 
     def begin_stop(self) -> None:
@@ -184,61 +199,65 @@ class KindMonitor:
     def _on_crds(self, changes: list[Change], cause: Cause) -> None:
         if changes:
             self._changed_at = clock.now()
-            self.look()
+            self.refresh()
 
     def _died(self, error: Exception) -> None:
         self.error = error
         self.changes.notify()
 
     def _run(self) -> None:
-        faults = FailureTracker("discovery", Backoff(longest=POLL_SECONDS_WITHOUT_CRDS))
+        failures = FailureTracker("discovery", Backoff(longest=POLL_SECONDS_WITHOUT_CRDS))
         with suppress(Cancelled):
             while True:
-                self._asked, self._began_at, rest = False, clock.now(), _FIRST_LOOK
+                self._is_requested, self._began_at = False, clock.now()
                 try:
                     channel = BlockingChannel(self._client.transport, self._cancel)
-                    self.mapper, self.error = (
-                        run_inline(self._client.discovery.refresh_through(channel)),
-                        None,
-                    )
-                    faults.recovered()
-                    # While CRDs change without pause, a large discovery must not be read without pause.
-                    pause, rest = self._pause(), max(rest, min(clock.now() - self._began_at, _LAST_LOOK))
+                    self.mapper = run_inline(self._client.discovery.refresh_through(channel))
+                    self.error = None
+                    failures.recovered()
+                    pause = self._seconds_to_next_read()
+                    # Pause as long as the read took, so that constant changes cannot cause constant reads.
+                    least_pause = min(clock.now() - self._began_at, _FOLLOW_UP_SECONDS)
                 except Cancelled:
                     raise
                 except Exception as error:
                     self.error = error
-                    pause, rest = faults.failed(error), max(rest, retry_after(error))
+                    pause, least_pause = failures.failed(error), retry_after(error)
                 self.changes.notify()
-                self._cancel.sleep(rest)
-                if not self._asked:
+                # A call of refresh() ends the second of these two pauses, but not the first.
+                self._cancel.sleep(max(least_pause, _SHORTEST_PAUSE))
+                if not self._is_requested:
                     self._wakeup.wait_until(clock.after(pause))
                 self._cancel.check()
                 self._poll_crds()
 
     def _poll_crds(self) -> None:
-        """For an account that may list CRDs but not watch them."""
+        """List the CRDs again if the account may list them, but is forbidden to watch them."""
         if self.crds.store.synced and isinstance(self.crds.status().last_error, Forbidden):
             self.crds.scope.relist()
 
-    def _pause(self) -> float:
+    def _seconds_to_next_read(self) -> float:
+        """Just after a CRD has changed, the pause is short and doubles each time. Later it is a poll's."""
         since_change = clock.now() - self._changed_at
-        if since_change < _LAST_LOOK:
+        if since_change < _FOLLOW_UP_SECONDS:
             return since_change
         return POLL_SECONDS if self.crds.status().state is State.WATCHING else POLL_SECONDS_WITHOUT_CRDS
 
 
 class SharedKindMonitor(RefCounted[KindMonitor]):
-    """One monitor for a factory."""
+    """A factory's one KindMonitor, which runs only while somebody holds it."""
 
-    def look(self, unless_since: float = math.inf) -> None:
+    def refresh(self, unless_since: float = math.inf) -> None:
         if (monitor := self.running) is not None:
-            monitor.look(unless_since)
+            monitor.refresh(unless_since)
 
     async def wait_for(
-        self, kind: ServedKind, since: float, stop: CancelScope, on_look: Callable[[], None]
+        self, kind: ServedKind, since: float, stop: CancelScope, on_miss: Callable[[], None]
     ) -> None:
-        """Return once discovery that was read after `since` shows the kind."""
+        """Return once a read of discovery that began after `since` shows `kind`.
+
+        Call `on_miss` whenever the kind is still not found. Raises Cancelled when `stop` is cancelled.
+        """
         async with self.hold_async() as monitor:
 
             def served() -> bool:
@@ -246,9 +265,9 @@ class SharedKindMonitor(RefCounted[KindMonitor]):
                 mapper = monitor.mapper
                 found = mapper is not None and mapper.read_at > since and kind.find(mapper)
                 if not found:
-                    on_look()
+                    on_miss()
                 return found
 
             with stop.on_cancel(monitor.changes.notify):
-                monitor.look(since)
+                monitor.refresh(since)
                 await Wait(monitor.changes, served).suspend()

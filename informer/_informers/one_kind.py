@@ -1,81 +1,97 @@
-"""OneKind: the Scope of an Informer. It has one reflector for all namespaces, or one for each of a list."""
+"""The Scopes of an Informer. They decide which reflectors fill the cache of one kind.
+
+OneKind has a fixed set of reflectors: one for the whole cluster, or one for each namespace of a list.
+SelectedNamespaces has one for each namespace whose labels match, and adds and removes them as the labels
+change.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, Protocol
 
-from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck, already_done
-from informer._cache.indexer import Partition
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck, Purpose, already_done
+from informer._cache.indexer import Change, Partition
 from informer._cache.reflector import Reflector
-from informer._cache.reflector_context import Assignment, CacheSpec, CacheTasks, ServedKind, Settings
-from informer._cache.reflector_state import ReflectorStatus
-from informer._cache.shared_cache import AnyCache, SharedCache, StalePart
+from informer._cache.reflector_context import CacheSpec, CacheTasks, ReflectorConfig, ServedKind, Settings
+from informer._cache.reflector_state import ReflectorStatus, State
+from informer._cache.shared_cache import JOINING, AnyCache, SharedCache, StalePart
+from informer._informers.members import MemberLoop, Wanted
 from informer._model.delta import Cause
+from informer._model.errors import ApiError
 from informer._model.object import Object
 from informer._model.resource import Resource, ResourceName
 from informer._model.selectors import Selection
 from informer._model.validation import object_key
+from informer._runtime import clock
 from informer._runtime.cancelling import CancelScope
-from informer._runtime.runnable import stopped_on_failure
+from informer._runtime.log import log
+from informer._runtime.runnable import RefCounted, stopped_on_failure
 
+NAMESPACES = Resource("", "v1", "namespaces", "Namespace", False)
+
+# If the kind of one of the library's own caches is not served, it is tried again after this many seconds.
 _BUILT_IN_KIND_RETRY = 30.0
+# The member name for objects of another kind. No member has this name.
 _ANOTHER_KIND = object()
 
 
 class KindWaiter(Protocol):
-    def look(self, unless_since: float) -> None: ...
+    """The methods of the factory's SharedKindMonitor, through which an informer waits for an absent kind."""
+
+    def refresh(self, unless_since: float) -> None: ...
     async def wait_for(
-        self, kind: ServedKind, since: float, stop: CancelScope, on_look: Callable[[], None]
+        self, kind: ServedKind, since: float, stop: CancelScope, on_miss: Callable[[], None]
     ) -> None: ...
 
 
 class OneKind:
+    """The Scope of an Informer whose namespaces never change. It creates the cache, and starts it at once."""
+
     def __init__(
         self, settings: Settings, kind: ServedKind, spec: CacheSpec, waiter: KindWaiter | None
     ) -> None:
-        """With no `waiter` this is the library's own, of a built-in kind, and logs no faults."""
+        """Pass no `waiter` for one of the library's own caches of a built-in kind, which logs no failures."""
         self.settings = settings
         self.kind = kind
         self.spec = spec
-        self.known = False
+        self._has_started = False
         self.cache: SharedCache[OneKind] = SharedCache(
             self, attrgetter("key"), settings.sync_timeout, "Informer"
         )
         self._waiter = waiter
+        # The transform of one of the library's own caches is not user code, so it needs no worker thread.
         has_transform = spec.transform is not None and waiter is not None
         self._tasks = CacheTasks(lambda: has_transform or self.cache.store.runs_user_code())
-        self._assignment = Assignment(
+        self._config = ReflectorConfig(
             settings,
             spec,
             kind,
             self.cache.timers,
             self._tasks,
-            waiter is None,
-            self.cache.changes.notify,
-            self.on_state_change,
-            self._wait_for_kind,
+            quiet=waiter is None,
+            on_progress=self.cache.changes.notify,
+            on_state_change=self._on_state_change,
+            wait_for_kind=self._wait_for_kind,
         )
         with stopped_on_failure(self.cache):
-            self.start()
+            self._start()
 
-    def start(self) -> None:
-        self.add_reflectors(self.spec.selection.namespaces or [None], Cause.RELIST)
-        self.known = True
-        self.cache.note_state()
-
-    def add_reflectors(self, namespaces: Iterable[str | None], first_cause: Cause) -> None:
-        alone = self.spec.namespace_labels is None and len(self.spec.selection.namespaces or ()) <= 1
-        reflectors = {}
+    def _start(self) -> None:
+        namespaces, reflectors = self.spec.selection.namespaces or (None,), {}
         try:
             for namespace in namespaces:
-                partition = Partition(self.cache.store, whole=alone)
-                reflectors[namespace] = Reflector(self._assignment, namespace, partition, first_cause)
-        finally:
+                partition = Partition(self.cache.store, whole=len(namespaces) == 1)
+                reflectors[namespace] = Reflector(self._config, namespace, partition)
+        finally:  # Even if one reflector cannot start, the cache must know the others, so that it stops them.
             self.cache.add(reflectors)
+        self._has_started = True
+        self.cache.note_state()
 
-    def on_state_change(self, about_a_fault: bool) -> None:
+    def _on_state_change(self, about_a_fault: bool) -> None:
         self.cache.note_state()
 
     def relist(self) -> None:
@@ -91,7 +107,7 @@ class OneKind:
         return None if namespaces is None else list(namespaces)
 
     def key_of(self, name: str, namespace: str | None = None) -> str:
-        """The key that a caller means by a name or a key."""
+        """Return the cache key for a name or a key. Raises ValueError if a bare name is ambiguous."""
         if not isinstance(name, str):
             raise TypeError(f"expected a name or a 'namespace/name' key, not {type(name).__name__}")
         if "/" in name:
@@ -108,30 +124,37 @@ class OneKind:
         return object_key(namespace, name)
 
     def has_listed(self, key: str) -> bool:
-        """Whether the namespace of that key has been listed, so that the object's absence means something."""
+        """Whether the namespace of `key` has been listed, so that a missing object really is absent."""
         namespace = key.rpartition("/")[0]
         return not namespace or self.why_unlisted(namespace) is None
 
     def is_absent(self) -> bool:
-        feeders = self.cache.feeders.values()
-        return bool(feeders) and all(each.is_absent() for each in feeders)
+        """Whether every reflector has found that the kind is not installed."""
+        members = self.cache.members.values()
+        return bool(members) and all(each.is_absent() for each in members)
 
     def is_still_absent(self, since: float) -> bool:
-        """Whether discovery that was read after `since` lacks the kind. If need be, it asks for that."""
+        """Whether a read of discovery that began after `since` lacked the kind.
+
+        If there has been no such read, ask for one and return False.
+        """
         if self._waiter is None or self.kind.missing_at > since:
             return True
-        self._waiter.look(since)
+        self._waiter.refresh(since)
         return False
 
     def selects(self, obj: Object) -> bool:
+        """Whether `obj` matches the informer's namespaces and selectors."""
         return self.spec.selection.includes(obj)
 
     def has_lost(self, namespace: str | None) -> bool:
-        """Whether that namespace is known to be deleted."""
+        """Whether `namespace` is missing from the cache of Namespaces. False if the informer has no such
+        cache.
+        """
         return False
 
     def _reflectors(self) -> list[Reflector]:
-        return [each for each in self.cache.feeders.values() if isinstance(each, Reflector)]
+        return [each for each in self.cache.members.values() if isinstance(each, Reflector)]
 
     async def _wait_for_kind(self, since: float, stop: CancelScope) -> None:
         if self._waiter is None:
@@ -139,7 +162,7 @@ class OneKind:
         else:
             await self._waiter.wait_for(self.kind, since, stop, self.cache.state_changes.notify)
 
-    # What the cache asks of its Scope
+    # The methods of a Scope
 
     @property
     def name(self) -> str:
@@ -153,25 +176,26 @@ class OneKind:
         return f"{self.name} in namespace{'s' * (len(namespaces) > 1)} {quoted}"
 
     def is_kind(self, resource: Resource) -> bool:
+        """Whether `resource` is this informer's kind, at any version."""
         own = self.kind.resource
         if own is None:
             return self.kind.spelling.rank(resource) is not None
         return (own.plural, own.group) == (resource.plural, resource.group)
 
-    def place_of(self, resource: Resource, namespace: str | None) -> Hashable:
-        return (
-            _ANOTHER_KIND if not self.is_kind(resource) else namespace if self.spec.names_namespaces else None
-        )
+    def member_name(self, resource: Resource, namespace: str | None) -> Hashable:
+        if not self.is_kind(resource):
+            return _ANOTHER_KIND
+        return namespace if self.spec.names_namespaces else None
 
     def is_known(self) -> bool:
-        return self.known
+        return self._has_started
 
     def catch_up(self, request: CatchUpRequest) -> DoneCheck:
         if request.resource is None:
             return already_done
-        feeder = self.cache.feeders.get(self.place_of(request.resource, request.namespace))
-        # Somebody has just written to the kind, so an informer that takes it for absent must look again.
-        return lambda: feeder is None or not feeder.is_absent() or self.is_still_absent(request.at)
+        member = self.cache.members.get(self.member_name(request.resource, request.namespace))
+        # The request follows a write to this kind. So if the kind seems absent, read discovery again.
+        return lambda: member is None or not member.is_absent() or self.is_still_absent(request.at)
 
     def has_seen(self, write: AwaitedWrite) -> bool:
         return True
@@ -206,12 +230,183 @@ class OneKind:
         return self._tasks.is_running()
 
 
+class SelectedNamespaces(OneKind):
+    """The Scope of an Informer whose namespaces are picked by label. A MemberLoop runs its reflectors.
+
+    It reads the factory's one cache of all Namespaces, and matches the labels itself. A selector on the
+    server could not tell a deleted namespace from a relabelled one, and two informers could disagree on which
+    namespaces are selected.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        kind: ServedKind,
+        spec: CacheSpec,
+        waiter: KindWaiter,
+        all_namespaces: RefCounted[SharedCache[OneKind]],
+    ) -> None:
+        assert spec.namespace_labels is not None
+        self._selector = spec.namespace_labels
+        self._shared_namespaces = all_namespaces
+        self._loop = MemberLoop(self, "namespace", "following namespaces", resource=str(kind))
+        self._wanted: Wanted[str] = Wanted({})  # It has the UID of each selected namespace.
+        self._namespaces_changed = True  # _wanted has to be computed again.
+        self._warned_of: float | None = None  # the `failing_since` of the last failure that was logged
+        # Why the cache of Namespaces was last stale, and a check that the members have caught up since.
+        self._selection_fault: tuple[str, DoneCheck] = "", already_done
+        super().__init__(settings, kind, spec, waiter)
+
+    def _start(self) -> None:
+        with ExitStack() as held:
+            self._namespaces = namespaces = held.enter_context(self._shared_namespaces.hold())
+            held.enter_context(namespaces.state_changes.listening(self._loop.wake))
+            held.enter_context(namespaces.state_changes.listening(self.cache.state_changes.notify))
+            namespaces.store.follow(self._on_namespace_events)
+            held.callback(namespaces.store.unfollow, self._on_namespace_events)
+            self._loop.start(f"namespaces {self.name}", held)
+
+    def _on_namespace_events(self, changes: list[Change], cause: Cause) -> None:
+        self._namespaces_changed = True
+        self._loop.wake()
+
+    def _on_state_change(self, about_a_fault: bool) -> None:
+        if about_a_fault or self.cache.skipped:
+            self._loop.wake()
+        self.cache.note_state()
+
+    def namespaces(self) -> list[str]:
+        return sorted(str(name) for name, member in self.cache.members.items() if member.is_listed())
+
+    def selects(self, obj: Object) -> bool:
+        return super().selects(obj) and self._is_selected(obj.namespace)
+
+    def has_lost(self, namespace: str | None) -> bool:
+        return self._namespaces.store.get(namespace) is None
+
+    def _matches(self, namespace: Object | None) -> bool:
+        return namespace is not None and self._selector.matches(namespace.labels)
+
+    def _is_selected(self, namespace: str | None) -> bool:
+        return self._matches(self._namespaces.store.get(namespace))
+
+    # The methods that the MemberLoop calls
+
+    def wanted(self) -> Wanted[str] | None:
+        self._warn_if_namespaces_fail()
+        if not self._namespaces.store.synced:
+            return None
+        if self._namespaces_changed:
+            self._namespaces_changed = False
+            existing = self._namespaces.store.snapshot()
+            # A namespace that was deleted and created again keeps its reflector if it is selected again.
+            uids = {each.uid for each in existing}
+            deleted = {name for name, uid in self._wanted.members.items() if uid not in uids}
+            selected = {each.name: each.uid for each in existing if self._matches(each)}
+            self._wanted = Wanted(selected, deleted=deleted)
+        return self._wanted
+
+    def start_member(self, name: str, details: str) -> Reflector:
+        return Reflector(self._config, name, Partition(self.cache.store, whole=False), Cause.REPLAY)
+
+    def server_answered_at(self, needed: float) -> float | None:
+        """The server counts as working for as long as the watch of Namespaces is open."""
+        return clock.now() if self._namespaces.status().state is State.WATCHING else None
+
+    def after_pass(self) -> None:
+        pass
+
+    def _warn_if_namespaces_fail(self) -> None:
+        """Log a lasting failure of the cache of Namespaces once, because that cache logs nothing itself."""
+        (status,) = self._namespaces.statuses()
+        is_lasting = status.failures > (1 if isinstance(status.error, ApiError) else 4)
+        if status.error is not None and is_lasting and self._warned_of != status.failing_since:
+            self._warned_of = status.failing_since
+            log.warning(
+                "the namespaces cannot be followed; retrying", resource=self.name, error=status.explain()
+            )
+
+    # The methods of a Scope
+
+    def describe(self) -> str:
+        return f"{self.name} in the namespaces that match {str(self._selector)!r}"
+
+    def is_known(self) -> bool:
+        return self._loop.is_known
+
+    def catch_up(self, request: CatchUpRequest) -> DoneCheck:
+        kind_is_known, for_namespaces = super().catch_up(request), replace(request, resource=None)
+        if request.resource is None:
+            return self._loop.after_next_pass(self._namespaces.catch_up(for_namespaces))
+        if not self.is_kind(request.resource):
+            return kind_is_known
+
+        def has_joined_if_it_should() -> bool:
+            if request.namespace in self.cache.members:
+                return kind_is_known()
+            # The request follows a write in this namespace, which may be new or newly labelled. So wait for a
+            # fresh read of the Namespaces. A reconcile makes too many writes for that, so for its requests
+            # the cached labels are trusted if the namespace is cached at all.
+            trusted = request.purpose is Purpose.FAILED_WRITE and not self.has_lost(request.namespace)
+            is_current = trusted or self._namespaces.catch_up(for_namespaces)()
+            return is_current and not self._is_selected(request.namespace)
+
+        return has_joined_if_it_should
+
+    def has_seen(self, write: AwaitedWrite) -> bool:
+        return self._namespaces.has_seen(write)
+
+    def is_settled_in(self, namespace: str) -> bool:
+        member = self.cache.members.get(namespace)
+        if self._is_selected(namespace):
+            return member is not None and member.is_listed()
+        return member is None
+
+    def why_unlisted(self, namespace: str) -> str | None:
+        member = self.cache.members.get(namespace)
+        if (member is not None and member.is_listed()) or not self._is_selected(namespace):
+            return None
+        return self.cache.skipped.get(namespace, JOINING)
+
+    def stale_parts(self) -> list[StalePart]:
+        # While the cache of Namespaces is stale, any namespace may be missing, so the whole cache is stale.
+        # It stays so until the namespaces that were labelled during the fault have become members.
+        (reason, has_recovered), stale_namespaces = self._selection_fault, self._namespaces.scope.stale_parts
+        if parts := stale_namespaces():
+            reason = f"the namespaces are not known: {parts[0].reason}"
+            if has_recovered():
+                has_recovered = self._loop.after_next_pass(lambda: not stale_namespaces())
+            self._selection_fault = reason, has_recovered
+        if parts or not has_recovered():
+            return [StalePart(self.name, self.kind.resource, None, reason)]
+        failing = {part.namespace: part for part in super().stale_parts()}
+        joining = [str(name) for name, member in self.cache.members.items() if not member.is_listed()]
+        return [*failing.values()] + [
+            StalePart(self.name, self.kind.resource, name, JOINING) for name in joining if name not in failing
+        ]
+
+    def statuses(self) -> list[ReflectorStatus]:
+        """Return the status of the watch of Namespaces, unless it is healthy and the cache has members."""
+        (status,) = self._namespaces.statuses()
+        if self._loop.error is not None:
+            status = status._replace(state=State.RETRYING, error=self._loop.error)
+        if status.state is State.WATCHING and status.error is None and self.cache.members:
+            return []
+        return [status._replace(is_auxiliary=True)]
+
+    def begin_stop(self) -> None:
+        self._loop.begin_stop()
+
+    def is_running(self) -> bool:
+        return self._loop.is_running() or super().is_running()
+
+
 def private_cache(settings: Settings, resource: Resource, selection: Selection) -> SharedCache[OneKind]:
-    """A cache of names and labels for the library's own use."""
+    """Start a cache that holds only the names and labels of a built-in kind, for the library's own use."""
     kind = ServedKind(ResourceName.of(resource), resource)
     return OneKind(settings, kind, CacheSpec(selection, True, _labels_only), None).cache
 
 
 def _labels_only(obj: dict[str, Any]) -> dict[str, Any]:
-    """`kubectl apply` leaves a copy of the whole object in an annotation."""
+    """Drop the annotations, because `kubectl apply` keeps a copy of the whole object in one of them."""
     return {"metadata": {"labels": obj["metadata"].get("labels")}}

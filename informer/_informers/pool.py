@@ -1,80 +1,117 @@
-"""The informers of one factory, and how many hold each.
+"""InformerPool: everything that one factory runs. Stopping the factory stops its pool.
 
-_lock guards _holds, _stopping and `closed`. The lock of a ServedKind and those of the shared monitors are
-taken under it.
+An informer is shared, so the pool counts its holds. A caller of `factory.informer`, a set, and a context of
+`for_each` each take one hold. The informer stops when the last hold is released.
+
+_lock guards `closed`, _holds, _stopping, and changes to _caller_holds, _sets and _inherited. Those three are
+replaced whole, so `caches` needs no lock, and never waits while an informer starts. The locks of a ServedKind
+and of the shared monitors may be taken under _lock.
 """
 
 from __future__ import annotations
 
-import threading
 import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
 
 from informer._cache.reflector_context import CacheSpec, ServedKind, Settings
 from informer._cache.reflector_state import State
 from informer._cache.shared_cache import AnyCache
+from informer._client.client import Client
 from informer._informers.informer import Informer
 from informer._informers.kinds import KindMonitor, SharedKindMonitor
-from informer._informers.one_kind import OneKind, private_cache
-from informer._informers.selected_namespaces import NAMESPACES, SelectedNamespaces
+from informer._informers.one_kind import NAMESPACES, OneKind, SelectedNamespaces, private_cache
 from informer._model.errors import SyncError
 from informer._model.resource import Resource, ResourceName
 from informer._model.selectors import Selection
 from informer._runtime import fork
-from informer._runtime.runnable import RefCounted
+from informer._runtime.cancelling import CancelScope
+from informer._runtime.runnable import RefCounted, Stoppable
+from informer._runtime.threads import endings
+
+C = TypeVar("C", bound=AnyCache)
 
 
 class InformerPool:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, client: Client, settings: Settings, *, owns_client: bool) -> None:
+        """With `owns_client`, a stop also closes the connections of `client`."""
+        self.client = client
         self.settings = settings
         self.kinds = SharedKindMonitor(lambda: KindMonitor(settings))
         self.namespaces = RefCounted(lambda: private_cache(settings, NAMESPACES, Selection()))
         self.closed = False
-        self.after_fork()
+        self.stopping = CancelScope()  # A stop cancels this, which ends the callers' reads of discovery.
+        self._transports = [settings.client.transport, *[client._rest.transport] * owns_client]
+        self._lock = fork.lock()
+        self._holds: dict[Informer, int] = {}
+        self._caller_holds: Counter[Informer] = Counter()  # the holds that `factory.remove` may release
+        self._sets: list[AnyCache] = []
+        # The caches that have begun to stop. Each one's threads keep it in this set until they have ended.
+        self._stopping: weakref.WeakSet[AnyCache] = weakref.WeakSet()
+        # In a forked child, the parent's caches. They are reported as stopped until the child makes its own.
+        self._inherited: list[AnyCache] = []
         fork.register(self)
 
     def after_fork(self) -> None:
-        self._lock = threading.Lock()
-        self._holds: dict[Informer, int] = {}
-        self._stopping: weakref.WeakSet[AnyCache] = weakref.WeakSet()  # their threads keep them here
+        self._inherited += [*(each._cache for each in self._caller_holds), *self._sets]
+        self._holds, self._caller_holds, self._sets, self._stopping = {}, Counter(), [], weakref.WeakSet()
+
+    def __repr__(self) -> str:
+        return f"<InformerFactory {self.settings.client.transport.host}>"
 
     def check_open(self) -> None:
         if self.closed:
             raise SyncError("this InformerFactory is stopped: make a new one")
 
-    def acquire(self, spelling: ResourceName, resource: Resource | None, spec: CacheSpec) -> Informer:
+    def acquire(
+        self, spelling: ResourceName, resource: Resource | None, spec: CacheSpec, *, for_caller: bool = False
+    ) -> Informer:
+        """Take a hold on the informer for this kind and spec, starting one if there is none to share.
+
+        `resource` is what discovery found for `spelling`, or None if the kind is not installed.
+        """
         with self._lock:
             self.check_open()
-            for informer in self._holds:
-                cache = informer._cache
-                if (
-                    cache.scope.spec == spec
-                    and not cache.stopped
-                    and cache.scope.kind.share(spelling, resource)
-                ):
-                    self._holds[informer] += 1
-                    if resource is not None and cache.status().state is State.ABSENT:
-                        self.kinds.look()  # this caller has seen the kind: do not wait for the next poll
-                    return informer
-            kind = ServedKind(spelling, resource)
-            kind.share(spelling, resource)
-            if spec.namespace_labels is None:
-                scope = OneKind(self.settings, kind, spec, self.kinds)
-            else:
-                scope = SelectedNamespaces(self.settings, kind, spec, self.kinds, self.namespaces)
-            informer = Informer(scope.cache)
-            self._holds[informer] = 1
-            return informer
+            if (informer := self._find(spelling, resource, spec)) is None:
+                informer = self._start(spelling, resource, spec)
+            self._holds[informer] = self._holds.get(informer, 0) + 1
+            if for_caller:
+                self._caller_holds, self._inherited = self._caller_holds + Counter([informer]), []
+        return informer
+
+    def _find(self, spelling: ResourceName, resource: Resource | None, spec: CacheSpec) -> Informer | None:
+        for informer in self._holds:
+            cache = informer._cache
+            if cache.scope.spec == spec and not cache.stopped and cache.scope.kind.share(spelling, resource):
+                if resource is not None and cache.status().state is State.ABSENT:
+                    self.kinds.refresh()  # This caller has found the kind, so do not wait for the next poll.
+                return informer
+        return None
+
+    def _start(self, spelling: ResourceName, resource: Resource | None, spec: CacheSpec) -> Informer:
+        kind = ServedKind(spelling, resource)
+        kind.share(spelling, resource)  # This records whether the first caller has named a version.
+        if spec.namespace_labels is None:
+            return Informer(OneKind(self.settings, kind, spec, self.kinds).cache)
+        return Informer(SelectedNamespaces(self.settings, kind, spec, self.kinds, self.namespaces).cache)
 
     def hold_again(self, informer: Informer) -> None:
+        """Take one more hold on an informer, unless the pool has stopped it already."""
         with self._lock:
             if informer in self._holds:
                 self._holds[informer] += 1
 
-    def release(self, informer: Informer) -> bool:
-        """Whether that was the last hold, so that the informer has begun to stop."""
+    def release(self, informer: Informer, *, for_caller: bool = False) -> bool:
+        """Release one hold. If it was the last, begin to stop the informer and return True.
+
+        With `for_caller`, only a hold that was acquired `for_caller` is released, never that of a set.
+        """
         with self._lock:
-            if informer not in self._holds:
+            if informer not in self._holds or (for_caller and informer not in self._caller_holds):
                 return False
+            if for_caller:
+                self._caller_holds = self._caller_holds - Counter([informer])
             self._holds[informer] -= 1
             if self._holds[informer]:
                 return False
@@ -83,20 +120,41 @@ class InformerPool:
         informer._cache.begin_stop()
         return True
 
+    def add_set(self, start: Callable[[], C]) -> C:
+        """Call `start` to make the cache of an InformerSet, and record it so that a stop cannot miss it."""
+        with self._lock:
+            self.check_open()
+            cache = start()
+            self._sets = [*(each for each in self._sets if each.error or each.is_running()), cache]
+            self._inherited = []
+        return cache
+
     def informers(self) -> list[Informer]:
+        """Return every informer that is held, whether by a caller or by a set."""
         with self._lock:
             return list(self._holds)
 
-    def close(self) -> None:
+    def caches(self) -> list[AnyCache]:
+        """Return the caches of the informers and sets that callers have asked for, and have not stopped."""
+        caches: list[AnyCache] = [each._cache for each in self._caller_holds]
+        return [each for each in (*caches, *self._sets, *self._inherited) if not each.stopped or each.error]
+
+    def begin_stop(self) -> None:
         with self._lock:
             self.closed = True
             self._stopping.update(each._cache for each in self._holds)
+            running: list[AnyCache] = [*self._sets, *(each._cache for each in self._holds)]
             self._holds.clear()
-            stopping = list(self._stopping)
-        for cache in stopping:
+        self.stopping.cancel()
+        for cache in running:
+            cache.factory_is_stopped = True
+        for cache in running:  # The sets come first, before the informers that they copy.
             cache.begin_stop()
+        for transport in self._transports:
+            transport.begin_stop()
+        endings.notify()
 
     def is_running(self) -> bool:
         with self._lock:
-            stopping = list(self._stopping)
-        return any(cache.is_running() for cache in stopping)
+            parts: list[Stoppable] = [*self._stopping, *self._sets, *self._transports]
+        return any(each.is_running() for each in parts)

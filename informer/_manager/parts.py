@@ -35,7 +35,7 @@ class Parts:
                     f"{caller} takes factories, controllers, electors and context managers, not {part!r}"
                 )
         self.engines = [engine_of(part) for part in parts if isinstance(part, Controller)]
-        self.factories = [part._holdings for part in parts if isinstance(part, InformerFactory)]
+        self.factories = [part._pool for part in parts if isinstance(part, InformerFactory)]
         leaders = (*parts, *(engine.leader for engine in self.engines))
         self.electors = list(dict.fromkeys(each for each in leaders if isinstance(each, LeaderElector)))
         self.shards = list(dict.fromkeys(each for each in leaders if isinstance(each, Shards)))
@@ -95,7 +95,7 @@ class Parts:
 
     def problems(self) -> list[str]:
         """An outage is none: a restart would not bring the API server back, and would cost the warm cache."""
-        found = [f"{each!r} is stopped" for each in self.factories if each.pool.closed]
+        found = [f"{each!r} is stopped" for each in self.factories if each.closed]
         for cache in self.caches():
             if cache.stopped or any(each.state is State.STOPPED for each in cache.statuses()):
                 found.append(f"stopped: {cache.scope.describe()}: {cache.why_behind()}")

@@ -232,7 +232,7 @@ class _Process:
             self._must_check_caches = False
             failure = next(self.parts.cache_failures(), None)
         failure = next(self.parts.failures(), failure)
-        self.signalled |= any(factory.pool.closed for factory in self.parts.factories)
+        self.signalled |= any(factory.closed for factory in self.parts.factories)
         if not self.signalled:
             self.failure = failure
         return self.signalled or failure is not None

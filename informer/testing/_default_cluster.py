@@ -23,7 +23,7 @@ import pytest
 from informer._config import login as logins
 from informer._config.login import Login, chosen_api_clients, default_logins, default_servers
 from informer._config.proxy import plain_url
-from informer._informers.factory import Holdings
+from informer._informers.pool import InformerPool
 
 _PACKAGES = ("kubernetes", "kubernetes.aio", "kubernetes_asyncio")
 # Each package copies KUBECONFIG into this variable of its own when it is imported.
@@ -151,8 +151,8 @@ def _stop_refused_informers() -> None:
     if not any(login.is_refused() for login in default_logins()):
         return
     # Only tests need to find every factory, so the library keeps no list of them.
-    for holdings in [each for each in gc.get_objects() if type(each) is Holdings]:
-        login = holdings.client._rest.login
+    for pool in [each for each in gc.get_objects() if type(each) is InformerPool]:
+        login = pool.client._rest.login
         if login.is_refused():
-            for cache in (*holdings.caches(), *(each._cache for each in holdings.pool.informers())):
+            for cache in (*pool.caches(), *(each._cache for each in pool.informers())):
                 cache.begin_stop(logins.refusal(login.server))

@@ -7,13 +7,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from informer import ApiError, Unreachable
-from informer._cache.reflector_state import Doubt, Failed, Happened, Phase, ReflectorState, WatchEnded, step
+from informer._cache.reflector_state import (
+    Failed,
+    Happened,
+    Phase,
+    ReflectorState,
+    RestoreCheck,
+    WatchEnded,
+    step,
+)
 from informer._client.list_watch import NotKubernetes
 
 CUT, JUNK = Unreachable("cut"), NotKubernetes("junk")
 EXPIRED, THROTTLED, BROKEN = (ApiError("refused", status) for status in (410, 429, 500))
 FUTURE = ApiError("Too large resource version", 504)
-GOOD_WATCH = WatchEnded(open_for=60, brought_news=True)
+GOOD_WATCH = WatchEnded(open_for=60, made_progress=True)
 
 
 def after(*outcomes):
@@ -21,48 +29,50 @@ def after(*outcomes):
 
 
 @pytest.mark.parametrize(
-    ("ending", "phase", "must_list", "doubt"),
+    ("ending", "phase", "must_list", "restore_check"),
     [
-        (WatchEnded(open_for=60), Phase.WATCHING, False, Doubt.NONE),
-        (WatchEnded(open_for=0.1, interrupted=True), Phase.WATCHING, False, Doubt.NONE),
-        (WatchEnded(CUT, open_for=5), Phase.WATCHING, False, Doubt.SLIGHT),
-        (WatchEnded(CUT, open_for=0.1, brought_news=True), Phase.WATCHING, False, Doubt.SLIGHT),
-        (WatchEnded(CUT, open_for=0.1), Phase.BACKING_OFF, False, Doubt.SLIGHT),
-        (WatchEnded(CUT), Phase.BACKING_OFF, False, Doubt.GRAVE),
-        (WatchEnded(BROKEN), Phase.BACKING_OFF, False, Doubt.GRAVE),
-        (WatchEnded(THROTTLED), Phase.BACKING_OFF, False, Doubt.SLIGHT),
-        (WatchEnded(EXPIRED, open_for=0), Phase.LISTING, True, Doubt.SLIGHT),
+        (WatchEnded(open_for=60), Phase.WATCHING, False, RestoreCheck.NONE),
+        (WatchEnded(open_for=0.1, interrupted=True), Phase.WATCHING, False, RestoreCheck.NONE),
+        (WatchEnded(CUT, open_for=5), Phase.WATCHING, False, RestoreCheck.IF_SILENT),
+        (WatchEnded(CUT, open_for=0.1, made_progress=True), Phase.WATCHING, False, RestoreCheck.IF_SILENT),
+        (WatchEnded(CUT, open_for=0.1), Phase.BACKING_OFF, False, RestoreCheck.IF_SILENT),
+        (WatchEnded(CUT), Phase.BACKING_OFF, False, RestoreCheck.REQUIRED),
+        (WatchEnded(BROKEN), Phase.BACKING_OFF, False, RestoreCheck.REQUIRED),
+        (WatchEnded(THROTTLED), Phase.BACKING_OFF, False, RestoreCheck.IF_SILENT),
+        (WatchEnded(EXPIRED, open_for=0), Phase.LISTING, True, RestoreCheck.IF_SILENT),
     ],
 )
-def test_what_follows_a_watch(ending, phase, must_list, doubt):
+def test_what_follows_a_watch(ending, phase, must_list, restore_check):
     state = after(Happened.LISTED, GOOD_WATCH, ending)
 
-    assert (state.phase, state.must_list, state.doubt) == (phase, must_list, doubt)
+    assert (state.phase, state.must_list, state.restore_check) == (phase, must_list, restore_check)
 
 
 def test_a_list_that_has_expired_at_once_is_not_repeated_without_a_pause():
     state = after(Happened.LISTED, WatchEnded(EXPIRED))
 
-    assert (state.phase, step(state, Happened.RESTED).phase) == (Phase.BACKING_OFF, Phase.LISTING)
+    assert (state.phase, step(state, Happened.BACKOFF_OVER).phase) == (Phase.BACKING_OFF, Phase.LISTING)
 
 
-def test_the_third_break_at_one_event_brings_a_list_and_news_begins_the_count_again():
-    twice = [Happened.LISTED, *[WatchEnded(JUNK, open_for=0), Happened.RESTED] * 2]
+def test_the_third_break_at_one_event_brings_a_list_and_progress_begins_the_count_again():
+    twice = [Happened.LISTED, *[WatchEnded(JUNK, open_for=0), Happened.BACKOFF_OVER] * 2]
 
     assert after(*twice, WatchEnded(JUNK, open_for=0)).must_list
-    assert not after(*twice, WatchEnded(JUNK, open_for=0, brought_news=True)).must_list
+    assert not after(*twice, WatchEnded(JUNK, open_for=0, made_progress=True)).must_list
 
 
-def test_a_silent_watch_after_a_break_turns_a_slight_doubt_into_a_grave_one_until_it_is_checked():
-    doubting = [Happened.LISTED, WatchEnded(CUT, open_for=5), WatchEnded(open_for=5)]
+def test_a_silent_watch_after_a_break_requires_a_check_for_a_restore():
+    silent_after_a_break = [Happened.LISTED, WatchEnded(CUT, open_for=5), WatchEnded(open_for=5)]
 
-    assert after(*doubting).doubt is Doubt.GRAVE
-    assert after(*doubting, WatchEnded(open_for=60, checked=True)).doubt is Doubt.NONE
+    assert after(*silent_after_a_break).restore_check is RestoreCheck.REQUIRED
+    assert (
+        after(*silent_after_a_break, WatchEnded(open_for=60, checked=True)).restore_check is RestoreCheck.NONE
+    )
 
 
 @pytest.mark.parametrize("sign", [Happened.SERVER_WENT_BACK, WatchEnded(FUTURE)])
 def test_after_a_restore_versions_are_distrusted_until_a_list_has_worked(sign):
-    restored = [Happened.LISTED, GOOD_WATCH, sign, Failed(CUT), Happened.RELIST_ASKED, Happened.RESTED]
+    restored = [Happened.LISTED, GOOD_WATCH, sign, Failed(CUT), Happened.RELIST_ASKED, Happened.BACKOFF_OVER]
 
     assert (after(*restored).phase, after(*restored).trust_versions) == (Phase.LISTING, False)
     assert after(*restored, Happened.LISTED).trust_versions

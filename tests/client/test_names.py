@@ -114,7 +114,7 @@ def test_an_exclusion_reaches_other_groups_only_if_it_names_none_exactly(exclude
         for group in ("", "a.io", "a.io.au")
     ]
 
-    wanted = KindChoice(EVERYTHING, None, [excluded]).wanted(RESTMapper(0, kinds), [], {})
+    wanted = KindChoice(EVERYTHING, None, [excluded]).matching(RESTMapper(0, kinds), [], {})
 
     assert [kind.group for _, kind in wanted.values()] == left
 

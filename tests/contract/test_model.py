@@ -289,7 +289,7 @@ class Contract(RuleBasedStateMachine):
 @pytest.mark.usefixtures("_either_switch_interval")
 def test_the_contract_holds_however_things_interleave(fake_cluster, monkeypatch):
     monkeypatch.setattr(Backoff, "next", lambda self: 0.002)
-    monkeypatch.setattr("informer._cache.catch_up._RATION", 0.05)
+    monkeypatch.setattr("informer._cache.catch_up._MIN_READ_INTERVAL", 0.05)
     with FaultProxy(fake_cluster) as proxy:
         run_state_machine_as_test(
             lambda: Contract(fake_cluster, proxy),

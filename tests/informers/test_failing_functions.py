@@ -1,10 +1,12 @@
 """What an object keeps when an index function or a transform raises for its new state."""
 
 import pickle
+import threading
 
 import pytest
 
 from informer import Controller, InformerFactory, Object
+from informer._client.decoder import ObjectReader
 from tests.contract.player import Player, body, event, page
 from tests.support.objects import config_map, new_namespace
 from tests.support.waiting import eventually
@@ -222,3 +224,29 @@ def test_an_object_whose_transform_failed_is_still_woken_by_what_it_references(c
             controller.wait_idle()
 
     assert seen == [obj.key]
+
+
+@pytest.mark.parametrize("holder", ["informer", "informer_set"])
+def test_a_function_added_while_an_event_is_decoded_never_runs_on_the_shared_loop(
+    fake_cluster, monkeypatch, holder
+):
+    threads, read = [], ObjectReader.read
+
+    def note_thread(obj):
+        threads.append(threading.current_thread().name)
+
+    def read_while_an_index_is_added(reader, *args):
+        if threading.current_thread().name == "informer reflectors":
+            adding = threading.Thread(target=view.add_index, args=("thread", note_thread))
+            adding.start()
+            adding.join()
+        return read(reader, *args)
+
+    with InformerFactory(fake_cluster.client) as factory:
+        view = getattr(factory, holder)("secrets" if holder == "informer" else ["secrets"])
+        view.wait_for_sync()
+        monkeypatch.setattr(ObjectReader, "read", read_while_an_index_is_added)
+
+        fake_cluster.client.create({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "a"}})
+
+        assert eventually(lambda: threads) == ["informer cache worker"]

@@ -56,4 +56,4 @@ def test_an_informer_whose_start_is_cancelled_is_not_left_running(factory, confi
 
     asyncio.run(main())
 
-    assert factory._holdings.pool.informers() == [config_maps]
+    assert factory._pool.informers() == [config_maps]

@@ -30,8 +30,8 @@ THREADS = {
     "worker after a reconcile": "informer._controller.triggers.Triggers.end",
     "handler": "informer._cache.listener.Listener.finish",
     "reflector": "informer._cache.reflector.Reflector._apply",
-    "set": "informer._informers.many_kinds.ManyKinds._reconcile",
-    "namespaces": "informer._informers.selected_namespaces.SelectedNamespaces._follow",
+    "set": "informer._informers.informer_set.ManyKinds.wanted",
+    "namespaces": "informer._informers.one_kind.SelectedNamespaces.wanted",
     "elector": "informer._leaderelection.elector.LeaderCampaign._attempt",
     "shards": "informer._leaderelection.replica.Replica.sync",
 }

@@ -9,7 +9,7 @@ import pytest
 from informer import InformerFactory, LeaderElector, SyncError, monitoring
 from informer._cache.listener import Listener
 from informer._cache.reflector import Reflector
-from informer._informers.many_kinds import ManyKinds
+from informer._informers.informer_set import ManyKinds
 from informer._leaderelection.elector import LeaderCampaign
 from informer._runtime.retry import Backoff
 from tests.support.controllers import Scripted, problems
@@ -75,7 +75,7 @@ def test_a_thread_that_ends_unasked_says_so_in_its_status_and_in_the_log(
         monkeypatch.setattr(Listener, "take", unforeseen)
         subject = config_maps.add_handler(print)
     elif part == "set":
-        monkeypatch.setattr(ManyKinds, "_reconcile", unforeseen)
+        monkeypatch.setattr(ManyKinds, "wanted", unforeseen)
         subject = factory.informer_set(["secrets"])
     elif part == "elector":
         monkeypatch.setattr(LeaderCampaign, "_attempt", unforeseen)

@@ -256,12 +256,10 @@ def test_twenty_rounds_of_install_fill_and_uninstall_leave_nothing_behind(
 
     eventually(lambda: set(threading.enumerate()) <= threads)
     assert (len(kinds), kinds_of(kinds), index.buckets, index._buckets_of) == (0, [], {}, {})
-    assert factory._holdings.pool.informers() == []
+    assert factory._pool.informers() == []
     assert len(complaints("no longer served")) == 20
     eventually(
-        lambda: (
-            factory._holdings.pool.settings.client.transport.begin_stop() or len(sockets() - strangers) == 1
-        )
+        lambda: factory._pool.settings.client.transport.begin_stop() or len(sockets() - strangers) == 1
     )  # the CRDs'
     factory.stop()
     assert sockets() <= strangers

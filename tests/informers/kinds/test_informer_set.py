@@ -203,7 +203,7 @@ def test_old_discovery_does_not_bring_back_a_kind_that_was_found_gone(
     kinds = factory.informer_set(crd_selector=label)
     kinds.wait_for_sync()
     monkeypatch.setattr(kinds._cache.scope.monitor, "_poll_crds", gate)  # holds it between two readings
-    kinds._cache.scope.monitor.look()
+    kinds._cache.scope.monitor.refresh()
     gate.wait_until_reached()
     try:
         uninstall(fake_cluster.client, widgets)
@@ -275,7 +275,7 @@ def test_a_stopped_set_tells_its_handlers_nothing_and_cannot_be_read(fake_cluste
     assert recorder.story == [("ADDED", "a", "replay")]
     with pytest.raises(SyncError, match="stopped"):
         kinds.list()
-    assert factory._holdings.pool.informers() == []
+    assert factory._pool.informers() == []
 
 
 def test_an_index_entry_goes_in_each_of_four_ways_without_a_call_for_a_delete(fake_cluster, factory_for):
@@ -320,10 +320,10 @@ def test_an_index_entry_goes_in_each_of_four_ways_without_a_call_for_a_delete(fa
         eventually(lambda: kinds._cache.store._indexes["team"].buckets == {})
 
 
-def test_a_renewed_watch_is_no_news_to_a_set(fake_cluster, factory):
+def test_a_renewed_watch_does_not_wake_a_set(fake_cluster, factory):
     kinds = factory.informer_set(["pods"])
     kinds.wait_for_sync()
-    pods, news = factory.informer("pods")._cache, []
+    pods, wakeups = factory.informer("pods")._cache, []
 
     def watches():
         return sum(each.verb == "watch" and each.resource == "pods" for each in fake_cluster.requests)
@@ -333,7 +333,7 @@ def test_a_renewed_watch_is_no_news_to_a_set(fake_cluster, factory):
         eventually(lambda: pods.scope.reconnect() or watches() >= enough)
 
     renew_twice()
-    with pods.state_changes.listening(lambda: news.append(True)):
+    with pods.state_changes.listening(lambda: wakeups.append(True)):
         renew_twice()
 
-    assert not any(news)
+    assert not any(wakeups)

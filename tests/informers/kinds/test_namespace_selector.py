@@ -133,10 +133,7 @@ def test_a_namespace_whose_list_hangs_holds_up_the_sync_only_for_a_while(
 ):
     fine, hanging, free = tenants.new("a"), tenants.new("b"), threading.Event()
     with FaultProxy(fake_cluster) as proxy, factory_for(proxy, sync_timeout=None) as factory:
-        take_fault = proxy._take_fault
-        proxy._take_fault = lambda request: (
-            (hanging in request.path and free.wait(60) and None) or take_fault(request)
-        )
+        proxy.before_next(lambda request: hanging in request.path, lambda: free.wait(60))
         informer = tenants.informer(factory)
         try:
             eventually(lambda: informer.namespaces == [fine])
@@ -248,10 +245,7 @@ def test_a_key_waits_until_each_informer_has_listed_its_namespace(fake_cluster, 
             tenants.informer(factory),
             getattr(factory, holder)(kinds, namespace_selector=tenants.label),
         )
-        take_fault = proxy._take_fault
-        proxy._take_fault = lambda request: (
-            (request.path.endswith("/secrets") and free.wait(60) and None) or take_fault(request)
-        )
+        proxy.before_next(lambda request: request.path.endswith("/secrets"), lambda: free.wait(60))
         with Scripted(owners, lambda self, key, obj: seen.append(names(secrets))).owns(secrets) as controller:
             controller.wait_idle()
             try:

@@ -51,7 +51,7 @@ def test_a_relist_of_one_namespace_leaves_the_others_alone(fake_cluster, factory
         proxy.requests.clear()
 
         proxy.fail_next(410, match=lambda request: request.is_watch and one in request.path)
-        informer._cache.feeders[one].reconnect()
+        informer._cache.members[one].reconnect()
 
         assert recorder.wait_for(3)[2:] == [("DELETED", "missed", "relist")]
         assert names(informer) == ["kept"]

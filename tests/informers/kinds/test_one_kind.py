@@ -61,7 +61,7 @@ def test_a_caller_who_has_seen_an_optional_kind_spares_it_the_wait_for_a_poll(
     fake_cluster.fail_next(403, times=1000, resource="customresourcedefinitions", method="GET")
     widgets = Widgets()
     informer = factory.informer(widgets.name, optional=True)
-    eventually(lambda: (monitor := factory._holdings.pool.kinds.running) and monitor.mapper)
+    eventually(lambda: (monitor := factory._pool.kinds.running) and monitor.mapper)
     fake_cluster.client.create(widgets.install(fake_cluster.client).body("a"))
 
     assert factory.informer(widgets.name) is informer

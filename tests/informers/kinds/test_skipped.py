@@ -3,9 +3,9 @@
 import pytest
 
 from informer import EVERYTHING, Client, SyncError
-from informer._informers import set_member
+from informer._informers import members
 from tests.support.kinds import Account, filled, kinds_of, names
-from tests.support.objects import Gate, config_map
+from tests.support.objects import Gate, config_map, new_namespace
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
 
@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 def test_a_kind_that_fails_is_skipped_with_its_reason_and_tried_again(
     fake_cluster, factory_for, monkeypatch, status
 ):
-    monkeypatch.setattr(set_member, "_PATIENCE", 0.1)
+    monkeypatch.setattr(members, "_FAILING_SECONDS", 0.1)
     widgets = filled(fake_cluster.client, "a")
     with FaultProxy(fake_cluster) as proxy, factory_for(proxy) as factory:
         proxy.fail_next(status, times=1000, match=lambda request: request.path.endswith("/widgets"))
@@ -27,14 +27,29 @@ def test_a_kind_that_fails_is_skipped_with_its_reason_and_tried_again(
         eventually(lambda: names(kinds) == ["a"] and not kinds.skipped)
 
 
+@pytest.mark.parametrize("status", [429, 500])
+@pytest.mark.parametrize("member", ["kind", "namespace"])
+def test_a_failing_member_is_skipped_after_five_seconds(clock, fake_cluster, factory_for, member, status):
+    name = "secrets" if member == "kind" else new_namespace(fake_cluster.client)
+    with FaultProxy(fake_cluster) as proxy, factory_for(proxy) as factory:
+        proxy.fail_next(status, times=1000, match=lambda request: name in request.path)
+        began = clock.now()
+        if member == "kind":
+            view = factory.informer_set(["pods", "secrets"])
+        else:
+            view = factory.informer("secrets", namespace_selector="kubernetes.io/metadata.name")
+
+        eventually(lambda: view.synced or clock.advance(0.1))
+
+        assert clock.now() - began >= 5
+        assert list(view.skipped) == [name] and str(status) in view.skipped[name]
+
+
 def test_a_kind_whose_list_hangs_is_skipped_until_it_answers(fake_cluster, factory_for, monkeypatch):
-    monkeypatch.setattr(set_member, "_SILENCE", 0.1)
+    monkeypatch.setattr(members, "_SILENT_SECONDS", 0.1)
     widgets, gate = filled(fake_cluster.client, "a"), Gate()
     with FaultProxy(fake_cluster) as proxy, factory_for(proxy) as factory:
-        take_fault = proxy._take_fault
-        proxy._take_fault = lambda request: (
-            (request.path.endswith("/widgets") and gate()) or take_fault(request)
-        )
+        proxy.before_next(lambda request: request.path.endswith("/widgets"), gate)
         kinds = factory.informer_set(["pods", widgets.name])
         try:
             kinds.wait_for_sync()
