@@ -1,28 +1,19 @@
-"""The queue between the cache and one handler, for one term.
+"""The queue between the cache and one handler, for one shard in one Term.
 
 1. The cache calls put() for each change. put() never waits for the handler.
-2. Deltas gather in _incoming. Once more than max_backlog wait, they gather in _merged instead, where an
-   update is merged into the object's earlier add or update. Adds and deletes stay.
+2. Deltas gather in _incoming. Once more than max_backlog are waiting, they gather in _merged instead, where
+   an update is merged into the object's earlier add or update. Adds and deletes stay.
 3. The handler's side takes from `outgoing`, and calls refill() when that is empty. Deltas for one key leave
    in the order in which they came.
 
-Two things would still grow with the number of events, so each has a BacklogLimit: objects that came and went,
-and the merged states that `where` has yet to see.
+Two things would still grow with the number of events: objects that came and went, and the merged states that
+`where` has yet to test. Each of them has a BacklogLimit.
 
-_lock guards _incoming, _merged, _merged_count and additions to `outgoing`, from which only the consumer
-takes. It may be taken under the indexer's lock, never the other way round. No user code runs under it.
+While a shard is not held it has no queue, and a RecentDeletes remembers its deletes for the next Term.
 
-BacklogLimit: the limit on the deltas that one subscription keeps, although its queues are being merged.
-
-A subscription has one queue for each term, and with Shards many at once. Each queue has a Share of the
-BacklogLimit. A Share stops counting when its term ends, because its deltas will never be delivered.
-
-BacklogLimit.lock guards the fields of the BacklogLimit and of all its Shares. It may be taken under the
-indexer's lock and a queue's. Only a Term's lock is taken under it.
-
-The deletes that a standby has seen lately, which nobody may have been leading to handle.
-
-_lock guards _deleted and _has_timer. It may be taken under the indexer's lock, never the other way round.
+Each of the three classes has one lock, which guards its fields. Only the consumer takes from `outgoing`, and
+it needs no lock for that. These locks may be taken under the indexer's lock, and a BacklogLimit's under a
+queue's, never the other way round. No user code runs under any of them.
 """
 
 from __future__ import annotations
@@ -31,9 +22,9 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Container, Hashable, Mapping
+from collections.abc import Callable, Collection, Container, Hashable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 from itertools import chain
 from typing import TypeAlias
 
@@ -52,35 +43,42 @@ _MOST_BYTES = 128 * 1024 * 1024
 
 
 class BacklogLimit:
+    """Limits the number and the size of the deltas that one subscription keeps while its queues are merged.
+
+    Each queue has a Share. A Share stops counting when its Term ends, as its deltas will never be delivered.
+    """
+
     def __init__(self) -> None:
         self.lock = fork.lock()
         self._shares: weakref.WeakSet[Share] = weakref.WeakSet()
 
-    def share(self, term: Term | None) -> Share:
+    def share(self, term: Term) -> Share:
         share = Share(self, term)
         with self.lock:
             self._shares.add(share)
         return share
 
     def has_room(self, size: int) -> bool:
-        """Call with the lock held."""
+        """Whether one more delta of so many bytes fits. Call this with the lock held."""
         count = 1
         for share in self._shares:
-            if share.sizes and (share.term is None or share.term.active):
+            if share.sizes and share.term.active:
                 count += len(share.sizes)
                 size += share.bytes
         return count <= _MOST_DELTAS and size <= _MOST_BYTES
 
 
 class Share:
-    def __init__(self, limit: BacklogLimit, term: Term | None) -> None:
+    """The deltas that one queue counts against a BacklogLimit."""
+
+    def __init__(self, limit: BacklogLimit, term: Term) -> None:
         self._limit = limit
         self.term = term
-        self.sizes: dict[int, int] = {}  # by the id() of each delta, which its queue keeps alive
+        self.sizes: dict[int, int] = {}  # by the id() of each delta, which is unique while it is queued
         self.bytes = 0
 
     def hold(self, delta: Delta, size: int) -> bool:
-        """Count `delta` in, or return False if the subscription has no room for it."""
+        """Count `delta` against the limit, or return False if the subscription has no room for it."""
         with self._limit.lock:
             if not self._limit.has_room(size):
                 return False
@@ -93,59 +91,58 @@ class Share:
             self.sizes[id(successor)] = self.sizes.pop(id(held))
 
     def release(self, delta: Delta) -> None:
-        """Count `delta` out, if it was counted in."""
+        """Stop counting `delta`. This does nothing if `hold` never counted it."""
         if self.sizes:
             with self._limit.lock:
                 self.bytes -= self.sizes.pop(id(delta), 0)
 
 
-_MOST = 150_000  # every Pod of the largest cluster
+_MOST_RECENT_DELETES = 150_000  # every Pod of the largest cluster
 
 
 class RecentDeletes:
-    def __init__(self, identity: Identity, within: float, timers: Timers, *, leaves: bool) -> None:
-        """With `leaves`, objects whose namespace or kind has left the cache count too."""
-        self._leaves = leaves
-        self._overflows = self._warned = False
+    """The deletes of the last `within` seconds. Perhaps no replica was leading to handle them."""
+
+    def __init__(
+        self, identity: Identity, within: float, timers: Timers, *, with_leaves: bool = False
+    ) -> None:
+        """`with_leaves` also keeps the objects that left the cache with their namespace or their kind."""
         self._identity = identity
+        self._within = within
+        self._timers = timers
+        self._with_leaves = with_leaves
         self._lock = threading.Lock()
-        self._timers, self._within, self._has_timer = timers, within, False
-        self._won_at: float | None = None
-        self._deleted: TTLCache[Hashable, Delta] = TTLCache(_MOST, within, timer=self._now)
+        self._has_timer = self._is_full = False
+        self._frozen_at: float | None = None
+        self._deleted: TTLCache[Hashable, Delta] = TTLCache(_MOST_RECENT_DELETES, within, timer=self._now)
 
     def _now(self) -> float:
-        return self._won_at or clock.now()
+        return self._frozen_at or clock.now()
 
-    def hold(self, held: bool) -> None:
-        """While held, nothing expires: the window ends at the win, however long the catch-up takes."""
-        self._won_at = clock.now() if held else None
+    def freeze(self, is_frozen: bool) -> None:
+        """While frozen, no delete expires. A new leader freezes them, so that a slow catch-up loses none."""
+        self._frozen_at = self._now() if is_frozen else None
         self.put([])
 
-    def start(self, objects: Mapping[Hashable, Object]) -> None:
-        pass
-
-    def wake(self) -> None:
-        if self._overflows and not self._warned:
-            log.warning(
-                "a standby has seen more deletes than it can remember; forgetting the oldest", most=_MOST
-            )
-        self._warned = self._overflows
-
     def put(self, deltas: list[Delta]) -> None:
+        """Remember the deletes among `deltas`, and drop those that have expired."""
         with self._lock:
             self._deleted.expire()
+            was_full = self._is_full
             for delta in deltas:
-                if delta.type is DELETED and (self._leaves or delta.cause is not Cause.FILTER):
-                    self._overflows = len(self._deleted) >= _MOST
+                if delta.type is DELETED and (self._with_leaves or delta.cause is not Cause.FILTER):
+                    self._is_full = len(self._deleted) >= _MOST_RECENT_DELETES
                     cause = Cause.FILTER if delta.cause is Cause.FILTER else Cause.REPLAY
                     key = self._identity(delta.object), delta.object.uid
                     self._deleted[key] = Delta(DELETED, delta.object, None, cause)
-            if self._deleted and not self._has_timer and self._won_at is None:
+            if self._is_full and not was_full:  # The indexer's lock may be held, so another thread logs.
+                self._timers.set(_warn_of_forgotten_deletes, clock.now())
+            if self._deleted and not self._has_timer and self._frozen_at is None:
                 self._has_timer = True
                 self._timers.set(self._expire, clock.after(self._within))
 
     def _expire(self) -> None:
-        """A deleted Secret must not stay just because no other delete follows it."""
+        """Drop the expired deletes on a timer, or a deleted Secret would stay until the next delete."""
         with self._lock:
             self._has_timer = False
         self.put([])
@@ -154,18 +151,28 @@ class RecentDeletes:
         with self._lock:
             return list(self._deleted.values())
 
-    def take(self, in_use: Container[Hashable]) -> list[Delta]:
+    def take(self, cached: Container[Hashable]) -> list[Delta]:
+        """Remove all the deletes, and return those whose keys are not in `cached` again."""
         with self._lock:
             deleted = list(self._deleted.values())
             self._deleted.clear()
-        return [delta for delta in deleted if self._identity(delta.object) not in in_use]
+        return [delta for delta in deleted if self._identity(delta.object) not in cached]
+
+
+def _warn_of_forgotten_deletes() -> None:
+    log.warning(
+        "a standby has seen more deletes than it can remember; forgetting the oldest",
+        most=_MOST_RECENT_DELETES,
+    )
 
 
 class Marker(Enum):
-    REPLAY_BEGINS = auto()
-    REPLAY_ENDS = auto()
-    SHARD_GAINED = auto()
-    SHARD_LOST = auto()
+    """Something other than a delta that a handler is told. The value is the name of the handler's method."""
+
+    REPLAY_BEGINS = "on_replay"
+    REPLAY_ENDS = "on_synced"
+    SHARD_GAINED = "on_shard_gained"
+    SHARD_LOST = "on_shard_lost"
 
 
 @dataclass(slots=True)
@@ -179,7 +186,7 @@ class MergedSteps:
     deltas: list[Delta]
 
 
-# A bare Object stands for its add in a replay or its update in a resync, and costs a tenth of the memory.
+# A replay and a resync queue bare Objects, which take a tenth of the memory of Deltas.
 Item: TypeAlias = Delta | MergedSteps | Object | Marker
 
 
@@ -192,37 +199,25 @@ class DeltaQueue:
         self,
         identity: Identity,
         max_backlog: int | None,
-        wake: Callable[[], None],
         count_merged: Callable[[int], None],
-        *,
-        snapshot: bool,
-        missed: RecentDeletes | None,
         short_lived: Share,
         steps: Share | None,
     ) -> None:
         """`steps` is None for a subscription with no `where`."""
-        self.wake = wake
         self._count_merged = count_merged
         self.outgoing: deque[Item] = deque()
-        self.short_lived = short_lived  # holds the delete of each object whose add is waiting too
-        self._steps = steps  # holds all but the first delta of each MergedSteps
+        self.short_lived = short_lived  # counts the delete of each object whose add is waiting too
+        self._steps = steps  # counts all but the first delta of each MergedSteps
         self._identity = identity
         self._max_backlog = max_backlog
-        self._snapshot = snapshot
-        self._missed = missed
         self._lock = fork.lock()
         self._incoming: list[Delta] = []
         self._merged: dict[Hashable, list[Delta | MergedSteps]] = {}
         self._merged_count = 0  # of the items in all the lists of _merged
-        self._snapshot_size = 0  # how much of the end of outgoing is not changes
+        self._snapshot_size = 0  # how many items at the end of `outgoing` are a replay or a resync
 
-    def start(self, objects: Mapping[Hashable, Object]) -> None:
-        items: list[Item] = [Marker.REPLAY_BEGINS]
-        if self._missed is not None:
-            items += self._missed.take(in_use=objects)
-        if self._snapshot:
-            items += objects.values()
-        items.append(Marker.REPLAY_ENDS)
+    def add_replay(self, missed_deletes: list[Delta], objects: list[Object]) -> None:
+        items: list[Item] = [Marker.REPLAY_BEGINS, *missed_deletes, *objects, Marker.REPLAY_ENDS]
         with self._lock:
             self._snapshot_size = len(items)
             self.outgoing.extend(items)
@@ -253,10 +248,11 @@ class DeltaQueue:
         last = pending[-1]
         steps = last.deltas if isinstance(last, MergedSteps) else [last]
         if steps[0].type is not ADDED:
-            if self._steps is None:  # the delete carries the last state, so the update is not needed
+            if self._steps is None:  # The delete carries the last state, so the update is not needed.
                 pending[-1] = delta
                 return 1
         elif not self.short_lived.hold(delta, max(map(sys.getsizeof, (steps[-1].object, delta.object)))):
+            # The object came and went, and there is no room to say so. The handler hears of neither.
             self._release(steps)
             pending.pop()
             if not pending:
@@ -284,14 +280,14 @@ class DeltaQueue:
                 self._steps.release(delta)
 
     def unfold(self, steps: MergedSteps, deltas: list[Delta]) -> None:
-        """For the consumer, who is about to drop `steps` from the head of `outgoing`: deliver these next."""
+        """Queue `deltas` in place of `steps`. The consumer then pops `steps` off `outgoing`."""
         self._release(steps.deltas)
         with self._lock:
             for delta in reversed(deltas):
                 self.outgoing.insert(1, delta)
 
-    def refill(self, resync: Mapping[Hashable, Object] | None = None) -> None:
-        """Call when `outgoing` is empty. A resync follows all that is pending, so it is never older."""
+    def refill(self) -> None:
+        """Move all the waiting deltas to `outgoing`. Only the consumer calls this."""
         with self._lock:
             if self._merged:
                 self.outgoing.extend(chain.from_iterable(self._merged.values()))
@@ -299,14 +295,15 @@ class DeltaQueue:
             self.outgoing.extend(self._incoming)
             self._incoming.clear()
             self._snapshot_size = 0
-        if resync is not None:
-            self.add_resync(resync.values())
 
     def add_resync(self, objects: Collection[Object]) -> None:
-        """For the consumer, after a `refill` that was made at the moment when `objects` were read."""
+        """Queue a resync. The consumer must have called `refill` at the moment when it read `objects`."""
         with self._lock:
             self._snapshot_size = len(objects)
             self.outgoing.extend(objects)
+
+    def is_resyncing(self) -> bool:
+        return bool(self.outgoing) and isinstance(self.outgoing[-1], Object)
 
     def backlog(self, markers_left: int) -> int:
         with self._lock:
@@ -317,7 +314,7 @@ class DeltaQueue:
             return not (self.outgoing or self._incoming or self._merged)
 
     def undelivered(self) -> list[Delta]:
-        """Every delete that is waiting, among other deltas."""
+        """The waiting deltas, apart from those inside a MergedSteps. Every waiting delete is among them."""
         with self._lock:
             items = chain(self.outgoing.copy(), *self._merged.values(), self._incoming)
             return [item for item in items if isinstance(item, Delta)]

@@ -1,4 +1,4 @@
-"""`where` and `predicate`: what one subscription sees of the cache's deltas, in one term."""
+"""`where` and `predicate`: what one subscription sees of the cache's deltas."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from informer._runtime.log import log_user_error
 
 
 class Filter:
+    """Remembers which objects match `where`. An update that changes that becomes an add or a delete."""
+
     def __init__(
         self,
         identity: Identity,
@@ -33,8 +35,8 @@ class Filter:
             return seen
         return seen if _ask(self._predicate, seen, "predicate", seen.object, otherwise=True) else None
 
-    def turning_points(self, steps: MergedSteps) -> list[Delta]:
-        """Merge the steps, except where the answer of `where` changes."""
+    def merge_between_turning_points(self, steps: MergedSteps) -> list[Delta]:
+        """Merge each run of steps for which `where` gives the same answer into one delta."""
         where = self._where
         assert where is not None
 
@@ -49,7 +51,7 @@ class Filter:
         matched = key in self._matching
         if delta.type is DELETED:
             self._matching.discard(key)
-            if delta.cause is Cause.REPLAY:  # it went before this term, so there is no earlier answer
+            if delta.cause is Cause.REPLAY:  # It was deleted before this Term, so `where` has not seen it.
                 matched = _ask(where, obj, "where", obj, otherwise=False)
             return delta if matched else None
         if transform_failed(obj) and _is_misled(where, delta.old, matched):
@@ -68,16 +70,22 @@ def _answer(where: Callable[[Object], object], obj: Object) -> bool | None:
 
 
 def _is_misled(where: Callable[[Object], object], old: Object | None, matched: bool) -> bool:
-    """Whether `where` reads, without raising, something that a failed transform has taken away."""
+    """Whether `where` depends on fields that an object loses when its transform fails.
+
+    It does if it changes its answer about `old` once those fields are taken away. The caller then keeps the
+    earlier answer, so that a failed transform does not look like a delete.
+    """
     return old is not None and _answer(where, as_if_transform_failed(old)) is (not matched)
 
 
 def _may_be_hidden(delta: Delta) -> bool:
+    """Whether a predicate may hide this delta. It may hide any update but the start of a deletion."""
     starts_deletion = delta.object.deleting and not (delta.old is not None and delta.old.deleting)
     return delta.type is MODIFIED and delta.cause is not Cause.RESYNC and not starts_deletion
 
 
 def _ask(test: Callable[..., object], argument: object, name: str, obj: Object, *, otherwise: bool) -> bool:
+    """Call the user's `test`. If that raises, log the error and return `otherwise`."""
     try:
         return bool(test(argument))
     except BaseException:

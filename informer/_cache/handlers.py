@@ -1,11 +1,13 @@
-"""The classes to subclass for a handler, and the one shape to which every handler is brought."""
+"""The base classes for handlers, and the checks that turn any handler into a set of Callbacks."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
+from informer._cache.delta_queue import Marker
 from informer._model import validation
 from informer._model.delta import ADDED, MODIFIED, Cause, Delta
 from informer._model.object import Object
@@ -70,12 +72,10 @@ class AsyncEventHandler:
 
 Handler: TypeAlias = EventHandler | AsyncEventHandler | Callable[[Delta], object]
 
-# Without shards these are never looked at, as older subclasses may use the names for something else.
-_SHARD_METHODS = ("on_shard_gained", "on_shard_lost")
-_METHODS = tuple(name for name in vars(EventHandler) if name.startswith("on_") and name not in _SHARD_METHODS)
-# Each callback by its own name, and by those that other libraries and the deltas' types suggest.
+_METHODS = tuple(name for name in vars(EventHandler) if name.startswith("on_"))
+# Likely names for a method, each with the right name, so that a misspelt override gets a clear error.
 _SPELLINGS = {
-    **{name: name for name in _METHODS + _SHARD_METHODS},
+    **{name: name for name in _METHODS},
     **dict.fromkeys(("on_create", "on_creation", "on_adding"), "on_add"),
     **dict.fromkeys(("on_modify", "on_modified", "on_change"), "on_update"),
     **dict.fromkeys(("on_remove", "on_deletion"), "on_delete"),
@@ -93,26 +93,17 @@ def _dispatch(handler: EventHandler | AsyncEventHandler, delta: Delta) -> Any:
 
 class Callbacks(NamedTuple):
     on_delta: Callable[[Delta], Any]
-    on_replay: Callable[[], Any]
-    on_synced: Callable[[], Any]
-    is_async: bool
     name: str  # for the log
-    on_shard_gained: Callable[[int], Any] = lambda shard: None
-    on_shard_lost: Callable[[int], Any] = lambda shard: None
+    is_async: bool = False
+    on_marker: Mapping[Marker, Callable[..., Any]] = MappingProxyType({})
 
 
-def callbacks_of(handler: Handler, *, sharded: bool = False) -> Callbacks:
+def callbacks_of(handler: Handler, *, sharded: bool) -> Callbacks:
     if isinstance(handler, EventHandler | AsyncEventHandler):
         is_async = isinstance(handler, AsyncEventHandler)
         _check_overrides(handler, AsyncEventHandler if is_async else EventHandler, sharded)
-        callbacks = Callbacks(
-            handler.on_delta, handler.on_replay, handler.on_synced, is_async, _name(handler)
-        )
-        if sharded:
-            return callbacks._replace(
-                on_shard_gained=handler.on_shard_gained, on_shard_lost=handler.on_shard_lost
-            )
-        return callbacks
+        on_marker = {marker: getattr(handler, marker.value) for marker in Marker}
+        return Callbacks(handler.on_delta, _name(handler), is_async, on_marker)
     if isinstance(handler, type):
         raise TypeError(f"pass an instance, not the class: {handler.__name__}()")
     if not callable(handler):
@@ -124,12 +115,12 @@ def callbacks_of(handler: Handler, *, sharded: bool = False) -> Callbacks:
     except TypeError:
         raise TypeError("a handler function takes one argument, the Delta") from None
     except ValueError:
-        pass  # some built-in functions have no signature
-    return Callbacks(handler, lambda: None, lambda: None, validation.is_async(handler), _name(handler))
+        pass  # Some built-in functions have no signature.
+    return Callbacks(handler, _name(handler), validation.is_async(handler))
 
 
 def _name(handler: object) -> str:
-    """Never its repr, which may show what it holds."""
+    """A name for the log. It is never the handler's repr, which could show Secret data."""
     return str(getattr(handler, "__qualname__", type(handler).__qualname__))
 
 
@@ -138,7 +129,7 @@ def _check_overrides(handler: object, base: type, sharded: bool) -> None:
     validation.callback_names(type(handler), base, _SPELLINGS)
     own = [
         method
-        for method in _METHODS + _SHARD_METHODS * sharded
+        for method in _METHODS
         if getattr(getattr(handler, method), "__func__", None) is not getattr(base, method)
     ]
     if not own:

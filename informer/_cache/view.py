@@ -10,8 +10,8 @@ from informer._cache.handlers import Handler, callbacks_of
 from informer._cache.index import Index, IndexBy
 from informer._cache.listener import ListenerOptions
 from informer._cache.shared_cache import AnyCache
-from informer._cache.stream import DeltaStream, stream_listener
-from informer._cache.subscription import Subscription, listener_for
+from informer._cache.stream import DeltaStream
+from informer._cache.subscription import Subscription, subscribe
 from informer._model import selectors
 from informer._model.delta import Delta
 from informer._model.object import Object, raw_labels
@@ -97,7 +97,7 @@ class CacheView:
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog
         )
         callbacks = callbacks_of(handler, sharded=sharding_of(leader) is not None)
-        return Subscription(self._cache.subscribe(listener_for(self._cache, options, callbacks)))
+        return subscribe(self._cache, options, callbacks)
 
     def deltas(
         self,
@@ -115,7 +115,7 @@ class CacheView:
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog
         )
-        return DeltaStream(self._cache.subscribe(stream_listener(self._cache, options)))
+        return DeltaStream(self._cache, options)
 
     def __repr__(self) -> str:
         return repr(self._cache)

@@ -1,4 +1,7 @@
-"""Controller: the class to subclass. Its machinery has mangled names, to leave users' names free."""
+"""Controller: the class that users subclass. engine.py runs it.
+
+Its own attributes have mangled names, so that a subclass can use any name for its own.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,9 @@ from informer._client.api_call import ApiCall
 from informer._client.client import Client
 from informer._controller.applied import FieldManager
 from informer._controller.children import Children, Pruner
-from informer._controller.engine import Engine
-from informer._controller.options import ControllerOptions, References, Source
+from informer._controller.engine import ControllerOptions, Engine
 from informer._controller.reconciler import Requeue
+from informer._controller.sources import References, Source
 from informer._controller.status import StatusWriter
 from informer._controller.work import current_work
 from informer._informers.informer import Informer
@@ -179,7 +182,7 @@ class Controller(Startable):
         validation.plain_function("predicate", predicate)
 
         scope = self.__engine.cache.scope
-        one_call = fork.lock()  # so that the user's to_keys need not be thread-safe
+        one_call = fork.lock()  # serialises the user's to_keys, which need not be thread-safe
 
         def keys_of(delta: Delta) -> Iterable[str]:
             keys: dict[str, None] = {}
@@ -190,9 +193,9 @@ class Controller(Startable):
                 for each in several:
                     try:
                         keys[self.__key_of(each)] = None
-                    except (TypeError, ValueError):  # the other keys are still good
+                    except (TypeError, ValueError):  # Skip only this key.
                         log_user_error("to_keys failed", controller=self.__engine.name, key=obj.key)
-            # `informer` may cover more namespaces than the controller does.
+            # Drop keys outside the controller's namespaces, since `informer` may cover more of them.
             return [key for key in keys if scope.spec.covers(key.rpartition("/")[0])]
 
         self.__engine.add_source(Source(cache, keys_of, predicate))

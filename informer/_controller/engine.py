@@ -1,6 +1,17 @@
-"""What runs a Controller: its listeners, its workers, and the gate that holds them back.
+"""Engine: what runs a Controller. A key goes through these steps:
 
-_lock guards _sources, _listeners, _running, the counts, and the start and stop. No reconcile or handler runs
+1. gate.py maps a delta to keys, and triggers.py queues each of them.
+2. A worker takes the key from the queue. The key waits in stale_gate.py if a cache that it depends on is
+   stale, and in gate.py if this replica does not hold its shard.
+3. workers.py runs reconciler.py for the key, on the worker's thread or on the event loop.
+4. outcomes.py decides from the result whether and when the key comes again.
+5. expectations.py holds the key until the caches show what the reconcile wrote. Only then is the queue told
+   that the key is done.
+
+One more thread, the supervisor, releases waiting keys, notices informers that have stopped, and cleans up at
+the end.
+
+_lock guards _sources, _listeners, _running, the metrics, and the start and stop. No reconcile or handler runs
 under it.
 """
 
@@ -11,44 +22,41 @@ import math
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import cast
+from dataclasses import dataclass, replace
 
 from informer._cache.catch_up import CatchUpRequest, Purpose
-from informer._cache.handlers import Callbacks
-from informer._cache.listener import Listener, ListenerOptions
+from informer._cache.listener import Listener
 from informer._cache.shared_cache import AnyCache
-from informer._cache.subscription import ThreadListener
 from informer._client.client import client_over
 from informer._controller.expectations import Expectations
 from informer._controller.finalizer import FinalizerKeeper
-from informer._controller.gate import ShardGate, StaleGate, warn_if_foreign
+from informer._controller.gate import TermGate
 from informer._controller.hot_loops import HotLoops
-from informer._controller.options import ControllerOptions, Source
 from informer._controller.outcomes import Outcomes
 from informer._controller.reconciler import Methods, Reconciler
 from informer._controller.recorder import EventRecorder
+from informer._controller.sources import Source
+from informer._controller.stale_gate import StaleGate
 from informer._controller.triggers import Triggers
 from informer._controller.work import ControllerFence, Work
-from informer._controller.workers import LoopEnded, LoopRunner, TimeLimit, TurnResult, run_here
-from informer._controller.workqueue import RECONCILE_BOUNDS, Histogram, KeyQueue
+from informer._controller.workers import LoopEnded, LoopRunner, Result, TimeLimit, run_on_this_thread
+from informer._controller.workqueue import RECONCILE_BOUNDS, ControllerQueue, Histogram
 from informer._informers.informer import Informer
-from informer._model.delta import Delta
+from informer._model import validation
 from informer._model.errors import InformerError, SyncError
 from informer._runtime import clock, fork
 from informer._runtime.cancelling import CancelScope
-from informer._runtime.leadership import Leadership, sharding_of
+from informer._runtime.leadership import Leadership, Sharded, Sharding, check_leadership, term_source_of
 from informer._runtime.log import log
 from informer._runtime.runnable import RECHECK_SECONDS, ControlLoop, stop, stop_at_exit
-from informer._runtime.term import NO_FENCE, Term
+from informer._runtime.term import NO_FENCE
 from informer._runtime.threads import Executor, LibraryThread, endings, this_thread
 from informer._runtime.timers import Timers, Watchdog
 from informer._runtime.waiting import NeedsEventLoop, Notifier, Wait, running_loop
 
-# At a stop, how long our own requests (finalizers, Events) may go on once no callback is running.
-_GRACE = 0.5
+# At a stop, how long the requests for finalizers and Events may go on once no reconcile is running.
+_GRACE_SECONDS = 0.5
 
 _running_lock = fork.lock()  # guards _running_engines
 _running_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -59,8 +67,32 @@ def running_engines() -> list[Engine]:
         return [each for each in _running_engines if not each.stopped]
 
 
+@dataclass(frozen=True)
+class ControllerOptions:
+    workers: int
+    leader: Leadership | Sharded | None
+    finalizer: str | None
+    restore_finalizer: bool
+    reconcile_timeout: float | None
+    debounce: float
+    max_per_second: float | None
+
+    def __post_init__(self) -> None:
+        validation.count("workers", self.workers)
+        check_leadership(self.leader)
+        if self.finalizer is not None:
+            validation.check_finalizer(self.finalizer)
+        validation.optional_seconds("reconcile_timeout", self.reconcile_timeout)
+        validation.seconds("debounce", self.debounce, zero=True)
+        rate = self.max_per_second
+        if isinstance(rate, bool) or not isinstance(rate, int | float | None):
+            raise TypeError(f"max_per_second is a number, or None for no limit, not {type(rate).__name__}")
+        if rate is not None and not rate > 0:
+            raise ValueError(f"max_per_second must be above 0, or None for no limit, not {rate}")
+
+
 def _as_field_manager(name: str) -> str:
-    """The server takes up to 128 bytes of printable text."""
+    """Cut a controller's name to what the server accepts as a field manager: 128 bytes of printable text."""
     return "".join(filter(str.isprintable, name)).encode()[:128].decode(errors="ignore")
 
 
@@ -69,31 +101,30 @@ class Engine:
         self.name, self.informer, self.options = name, informer, options
         self.workers, self.leader = options.workers, options.leader
         self.cache = informer._cache
-        self.queue: KeyQueue[str] = KeyQueue(interval=options.interval)
+        self.queue = ControllerQueue(1 / options.max_per_second if options.max_per_second else 0)
         self.results: Counter[str] = Counter()
         self.durations = Histogram(RECONCILE_BOUNDS)
         self.started = self.stopped = False
         self.error: Exception | None = None  # why it stopped, unless it was asked to
-        self.on_loop: LoopRunner | None = None
-        self._sharding = sharding_of(options.leader)
-        self._elector = None if self._sharding else cast(Leadership | None, options.leader)
-        self._shard_gate: ShardGate | None = None
-        self._has_warned_of_a_foreign_key = False
+        self.on_loop: LoopRunner | None = None  # set at the start, if the controller has async methods
+        self._terms = term_source_of(options.leader)
+        self._has_warned_of_a_foreign_key = self._has_lost_an_informer = False
         self._lock = threading.RLock()
         self._changes = Notifier()
-        self._abort = CancelScope()
+        self._abort = CancelScope()  # ends the requests for finalizers and Events at a stop
         self._sources: list[Source] = []
         self._caches: list[AnyCache] = []
         self._listeners: tuple[Listener, ...] = ()
         self._running: dict[Work, None] = {}
         self._threads: list[LibraryThread] = []
         self._timers: Timers | None = None
-        self._loop = ControlLoop("a controller", controller=name)
         self._time_limit: TimeLimit | None = None
-        self._expectations = Expectations(name, self.caches, self._release, self._loop.wake)
-        self._stale_gate = StaleGate(name, self._sources, self.caches, self._loop.wake)
+        self._supervisor = ControlLoop("a controller", controller=name)
+        self._expectations = Expectations(name, self.caches, self._release, self._supervisor.wake)
+        self._stale_gate = StaleGate(name, self._sources, self.caches, self._supervisor.wake)
+
         client = replace(self.cache.scope.settings.client, field_manager=_as_field_manager(name))
-        fence = ControllerFence(self.running_work, self._may_work)
+        fence = ControllerFence(self.running_work, self._terms)
         self.client = client_over(replace(client, fence=fence))
         self._host = client.transport.host
         self.finalizer = None
@@ -102,12 +133,14 @@ class Engine:
             self.finalizer = FinalizerKeeper(
                 options.finalizer, options.restore_finalizer, self.cache, own_client
             )
-        self.reconciler = Reconciler(name, methods, self.cache.store, self.finalizer, self._stale_gate.holds)
         background_client = client_over(replace(client, cancel=self._abort, fence=NO_FENCE))
         self.events = EventRecorder(background_client, name, self._note_progress)
-        self._hot_loops = HotLoops(name, background_client, options.debounce, self._loop.wake)
+
+        self.reconciler = Reconciler(name, methods, self.cache.store, self.finalizer, self._stale_gate.holds)
+        self._hot_loops = HotLoops(name, background_client, options.debounce, self._supervisor.wake)
         self._outcomes = Outcomes(name, self.queue, self.events)
-        self.triggers = Triggers(self.queue, self._hot_loops, options.debounce)
+        self._triggers = Triggers(self.queue, self._hot_loops, options.debounce)
+        self._gate = self._new_gate()
         fork.register(self)
 
     def __repr__(self) -> str:
@@ -117,28 +150,31 @@ class Engine:
         with self._lock:
             return list(self._running)
 
-    def _may_work(self) -> bool:
-        """Whether it holds a term, or needs none."""
-        if self._sharding is not None:
-            return any(term.active for term in self._sharding.terms().values())
-        return self._elector is None or ((term := self._elector.current()) is not None and term.active)
-
     def caches(self) -> list[AnyCache]:
         return self._caches
 
     def add_source(self, source: Source) -> None:
         with self._lock:
             if self.started and not self.stopped:
-                self._subscribe(source)
+                self._listen_to(source)
             self._sources.append(source)
             self._caches = list(dict.fromkeys([*self._caches, source.cache]))
         self._stale_gate.on_state_change()
 
     def enqueue(self, key: str) -> None:
-        self.triggers.on_enqueue(key)
-        sharding = self._sharding
-        if sharding is not None and not self._has_warned_of_a_foreign_key:
-            self._has_warned_of_a_foreign_key = warn_if_foreign(self.name, sharding, key)
+        self._triggers.on_enqueue(key)
+        terms = self._terms
+        if self._has_warned_of_a_foreign_key or not isinstance(terms, Sharding) or not terms.has_tried():
+            return
+        if (shard := terms.shard_of(key)) not in terms.terms():
+            self._has_warned_of_a_foreign_key = True
+            log.warning(
+                "enqueue() was given a key of a shard that this replica does not hold, so it waits until it "
+                "does; to reach the replica that holds it, change the object",
+                controller=self.name,
+                key=key,
+                shard=shard,
+            )
 
     # Starting
 
@@ -174,63 +210,41 @@ class Engine:
         if (seconds := self.options.reconcile_timeout) is not None:
             cancel = self.on_loop.cancel if self.on_loop else lambda work: None
             self._time_limit = TimeLimit(self.name, seconds, timers, cancel)
-        if self._sharding is not None:
-            self._shard_gate = ShardGate(
-                self.name, self._sharding, self.queue, self.triggers.failing, self._note_progress
-            )
         for source in self._sources:
-            self._subscribe(source)
+            self._listen_to(source)
+        # Async reconciles need only one thread, which takes keys and starts a task for each.
         for _ in range(1 if self.on_loop else self.workers):
             work = functools.partial(self._work, timers, new_watchdog())
             self._threads.append(LibraryThread(f"worker {self.name}", work, self._fail))
-        if self._shard_gate is not None:
-            self._threads.append(self._shard_gate.start(self._fail))
-        workers = list(self._threads)
+        self._threads.append(self._gate.start(timers, self._fail))
+        clean_up = functools.partial(self._clean_up, list(self._threads))
         self._threads.append(
-            self._loop.start(
-                f"controller {self.name}",
-                self._supervise,
-                ExitStack(),
-                self._fail,
-                lambda: self._wind_up(workers),
+            self._supervisor.start(
+                f"controller {self.name}", self._supervise, ExitStack(), self._fail, clean_up
             )
         )
 
     def _undo_start(self) -> None:
-        """No reconcile has begun, so the controller can be started again."""
-        timers, self._timers = self._timers, None  # which tells this attempt's workers to leave
+        """End what a failed start has begun. No reconcile has run, so the controller can be started again."""
+        timers, self._timers = self._timers, None  # This tells the workers of the failed start to leave.
         self._changes.notify()
-        self._unsubscribe()
+        self._stop_listening()
         for listener in self._listeners:
             stop(listener)
         for thread in self._threads:
             thread.join()
         self._listeners, self._threads, self.on_loop = (), [], None
+        self._gate, self._has_lost_an_informer = self._new_gate(), False
         if timers is not None:
             timers.close()
 
-    def _subscribe(self, source: Source) -> None:
-        if self._shard_gate is None:
-            self._listen(source, source.keys_of)
-        else:
-            self._shard_gate.add_source(source, functools.partial(self._listen, source))
-
-    def _listen(self, source: Source, keys_of: Callable[[Delta], Iterable[str]]) -> None:
-        def enqueue(delta: Delta) -> None:
-            keys = tuple(keys_of(delta))
-            self._stale_gate.note(source.cache, delta, keys)
-            for key in keys:
-                self.triggers.on_delta(key, delta, source.cache is self.cache and key == delta.object.key)
-
-        options = ListenerOptions(
-            self._elector,
-            predicate=source.predicate,
-            resync=source.resync,
-            replay=self._sharding is None,
-            replay_leaves=source.replay_leaves,
+    def _new_gate(self) -> TermGate:
+        return TermGate(
+            self.name, self._terms, self.queue, self._triggers, self._stale_gate, self._note_progress
         )
-        callbacks = Callbacks(enqueue, lambda: None, lambda: None, False, f"the controller {self.name}")
-        listener = source.cache.subscribe(ThreadListener(source.cache, options, callbacks))
+
+    def _listen_to(self, source: Source) -> None:
+        listener = self._gate.add_source(source)
         listener.downstream_idle = self.is_idle
         listener.progress.add(self._on_listener_progress)
         source.cache.changes.add(self._expectations.on_change)
@@ -240,12 +254,12 @@ class Engine:
         self._on_listener_progress()
 
     def _on_listener_progress(self) -> None:
-        self._changes.notify()
         if not self.stopped and any(each.closed for each in self._listeners):
-            this_thread.unawaited_stops.add(
-                self
-            )  # whoever stops its informer stops the controller, and does not wait
-            self._loop.wake()
+            self._has_lost_an_informer = True
+            # Whoever has stopped the informer has thereby stopped the controller, and will not wait for it.
+            this_thread.unawaited_stops.add(self)
+            self._supervisor.wake()
+        self._changes.notify()
 
     def _note_progress(self) -> None:
         self._changes.notify()
@@ -254,103 +268,89 @@ class Engine:
 
     # Working
 
-    def _is_replayed(self, term: Term | None) -> bool:
-        return all(each.replayed(term) for each in self._listeners)
+    def _may_take_a_key(self) -> bool:
+        return self.started and not self._has_lost_an_informer and len(self._running) < self.workers
 
-    def _admit(self, key: str) -> Work | None:
-        """Work that has entered the term, if all informers have replayed for it."""
-        term = None if self._elector is None else self._elector.current()
-        if (self._elector is not None and term is None) or not self._is_replayed(term):
-            return None
-        return Work(key, term, clock.now()) if term is None or term.enter() else None
-
-    def gate_is_open(self) -> bool:
-        work = self._admit("") if self.started and len(self._running) < self.workers else None
-        if work is not None and work.term is not None:
-            work.term.leave()
-        return work is not None
-
-    def _work(self, attempt: Timers, watchdog: Watchdog) -> None:
+    def _work(self, timers: Timers, watchdog: Watchdog) -> None:
         def is_over() -> bool:
-            return self.stopped or self._timers is not attempt
+            return self.stopped or self._timers is not timers
 
-        while Wait(self._changes, lambda: is_over() or self.gate_is_open()).block() and not is_over():
-            while len(self._running) < self.workers and (key := self.queue.get()) is not None:
-                if self._stale_gate.park_if_held(key):
-                    continue
-                work = self._admit(key) if self._shard_gate is None else self._shard_gate.admit(key)
-                if work is None:
-                    self.queue.refund(key)
-                    if self._shard_gate is not None:  # which keeps the key until its shard opens
-                        self.triggers.forget(key)
-                        self._outcomes.forget(key)
-                        self._release(key)
-                        continue
+        while Wait(self._changes, lambda: is_over() or self._may_take_a_key()).block() and not is_over():
+            while self._may_take_a_key() and (key := self.queue.get()) is not None:
+                if self._has_lost_an_informer:
                     self._put_back(key)
-                    break
-                work.host, work.caches = self._host, self._caches
-                work.is_stale_in = self._stale_gate.is_stale_in
-                with self._lock:
-                    self._running[work] = None
-                try:
-                    self.triggers.begin(work)
-                    if self._time_limit is not None:
-                        self._time_limit.begin(work)
-                    if self.on_loop is None:
-                        run_here(self.reconciler, work, watchdog, self._finish)
-                    else:
-                        self.on_loop.begin(work)
-                        if len(self._running) == 1:
-                            self._loop.wake()
-                except BaseException:
-                    self._leave(work)
-                    raise
+                elif self._stale_gate.park_if_held(key):
+                    continue
+                elif (work := self._gate.admit(key)) is not None:
+                    self._begin(work, watchdog)
+                else:  # The gate has parked the key, and will queue it afresh when its shard opens.
+                    self.queue.refund(key)
+                    self.queue.forget(key)
+                    self._triggers.forget(key)
+                    self._release(key)
 
-    def _put_back(self, key: str) -> None:
-        self.queue.add(key, self.queue.lane_of(key))
-        self._release(key)
-
-    def _finish(self, work: Work, result: TurnResult) -> None:
+    def _begin(self, work: Work, watchdog: Watchdog) -> None:
+        work.host, work.caches, work.is_stale_in = self._host, self._caches, self._stale_gate.is_stale_in
+        with self._lock:
+            self._running[work] = None
         try:
-            self._settle(work, result)
-        except BaseException as error:  # on an event loop, no thread would die of it
-            self._fail(InformerError(f"the reconcile of {work.key} was not settled: {type(error).__name__}"))
-            self._leave(work)
+            self._triggers.begin(work)
+            if self._time_limit is not None:
+                self._time_limit.begin(work)
+            if self.on_loop is None:
+                run_on_this_thread(self.reconciler, work, watchdog, self._finish)
+            else:
+                self.on_loop.begin(work)
+                if len(self._running) == 1:  # The supervisor now has to check that the event loop still runs.
+                    self._supervisor.wake()
+        except BaseException:
+            self._leave_term(work)
             raise
 
-    def _leave(self, work: Work) -> None:
-        """Work that never left its term would keep the Lease from being released. It leaves only once."""
-        with self._lock:
-            if work not in self._running:
-                return
-            del self._running[work]
-        if work.term is not None:
-            work.term.leave()
+    def _finish(self, work: Work, result: Result) -> None:
+        try:
+            self._settle(work, result)
+        except (
+            BaseException
+        ) as error:  # On an event loop no thread would die of this bug, so stop explicitly.
+            self._fail(InformerError(f"the reconcile of {work.key} was not settled: {type(error).__name__}"))
+            self._leave_term(work)
+            raise
 
-    def _settle(self, work: Work, result: TurnResult) -> None:
+    def _settle(self, work: Work, result: Result) -> None:
         work.finished = True
         if self._time_limit is not None:
             result = self._time_limit.end(work, result)
         if isinstance(result, LoopEnded):
             self._fail(InformerError("its event loop has ended"))
         outcome = self._outcomes.settle(work, result)
-        self.triggers.end(work, outcome)
-        work.object = None
-        work.writes_elsewhere.clear()
-        work.ensured.clear()
-        work.pending_prunes.clear()
+        self._triggers.end(work, outcome)
+        work.drop_objects()
         with self._lock:
             self.results[outcome.label] += 1
             self.durations.observe(clock.now() - work.began)
-        self._leave(work)
+        self._leave_term(work)
         self._expectations.hold(work)
         self._changes.notify()
+
+    def _leave_term(self, work: Work) -> None:
+        """Take `work` out of its Term, so that the Lease can be released. A second call does nothing."""
+        with self._lock:
+            if work not in self._running:
+                return
+            del self._running[work]
+        work.term.leave()
+
+    def _put_back(self, key: str) -> None:
+        self.queue.add_now(key, self.queue.priority_of(key))
+        self._release(key)
 
     def _release(self, key: str) -> None:
         self.queue.done(key)
         self._note_progress()
 
     def _supervise(self) -> float:
+        """One pass of the supervisor. Returns the latest moment for the next pass."""
         for listener in self._listeners:
             if listener.closed and listener.error is None and listener.cache.factory_is_stopped:
                 self.begin_stop()
@@ -363,7 +363,7 @@ class Engine:
         return due
 
     def stuck(self) -> list[str]:
-        """What only a restart can cure."""
+        """For /healthz: a sentence for each reconcile that has run a minute past its `reconcile_timeout`."""
         keys = [] if self._time_limit is None else self._time_limit.stuck()
         return [f"the controller {self.name} is stuck on {key}, past its reconcile_timeout" for key in keys]
 
@@ -371,20 +371,19 @@ class Engine:
 
     def is_idle(self) -> bool:
         """Whether every change in the caches has been reconciled with success. A standby is idle."""
-        if self._shard_gate is not None and not self._shard_gate.is_idle():
-            return False
-        term = None if self._elector is None else self._elector.current()
-        standby = self._elector is not None and term is None
-        adds = self.queue.idle_at(count_pending=not standby)
-        delivered = standby or (self._is_replayed(term) and all(each.is_idle() for each in self._listeners))
+        # Work moves between the queue, the gate and the listeners, so the queue must be idle before and
+        # after.
+        adds = self.queue.adds_if_idle()
         return (
             adds is not None
-            and delivered
-            and adds == self.queue.idle_at(count_pending=not standby)
+            and self._gate.is_idle()
+            and all(each.is_idle() for each in self._listeners)
+            and adds == self.queue.adds_if_idle()
             and self.events.is_idle()
         )
 
     def idleness(self, timeout: float | None) -> list[Wait]:
+        """The waits of `wait_idle`, in order: a catch-up of each cache, and then the end of the work."""
         if not self.started and not self.stopped:
             raise RuntimeError(f"the controller {self.name} has not been started: use `with`, or start()")
 
@@ -416,27 +415,26 @@ class Engine:
                 return
             self.error = error
             self.begin_stop()
-        endings.notify()  # for run(), as every worker may be in a long reconcile
+        endings.notify()  # Tell run() now, because no thread may end until a long reconcile has returned.
         log.warning("a controller has stopped unasked", controller=self.name, reason=str(error))
 
     def begin_stop(self) -> None:
         with self._lock:
             self.reconciler.stopping = self.stopped = True
         self.queue.shutdown()
-        self._unsubscribe()
-        self._loop.end()
+        self._stop_listening()
+        self._supervisor.end()
         self._changes.notify()
 
-    def _unsubscribe(self) -> None:
-        if self._shard_gate is not None:
-            self._shard_gate.begin_stop()
+    def _stop_listening(self) -> None:
+        self._gate.begin_stop()
         for listener in self._listeners:
-            listener.begin_stop()
             listener.cache.changes.remove(self._expectations.on_change)
             listener.cache.state_changes.remove(self._stale_gate.on_state_change)
 
-    def _wind_up(self, workers: list[LibraryThread]) -> None:
-        abort_at = clock.after(_GRACE)
+    def _clean_up(self, workers: list[LibraryThread]) -> None:
+        """The supervisor's last step: wait for the workers and background requests, then free the rest."""
+        abort_at = clock.after(_GRACE_SECONDS)
 
         def has_ended() -> bool:
             nonlocal abort_at
@@ -444,10 +442,10 @@ class Engine:
                 self.on_loop.abandon_if_halted(stopping=True)
             if any(work.in_callback for work in self.running_work()):
                 abort_at = math.inf
-            elif clock.now() >= (abort_at := min(abort_at, clock.after(_GRACE))):
+            elif clock.now() >= (abort_at := min(abort_at, clock.after(_GRACE_SECONDS))):
                 self._abort.cancel()
-            helpers = self.on_loop, self.events, self._hot_loops
-            return not any(each is not None and each.is_running() for each in (*workers, *helpers))
+            background = self.on_loop, self.events, self._hot_loops
+            return not any(each is not None and each.is_running() for each in (*workers, *background))
 
         self.begin_stop()
         Wait([endings, self._changes], has_ended, due=lambda: clock.after(RECHECK_SECONDS / 2)).block()

@@ -56,6 +56,7 @@ class Expectations:
         self._warnings = WarningLimiter()
 
     def hold(self, work: Work) -> None:
+        """Release the key of a finished reconcile, now or once every cache shows its writes."""
         if not work.writes and not work.unanswered:
             self._release(work.key)
             return
@@ -111,7 +112,11 @@ class Expectations:
 
 
 def _are_met(expectations: deque[_Expectation], *, or_caught_up: bool = False) -> bool:
-    """A restore from a backup may have undone a write, and then only a catch-up can end the wait."""
+    """Remove the expectations that are met, in order, and return whether none is left.
+
+    With `or_caught_up`, a cache that has caught up with the server also counts. A restore from a backup may
+    have undone a write, and then that write would never show.
+    """
     while expectations:
         first = expectations[0]
         if not first.is_met() and not (or_caught_up and first.cache.catch_up(first.request)()):

@@ -7,15 +7,14 @@ A write wakes its key again in one of two ways.
     A fight     Another writer undoes the write. A round is a write that makes the same change to one object
                 as the last did.
 
-Either way a Loop counts the rounds. Past its limit, the events that feed the loop reach the key later and
-later, and one warning is logged. Any other event, and a Requeue, still comes at once.
+Either way a LoopRounds counts the rounds. Past its limit, the events that feed the loop reach the key later
+and later, and one warning is logged. Any other event, and a Requeue, still comes at once.
 
-_lock guards the tables, their Loops, and _sweep_at. No other lock is taken under it.
+The functions at the top compare two states of an object. An object can be nested too deeply to compare, or
+hold a number that Python cannot read. `changes_by` and `touches` then raise one of UNCOMPARABLE.
 
-What an event changed in an object, and whether a write of ours made that change. No I/O.
-
-An object can be nested too deeply to compare, or hold a number that Python cannot read. `changes_by` and
-`touches` then raise one of UNCOMPARABLE.
+_lock guards _fights, their fields, and _sweep_at. No other lock is taken under it. The lock of Triggers
+guards _warned_of_echoes and the KeyRecords.
 """
 
 from __future__ import annotations
@@ -31,6 +30,7 @@ from typing import Any, TypeAlias
 from cachetools import LRUCache
 
 from informer._client.client import Client
+from informer._controller.work import KeyRecord, LoopRounds
 from informer._model import rawjson
 from informer._model.body import Write, controller_of, echo_mark
 from informer._model.delta import DELETED, Cause, Delta
@@ -52,7 +52,10 @@ _BOOKKEEPING = {("metadata", name) for name in ("resourceVersion", "generation",
 
 
 def changed_nothing(write: Write, old: Object | None) -> bool:
-    """The reply to a write that changes nothing has the version of the last change, whoever made that."""
+    """Whether `write` left the object as it was. `old` is the state before its apparent echo.
+
+    The server answers such a write with the resourceVersion of the last change, whoever made that change.
+    """
     sent = write.sent
     if old is None or not isinstance(sent, Mapping):
         return False
@@ -65,13 +68,17 @@ def changed_nothing(write: Write, old: Object | None) -> bool:
 
 
 def _holds(have: Any, patch: Any) -> bool:
+    """Whether `have` already has every value that `patch` sets."""
     if isinstance(patch, Mapping):
         return isinstance(have, dict) and all(_holds(have.get(name), value) for name, value in patch.items())
     return bool(have == patch)
 
 
 def changes_by(write: Write, delta: Delta) -> set[Change]:
-    """A write that changes nothing is answered with the last change's version, whoever made that."""
+    """The changes in `delta` that `write` made. The delta has the resourceVersion of the write's reply.
+
+    That does not prove much: a write that changes nothing gets the version of somebody else's last change.
+    """
     sent, changes = write.sent, _changes(delta)
     if delta.old is None:
         return changes
@@ -82,7 +89,7 @@ def changes_by(write: Write, delta: Delta) -> set[Change]:
         return {change for change in changes if _mentions(sent, change[0])}
     if version == write.object.resource_version:
         return set()
-    if not changes and delta.object.partial:  # the cache does not hold the fields
+    if not changes and delta.object.partial:  # The cache lacks the fields, so go by what was sent.
         return {((name,), hash(repr(value))) for name, value in sent.items() if name not in _NOT_CONTENT}
     return changes
 
@@ -122,7 +129,7 @@ def _mentions(sent: Any, path: Path) -> bool:
 
 
 def managers_of(paths: set[Path], managed_fields: list[dict[str, Any]]) -> list[str]:
-    """Those who own the fields, or else what is nearest round them, such as a whole list."""
+    """Name the field managers that own these fields, or else their closest parent, such as a whole list."""
     depths = [(_depth(each.get("fieldsV1") or {}, path), each) for each in managed_fields for path in paths]
     deepest = max((depth for depth, _ in depths), default=0)
     return sorted(
@@ -131,17 +138,19 @@ def managers_of(paths: set[Path], managed_fields: list[dict[str, Any]]) -> list[
 
 
 def _depth(fields: Mapping[str, Any], path: Path) -> int:
-    """How many steps of `path` lead to a leaf of a fieldsV1, in which any item of a list may be the one."""
+    """How many steps of `path` it takes to reach a field that this `fieldsV1` owns. 0 if it owns none.
+
+    A path gives list items by position and `fieldsV1` gives them by key, so any item counts as a match.
+    """
     inside = [each for name, each in fields.items() if path and (name == f"f:{path[0]}" or name[0] in "kvi")]
     below = [_depth(each, path[1:]) if each and path[1:] else None for each in inside]
     return max((1 if depth is None else depth + 1 for depth in below if depth != 0), default=0)
 
 
-# The first round that is delayed.
+# The first round that is delayed, in a loop of echoes and in a fight.
 _ECHO_LIMIT, _FIGHT_LIMIT = 26, 10
-_FIRST_DELAY, _LONGEST_DELAY = 0.25, 60.0
-_GAP = 2.0  # seconds; the rounds of a fight are closer together than this
-_UNEXAMINED = 2  # most objects are written once or twice, and comparing states costs more than counting
+_GAP = 2.0  # Two writes that are more seconds apart than this are not rounds of one fight.
+_UNEXAMINED = 2  # The first writes to an object are only counted, because comparing states is costly.
 _MOST_FIGHTS, _MOST_AWAITED, _MOST_WARNED = 4096, 8, 10_000
 
 _all_lock = fork.lock()  # guards _all
@@ -149,31 +158,11 @@ _all: weakref.WeakSet[HotLoops] = weakref.WeakSet()
 
 
 @dataclass
-class Loop:
-    limit: int
-    rounds: int = 0
-    hold_until: float = 0.0
-
-    @property
-    def is_hot(self) -> bool:
-        return self.rounds >= self.limit
-
-    @property
-    def delay(self) -> float:
-        past = min(self.rounds - self.limit, 32)
-        return min(_FIRST_DELAY * 2.0**past, _LONGEST_DELAY) if self.is_hot else 0.0
-
-    def reach(self, rounds: int) -> None:
-        self.rounds = rounds
-        self.hold_until = clock.after(self.delay) if self.is_hot else 0.0
-
-
-@dataclass
 class _Fight:
     """One key's recent writes to one object, which may turn out to be a fight."""
 
     resource: Resource
-    loop: Loop = field(default_factory=lambda: Loop(_FIGHT_LIMIT))
+    loop: LoopRounds = field(default_factory=lambda: LoopRounds(_FIGHT_LIMIT))
     expires: float = math.inf
     writes: int = 0
     awaited: dict[Hashable, Write] = field(default_factory=dict)  # by their echoes' marks
@@ -191,7 +180,6 @@ class HotLoops:
         self._threads = Executor("fights", 1)
         self._lock = fork.lock()
         self._fights: OrderedDict[tuple[str, tuple[str, str], str], _Fight] = OrderedDict()
-        self._echoes: dict[str, Loop] = {}  # for each key that an echo has queued, until its next reconcile
         self._warned_of_echoes: LRUCache[str, bool] = LRUCache(_MOST_WARNED)
         with _all_lock:
             _all.add(self)
@@ -203,53 +191,48 @@ class HotLoops:
     def is_running(self) -> bool:
         return self._threads.is_running()
 
-    def take_echo_rounds(self, key: str) -> int:
-        """For a key whose reconcile begins: how many times in a row echoes have woken it."""
-        if not self._echoes:
-            return 0
-        with self._lock:
-            loop = self._echoes.pop(key, None)
-        return 0 if loop is None else loop.rounds
-
-    def hold_until(self, key: str, delta: Delta, *, is_own: bool, echo_round: int) -> float:
+    def hold_until(
+        self, key: str, record: KeyRecord, delta: Delta, *, is_own: bool, echo_round: int
+    ) -> float:
         """The moment before which `delta` must not wake `key`.
 
         `is_own` says that the delta is about the key's own object. `echo_round` is the round that the delta
         would begin if it is an echo, and otherwise 0.
         """
-        moment = self._after_echo(key, delta, echo_round) if echo_round else 0.0
+        moment = self._after_echo(key, record, delta, echo_round) if echo_round else 0.0
         if self._fights and delta.cause is Cause.WATCH:
             with suppress(*UNCOMPARABLE):  # a fight over such an object goes unnoticed
                 moment = max(moment, self._in_fight(key, delta, is_own))
         return moment
 
-    def _after_echo(self, key: str, delta: Delta, echo_round: int) -> float:
-        obj = delta.object
-        with self._lock:
-            if echo_round >= _ECHO_LIMIT and self._only_looks_like_an_echo(key, delta):
-                self._echoes.pop(key, None)
-                return 0.0
-            loop = self._echoes.setdefault(key, Loop(_ECHO_LIMIT))
-            if echo_round > loop.rounds:  # one reconcile may have made several writes
-                loop.reach(echo_round)
-            must_warn = loop.is_hot and key not in self._warned_of_echoes
-            if loop.is_hot:
-                self._warned_of_echoes[key] = True
-        if must_warn:
-            log.warning(
-                "a key keeps waking itself with its own writes; backing off. Write only what has changed, "
-                "and not the time. For a workflow of many steps, `return Requeue()` after each",
-                controller=self.controller,
-                key=key,
-                object=f"{obj.kind} {obj.key}",
-            )
+    def _after_echo(self, key: str, record: KeyRecord, delta: Delta, echo_round: int) -> float:
+        if echo_round >= _ECHO_LIMIT and self._only_looks_like_an_echo(key, delta):
+            record.echo_loop = None
+            return 0.0
+        loop = record.echo_loop = record.echo_loop or LoopRounds(_ECHO_LIMIT)
+        if echo_round > loop.rounds:  # One reconcile may have made several writes, which count as one round.
+            loop.reach(echo_round)
+        if loop.is_hot:
+            if key not in self._warned_of_echoes:
+                log.warning(
+                    "a key keeps waking itself with its own writes; backing off. Write only what has "
+                    "changed, and not the time. For a workflow of many steps, `return Requeue()` after each",
+                    controller=self.controller,
+                    key=key,
+                    object=f"{delta.object.kind} {delta.object.key}",
+                )
+            self._warned_of_echoes[key] = True
         return loop.hold_until
 
     def _only_looks_like_an_echo(self, key: str, delta: Delta) -> bool:
-        """A write that changes nothing is answered with the version of somebody else's change."""
+        """Whether `delta` is somebody else's change, although our write's reply had the same resourceVersion.
+
+        That happens when our write changed nothing, because the server then replies with the stored object.
+        """
         obj = delta.object
-        fight = self._fights.get((key, group_kind(obj), obj.key))
-        write = None if fight is None else fight.awaited.get(echo_mark(obj, delta.type is DELETED))
+        with self._lock:
+            fight = self._fights.get((key, group_kind(obj), obj.key))
+            write = None if fight is None else fight.awaited.get(echo_mark(obj, delta.type is DELETED))
         return write is not None and changed_nothing(write, delta.old)
 
     def wrote(self, key: str, writes: Iterable[Write]) -> None:
@@ -262,9 +245,8 @@ class HotLoops:
                     fight = _Fight(write.resource)
                 self._fights[place] = fight
                 fight.writes += 1
-                fight.expires = (
-                    now + self._gap + 4 * fight.loop.delay
-                )  # the other side may be backing off too
+                # Allow for several delays, because the other writer may be backing off too.
+                fight.expires = now + self._gap + 4 * fight.loop.delay
                 if fight.writes > _UNEXAMINED:
                     fight.awaited = dict(list(fight.awaited.items())[-_MOST_AWAITED:]) | {write.mark: write}
                     if fight.expires < self._sweep_at:
@@ -285,6 +267,7 @@ class HotLoops:
             return self._sweep_at
 
     def _in_fight(self, key: str, delta: Delta, is_own: bool) -> float:
+        """Count a round if `delta` is our write in a fight. Returns until when the fight delays the key."""
         obj = delta.object
         with self._lock:
             if (fight := self._fights.get((key, group_kind(obj), obj.key))) is None:
@@ -296,15 +279,16 @@ class HotLoops:
             paths = {path for path, _ in fight.contested}
             undoes = write is None and (obj.partial or touches(delta, paths))
             if is_own and write is None and (not undoes or obj.deleting or delta.type is DELETED):
-                return 0.0  # it may be the very change that ends the fight
+                return 0.0  # Never delay this change to the key's own object, which may end the fight.
             must_report, fight.reported = undoes and not fight.reported, fight.reported or undoes
             moment = fight.loop.hold_until
         if must_report:
-            with suppress(RuntimeError):  # there is no thread to be had, and the delay matters more
+            with suppress(RuntimeError):  # With no thread the warning is lost, but the delay still works.
                 self._threads.run_in_background(lambda: self._report(key, fight, obj, paths))
         return moment
 
     def keys_that_rewrite(self, obj: Object) -> list[str]:
+        """The keys of this controller that keep making the same change to `obj`."""
         with self._lock:
             return [
                 key
@@ -315,13 +299,15 @@ class HotLoops:
             ]
 
     def _report(self, key: str, fight: _Fight, obj: Object, paths: set[Path]) -> None:
-        # The cache has no managedFields. While we hold back, the server's show who wrote last.
+        # Read managedFields from the server, as the cache drops them. Our key is being delayed, so they show
+        # the other writer.
         live: dict[str, Any] = {}
         with suppress(InformerError, Cancelled):
             path = url_path(fight.resource, obj.namespace, obj.name)
             live = rawjson.decode(self._client._rest.send("GET", fight.resource, path)["metadata"])
         with self._lock:
-            # A write of ours was still under way, so the next round will tell more.
+            # If the object has changed again, we may have been the last writer. Report in a later round
+            # instead.
             if (
                 live
                 and live["resourceVersion"] != obj.resource_version

@@ -1,6 +1,6 @@
-"""One turn for one key: the finalizer's steps, and the calls of the user's methods.
+"""Reconciler: processes one key. It takes the finalizer's steps, and calls `reconcile` or `finalize`.
 
-The turn is written once, as a coroutine. On an event loop it is a task. On a worker's thread nothing in it
+This is written once, as a coroutine. On an event loop it runs as a task. On a worker's thread nothing in it
 ever suspends, so it runs straight through.
 """
 
@@ -19,7 +19,7 @@ from informer._model.object import Object
 from informer._runtime import clock
 from informer._runtime.cancelling import Cancelled
 
-# Calls a function that may block, in a place where it may.
+# Calls a function that may block: directly on a worker's thread, or on another thread for an event loop.
 Blocking: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 
@@ -66,7 +66,7 @@ class Reconciler:
     def is_async(self) -> bool:
         return validation.is_async(self._methods.reconcile) or validation.is_async(self._methods.finalize)
 
-    async def turn(self, work: Work, blocking: Blocking) -> Requeue | None:
+    async def process(self, work: Work, blocking: Blocking) -> Requeue | None:
         if (keeper := self._finalizer) is None:
             return await self._reconcile(work, blocking, self._store.get(work.key))
         unfinished = await self._release_departed(work, blocking, keeper)
@@ -78,7 +78,7 @@ class Reconciler:
         if obj is not None and needed and not await keeper.put_on(obj):
             return NOT_RECONCILED_YET
         result = unfinished or await self._reconcile(work, blocking, obj)
-        # Only now, since it is `reconcile` that cleans up after an object which stops needing the finalizer.
+        # Remove a finalizer that is no longer needed only after `reconcile`, which does that clean-up.
         if obj is not None and not needed and not unfinished and result is not NOT_RECONCILED_YET:
             await keeper.release(obj)
         return result
@@ -120,7 +120,7 @@ class Reconciler:
         return None
 
     def _suspends(self, method: Callable[..., Any]) -> bool:
-        """Finding that out takes a tenth of an empty reconcile, and it is nearly always the same method."""
+        """Whether `method` is async. The last answer is cached, because finding it out is slow."""
         asked, answer = self._last_asked
         if method != asked:
             self._last_asked = method, (answer := validation.is_async(method))
@@ -129,16 +129,16 @@ class Reconciler:
     async def _call(
         self, work: Work, blocking: Blocking, method: Callable[..., Any], *args: Any
     ) -> Requeue | None:
-        """The last of `args` is the object."""
+        """Call `reconcile` or `finalize`, unless something forbids it now. `args` ends with the object."""
 
         def begin() -> Any:
             if self.stopping:
                 raise Cancelled
-            if work.term is not None and not work.term.active:
+            if not work.term.active:
                 raise NotLeader(f"leadership was lost before {method.__name__} could begin")
             if clock.now() >= work.deadline:
                 raise TimeoutError(f"the time was up before {method.__name__} could begin")
-            if self._is_held(work.key):  # an informer has failed since the key left the queue
+            if self._is_held(work.key):  # An informer has failed since the key left the queue.
                 return NOT_RECONCILED_YET
             return method(*args)
 
@@ -157,7 +157,7 @@ class Reconciler:
 async def _run_pending_prunes(work: Work) -> None:
     """A refused delete fails the reconcile, after the deletes of the other prunes have been made."""
     prunes, work.pending_prunes, refusals = work.pending_prunes, [], []
-    work.in_callback = True  # so that a stop waits for these requests as it would for the reconcile's own
+    work.in_callback = True  # A stop waits for these deletes as it would for the reconcile itself.
     try:
         for prune in prunes:
             try:

@@ -1,21 +1,81 @@
-"""One reconcile as a piece of work, and the fence that ties a controller's client to its work."""
+"""What a controller knows about one key.
+
+A Work is one reconcile of the key, and holds the one list of what that reconcile wrote. A KeyRecord is what
+the controller remembers from one reconcile of the key to the next.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from informer._cache.shared_cache import AnyCache
 from informer._model.body import Write
+from informer._model.delta import Delta
 from informer._model.errors import NotLeader, TimedOut
 from informer._model.object import Object
 from informer._model.resource import Resource
 from informer._runtime import clock
+from informer._runtime.leadership import TermSource
 from informer._runtime.term import Fence, Term, current_fence
 
+_FIRST_DELAY, _LONGEST_DELAY = 0.25, 60.0  # of a hot loop
+
 Place: TypeAlias = tuple[tuple[str, str], str]  # an object's group and kind, and its key
+
+
+@dataclass
+class LoopRounds:
+    """How many rounds a key's hot loop has gone, and how long the next event of that loop is delayed."""
+
+    limit: int  # the first round that is delayed
+    rounds: int = 0
+    hold_until: float = 0.0
+
+    @property
+    def is_hot(self) -> bool:
+        return self.rounds >= self.limit
+
+    @property
+    def delay(self) -> float:
+        past = min(self.rounds - self.limit, 32)
+        return min(_FIRST_DELAY * 2.0**past, _LONGEST_DELAY) if self.is_hot else 0.0
+
+    def reach(self, rounds: int) -> None:
+        self.rounds = rounds
+        self.hold_until = clock.after(self.delay) if self.is_hot else 0.0
+
+
+@dataclass
+class FailureStreak:
+    """What has been logged of a key's failures since its last success."""
+
+    began: float
+    next_summary: int  # the count of failures at which "keeps failing" is logged next
+    failures: int = 0
+    tracebacks: set[Hashable] = field(default_factory=set)  # a signature of each traceback that was logged
+    terminal: Hashable = None  # a signature of the last TerminalError that was logged
+
+
+@dataclass(eq=False, slots=True)
+class KeyRecord:
+    """Triggers keeps one for each key that is being reconciled, is failing, or was queued by an echo."""
+
+    # During a reconcile: each delta that has arrived, whether it is about the key's own object, and when it
+    # came.
+    arrivals: list[tuple[Delta, bool, float]] | None = None
+    # None unless the last reconcile failed. Then it has the key's latest writes, by the marks of their
+    # echoes.
+    failed_writes: dict[Hashable, Write] | None = None
+    is_terminal: bool = False  # The last reconcile raised TerminalError, so no retry is coming.
+    not_before: float = 0.0  # Even a change does not queue the key before this moment.
+    streak: FailureStreak | None = None  # Only the key's worker touches this.
+    echo_loop: LoopRounds | None = None  # set while the key is queued by an echo
+
+    def is_empty(self) -> bool:
+        return self.failed_writes is None and self.streak is None and self.echo_loop is None
 
 
 class PendingPrune(NamedTuple):
@@ -27,22 +87,23 @@ class PendingPrune(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Work(Fence):
-    """While the user's code runs, this is the `current_fence`, so it hears of writes through any Client."""
+    """One reconcile. While the user's code runs it is the `current_fence`, so it hears of every write."""
 
     key: str
-    term: Term | None
+    term: Term
     began: float
+    record: KeyRecord = field(default_factory=KeyRecord)
     host: str = ""  # the API server of the controller's informers
     caches: Sequence[AnyCache] = ()  # those informers' caches, for which the key has waited already
     # Whether one of those caches is stale in a namespace. The key has waited only for its own namespace.
     is_stale_in: Callable[[AnyCache, str], bool] = lambda cache, namespace: False
     checked_reads: frozenset[tuple[AnyCache, str]] = frozenset()  # other caches found current, by namespace
     deadline: float = math.inf  # on the clock, by reconcile_timeout
-    object: Object | None = None  # what the latest callback was given
+    object: Object | None = None  # what reconcile or finalize was last given
     in_callback: bool = False
-    finished: bool = False  # a task that it started may live on, and is still held to its term
-    # Each write to that server, in order. The last alone would not do, as an object that was
-    # made and removed is absent from a cache that has seen neither.
+    finished: bool = False  # A task that the reconcile started may live on, and is still held to its Term.
+    # Each write to that server, in order. The last write to an object would not be enough: an object that
+    # was created and then deleted is also absent from a cache that has seen neither write.
     writes: list[Write] = field(default_factory=list)
     # Where an object may have been created, under a name that we were never told.
     unanswered: set[tuple[Resource, str | None]] = field(default_factory=set)
@@ -57,7 +118,15 @@ class Work(Fence):
     # as its own, since two addresses may lead to one cluster.
     writes_elsewhere: list[Write] = field(default_factory=list)
 
+    def drop_objects(self) -> None:
+        """Free the objects of a finished reconcile, since a task that it started can keep this Work alive."""
+        self.object = None
+        self.writes_elsewhere.clear()
+        self.ensured.clear()
+        self.pending_prunes.clear()
+
     def before_read(self, cache: AnyCache, namespace: str | None) -> None:
+        """Wait or raise if the reconcile reads a stale cache for which the StaleGate has not held its key."""
         if self.finished:
             return
         if cache not in self.caches:
@@ -69,7 +138,7 @@ class Work(Fence):
             cache.wait_until_current(namespace, "The key will be retried")
 
     def before_write(self, request: str) -> None:
-        if self.term is not None and not self.term.active:
+        if not self.term.active:
             raise NotLeader(f"{request} was not sent: leadership was lost while reconciling {self.key}")
 
     def wrote(self, host: str, write: Write) -> None:
@@ -87,16 +156,16 @@ def current_work() -> Work | None:
 
 
 class ControllerFence(Fence):
-    """The fence of `Controller.client`. It adds reconcile_timeout, and answers for threads with no Fence.
+    """The Fence of `Controller.client`. It enforces reconcile_timeout, and covers threads that have no Fence.
 
-    Such a thread may have been started by any of the reconciles that are running, so it is held to all of
-    them. If none is running, it may write only while the controller holds a term.
+    Such a thread may have been started by any of the running reconciles, so all their Fences must allow its
+    write. If no reconcile is running, it may write only while the controller holds a Term.
     """
 
-    def __init__(self, running: Callable[[], list[Work]], may_work: Callable[[], bool]) -> None:
+    def __init__(self, running: Callable[[], list[Work]], terms: TermSource) -> None:
         super().__init__(None)
         self._running = running
-        self._may_work = may_work
+        self._terms = terms
 
     def _fences(self) -> Sequence[Fence]:
         fence = current_fence.get()
@@ -111,7 +180,7 @@ class ControllerFence(Fence):
         return left
 
     def before_write(self, request: str) -> None:
-        if not self._fences() and not self._may_work():
+        if not self._fences() and not any(term.active for term in self._terms.terms().values()):
             raise NotLeader(
                 f"{request} was not sent: the controller does not lead. For a write that every replica "
                 "should make, use factory.client"

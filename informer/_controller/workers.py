@@ -1,10 +1,4 @@
-"""The two ways to run a turn: on the worker's own thread, or as a task on the controller's event loop.
-
-TimeLimit: a controller's `reconcile_timeout`.
-
-A turn's requests go by `Work.deadline`. This cancels its task, and judges its result. There is no lock: each
-entry of _alarms is made before its turn begins, and removed when that has ended.
-"""
+"""Running a reconcile within its time limit, on the worker's thread or as a task on the event loop."""
 
 from __future__ import annotations
 
@@ -30,32 +24,32 @@ from informer._runtime.term import current_fence
 from informer._runtime.threads import Executor, endings
 from informer._runtime.timers import Timers, Watchdog
 
-TurnResult: TypeAlias = Requeue | BaseException | None
-Finish: TypeAlias = Callable[[Work, TurnResult], None]
+Result: TypeAlias = Requeue | BaseException | None
+Finish: TypeAlias = Callable[[Work, Result], None]
 
 
 class Interrupted(Exception):
-    """The turn's task was cancelled, as happens to every task when `asyncio.run` ends."""
+    """The reconcile's task was cancelled, as happens to every task when `asyncio.run` ends."""
 
 
 class LoopEnded(Cancelled):
-    pass
+    """The event loop has ended or halted, so the reconcile will never finish."""
 
 
-async def _at_once(call: Callable[[], Any]) -> Any:
+async def _call_directly(call: Callable[[], Any]) -> Any:
     return call()
 
 
-def run_here(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Finish) -> None:
+def run_on_this_thread(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Finish) -> None:
     token = current_fence.set(work)
     logging_token = current_reconcile.set((reconciler.name, work.key))
-    bind_contextvars(controller=reconciler.name, key=work.key)  # until this worker's next turn
+    bind_contextvars(controller=reconciler.name, key=work.key)  # for the user's own structlog lines
     watchdog.start(work.key)
     try:
-        reconciler.turn(work, _at_once).send(None)
-        raise AssertionError("a turn without async methods has suspended")
+        reconciler.process(work, _call_directly).send(None)
+        raise AssertionError("a reconcile without async methods has suspended")
     except StopIteration as end:
-        result: TurnResult = end.value
+        result: Result = end.value
     except BaseException as error:
         # Python wraps a StopIteration that passes through a coroutine.
         result = error.__cause__ if isinstance(error.__cause__, StopIteration) else error
@@ -66,18 +60,18 @@ def run_here(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Fin
 
 
 @dataclass
-class _Flight:
+class _AsyncReconcile:
     watchdog: Watchdog
     coroutine: Coroutine[Any, Any, None] | None = None
     task: concurrent.futures.Future[None] | None = None
-    on_thread: concurrent.futures.Future[Any] | None = None  # its latest step that blocks
+    on_thread: concurrent.futures.Future[Any] | None = None  # its latest call of a plain method
     begun: bool = False
 
 
 class LoopRunner:
-    """A turn takes a thread only for a plain `reconcile` or `finalize` beside an async one.
+    """Runs reconciles as tasks. If only one of `reconcile` and `finalize` is async, the other gets a thread.
 
-    _lock guards _flights, _unfinished and _watchdogs.
+    _lock guards _reconciles, _unfinished and _watchdogs.
     """
 
     def __init__(
@@ -94,72 +88,77 @@ class LoopRunner:
         self._finish = finish
         self._new_watchdog = new_watchdog
         self._lock = fork.lock()
-        self._flights: dict[Work, _Flight] = {}
+        self._reconciles: dict[Work, _AsyncReconcile] = {}
         self._unfinished = 0
-        self._watchdogs: list[Watchdog] = []  # not in use; each has a timer, so they are used again
+        self._watchdogs: list[Watchdog] = []  # the free ones, which are reused to spare their timers
 
     def begin(self, work: Work) -> None:
         with self._lock:
             self._unfinished += 1
-            flight = self._flights[work] = _Flight(
+            reconcile = self._reconciles[work] = _AsyncReconcile(
                 self._watchdogs.pop() if self._watchdogs else self._new_watchdog()
             )
-        flight.coroutine = self._fly(work, flight)
-        flight.watchdog.start(work.key)  # a loop that is blocked or stands still never begins it
+        reconcile.coroutine = self._run(work, reconcile)
+        reconcile.watchdog.start(work.key)  # Watch it from now, as a blocked loop never begins the task.
         try:
-            flight.task = asyncio.run_coroutine_threadsafe(flight.coroutine, self.loop)
+            reconcile.task = asyncio.run_coroutine_threadsafe(reconcile.coroutine, self.loop)
         except RuntimeError:
             self.abandon_if_halted(stopping=False)
         else:
-            flight.task.add_done_callback(
-                lambda _: self._land(work, Interrupted()) if not flight.begun else None
+            reconcile.task.add_done_callback(
+                lambda _: self._complete(work, Interrupted()) if not reconcile.begun else None
             )
 
     def cancel(self, work: Work) -> None:
         def on_the_loop() -> None:
-            flight = self._flights.get(work)
-            if flight is not None and flight.watchdog.task is not None:
-                flight.watchdog.task.cancel()
+            reconcile = self._reconciles.get(work)
+            if reconcile is not None and reconcile.watchdog.task is not None:
+                reconcile.watchdog.task.cancel()
 
-        with suppress(RuntimeError):  # the loop is closed, and its turns are about to be abandoned
+        with suppress(RuntimeError):  # The loop is closed, and the supervisor will abandon its reconciles.
             self.loop.call_soon_threadsafe(on_the_loop)
 
     def is_running(self) -> bool:
         return self._unfinished > 0 or self._threads.is_running()
 
     def abandon_if_halted(self, *, stopping: bool) -> None:
-        """A loop that only stands still may be run again, but a stop cannot wait for that."""
+        """Give up the running reconciles if their event loop is closed.
+
+        A loop that is not running, but not closed either, may be run again. Only a stop gives up on that.
+        """
         closed = self.loop.is_closed()
         if closed or (stopping and not self.loop.is_running()):
             with self._lock:
-                flights = list(self._flights.items())
-            for work, flight in flights:
-                self._land(work, LoopEnded())
-                if not closed and flight.task is not None:
-                    flight.task.cancel()
-                elif closed and not flight.begun and flight.coroutine is not None:
-                    flight.coroutine.close()
+                reconciles = list(self._reconciles.items())
+            for work, reconcile in reconciles:
+                self._complete(work, LoopEnded())
+                if not closed and reconcile.task is not None:
+                    reconcile.task.cancel()
+                elif closed and not reconcile.begun and reconcile.coroutine is not None:
+                    reconcile.coroutine.close()
 
-    async def _fly(self, work: Work, flight: _Flight) -> None:
-        flight.begun = True
+    async def _run(self, work: Work, reconcile: _AsyncReconcile) -> None:
+        reconcile.begun = True
         current_fence.set(work)
         current_reconcile.set((self._reconciler.name, work.key))
         bind_contextvars(controller=self._reconciler.name, key=work.key)
-        flight.watchdog.task = asyncio.current_task()
-        flight.watchdog.start(work.key)
+        reconcile.watchdog.task = asyncio.current_task()
+        reconcile.watchdog.start(work.key)
         try:
-            self._land(work, await self._reconciler.turn(work, functools.partial(self._on_thread, flight)))
+            self._complete(
+                work, await self._reconciler.process(work, functools.partial(self._on_thread, reconcile))
+            )
         except (asyncio.CancelledError, KeyboardInterrupt) as error:
             interrupted = Interrupted()
             interrupted.__cause__ = error
-            self._land(work, interrupted)
+            self._complete(work, interrupted)
             raise
-        except GeneratorExit:  # the loop was closed under it, and it has been abandoned
+        except GeneratorExit:  # The loop was closed, and the reconcile has been abandoned already.
             raise
-        except BaseException as error:  # SystemExit too, which would tear down the loop
-            self._land(work, error)
+        except BaseException as error:  # This includes SystemExit, which would otherwise end the loop.
+            self._complete(work, error)
 
-    async def _on_thread(self, flight: _Flight, call: Callable[[], Any]) -> Any:
+    async def _on_thread(self, reconcile: _AsyncReconcile, call: Callable[[], Any]) -> Any:
         done: concurrent.futures.Future[Any] = concurrent.futures.Future()
         context = contextvars.copy_context()
 
@@ -175,34 +174,34 @@ class LoopRunner:
                     )
 
         self._threads.run_in_background(run)
-        flight.on_thread = done
+        reconcile.on_thread = done
         return await asyncio.wrap_future(done)
 
-    def _land(self, work: Work, result: TurnResult) -> None:
+    def _complete(self, work: Work, result: Result) -> None:
         with self._lock:
-            flight = self._flights.pop(work, None)
-        if flight is None:
+            reconcile = self._reconciles.pop(work, None)
+        if reconcile is None:
             return
 
         def finish(_: object = None) -> None:
-            flight.watchdog.stop()
-            flight.watchdog.task = None
+            reconcile.watchdog.stop()
+            reconcile.watchdog.task = None
             try:
                 self._finish(work, result)
             finally:
                 with self._lock:
                     self._unfinished -= 1
-                    self._watchdogs.append(flight.watchdog)
+                    self._watchdogs.append(reconcile.watchdog)
                 endings.notify()
 
-        if flight.on_thread is None:
+        if reconcile.on_thread is None:
             finish()
-        else:  # a thread cannot be cancelled, and the key is not free until it is done
-            flight.on_thread.add_done_callback(finish)
+        else:  # A thread cannot be cancelled, so the key is not free until the plain method has returned.
+            reconcile.on_thread.add_done_callback(finish)
 
 
 def _wrapped(error: BaseException) -> Exception:
-    """For what an asyncio future cannot carry, or would take for something else."""
+    """Wrap an exception such as StopIteration or SystemExit, which an asyncio future cannot pass on."""
     wrapper = RuntimeError(f"{type(error).__name__} was raised")
     wrapper.__cause__ = error
     return wrapper
@@ -212,6 +211,12 @@ STUCK_AFTER = 60.0  # seconds past the deadline
 
 
 class TimeLimit:
+    """Enforces `reconcile_timeout`: sets `Work.deadline`, cancels an async reconcile, and fails a late one.
+
+    There is no lock. Each entry of _alarms is made before its reconcile begins, and removed when that has
+    ended.
+    """
+
     def __init__(
         self, controller: str, seconds: float, timers: Timers, cancel: Callable[[Work], None]
     ) -> None:
@@ -224,12 +229,12 @@ class TimeLimit:
     def begin(self, work: Work) -> None:
         deadline = work.deadline = work.began + self._seconds
 
-        def ring() -> None:
+        def on_time_up() -> None:
             if work.finished:
                 return
             self._cancel(work)
             if clock.now() < deadline + STUCK_AFTER:
-                self._timers.set(ring, deadline + STUCK_AFTER)
+                self._timers.set(on_time_up, deadline + STUCK_AFTER)
             else:
                 log.error(
                     "a reconcile is stuck a minute past reconcile_timeout; only a restart can end it",
@@ -237,19 +242,19 @@ class TimeLimit:
                     key=work.key,
                 )
 
-        self._alarms[work] = ring
-        self._timers.set(ring, deadline)
+        self._alarms[work] = on_time_up
+        self._timers.set(on_time_up, deadline)
 
-    def end(self, work: Work, result: TurnResult) -> TurnResult:
-        """The result that counts: whatever comes too late is a failure."""
+    def end(self, work: Work, result: Result) -> Result:
+        """Return `result`, or a TimeoutError in its place if it has come after the deadline."""
         self._timers.clear(self._alarms.pop(work))
         if clock.now() < work.deadline:
-            work.deadline = math.inf  # for a task that it has left running
+            work.deadline = math.inf  # A task that the reconcile has left running may go on making requests.
             return result
         if isinstance(result, Cancelled | NotLeader):
             return result
         error = TimeoutError(f"it took longer than reconcile_timeout, {self._seconds:g} s")
-        if isinstance(result, BaseException):  # its traceback shows where the time went
+        if isinstance(result, BaseException):  # Its traceback shows where the time went.
             error.__cause__ = result.__cause__ if isinstance(result, Interrupted) else result
         return error
 

@@ -1,10 +1,13 @@
-"""WorkQueue: the public front of a KeyQueue.
+"""The work queue: the keys that need work. Each is queued at most once, and is in at most one worker.
 
-Durations counted into buckets, kept whether or not anybody exports them. Its owner's lock guards it.
+A key is in one of these states:
 
-KeyQueue: the keys that need work, each at most once and in at most one worker.
+    delayed     in _due, until its backoff or its Requeue is over
+    ready       in _ready, until a worker calls get()
+    working     in _working, until that worker calls done(). If it is added meanwhile, it is also in _dirty,
+                and done() makes it ready again.
 
-_lock guards every field. It has no thread: delays fall due when a worker asks for a key.
+_lock guards every field. The queue has no thread: a delay ends when a worker next asks for a key.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ from informer._model import validation
 from informer._runtime import clock, fork
 from informer._runtime.waiting import Wakeup
 
-# The bounds that controller-runtime uses, so that quantiles compare.
+# The bounds that controller-runtime uses, so that its dashboards show the same quantiles.
 QUEUE_BOUNDS = tuple(10.0**power for power in range(-8, 4))
 RECONCILE_BOUNDS = (
     *(0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9),
@@ -32,6 +35,8 @@ RECONCILE_BOUNDS = (
 
 
 class Histogram:
+    """Durations counted into buckets, for /metrics. The lock of its owner guards it."""
+
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self.sum = 0.0
         self._bounds = bounds
@@ -46,83 +51,90 @@ class Histogram:
         return list(zip(names, accumulate(self._counts), strict=True))
 
 
+class QueueMetrics:
+    def __init__(self) -> None:
+        self.adds = self.retries = 0
+        self.waited = Histogram(QUEUE_BOUNDS)  # from ready to get()
+        self.worked = Histogram(QUEUE_BOUNDS)  # from get() to done()
+
+
 Key = TypeVar("Key", bound=Hashable)
 
-_IN_A_ROW = 10  # keys from one lane, and then one from a later lane has its turn
+_IN_A_ROW = 10  # After so many keys of one priority, one of a lower priority is served, so none starves.
 
 
-class Lane(IntEnum):
+class Priority(IntEnum):
     FRESH = 0  # somebody has changed something
-    AGAIN = 1  # retries, requeues, and the echoes of a reconcile's own writes
+    REQUEUE = 1  # retries, requeues, and the echoes of a reconcile's own writes
     BACKGROUND = 2  # replays and resyncs
 
 
-class KeyQueue(Generic[Key]):
-    def __init__(self, first_delay: float = 0.005, max_delay: float = 300, interval: float = 0) -> None:
-        """`get` gives at most one key in `interval` seconds."""
-        self.first_delay, self.max_delay = first_delay, max_delay
-        self.adds = self.retries = 0
-        self.waited, self.worked = Histogram(QUEUE_BOUNDS), Histogram(QUEUE_BOUNDS)
-        self.idle_workers: set[Wakeup] = set()
+class WorkQueue(Generic[Key]):
+    """A thread-safe queue of keys. Workers call `get()`, do the work, and call `done(key)`.
+
+    A key has one entry, however often it is added. One that is added while a worker has it comes out again
+    after `done`. `retry` waits `first_delay`, and twice as long each time, up to `max_delay`. Fresh keys come
+    before those whose delay is over, and those before the rest; none starves.
+    """
+
+    def __init__(self, *, first_delay: float = 0.005, max_delay: float = 300) -> None:
+        self._first_delay = validation.seconds("first_delay", first_delay)
+        self._max_delay = validation.seconds("max_delay", max_delay)
+        self._metrics = QueueMetrics()
         self._lock = fork.lock()
-        self._ready: dict[Key, Lane] = {}
-        self._lanes: list[OrderedDict[Key, float]] = [OrderedDict() for _ in Lane]  # with when each got ready
-        self._streaks = [0 for _ in Lane]
-        self._working: dict[Key, tuple[float, Lane]] = {}
-        self._dirty: dict[Key, Lane] = {}  # added while in a worker
+        self._idle_workers: set[Wakeup] = set()
+        self._ready: dict[Key, Priority] = {}
+        # For each priority: its ready keys in order, each with the moment at which it became ready.
+        self._by_priority: list[OrderedDict[Key, float]] = [OrderedDict() for _ in Priority]
+        self._taken_in_a_row = [0 for _ in Priority]
+        self._working: dict[Key, tuple[float, Priority]] = {}  # when each was taken, and its priority then
+        self._dirty: dict[Key, Priority] = {}
         self._due: dict[Key, float] = {}
-        self._timers: list[tuple[float, int, Key]] = []  # a heap; entries that _due contradicts are dead
+        self._timers: list[
+            tuple[float, int, Key]
+        ] = []  # a heap, in which an entry counts only if _due agrees
         self._tiebreak = itertools.count()
         self._failures: dict[Key, int] = {}
-        self._waiting: dict[Key, Lane] = {}  # those of _due that have work already, and the lane for it
-        self._interval = interval
+        self._debounced: dict[Key, Priority] = {}  # the keys of _due that have a change waiting
+        self._interval = 0.0  # the least time between two keys that get() returns
         self._last_taken = -math.inf
         self._shut_down = False
 
-    def add(self, key: Key, lane: Lane) -> None:
+    def add(self, key: Key, *, fresh: bool = True) -> None:
+        """Make `key` ready now. With `fresh=False` it yields to fresh keys, but never starves."""
         with self._lock:
-            self._add(key, lane)
-
-    def add_at(self, key: Key, lane: Lane, moment: float) -> None:
-        """`add` at that moment, unless the key is or will be ready sooner. Meanwhile it counts as work."""
-        with self._lock:
-            if moment <= clock.now() or key in self._ready or key in self._dirty:
-                self._add(key, lane)
-            elif not self._shut_down:
-                self._waiting[key] = min(lane, self._waiting.get(key, lane))
-                self._set_due(key, moment)
-
-    def add_unless_waiting(self, key: Key, lane: Lane) -> None:
-        """`add`, but a wait that `add_at` began goes on."""
-        with self._lock:
-            if key not in self._waiting:
-                self._add(key, lane)
+            self._add(_checked(key), Priority.FRESH if fresh else Priority.BACKGROUND)
 
     def add_after(self, key: Key, delay: float) -> None:
+        """Make `key` ready in `delay` seconds, unless it is or will be sooner."""
         with self._lock:
-            self._add_after(key, delay)
+            self._add_after(_checked(key), validation.seconds("delay", delay, zero=True))
 
     def retry(self, key: Key) -> float:
+        """Count a failure, and add `key` after its backoff, which is returned."""
         with self._lock:
-            failures = self._failures.get(key, 0)
+            failures = self._failures.get(_checked(key), 0)
             self._failures[key] = failures + 1
-            self.retries += 1
-            delay: float = min(self.first_delay * 2 ** min(failures, 64), self.max_delay)
+            self._metrics.retries += 1
+            delay: float = min(self._first_delay * 2 ** min(failures, 64), self._max_delay)
             self._add_after(key, delay)
             return delay
 
     def forget(self, key: Key) -> None:
+        """Reset the backoff of `key`. Call it after a success."""
         if self._failures:
             with self._lock:
                 self._failures.pop(key, None)
                 _shrink(self._failures)
 
     def failures(self, key: Key) -> int:
+        """How often `key` has been retried since it was last forgotten."""
         with self._lock:
             return self._failures.get(key, 0)
 
     def get(self, timeout: float | None = None) -> Key | None:
-        deadline, wakeup = clock.after(timeout), None
+        """The next key, which is yours until `done`. None if the time runs out or the queue is shut down."""
+        deadline, wakeup = clock.after(validation.optional_seconds("timeout", timeout, zero=True)), None
         try:
             while True:
                 with self._lock:
@@ -132,90 +144,74 @@ class KeyQueue(Generic[Key]):
                     if self._shut_down or clock.now() >= deadline:
                         return None
                     wakeup = wakeup or Wakeup()
-                    self.idle_workers.add(wakeup)
+                    self._idle_workers.add(wakeup)
                 wakeup.wait_until(min(deadline, next_due))
         finally:
             if wakeup is not None:
                 with self._lock:
-                    self.idle_workers.discard(wakeup)
-                    if self._ready or self._due:  # it may have been woken for these, and is leaving them
+                    self._idle_workers.discard(wakeup)
+                    if (
+                        self._ready or self._due
+                    ):  # This worker may have been woken for those, so pass that on.
                         self._wake_one()
 
-    def lane_of(self, key: Key) -> Lane:
-        """Where a key that is in a worker came from."""
-        with self._lock:
-            return self._working[key][1]
-
-    def refund(self, key: Key) -> None:
-        """No reconcile began for this key, so the next need not wait out the interval."""
-        with self._lock:
-            if self._interval and self._working[key][0] == self._last_taken:
-                self._last_taken = -math.inf
-                self._wake_one()
-
     def done(self, key: Key) -> None:
+        """Give back a key that `get` handed out."""
         with self._lock:
             if key not in self._working:
                 raise ValueError(f"{key!r} is not being worked on: call done() once for each get()")
-            self.worked.observe(clock.now() - self._working.pop(key)[0])
+            self._metrics.worked.observe(clock.now() - self._working.pop(key)[0])
             if key in self._dirty:
                 self._make_ready(key, self._dirty.pop(key))
 
     def shutdown(self) -> None:
+        """Drop what is pending, ignore later adds, and make every `get` return None."""
         with self._lock:
             self._shut_down = True
             self._timers.clear()
-            tables: list[dict[Key, Any]] = [self._ready, *self._lanes, self._dirty, self._due, self._failures]
-            for pending in (*tables, self._waiting):
-                pending.clear()
-            while self.idle_workers:
+            tables: list[dict[Key, Any]] = [
+                self._ready,
+                self._dirty,
+                self._due,
+                self._debounced,
+                self._failures,
+            ]
+            for table in (*tables, *self._by_priority):
+                table.clear()
+            while self._idle_workers:
                 self._wake_one()
 
     def __len__(self) -> int:
+        """How many keys are ready: not those in a worker, nor those whose delay is still running."""
         with self._lock:
             self._release_due()
             return len(self._ready)
 
-    def idle_at(self, *, count_pending: bool) -> int | None:
-        """None while busy; else a number that changes with each add. A key that awaits a retry is busy."""
-        with self._lock:
-            self._release_due()
-            pending = self._ready or self._failures or self._waiting
-            return None if self._working or (count_pending and pending) else self.adds
-
-    def failing(self) -> list[Key]:
-        with self._lock:
-            return list(self._failures)
-
-    def working_for(self) -> list[float]:
-        with self._lock:
-            return [clock.now() - began for began, _ in self._working.values()]
-
-    def _add(self, key: Key, lane: Lane) -> None:
+    def _add(self, key: Key, priority: Priority) -> None:
         if self._shut_down:
             return
         if self._due.pop(key, None) is not None:
-            lane = min(lane, self._waiting.pop(key, lane))
-            _shrink(self._waiting)
+            priority = min(priority, self._debounced.pop(key, priority))
+            _shrink(self._debounced)
             _shrink(self._due)
             self._drop_dead_timers()
         if key in self._working:
-            self.adds += key not in self._dirty
-            self._dirty[key] = min(lane, self._dirty.get(key, lane))
+            self._metrics.adds += key not in self._dirty
+            self._dirty[key] = min(priority, self._dirty.get(key, priority))
         elif (before := self._ready.get(key)) is None:
-            self.adds += 1
-            self._make_ready(key, lane)
-        elif lane < before:
-            self._ready[key], self._lanes[lane][key] = lane, self._lanes[before].pop(key)
-            _shrink(self._lanes[before])
+            self._metrics.adds += 1
+            self._make_ready(key, priority)
+        elif priority < before:
+            self._ready[key], self._by_priority[priority][key] = priority, self._by_priority[before].pop(key)
+            _shrink(self._by_priority[before])
 
-    def _make_ready(self, key: Key, lane: Lane) -> None:
-        self._ready[key], self._lanes[lane][key] = lane, clock.now()
+    def _make_ready(self, key: Key, priority: Priority) -> None:
+        self._ready[key], self._by_priority[priority][key] = priority, clock.now()
         self._wake_one()
 
     def _wake_one(self) -> None:
-        if self.idle_workers:
-            self.idle_workers.pop().wake()
+        if self._idle_workers:
+            self._idle_workers.pop().wake()
 
     def _add_after(self, key: Key, delay: float) -> None:
         if not self._shut_down and key not in self._ready and key not in self._dirty:
@@ -234,87 +230,98 @@ class KeyQueue(Generic[Key]):
             heapq.heapify(self._timers)
 
     def _release_due(self) -> float:
-        """Make ready what has fallen due, and return when the next does."""
+        """Make ready the keys whose delay is over, and return when the next delay ends."""
         while self._timers:
             due, _, key = self._timers[0]
             if self._due.get(key) == due and due > clock.now():
                 return due
             heapq.heappop(self._timers)
             if self._due.get(key) == due:
-                self._add(key, Lane.AGAIN)
+                self._add(key, Priority.REQUEUE)
         return math.inf
 
     def _take(self) -> Key:
-        behind = len(self._ready)
-        for number, lane in enumerate(self._lanes):
-            behind -= len(lane)
-            if lane and (not behind or self._streaks[number] < _IN_A_ROW):
-                self._streaks[number] = self._streaks[number] + 1 if behind else 0
+        """Move the next ready key to _working. Higher priorities come first, up to _IN_A_ROW at a time."""
+        behind = len(self._ready)  # the ready keys of lower priorities
+        for number, keys in enumerate(self._by_priority):
+            behind -= len(keys)
+            if keys and (not behind or self._taken_in_a_row[number] < _IN_A_ROW):
+                self._taken_in_a_row[number] = self._taken_in_a_row[number] + 1 if behind else 0
                 break
-            self._streaks[number] = 0
-        key, ready_at = lane.popitem(last=False)
+            self._taken_in_a_row[number] = 0
+        key, ready_at = keys.popitem(last=False)
         now = self._last_taken = clock.now()
         self._working[key] = now, self._ready.pop(key)
-        _shrink(lane)
+        _shrink(keys)
         _shrink(self._ready)
-        self.waited.observe(now - ready_at)
+        self._metrics.waited.observe(now - ready_at)
         return key
 
 
 def _shrink(table: dict[Key, Any]) -> None:
-    """A dict that is emptied key by key keeps the room of its fullest moment."""
+    """Free the memory of an empty dict. A dict that was emptied key by key keeps its size until clear()."""
     if not table:
         table.clear()
 
 
-class WorkQueue(Generic[Key]):
-    """A thread-safe queue of keys. Workers call `get()`, do the work, and call `done(key)`.
+class ControllerQueue(WorkQueue[str]):
+    """A WorkQueue with what a controller also needs: all three priorities, debouncing, and a rate limit."""
 
-    A key has one entry, however often it is added. One that is added while a worker has it comes out again
-    after `done`. `retry` waits `first_delay`, and twice as long each time, up to `max_delay`. Fresh keys come
-    before those whose delay is over, and those before the rest; none starves.
-    """
+    def __init__(self, interval: float) -> None:
+        """`get` returns at most one key in `interval` seconds."""
+        super().__init__()
+        self._interval = interval
+        self.metrics = self._metrics
 
-    def __init__(self, *, first_delay: float = 0.005, max_delay: float = 300) -> None:
-        self._queue: KeyQueue[Key] = KeyQueue(
-            validation.seconds("first_delay", first_delay), validation.seconds("max_delay", max_delay)
-        )
+    def add_now(self, key: str, priority: Priority) -> None:
+        with self._lock:
+            self._add(key, priority)
 
-    def add(self, key: Key, *, fresh: bool = True) -> None:
-        """Make `key` ready now. With `fresh=False` it yields to fresh keys, but never starves."""
-        self._queue.add(_checked(key), Lane.FRESH if fresh else Lane.BACKGROUND)
+    def add_at(self, key: str, priority: Priority, moment: float) -> None:
+        """Make `key` ready at that moment, unless it is or will be sooner. Until then it counts as work."""
+        with self._lock:
+            if moment <= clock.now() or key in self._ready or key in self._dirty:
+                self._add(key, priority)
+            elif not self._shut_down:
+                self._debounced[key] = min(priority, self._debounced.get(key, priority))
+                self._set_due(key, moment)
 
-    def add_after(self, key: Key, delay: float) -> None:
-        """Make `key` ready in `delay` seconds, unless it is or will be sooner."""
-        self._queue.add_after(_checked(key), validation.seconds("delay", delay, zero=True))
+    def add_unless_debounced(self, key: str, priority: Priority) -> None:
+        """Make `key` ready now, unless it is waiting for the moment that `add_at` gave it."""
+        with self._lock:
+            if key not in self._debounced:
+                self._add(key, priority)
 
-    def retry(self, key: Key) -> float:
-        """Count a failure, and add `key` after its backoff, which is returned."""
-        return self._queue.retry(_checked(key))
+    def priority_of(self, key: str) -> Priority:
+        """The priority that a key had when its worker took it."""
+        with self._lock:
+            return self._working[key][1]
 
-    def forget(self, key: Key) -> None:
-        """Reset the backoff of `key`. Call it after a success."""
-        self._queue.forget(key)
+    def refund(self, key: str) -> None:
+        """Do not count this key against the rate limit, because no reconcile began for it."""
+        with self._lock:
+            if self._interval and self._working[key][0] == self._last_taken:
+                self._last_taken = -math.inf
+                self._wake_one()
 
-    def failures(self, key: Key) -> int:
-        """How often `key` has been retried since it was last forgotten."""
-        return self._queue.failures(key)
+    def adds_if_idle(self) -> int | None:
+        """None if any key is ready, working, debounced or waiting for a retry. Else the count of adds so far.
 
-    def get(self, timeout: float | None = None) -> Key | None:
-        """The next key, which is yours until `done`. None if the time runs out or the queue is shut down."""
-        return self._queue.get(validation.optional_seconds("timeout", timeout, zero=True))
+        Two equal counts show that the queue has been idle for the whole time between them.
+        """
+        with self._lock:
+            self._release_due()
+            is_busy = self._working or self._ready or self._failures or self._debounced
+            return None if is_busy else self._metrics.adds
 
-    def done(self, key: Key) -> None:
-        """Give back a key that `get` handed out."""
-        self._queue.done(key)
+    def failing(self) -> list[str]:
+        with self._lock:
+            return list(self._failures)
 
-    def shutdown(self) -> None:
-        """Drop what is pending, ignore later adds, and make every `get` return None."""
-        self._queue.shutdown()
-
-    def __len__(self) -> int:
-        """How many keys are ready: not those in a worker, nor those whose delay is still running."""
-        return len(self._queue)
+    def working_for(self) -> list[float]:
+        """For each key that is in a worker, how many seconds it has been there."""
+        with self._lock:
+            return [clock.now() - began for began, _ in self._working.values()]
 
 
 def _checked(key: Key) -> Key:

@@ -98,11 +98,13 @@ class _Families(Generic[T]):
 def _queue_metrics(engines: list[tuple[str, Engine]]) -> Iterator[Metric]:
     each = _Families(["name", "controller"], [(label, engine.queue) for label, engine in engines])
     yield each.gauge("workqueue_depth", "Keys that are ready.", len)
-    yield each.counter("workqueue_adds_total", "Keys added.", lambda queue: queue.adds)
-    yield each.counter("workqueue_retries_total", "Keys retried.", lambda queue: queue.retries)
-    yield each.histogram("workqueue_queue_duration_seconds", "Wait for a worker.", lambda queue: queue.waited)
+    yield each.counter("workqueue_adds_total", "Keys added.", lambda queue: queue.metrics.adds)
+    yield each.counter("workqueue_retries_total", "Keys retried.", lambda queue: queue.metrics.retries)
     yield each.histogram(
-        "workqueue_work_duration_seconds", "Time out of the queue.", lambda queue: queue.worked
+        "workqueue_queue_duration_seconds", "Wait for a worker.", lambda queue: queue.metrics.waited
+    )
+    yield each.histogram(
+        "workqueue_work_duration_seconds", "Time out of the queue.", lambda queue: queue.metrics.worked
     )
     yield each.gauge(
         "workqueue_unfinished_work_seconds",

@@ -25,7 +25,7 @@ from contextlib import (
 )
 from typing import Any
 
-from informer._cache.subscription import LoopListener, Subscription
+from informer._cache.subscription import AsyncSubscription
 from informer._cache.view import CacheView
 from informer._controller.controller import Controller, engine_of
 from informer._informers.factory import InformerFactory
@@ -152,9 +152,7 @@ async def run_async(*parts: Part, port: int | None = None, host: str = "") -> No
 def _is_async(part: Part) -> bool:
     if isinstance(part, Controller):
         return engine_of(part).reconciler.is_async
-    if isinstance(part, Subscription):
-        return isinstance(part._listener, LoopListener)
-    return not isinstance(part, AbstractContextManager | Informer)
+    return isinstance(part, AsyncSubscription) or not isinstance(part, AbstractContextManager | Informer)
 
 
 class _Process:

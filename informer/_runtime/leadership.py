@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Protocol, TypeAlias, runtime_checkable
 
 from informer._runtime import clock, fork
-from informer._runtime.term import ENDLESS_TERM, ShardTerm, Term
+from informer._runtime.term import ENDLESS_TERM, Call, ShardTerm, Term
 from informer._runtime.timers import Timers
 from informer._runtime.waiting import Notifier
 
@@ -80,6 +80,14 @@ class TermSource:
 
     def win_of(self, term: Term) -> Term | None:
         """The win with which `term` began. A cache catches up once for each win. None if there was no win."""
+        return None
+
+    def begin_call(self, term: Term, call: Call) -> bool:
+        """Enter `term` for a handler or a reconcile. After True, call `term.leave()`."""
+        return term.enter()
+
+    def pause_end(self, term: Term) -> float | None:
+        """When a Term that has refused a call will admit calls again. None if it never will."""
         return None
 
     def is_starting(self) -> bool:
@@ -170,6 +178,14 @@ class Sharding(TermSource):
     def win_of(self, term: Term) -> Term:
         assert isinstance(term, ShardTerm)
         return term.win
+
+    def begin_call(self, term: Term, call: Call) -> bool:
+        assert isinstance(term, ShardTerm)
+        return term.begin_call(call)
+
+    def pause_end(self, term: Term) -> float | None:
+        assert isinstance(term, ShardTerm)
+        return term.paused_until if term.is_open else None
 
 
 class Sharded(Protocol):

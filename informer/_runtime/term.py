@@ -204,24 +204,14 @@ class ShardTerm(Term):
         return now >= self.paused_until + _WORK_BETWEEN_PAUSES and not self._has_long_call(now)
 
 
-def begin_call(term: Term, call: Call) -> bool:
-    """Enter `term` for a handler or a reconcile. After True, call `term.leave()`."""
-    return term.begin_call(call) if isinstance(term, ShardTerm) else term.enter()
-
-
-def pause_end(term: Term) -> float | None:
-    """When a Term that has refused a call will admit calls again. None if it never will."""
-    return term.paused_until if isinstance(term, ShardTerm) and term.is_open else None
-
-
 class Fence:
     """Decides whether a piece of work may still write, and hears of what it reads and writes."""
 
     __slots__ = ("term",)
 
-    def __init__(self, term: Term | None) -> None:
+    def __init__(self, term: Term | None = None) -> None:
         """A Fence with no term refuses nothing."""
-        self.term = term
+        self.term = ENDLESS_TERM if term is None else term
 
     def time_left(self) -> float | None:
         """How many seconds any request of this work may take, or None for no limit. Raises if none remain."""
@@ -232,7 +222,7 @@ class Fence:
 
     def before_write(self, request: str) -> None:
         """Called before a write is begun. It raises to keep the request from being sent."""
-        if self.term is not None and not self.term.active:
+        if not self.term.active:
             raise NotLeader(f"{request} was not sent: the term in which this work began is over")
 
     def before_send(self, request: str) -> None:

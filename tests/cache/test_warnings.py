@@ -103,7 +103,7 @@ def test_user_code_that_hangs_is_named_with_its_stack_after_a_minute(clock, clie
 def test_a_standby_that_forgets_deletes_for_lack_of_room_says_so_once(
     client, config_maps, monkeypatch, caplog
 ):
-    monkeypatch.setattr(delta_queue, "_MOST", 2)
+    monkeypatch.setattr(delta_queue, "_MOST_RECENT_DELETES", 2)
     config_maps.add_handler(print, leader=ManualLeadership())
 
     for name in "abcde":

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from informer._cache.view import CacheView
+from informer._runtime.leadership import TermSource
 
 
 def handled_by(replica, out):
@@ -66,8 +67,7 @@ def test_with_shards_replicas_join_and_leave(informer):
 
 
 def test_with_shards_it_fails_if_a_replica_does_anothers_work(informer, monkeypatch):
-    monkeypatch.setattr("informer._controller.engine.sharding_of", lambda leader: None)
-    monkeypatch.setattr("informer._controller.engine.cast", lambda kind, leader: None)
+    monkeypatch.setattr("informer._controller.engine.term_source_of", lambda leader: TermSource())
 
     status, _, err = informer("demo", "--shards")
 

@@ -36,7 +36,7 @@ def test_no_reconcile_starts_before_every_informer_has_synced(fake_cluster, clie
         controller = Scripted(factory.informer("configmaps"), lambda *_: synced.append(secrets.synced))
         controller.owns(secrets) if way == "owns" else controller.watches(secrets, lambda obj: None)
         with controller:
-            eventually(lambda: controller.calls or len(engine_of(controller).queue))
+            eventually(lambda: controller.calls or engine_of(controller)._gate._parked)
             proxy.forget_faults()
             controller.wait_idle()
 
@@ -92,7 +92,7 @@ def test_a_requeue_resets_the_backoff(client, maps, caplog):
     caplog.set_level("DEBUG", "informer")
     client.create(config_map("a"))
     controller = Scripted(maps, reconcile)
-    engine_of(controller).queue.max_delay = 0.02
+    engine_of(controller).queue._max_delay = 0.02
     with controller:
         controller.wait_for(13)
 

@@ -16,7 +16,7 @@ counts = itertools.count(1)
 
 
 def slow_to_retry(controller):
-    engine_of(controller).queue.first_delay = 300
+    engine_of(controller).queue._first_delay = 300
     return controller
 
 
@@ -162,7 +162,7 @@ def test_a_real_change_goes_before_keys_that_come_again_without_pause(client, ma
 
     stopped_at, controller = [], Scripted(maps, reconcile)
     queue = engine_of(controller).queue
-    queue.max_delay = 0.001
+    queue._max_delay = 0.001
     with controller:
         gate.wait_until_reached()
         eventually(lambda: len(queue) == keys - 1)

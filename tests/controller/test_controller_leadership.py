@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from informer import InformerFactory, LeaderElector, NotLeader
-from informer._controller.controller import engine_of
 from tests.support.controllers import FINALIZER, Scripted, problems
 from tests.support.objects import Gate, ManualLeadership, config_map
 from tests.support.proxy import FaultProxy
@@ -108,6 +107,12 @@ def test_the_writes_of_a_lost_term_are_refused_even_after_a_new_win(
     assert {request.method for request in fake_cluster.requests} == {"GET"}
 
 
+def refuses_work(term):
+    if has_entered := term.enter():
+        term.leave()
+    return not has_entered
+
+
 def test_a_key_still_running_from_the_old_term_is_done_again_in_the_new_but_not_at_once(
     client, maps, leader, caplog
 ):
@@ -161,12 +166,12 @@ def test_a_stopping_elector_keeps_the_lease_until_the_running_reconcile_has_writ
     client.create(config_map("b"))
     with (
         LeaderElector("test", client=client) as elector,
-        Scripted(maps, reconcile, leader=elector) as controller,
+        Scripted(maps, reconcile, leader=elector),
     ):
         gate.wait_until_reached()
         stopping = threading.Thread(target=elector.stop)
         stopping.start()
-        eventually(lambda: not engine_of(controller).gate_is_open())
+        eventually(lambda: refuses_work(elector.current()))
         gate.open()
         stopping.join()
 

@@ -76,7 +76,7 @@ def test_a_terminal_error_for_an_object_that_is_gone_leaves_nothing_behind(clien
         controller.wait_idle()
     engine = engine_of(controller)
     assert (len(problems(caplog)), events(client)) == (1, [])
-    assert not engine._outcomes._streaks and not engine.triggers._failing
+    assert not engine._triggers._records
 
 
 @pytest.mark.parametrize(("other", "calls"), [(TerminalError("too"), 1), (ValueError(), 2)])
@@ -102,7 +102,7 @@ def story_of(client, maps, caplog, reconcile):
     caplog.set_level("INFO", "informer")
     client.create(config_map("a"))
     controller = Scripted(maps, reconcile)
-    engine_of(controller).queue.max_delay = 0.001
+    engine_of(controller).queue._max_delay = 0.001
     with controller:
         controller.wait_idle()
     told = [each for each in caplog.records if each.getMessage().startswith("reconcile")]

@@ -97,7 +97,7 @@ def test_a_debounced_change_overtakes_a_requeue_or_a_backoff(frozen_clock, clien
 
     obj = cached(client, maps, "a")
     controller = Scripted(maps, reconcile, debounce=2)
-    engine_of(controller).queue.first_delay = 20
+    engine_of(controller).queue._first_delay = 20
     with controller:
         controller.wait_for(1)
         change(controller, client, obj, 1)

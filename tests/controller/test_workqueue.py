@@ -30,7 +30,7 @@ def drain(queue):
 def room(queue):
     return sum(
         sys.getsizeof(each)
-        for each in [*vars(queue._queue).values(), *queue._queue._lanes]
+        for each in [*vars(queue).values(), *queue._by_priority]
         if isinstance(each, dict | list)
     )
 
@@ -133,7 +133,7 @@ def test_shutdown_frees_every_waiting_worker_and_lets_a_busy_one_finish():
     queue.get()
     with ThreadPoolExecutor() as pool:
         gets = [pool.submit(queue.get) for _ in range(3)]
-        eventually(lambda: len(queue._queue.idle_workers) == 3)
+        eventually(lambda: len(queue._idle_workers) == 3)
         queue.shutdown()
         queue.shutdown()
 
@@ -147,7 +147,7 @@ def test_delays_wake_workers_that_were_already_waiting():
     queue = WorkQueue()
     with ThreadPoolExecutor() as pool:
         gets = [pool.submit(queue.get) for _ in range(3)]
-        eventually(lambda: len(queue._queue.idle_workers) == 3)
+        eventually(lambda: len(queue._idle_workers) == 3)
         for key, delay in (("never", 1e6), ("c", 0.03), ("b", 0.02), ("a", 0.01)):
             queue.add_after(key, delay)
         try:

@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 
-from informer._cache.subscription import HandlerListener
 from informer._manager import health
 from informer._manager.run import _Process
 
@@ -16,7 +15,7 @@ working, serve = _Process.working, health.serve
 
 def has_replayed(parts):
     listeners = [each for cache in parts.caches() for each in cache.subscribers()]
-    replayed = all(each.closed or each.replayed() for each in listeners if isinstance(each, HandlerListener))
+    replayed = all(each.closed or each.replayed() for each in listeners if each.name != "a stream")
     holding = all(shards.held for shards in parts.shards)
     return holding and all(elector.is_leader for elector in parts.electors) and replayed
 

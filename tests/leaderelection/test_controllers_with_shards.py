@@ -174,6 +174,8 @@ def test_writes_are_refused_once_the_keys_own_shard_is_lost(client, maps, new_sh
 
     def reconcile(self, key, obj):
         go_on.wait(20)
+        if key == lost.key:  # so that the other key writes while this reconcile is still running
+            eventually(lambda: kept.key in outcomes)
         try:
             outcomes.setdefault(key, self.client.patch(obj, {"data": {"done": "yes"}}).at("data.done"))
         except NotLeader as error:

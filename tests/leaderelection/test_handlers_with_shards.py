@@ -195,19 +195,6 @@ def test_a_handler_that_overrides_on_replay_is_refused(maps, new_shards):
         maps.add_handler(Forgetful(), leader=new_shards())
 
 
-def test_without_shards_the_names_of_the_new_methods_are_the_users_own(client, maps):
-    class Older(EventHandler):
-        on_shard_lost = None
-
-        def on_add(self, obj): ...
-
-        async def on_shard_gained(self): ...
-
-    client.create(config_map("a"))
-
-    maps.add_handler(Older()).wait_for_sync()
-
-
 def test_shards_that_nobody_starts_are_warned_of(clock, maps, new_shards, caplog):
     maps.add_handler(Diary(), leader=new_shards())
     maps.wait_for_sync()

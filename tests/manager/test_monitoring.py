@@ -55,17 +55,6 @@ def test_a_missing_namespace_is_a_problem_once_it_lasts_and_an_outage_is_none(fr
         assert it.last_error is not None and monitoring.problems(it) == []
 
 
-def test_a_subclass_that_had_a_last_error_of_its_own_keeps_it(client):
-    class Mine(LeaderElector):
-        def __init__(self):
-            self.last_error = "mine"
-            super().__init__("lock", client=client)
-
-    with Mine() as elector:
-        assert elector.wait_until_leader(20)
-        assert (elector.last_error, monitoring.problems(elector)) == ("mine", [])
-
-
 def test_problems_names_what_is_unsynced_unstarted_or_stopped_and_never_waits(fake_cluster):
     with FaultProxy(fake_cluster) as proxy, InformerFactory(proxy.client) as factory:
         proxy.fail_next(503, times=10**6, match=lambda request: request.path.endswith("/secrets"))

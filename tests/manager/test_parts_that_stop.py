@@ -25,7 +25,7 @@ from tests.support.waiting import eventually
 
 # Nothing that a program can do ends one of the library's threads, so these are made to raise.
 THREADS = {
-    "worker": "informer._controller.workqueue.KeyQueue.get",
+    "worker": "informer._controller.workqueue.ControllerQueue.get",
     "worker before a reconcile": "informer._controller.triggers.Triggers.begin",
     "worker after a reconcile": "informer._controller.triggers.Triggers.end",
     "handler": "informer._cache.listener.Listener.finish",

@@ -1,7 +1,4 @@
-"""What a Controller was given: its options, and the sources of its keys.
-
-References: which of a controller's objects name an object of another kind.
-"""
+"""The sources of a controller's keys: its informer, and those of `owns`, `watches` and `references`."""
 
 from __future__ import annotations
 
@@ -17,8 +14,7 @@ from informer._model import validation
 from informer._model.delta import Delta
 from informer._model.object import Object
 from informer._model.rawjson import compile_path
-from informer._model.validation import check_finalizer, object_key
-from informer._runtime.leadership import Leadership, Sharded, check_leadership
+from informer._model.validation import object_key
 
 _ANY_NAMESPACE = "*"
 
@@ -26,7 +22,10 @@ _numbers = itertools.count(1)
 
 
 class References:
-    """An index on the controller's own informer, from the keys of what is named."""
+    """Finds the controller's objects that name a given object, through an index on its own informer.
+
+    The index holds, for each of the controller's objects, every key that its references could mean.
+    """
 
     def __init__(self, controller: str, store: Indexer, by: IndexBy) -> None:
         self._names_in: Callable[[Object], Any]
@@ -45,11 +44,11 @@ class References:
         keys = named.key, object_key(_ANY_NAMESPACE, named.name)
         try:
             return list({obj.key: None for key in keys for obj in self._store.by_index(self._index, key)})
-        except ValueError:  # the controller has just stopped, and the index is gone
+        except ValueError:  # The controller has just stopped, and the index is gone.
             return []
 
     def close(self) -> None:
-        """The informer is shared, and may outlive the controller."""
+        """Remove the index, because the informer is shared and may outlive the controller."""
         self._store.remove_index(self._index)
 
     def _keys_named_by(self, obj: Object) -> Iterator[str]:
@@ -66,40 +65,14 @@ class References:
 
 
 @dataclass(frozen=True)
-class ControllerOptions:
-    workers: int
-    leader: Leadership | Sharded | None
-    finalizer: str | None
-    restore_finalizer: bool
-    reconcile_timeout: float | None
-    debounce: float
-    max_per_second: float | None
-
-    def __post_init__(self) -> None:
-        validation.count("workers", self.workers)
-        check_leadership(self.leader)
-        if self.finalizer is not None:
-            check_finalizer(self.finalizer)
-        validation.optional_seconds("reconcile_timeout", self.reconcile_timeout)
-        validation.seconds("debounce", self.debounce, zero=True)
-        rate = self.max_per_second
-        if isinstance(rate, bool) or not isinstance(rate, int | float | None):
-            raise TypeError(f"max_per_second is a number, or None for no limit, not {type(rate).__name__}")
-        if rate is not None and not rate > 0:
-            raise ValueError(f"max_per_second must be above 0, or None for no limit, not {rate}")
-
-    @property
-    def interval(self) -> float:
-        """The least time between the starts of two reconciles."""
-        return 1 / self.max_per_second if self.max_per_second else 0
-
-
-@dataclass(frozen=True)
 class Source:
+    """One informer, and the mapping from its deltas to the keys to reconcile."""
+
     cache: AnyCache
     keys_of: Callable[[Delta], Iterable[str]]
     predicate: Callable[[Delta], object] | None = None
     resync: float | None = None
+    # Whether a new leader is also told of objects that left the cache, so that it can remove its finalizer.
     replay_leaves: bool = False
     close: Callable[[], None] = lambda: None  # called once the controller has stopped
     is_own: bool = False  # each object maps to its own key
