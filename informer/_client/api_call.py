@@ -17,6 +17,7 @@ import builtins
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -187,7 +188,8 @@ class ApiCall:
             request = Request(method, path, query or None, text, content_type)
             if self.fence is not None and method != "GET":
                 self.fence.before_write(str(request))
-                request.before_send = partial(self.fence.before_send, str(request))
+                # The I/O thread makes this call. It needs our context to tell which reconcile is writing.
+                request.before_send = partial(copy_context().run, self.fence.before_send, str(request))
             try:
                 reply = await self.channel.fetch(request)
                 try:
