@@ -58,7 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
 class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
-    timeout = 0  # of handle_request, should the caller have hung up already
+    timeout = 0  # handle_request() must not wait for a client that has hung up already.
 
     def __init__(self, host: str, port: int, routes: Routes) -> None:
         self.routes = routes
@@ -69,12 +69,12 @@ class _Server(socketserver.ThreadingTCPServer):
         fork.register(self)
 
     def after_fork(self) -> None:
-        """A child that outlives its parent would keep the port."""
+        """Close the socket in a forked child, which would otherwise keep the port after its parent ends."""
         self.forked = True
         self.socket.close()
 
     def serve_until_readable(self, stop: socket.socket) -> None:
-        """Unlike serve_forever, this does not poll."""
+        """Answer requests until `stop` becomes readable. Unlike `serve_forever`, this does not poll."""
         with selectors.DefaultSelector() as selector:
             selector.register(self, selectors.EVENT_READ)
             selector.register(stop, selectors.EVENT_READ)
@@ -82,7 +82,7 @@ class _Server(socketserver.ThreadingTCPServer):
                 self.handle_request()
 
     def server_bind(self) -> None:
-        if self.address_family == socket.AF_INET6:  # the kubelet probes whichever family the Pod has
+        if self.address_family == socket.AF_INET6:  # Accept IPv4 too, as the kubelet may use either.
             self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         super().server_bind()
 

@@ -22,7 +22,7 @@ _RESULTS = ("success", "error", "requeue", "requeue_after")
 
 
 def scrape(parts: Parts) -> Reply:
-    """Ours, and whatever the program has in prometheus-client's default registry."""
+    """The reply to /metrics: the library's metrics, and those in prometheus-client's default registry."""
     registry = prometheus_client.CollectorRegistry()
     registry.register(PartsCollector(parts))
     body = prometheus_client.generate_latest(registry) + prometheus_client.generate_latest()
@@ -35,7 +35,7 @@ class PartsCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         engines = sorted(running_engines(), key=lambda each: (each.name, each.cache.scope.name, id(each)))
-        # for_each makes many controllers of one class.
+        # Controllers that share a name, as those of for_each do, get their kind added to the label.
         names = Counter(each.name for each in engines)
         labelled = [(e.name if names[e.name] == 1 else f"{e.name}:{e.cache.scope.name}", e) for e in engines]
         yield from _queue_metrics(_distinct(labelled))
@@ -61,7 +61,7 @@ class PartsCollector(Collector):
 
 
 def _distinct(labelled: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
-    """Prometheus refuses a scrape in which two series have the same labels."""
+    """Add #2, #3 and so on to repeated labels. Prometheus refuses two series with the same labels."""
     seen: Counter[str] = Counter()
     distinct = []
     for label, part in labelled:
@@ -71,7 +71,7 @@ def _distinct(labelled: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
 
 
 class _Families(Generic[T]):
-    """Metrics with one series for each part, whose label is the value of all of `label_names`."""
+    """Makes metrics with one series for each part. Every one of `label_names` gets that part's label."""
 
     def __init__(self, label_names: Sequence[str], parts: list[tuple[str, T]]) -> None:
         self._label_names = label_names

@@ -1,4 +1,4 @@
-"""Parts: what a process is made of, sorted by kind, what keeps it from being ready, and what has failed."""
+"""Parts: the arguments of `run()`, sorted by kind. It tells which of them are not ready, or have failed."""
 
 from __future__ import annotations
 
@@ -44,11 +44,14 @@ class Parts:
             each._listener for each in parts if isinstance(each, Subscription | DeltaStream)
         ]
 
-    def candidacies(self) -> list[Candidate]:
-        return [*map(candidacy_of, self.electors), *map(candidacy_of, self.shards)]
+    def leaders(self) -> list[Leader]:
+        return [*self.electors, *self.shards]
+
+    def candidates(self) -> list[Candidate]:
+        return [leader._candidate for leader in self.leaders()]
 
     def add_leader(self, leader: Leader) -> None:
-        """The lists are replaced whole, because probes read them on other threads."""
+        """Add an elector or Shards. The list is replaced whole, as probes read it on other threads."""
         if isinstance(leader, Shards):
             self.shards = [*self.shards, leader]
         else:
@@ -63,38 +66,42 @@ class Parts:
         return _leaders_among([*(each.leader for each in listeners), *(each.leader for each in engines)])
 
     def _all_caches(self) -> dict[AnyCache, None]:
-        """Also the caches of the listeners, and the informers that feed the sets."""
+        """`caches()`, and also the caches of the listeners and of the informers inside each set."""
         caches = [*self.caches(), *(each.cache for each in self.listeners if not each.closed)]
         return dict.fromkeys([*caches, *(origin for cache in caches for origin in cache.scope.origins())])
 
     def failures(self) -> Iterator[InformerError]:
-        """An error for each controller, elector and listener that has stopped unasked. This costs little."""
+        """An error for each controller, elector and listener that has stopped unasked."""
         for engine in self.engines:
             if (cause := _why_failed(engine)) is not None:
                 yield _stopped(f"the controller {engine.name}", cause)
         of_listeners = _leaders_among(each.leader for each in self.listeners if not each.closed)
-        for candidacy in (*self.candidacies(), *map(candidacy_of, of_listeners)):
-            if (cause := candidacy.error) is not None:
-                yield _stopped(repr(candidacy), cause)
+        for candidate in (*self.candidates(), *(leader._candidate for leader in of_listeners)):
+            if (cause := candidate.error) is not None:
+                yield _stopped(repr(candidate), cause)
         for listener in self.listeners:
             if listener.error is not None:
                 yield _stopped(repr(listener), listener.error)
 
     def cache_failures(self) -> Iterator[InformerError]:
-        """An error for each informer and set that has stopped unasked. This asks every reflector."""
+        """An error for each informer and set that has stopped unasked. This is slow with many reflectors."""
         for cache in self._all_caches():
             died = (each.error for each in cache.statuses() if each.state is State.STOPPED)
             if (cause := cache.error or next(died, None)) is not None:
                 yield _stopped(f"the informer of {cache.scope.describe()}", cause, SyncError)
 
     def caches(self) -> list[AnyCache]:
-        """Not those that the program has stopped itself."""
+        """The caches of the informers, factories and controllers, unless the program has stopped them."""
         caches = [*self._named_caches, *(cache for each in self.factories for cache in each.caches())]
         caches += [cache for engine in self.engines for cache in engine.caches()]
         return [cache for cache in dict.fromkeys(caches) if not cache.stopped or cache.error]
 
     def problems(self) -> list[str]:
-        """An outage is none: a restart would not bring the API server back, and would cost the warm cache."""
+        """A sentence for each part that keeps the process from being ready.
+
+        An outage of the API server does not count. Every replica would see it, and the cache can still be
+        read.
+        """
         found = [f"{each!r} is stopped" for each in self.factories if each.closed]
         for cache in self.caches():
             if cache.stopped or any(each.state is State.STOPPED for each in cache.statuses()):
@@ -105,11 +112,7 @@ class Parts:
             if engine.error is not None or not engine.started:
                 found.append(f"the controller {engine.name} is not running: {engine.error or 'not started'}")
         found += [f"{each!r} has ended: {each.error}" for each in self.listeners if each.error is not None]
-        return found + [problem for each in self.candidacies() if (problem := each.problem())]
-
-
-def candidacy_of(leader: Leader) -> Candidate:
-    return leader._candidate
+        return found + [problem for each in self.candidates() if (problem := each.problem())]
 
 
 def _leaders_among(candidates: Iterable[object]) -> list[Leader]:
@@ -117,7 +120,11 @@ def _leaders_among(candidates: Iterable[object]) -> list[Leader]:
 
 
 def _why_failed(engine: Engine) -> Exception | None:
-    """An engine notices a removed informer only once it has been started, and a moment after the removal."""
+    """Why a controller has stopped unasked, or is about to. None if it has not.
+
+    This also looks for removed informers itself. The engine notices those only after its start, and a moment
+    late.
+    """
     removed = [cache for cache in engine.caches() if cache.stopped and not cache.factory_is_stopped]
     if engine.stopped or not removed:
         return engine.error

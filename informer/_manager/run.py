@@ -1,11 +1,15 @@
 """run(): start the parts of a process in order, wait for a signal or a failure, and stop them in order.
 
-A failure stops the parts exactly as a signal does, and is raised only after the last has stopped. So a
-context of the program's cleans up as usual, and cannot swallow the error.
+1. Serve the probes, and take over SIGTERM and SIGINT.
+2. Enter the factories and the sets, and wait until their caches have synced.
+3. Enter the controllers and the other context managers, and then the electors.
+4. Wait for a signal, or for a part to stop unasked.
+5. Tell all controllers and electors to stop, and then exit the parts in reverse order.
 
-A _Process needs no lock: other threads only set its flags, append to _unstarted, and tell _news.
+A failure stops the parts exactly as a signal does, and is raised only after the last part has stopped. So the
+program's own context managers clean up as usual, and cannot swallow the error.
 
-Hearing of SIGTERM and SIGINT without polling.
+A _Process needs no lock. Other threads only set its flags, append to _unstarted, and notify _changes.
 """
 
 from __future__ import annotations
@@ -34,7 +38,7 @@ from informer._informers.informer_set import InformerSet
 from informer._leaderelection.elector import LeaderElector
 from informer._leaderelection.shards import Shards
 from informer._manager import health
-from informer._manager.parts import Leader, Part, Parts, candidacy_of
+from informer._manager.parts import Leader, Part, Parts
 from informer._model import validation
 from informer._runtime import clock, fork
 from informer._runtime.leadership import elector_is_missing
@@ -44,10 +48,11 @@ from informer._runtime.waiting import Notifier, Wait, on_event_loop
 
 
 class Signals(ExitStack):
-    """Within the block, on the main thread, `handler` takes both signals.
+    """Within its `with` block, `handler` gets SIGTERM and SIGINT. Use it on the main thread.
 
-    Python runs a handler only once the main thread wakes, and a signal that lands on another thread does not
-    wake it. So a thread of ours hears of each through the wakeup socket, and calls `wake`.
+    Python runs a signal handler only when the main thread wakes, and a signal that the kernel delivers to
+    another thread does not wake it. So a thread of ours reads Python's wakeup socket, and calls `wake` for
+    each signal.
     """
 
     def __init__(self, handler: Callable[[int, object], None], wake: Callable[[], None]) -> None:
@@ -67,7 +72,8 @@ class Signals(ExitStack):
             self.push(undo.pop_all())
         self._forked = False
         self.push(self._restore)
-        if (other := signal.set_wakeup_fd(writer.fileno())) != -1:  # an event loop's, which wakes it as well
+        # If an event loop has set a wakeup socket already, keep that one. It wakes the main thread too.
+        if (other := signal.set_wakeup_fd(writer.fileno())) != -1:
             signal.set_wakeup_fd(other)
         self._restore.callback(_unset_wakeup, writer.fileno())
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -75,7 +81,7 @@ class Signals(ExitStack):
         fork.register(self)
 
     def after_fork(self) -> None:
-        """Or the child could not be terminated, as its signals would go to a run() that is not there."""
+        """Restore the earlier signal handlers. The child has no run(), so it would ignore SIGTERM."""
         self._forked = True
         self._restore.close()
 
@@ -85,6 +91,7 @@ class Signals(ExitStack):
 
 
 def _unset_wakeup(ours: int) -> None:
+    """Unset Python's wakeup socket, unless somebody has replaced ours with another."""
     if (current := signal.set_wakeup_fd(-1)) != ours:
         signal.set_wakeup_fd(current)
 
@@ -164,7 +171,8 @@ class _Process:
         self._has_started_parts = False
         self._began = clock.now()
         self._ready = False
-        self._news = Notifier()
+        self._changes = Notifier()
+        # The parts that own caches are entered before the sync, and _starters after it.
         self.owners: list[Any] = [
             *(part for part in parts if isinstance(part, InformerFactory)),
             *(part for part in parts if isinstance(part, InformerSet)),
@@ -174,11 +182,11 @@ class _Process:
             for part in parts
             if not isinstance(part, InformerFactory | CacheView | LeaderElector | Shards)
         ]
-        self._starters: list[Any] = [*others, *self.parts.electors, *self.parts.shards]
+        self._starters: list[Any] = [*others, *self.parts.leaders()]
         self._stopped_before = [engine for engine in self.parts.engines if engine.stopped]
-        self._unstarted: deque[Leader] = deque()  # awaited by a handler, but never given to run()
-        for candidacy in self.parts.candidacies():
-            candidacy.expects_start = True
+        self._unstarted: deque[Leader] = deque()  # electors that a handler waits for, and run() was not given
+        for candidate in self.parts.candidates():
+            candidate.expects_start = True
 
     @contextmanager
     def serving(self, host: str, port: int | None) -> Iterator[None]:
@@ -190,7 +198,7 @@ class _Process:
                 stack.enter_context(health.serve(host, port, routes))
             if threading.current_thread() is threading.main_thread():
                 stack.callback(setattr, this_thread, "runs_callbacks", this_thread.runs_callbacks)
-                stack.enter_context(Signals(self._on_signal, self._news.notify))
+                stack.enter_context(Signals(self._on_signal, self._changes.notify))
             stack.enter_context(endings.listening(self._on_ending))
             stack.enter_context(elector_is_missing.listening(self._find_unstarted_leaders))
             for listener in self.parts.listeners:
@@ -198,31 +206,35 @@ class _Process:
             yield
 
     def _on_ending(self) -> None:
-        """The end of each async reconcile comes here too, so only a cache's own thread has caches checked."""
+        """A thread or a task of the library has ended, so wake run() to look for a failure.
+
+        Checking the caches is slow, and every async reconcile ends here too. So the caches are checked only
+        if the thread that has ended was filling one.
+        """
         if this_thread.fills_cache:
             self._must_check_caches = True
-        self._news.notify()
+        self._changes.notify()
 
     def _on_listener_progress(self) -> None:
         if any(listener.error is not None for listener in self.parts.listeners):
-            self._news.notify()
+            self._changes.notify()
 
     def _find_unstarted_leaders(self) -> None:
         for leader in self.parts.awaited_leaders():
-            if (candidacy := candidacy_of(leader)).needs_start():
-                candidacy.expects_start = True
+            if (candidate := leader._candidate).needs_start():
+                candidate.expects_start = True
                 self._unstarted.append(leader)
-                self._news.notify()
+                self._changes.notify()
 
     def _on_signal(self, number: int, frame: object) -> None:
-        if self.signalled and number == signal.SIGINT:  # a second Ctrl-C does not wait for running work
-            this_thread.runs_callbacks = True  # so that every stop on the way out only begins
+        if self.signalled and number == signal.SIGINT:  # A second Ctrl-C does not wait for running work.
+            this_thread.runs_callbacks = True  # Every stop on the way out then returns without waiting.
             raise KeyboardInterrupt
         self.signalled = True
-        self._news.notify()
+        self._changes.notify()
 
     def is_over(self) -> bool:
-        """Whether to stop. What fails after a stop was asked for is no failure of the run."""
+        """Whether to stop. This sets `failure`, unless a signal came or a factory was stopped first."""
         if self.signalled or self.failure is not None:
             return True
         failure = None
@@ -236,29 +248,39 @@ class _Process:
         return self.signalled or failure is not None
 
     def parts_to_start(self) -> Iterator[Any]:
-        """At the first call all the parts, and at each call the electors that nobody else has started."""
+        """The parts to enter now. The first call gives all of them.
+
+        Every call also gives the electors that a handler has turned out to need, and that nobody has started.
+        """
         if not self._has_started_parts:
             self._has_started_parts = True
             yield from (part for part in self._starters if not self._was_stopped_meanwhile(part))
             self._find_unstarted_leaders()
         while self._unstarted:
             leader = self._unstarted.popleft()
-            if leader not in (*self.parts.electors, *self.parts.shards):
+            if leader not in self.parts.leaders():
                 self.parts.add_leader(leader)
                 yield leader
 
     def _was_stopped_meanwhile(self, part: Part) -> bool:
-        """A controller that was stopped before run() was called is a mistake, and its start says so."""
+        """Whether `part` is a controller that the program stopped while run() was waiting for the sync.
+
+        run() skips such a controller. One that was stopped before run() was called is not skipped, so that
+        its start raises an error.
+        """
         if not isinstance(part, Controller):
             return False
         engine = engine_of(part)
         return engine.stopped and not engine.started and engine not in self._stopped_before
 
     def never_entered(self) -> list[Stoppable]:
-        """After an end during the wait for the sync: the parts that the program may have started itself."""
+        """The parts that run() never entered, because it ended while waiting for the sync.
+
+        They must still be stopped, since the program may have started them itself.
+        """
         if self._has_started_parts:
             return []
-        return [*self.parts.listeners, *self.parts.engines, *self.parts.candidacies()]
+        return [*self.parts.listeners, *self.parts.engines, *self.parts.candidates()]
 
     def syncing(self) -> Wait:
         due = math.inf
@@ -270,7 +292,7 @@ class _Process:
             unsynced = [cache for cache in self.parts.caches() if not cache.store.synced]
             due = math.inf
             for cache in unsynced:
-                cache.state_changes.add(self._news.notify)
+                cache.state_changes.add(self._changes.notify)
                 deadline = math.inf if cache.sync_timeout is None else self._began + cache.sync_timeout
                 if clock.now() >= deadline:
                     self.failure = cache.timeout_error("sync", cache.sync_timeout)
@@ -278,33 +300,32 @@ class _Process:
                 due = min(due, deadline)
             return all(cache.store.synced for cache in unsynced)
 
-        return Wait(self._news, has_synced, due=lambda: due)
+        return Wait(self._changes, has_synced, due=lambda: due)
 
     def working(self) -> Wait:
         self._ready = not self.is_over()
-        return Wait(self._news, lambda: self.is_over() or bool(self._unstarted))
+        return Wait(self._changes, lambda: self.is_over() or bool(self._unstarted))
 
     def begin_stop(self) -> None:
-        """All at once, so that none starts new work while another is being waited for."""
+        """Tell all electors and controllers to stop, so that none begins work while another is waited for."""
         self._ready = False
-        for candidacy in self.parts.candidacies():
-            candidacy.begin_stop()
+        for candidate in self.parts.candidates():
+            candidate.begin_stop()
         for engine in self.parts.engines:
             engine.begin_stop()
         for cache in self.parts.caches():
-            cache.state_changes.remove(self._news.notify)
+            cache.state_changes.remove(self._changes.notify)
 
     def _live(self) -> health.Reply:
-        # A restart would not bring the API server back, and would cost the warm cache.
+        # Only a stuck reconcile fails this probe. A restart would not cure an outage of the API server.
         stuck = [problem for engine in self.parts.engines for problem in engine.stuck()]
         return health.text(503, "; ".join(stuck)) if stuck else health.text(200, "ok")
 
     def _readiness(self) -> health.Reply:
         problems = self.parts.problems()
-        if not self._ready:  # what is not running yet is about to be started
-            problems = [each for each in problems if each.startswith("not synced")] or [
-                "starting or stopping"
-            ]
+        if not self._ready:  # Do not name the parts that run() is about to start, or has just stopped.
+            unsynced = [each for each in problems if each.startswith("not synced")]
+            problems = unsynced or ["starting or stopping"]
         return health.text(503, "; ".join(problems)) if problems else health.text(200, "ok")
 
     def _metrics(self) -> health.Reply:

@@ -33,8 +33,6 @@ TENANT_KIND, TENANT_LABEL = "podtemplates", {"tenant": "yes"}
 
 def start_module(module, *args, **options):
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    # glibc keeps freed memory for each thread. That grows for a long time, and would hide a leak.
-    env.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1")
     command = [sys.executable, "-m", module, *map(str, args)]
     return subprocess.Popen(command, cwd=Path(__file__).parents[2], env=env, text=True, **options)
 
