@@ -39,7 +39,7 @@ from informer._runtime import clock
 from informer._runtime.leadership import Leadership, Sharded, Terms, check_leadership, term_source_of
 from informer._runtime.log import log
 from informer._runtime.retry import WarningLimiter
-from informer._runtime.term import ENDLESS_TERM, NO_FENCE, Call, Fence, Term
+from informer._runtime.term import NO_FENCE, Call, Fence, Term
 from informer._runtime.waiting import Notifier
 
 
@@ -50,6 +50,9 @@ class Hidden(Enum):
     """
 
     HIDDEN = auto()
+
+
+HIDDEN = Hidden.HIDDEN  # Looking a member up on its Enum is slow, and this is used for every delta.
 
 
 @dataclass(frozen=True)
@@ -405,15 +408,12 @@ class Listener:
                 return None
         outgoing = shard.queue.outgoing
         item = self._as_seen(shard, outgoing[0]) if shard.next_item is None else shard.next_item
-        if item is Hidden.HIDDEN:
-            outgoing.popleft()
-        elif shard.term is not ENDLESS_TERM:
-            return self._take_in_term(shard, item)
-        elif shard.has_ended:
-            return Hidden.HIDDEN
-        else:
+        if item is not HIDDEN:
+            # The only shard needs no lock, because it never pauses and its loss is not announced.
+            if shard is not self._only_shard or not shard.term.enter():
+                return self._take_in_term(shard, item)
             self._delivering = shard
-            outgoing.popleft()
+        outgoing.popleft()
         return item
 
     def _take_in_term(self, shard: _Shard, item: Delta | Marker | Hidden) -> Delta | Marker | Hidden:
@@ -423,14 +423,14 @@ class Listener:
         """
         with self._lock:
             if shard.has_ended:
-                return Hidden.HIDDEN
+                return HIDDEN
             if not self._source.begin_call(shard.term, call := _HandlerCall(clock.now())):
                 if self._source.pause_end(shard.term) is None:
                     self._end_shard(shard.number)
                 else:
                     shard.next_item = item
                     self._paused.add(shard)
-                return Hidden.HIDDEN
+                return HIDDEN
             self._delivering, self._call, shard.next_item = shard, call, None
             if item is Marker.SHARD_GAINED:
                 self.shard, shard.is_announced = shard.number, True
@@ -438,7 +438,7 @@ class Listener:
         return item
 
     def finish(self) -> None:
-        """The item that `take` returned has been delivered."""
+        """Note that the item from `take` has been delivered. After a Hidden, this does nothing."""
         shard, self._delivering = self._delivering, None
         if type(shard) is _Shard:
             self._call.finished = True
@@ -458,11 +458,11 @@ class Listener:
                 return Marker.SHARD_GAINED
             if item is Marker.REPLAY_ENDS and not self._options.replay:
                 self._end_replay(shard)
-            return item if self._options.replay else Hidden.HIDDEN
+            return item if self._options.replay else HIDDEN
         elif type(item) is MergedSteps:
             assert shard.filter is not None
             shard.queue.unfold(item, shard.filter.merge_between_turning_points(item))
-            return Hidden.HIDDEN
+            return HIDDEN
         else:
             assert isinstance(item, Object)
             if shard.is_replayed:
@@ -470,7 +470,7 @@ class Listener:
             else:
                 delta = Delta(ADDED, item, None, Cause.REPLAY)
         seen = delta if shard.filter is None else shard.filter.apply(delta)
-        return seen if seen is not None and (shard.is_replayed or self._options.replay) else Hidden.HIDDEN
+        return seen if seen is not None and (shard.is_replayed or self._options.replay) else HIDDEN
 
     def _end_replay(self, shard: _Shard) -> None:
         shard.is_replayed = True

@@ -12,7 +12,7 @@ import threading
 from typing import Self
 
 from informer._cache.delta_queue import Marker
-from informer._cache.listener import Hidden, Listener, ListenerOptions
+from informer._cache.listener import Listener, ListenerOptions
 from informer._cache.shared_cache import AnyCache
 from informer._cache.subscription import LOOP_SLICE
 from informer._model.delta import ADDED, Cause, Delta
@@ -121,10 +121,12 @@ class DeltaStream(Runnable):
             yield_at = clock.after(time_slice)
             with self._take_lock:
                 is_over = listener.replayed()
-                while not is_over and clock.now() < yield_at and (item := self._take_item()) is not None:
-                    is_over = item is Marker.REPLAY_ENDS
+                while not is_over and clock.now() < yield_at and (item := listener.take()) is not None:
+                    listener.finish()
                     if isinstance(item, Delta):
                         self._snapshot.append(item.object)
+                    else:
+                        is_over = item is Marker.REPLAY_ENDS
                 if is_over:
                     self._can_snapshot, self._snapshot = False, []
                     return True
@@ -169,7 +171,8 @@ class DeltaStream(Runnable):
             if self._snapshot:  # A cancelled snapshot took these objects, and they must still be delivered.
                 found.append(Delta(ADDED, self._snapshot.pop(), None, Cause.REPLAY))
                 return True
-            while (item := self._take_item()) is not None:
+            while (item := listener.take()) is not None:
+                listener.finish()
                 if isinstance(item, Delta):
                     found.append(item)
                     listener.settling.notify()
@@ -178,11 +181,6 @@ class DeltaStream(Runnable):
                     self._arrivals.notify()  # This brings the reader back after its event loop has run.
                     break
         return listener.closed
-
-    def _take_item(self) -> Delta | Marker | Hidden | None:
-        item = self._listener.take()
-        self._listener.finish()
-        return item
 
     def _why_no_delta(self, seconds: float | None) -> Exception:
         listener = self._listener

@@ -134,7 +134,10 @@ class WorkQueue(Generic[Key]):
 
     def get(self, timeout: float | None = None) -> Key | None:
         """The next key, which is yours until `done`. None if the time runs out or the queue is shut down."""
-        deadline, wakeup = clock.after(validation.optional_seconds("timeout", timeout, zero=True)), None
+        deadline = (
+            math.inf if timeout is None else clock.after(validation.seconds("timeout", timeout, zero=True))
+        )
+        wakeup = None
         try:
             while True:
                 with self._lock:
