@@ -79,7 +79,7 @@ class ListenerOptions:
 
 
 @dataclass(eq=False, slots=True)
-class _Shard:
+class _ShardQueue:
     """What there is to deliver for one shard, in one Term."""
 
     number: int
@@ -141,16 +141,16 @@ class Listener:
         self._lock = threading.RLock()
         self._terms: Terms = {}
         self._catching_up: dict[int, DoneCheck] = {}  # the shards at step 2
-        self._running: dict[int, _Shard] = {}  # the shards that have a queue
-        self._only_shard: _Shard | None = None  # the one running shard, unless the leader is Shards
-        self._replays: deque[_Shard] = deque()  # the shards whose replays are not over, in order
-        self._ready: deque[_Shard] = deque()  # the shards that may have something to deliver
-        self._paused: set[_Shard] = set()  # the shards that pause for a handover
+        self._running: dict[int, _ShardQueue] = {}  # the shards that have a queue
+        self._only_shard: _ShardQueue | None = None  # the one running shard, unless the leader is Shards
+        self._replays: deque[_ShardQueue] = deque()  # the shards whose replays are not over, in order
+        self._ready: deque[_ShardQueue] = deque()  # the shards that may have something to deliver
+        self._paused: set[_ShardQueue] = set()  # the shards that pause for a handover
         self._lost: deque[int] = deque()  # the shards whose loss has yet to be announced
         self._recent_deletes: dict[int, RecentDeletes] = {}
         self._next_resync = math.inf
 
-        self._delivering: _Shard | Marker | None = None  # between take() and finish()
+        self._delivering: _ShardQueue | Marker | None = None  # between take() and finish()
         self._call: Call = _HandlerCall(0.0, finished=True)
 
         # Merging keeps two things that could grow for ever: objects that came and went, and the states that
@@ -263,16 +263,18 @@ class Listener:
                 del self._catching_up[number]
         self._on_ready()
 
-    def _new_shard(self, number: int) -> _Shard:
+    def _new_shard(self, number: int) -> _ShardQueue:
         options, identity, term = self._options, self._indexer.identity, self._terms[number]
         steps = None if self._steps_limit is None else self._steps_limit.share(term)
         queue = DeltaQueue(
             identity, options.max_backlog, self._count_merged, self._short_lived_limit.share(term), steps
         )
         filters = Filter(identity, options.where, options.predicate) if self.has_filters else None
-        return _Shard(number, term, queue, filters)
+        return _ShardQueue(number, term, queue, filters)
 
-    def _take_snapshot(self, shards: list[_Shard], cached: Mapping[Hashable, Object]) -> Callable[[], None]:
+    def _take_snapshot(
+        self, shards: list[_ShardQueue], cached: Mapping[Hashable, Object]
+    ) -> Callable[[], None]:
         """Copy what the replays of these shards need. Call this under the indexer's lock.
 
         Returns the function that fills the queues. That hashes every key, so it is best run after the lock.
@@ -377,7 +379,7 @@ class Listener:
                     max_backlog=self._options.max_backlog,
                 )
 
-    def _mark_ready(self, shard: _Shard) -> None:
+    def _mark_ready(self, shard: _ShardQueue) -> None:
         if not shard.is_ready:
             shard.is_ready = True
             self._ready.append(shard)
@@ -416,7 +418,7 @@ class Listener:
         outgoing.popleft()
         return item
 
-    def _take_in_term(self, shard: _Shard, item: Delta | Marker | Hidden) -> Delta | Marker | Hidden:
+    def _take_in_term(self, shard: _ShardQueue, item: Delta | Marker | Hidden) -> Delta | Marker | Hidden:
         """Enter the shard's Term, and only then take `item` off the queue.
 
         So a delete that the Term refuses is still in the queue, and is kept for the next Term.
@@ -440,13 +442,13 @@ class Listener:
     def finish(self) -> None:
         """Note that the item from `take` has been delivered. After a Hidden, this does nothing."""
         shard, self._delivering = self._delivering, None
-        if type(shard) is _Shard:
+        if type(shard) is _ShardQueue:
             self._call.finished = True
             shard.term.leave()
             if not shard.is_replayed and not shard.markers_left:
                 self._end_replay(shard)
 
-    def _as_seen(self, shard: _Shard, item: Item) -> Delta | Marker | Hidden:
+    def _as_seen(self, shard: _ShardQueue, item: Item) -> Delta | Marker | Hidden:
         """Turn the item at the head of a queue into what the handler sees. The caller removes the item."""
         if type(item) is Delta:
             delta = item
@@ -472,12 +474,12 @@ class Listener:
         seen = delta if shard.filter is None else shard.filter.apply(delta)
         return seen if seen is not None and (shard.is_replayed or self._options.replay) else HIDDEN
 
-    def _end_replay(self, shard: _Shard) -> None:
+    def _end_replay(self, shard: _ShardQueue) -> None:
         shard.is_replayed = True
         self._next_resync = min(self._next_resync, clock.after(self._options.resync))
         self.progress.notify()
 
-    def _next_ready_shard(self) -> _Shard | None:
+    def _next_ready_shard(self) -> _ShardQueue | None:
         """The next shard in the rotation that has something to deliver. Call this with _lock held."""
         while self._replays:
             first = self._replays[0]
@@ -542,7 +544,7 @@ class Listener:
     def fence(self) -> Fence:
         """The Fence for the delivery under way. `on_shard_lost` comes after its Term, and may write."""
         shard = self._delivering
-        return Fence(shard.term) if isinstance(shard, _Shard) else NO_FENCE
+        return Fence(shard.term) if isinstance(shard, _ShardQueue) else NO_FENCE
 
     # Status
 

@@ -34,7 +34,7 @@ from informer._runtime.cancelling import Cancelled, CancelScope
 from informer._runtime.log import log
 from informer._runtime.retry import is_transient
 from informer._transport.channel import Channel, Download
-from informer._transport.errors import ReplyCutShort
+from informer._transport.errors import was_cut_short
 from informer._transport.request import PIECE_BYTES, Request, inflater_for
 from informer._transport.transport import Reply
 
@@ -245,7 +245,7 @@ class Pager:
                 metadata = await lister.read_page(page, take_if_new, parser, ask_for_next)  # noqa: F821
             except Unreachable as error:
                 to_skip = max(to_skip, seen)
-                if isinstance(error, ReplyCutShort):  # The server cuts off any reply after a minute.
+                if was_cut_short(error):  # The server cuts off any reply after a minute.
                     self._size = max(1, self._size // 4)
                 raise
             to_skip = max(0, to_skip - seen)
@@ -255,7 +255,7 @@ class Pager:
             if token is None:
                 # Asking for the first page again starts a new list, from a later snapshot. That is safe only
                 # if no item has been taken from the earlier snapshot.
-                return isinstance(error, ReplyCutShort) and not to_skip
+                return was_cut_short(error) and not to_skip
             return is_transient(error) and not isinstance(error, NotKubernetes)
 
         try:

@@ -74,7 +74,7 @@ class MemberOwner(Protocol[T]):
 
 
 @dataclass
-class _Request:
+class _PendingCatchUp:
     """One call of `after_next_pass`."""
 
     is_ready: DoneCheck
@@ -82,7 +82,7 @@ class _Request:
 
 
 @dataclass
-class _Failure:
+class _MemberFailure:
     """A series of failed requests by one reflector, during which the server was seen to work."""
 
     began_at: float  # the reflector's `failing_since`, which tells one series from the next
@@ -102,8 +102,8 @@ class MemberLoop(Generic[T]):
         self.wake = self._loop.wake
         self.stopping = self._loop.cancel
         self._thread: LibraryThread | None = None
-        self._requests: deque[_Request] = deque()
-        self._failures: dict[tuple[str, str | None], _Failure] = {}  # by member and namespace
+        self._requests: deque[_PendingCatchUp] = deque()
+        self._failures: dict[tuple[str, str | None], _MemberFailure] = {}  # by member and namespace
         self._next_pass_at = math.inf  # when time alone may change which members are skipped
 
     def start(self, thread_name: str, held: ExitStack, clean_up: Callable[[], object] = lambda: None) -> None:
@@ -126,7 +126,7 @@ class MemberLoop(Generic[T]):
 
         The owner must wake the loop whenever `is_ready` may have turned true.
         """
-        request = _Request(is_ready)
+        request = _PendingCatchUp(is_ready)
         self._requests.append(request)
         self.wake()
         return lambda: request.is_done
@@ -202,7 +202,7 @@ class MemberLoop(Generic[T]):
         failure = self._failures.get(key)
         if failure is None or failure.began_at != status.failing_since:
             if self._has_server_answered_since(status.failing_since):
-                self._failures[key] = _Failure(status.failing_since, clock.now(), status.failures)
+                self._failures[key] = _MemberFailure(status.failing_since, clock.now(), status.failures)
             return False
         if not failure.is_confirmed:
             lasting_at = failure.server_up_at + (0 if is_forbidden else _FAILING_SECONDS)

@@ -136,16 +136,24 @@ class _RunningLoop:
         self.shared: dict[Callable[[], Any], Any] = {}
         self.selector = selectors.DefaultSelector()
         self.loop = asyncio.SelectorEventLoop(self.selector)
+        # Guards nothing. Whoever acquires it first closes the loop: the thread, or a start that was
+        # interrupted.
+        self._claim = threading.Lock()
         try:
             # A log handler that blocked on this thread would hold up every watch and request.
             self.thread = LibraryThread(
                 name, self._run, lambda error: on_death(self), fills_cache=True, must_not_block=True
             )
         except BaseException:
-            self.loop.close()
+            if self._claim.acquire(blocking=False):
+                self.loop.close()
+            else:  # A signal handler raised just after the thread had begun.
+                self.loop.call_soon_threadsafe(self.loop.stop)
             raise
 
     def _run(self) -> None:
+        if not self._claim.acquire(blocking=False):
+            return
         try:
             # aiofastnet keeps the GIL while it decrypts, but each of its handshakes writes a temporary file.
             # In a container with no writable folder, asyncio's own TLS has to do.

@@ -72,8 +72,8 @@ def report_death(name: str, error: BaseException, on_death: Callable[[Exception]
 class LibraryThread:
     """A daemon thread that starts at once.
 
-    If the constructor raises, `target` never runs. It raises RuntimeError when the system has no thread to
-    give. If `target` raises, `report_death` is called. With `must_not_block`, another thread runs the log
+    If starting the thread raises, `target` never runs. That is a RuntimeError when the system has no thread
+    to give. If `target` raises, `report_death` is called. With `must_not_block`, another thread runs the log
     handlers for this thread's records, because a handler may block.
     """
 

@@ -174,8 +174,12 @@ class ProxyRefusal(OSError):
     """The proxy refused to connect us to the server."""
 
 
-class ReplyCutShort(Unreachable):
-    """A reply began, and then its connection broke or timed out. Asking for less at a time may help."""
+_CUT_SHORT_NOTE = "The reply had begun when its connection broke or timed out."
+
+
+def was_cut_short(error: BaseException) -> bool:
+    """Whether `error` ended a reply that had already begun. Asking for less at a time may then help."""
+    return _CUT_SHORT_NOTE in getattr(error, "__notes__", ())
 
 
 def is_certificate_refusal(error: BaseException) -> bool:
@@ -223,5 +227,7 @@ def unreachable(
         remedy = "Check that the server is running and that this address leads to it."
     if maybe_applied:
         remedy += " The write may have been applied."
-    kind = ReplyCutShort if reply_began and not isinstance(error, BadReply) else Unreachable
-    return kind(f"{context}: no usable answer from {server}: {cause}. {remedy}")
+    failure = Unreachable(f"{context}: no usable answer from {server}: {cause}. {remedy}")
+    if reply_began and not isinstance(error, BadReply):
+        failure.add_note(_CUT_SHORT_NOTE)
+    return failure

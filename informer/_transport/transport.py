@@ -140,7 +140,7 @@ class Reply:
         self._cleanup.close()
 
 
-class _Failure(NamedTuple):
+class _FailedAttempt(NamedTuple):
     """The outcome of a request that did not succeed."""
 
     error: Exception
@@ -216,7 +216,7 @@ class Transport:
         cache = self._login.credentials
         credentials = cache.cached() or await cache.fetch(request.login_scope())
         outcome = await self._send(thread, request, credentials)
-        if isinstance(outcome, _Failure) and outcome.refuses_credentials:
+        if isinstance(outcome, _FailedAttempt) and outcome.refuses_credentials:
             renewed = await cache.fetch(request.login_scope(), refused=credentials)
             if not renewed.same_as(credentials):
                 outcome = await self._send(thread, request, renewed)
@@ -227,7 +227,9 @@ class Transport:
         # The error is raised here, outside any `except`, so that it has no chained exception with a token.
         raise outcome.error
 
-    async def _send(self, thread: LoopThread, request: Request, credentials: Credentials) -> Reply | _Failure:
+    async def _send(
+        self, thread: LoopThread, request: Request, credentials: Credentials
+    ) -> Reply | _FailedAttempt:
         """Send the request with these credentials. A GET is sent again if a reused connection was dead."""
         scope = request.server_scope()
         for is_first in (True, False):
@@ -255,7 +257,7 @@ class Transport:
                 raise
             except CONNECTION_ERRORS as error:
                 if reply is None:
-                    return _Failure(request.connection_error(error, self.host, was_sent=False))
+                    return _FailedAttempt(request.connection_error(error, self.host, was_sent=False))
                 cause = reply.note_failure(error)
             finally:
                 if not is_returned:
@@ -266,7 +268,7 @@ class Transport:
                 break
         assert reply is not None
         showed_certificate = bool(credentials.cert_file) and not attempt.is_reused
-        return _Failure(reply.error_for(cause), showed_certificate and is_certificate_refusal(cause))
+        return _FailedAttempt(reply.error_for(cause), showed_certificate and is_certificate_refusal(cause))
 
     async def _wait_for_admission(self, attempt: Attempt, scope: CancelScope, cleanup: ExitStack) -> None:
         """Wait until the limits on writes and on open files let a request through. Leases never wait.
@@ -313,7 +315,7 @@ async def _read_refusal(reply: Reply) -> bytes:
     return b""
 
 
-def _refusal(request: Request, reply: Reply, body: bytes, credentials: Credentials) -> _Failure:
+def _refusal(request: Request, reply: Reply, body: bytes, credentials: Credentials) -> _FailedAttempt:
     """The failure for a reply whose status is not a success. A cancelled request raises Cancelled."""
     request.scope.check()
     # A gateway's error page may quote the request's headers, so hide the token. A very short token is left
@@ -321,4 +323,4 @@ def _refusal(request: Request, reply: Reply, body: bytes, credentials: Credentia
     token = (credentials.authorization or "").rpartition(" ")[2]
     if len(token) >= 8:
         body = body.replace(token.encode(), b"[token]")
-    return _Failure(reply_error(reply.status, reply.headers, body, str(request)), reply.status == 401)
+    return _FailedAttempt(reply_error(reply.status, reply.headers, body, str(request)), reply.status == 401)

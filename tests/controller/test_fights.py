@@ -82,7 +82,7 @@ def test_in_a_fight_each_write_waits_twice_as_long_as_the_last(frozen_clock, cli
         for delay in (0.25, 0.5, 1):
             hear_of(client.patch(obj, {"data": {"n": "theirs"}}))
             frozen_clock.advance(delay * 0.6)
-            assert (len(queue), queue.working_for(), list(queue._waiting)) == (0, [], [obj.key])
+            assert (len(queue), queue.working_for(), list(queue._debounced)) == (0, [], [obj.key])
             frozen_clock.advance(delay * 0.5)
             wait_until_it_is_ours()
 

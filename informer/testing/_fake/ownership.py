@@ -57,13 +57,13 @@ class Manager(NamedTuple):
     update_version: str = ""  # Updates have an entry for each apiVersion. Applies share one entry.
 
 
-class _Entry(NamedTuple):
+class _ManagerEntry(NamedTuple):
     paths: frozenset[Path]
     api_version: str
     time: str | None
 
 
-Entries = dict[Manager, _Entry]
+Entries = dict[Manager, _ManagerEntry]
 
 
 def record_update(
@@ -112,7 +112,7 @@ def apply(
     entries = _disown(entries, changed | _writable(kind, subresource, have.keys() - now.keys()))
     # An apply that changes no value keeps its entry's time. If the entry is new, it gets no time at all.
     time = timestamp() if not same(current, result) else previous.time if previous else None
-    entries[applier] = _Entry(claimed, kind.api_version, time)
+    entries[applier] = _ManagerEntry(claimed, kind.api_version, time)
     return with_metadata(result, managedFields=_encode(entries))
 
 
@@ -133,7 +133,7 @@ def _after_update(
     if changed:
         updater = Manager(manager, "Update", subresource, kind.api_version)
         kept = entries[updater].paths if updater in entries else frozenset()
-        entries[updater] = _Entry(kept | changed, kind.api_version, timestamp())
+        entries[updater] = _ManagerEntry(kept | changed, kind.api_version, timestamp())
     return entries
 
 
@@ -172,7 +172,7 @@ def _decode(managed_fields: list[Document] | None) -> Entries:
             return {}
         update_version = version if operation == "Update" else ""
         manager = Manager(entry.get("manager", ""), operation, entry.get("subresource", ""), update_version)
-        entries[manager] = _Entry(paths, version, entry.get("time"))
+        entries[manager] = _ManagerEntry(paths, version, entry.get("time"))
     return entries
 
 
