@@ -304,6 +304,9 @@ class Listener:
         def stop_routing(cached: object) -> None:
             del self._running[number]
             shard.has_ended, self._only_shard = True, None
+            for waiting in (self._replays, self._ready):  # A consumer that is stuck would never remove it.
+                while shard in waiting:
+                    waiting.remove(shard)
 
         self._indexer.between_changes(stop_routing)
         self._paused.discard(shard)
@@ -486,7 +489,7 @@ class Listener:
             if not first.may_replay:
                 first.may_replay = True
                 self._ready.append(first)
-            if not first.is_replayed and not first.has_ended:
+            if not first.is_replayed:
                 break
             self._replays.popleft()
         if self._options.resync and clock.now() >= self._next_resync:
@@ -495,7 +498,7 @@ class Listener:
             self._resume_paused_shards()
         while self._ready:
             shard = self._ready.popleft()
-            if shard.has_ended or shard in self._paused:
+            if shard in self._paused:
                 continue
             shard.is_ready = (
                 False  # Clear this before looking, so that a delta which comes now is not missed.

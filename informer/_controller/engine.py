@@ -283,10 +283,11 @@ class Engine:
                     continue
                 elif (work := self._gate.admit(key)) is not None:
                     self._begin(work, watchdog)
-                else:  # The gate has parked the key, and will queue it afresh when its shard opens.
+                else:  # The gate has parked the key, and will queue it again when its shard opens.
                     self.queue.refund(key)
-                    self.queue.forget(key)
-                    self._triggers.forget(key)
+                    if not self._gate.holds_shard_of(key):
+                        self.queue.forget(key)
+                        self._triggers.forget(key)
                     self._release(key)
 
     def _begin(self, work: Work, watchdog: Watchdog) -> None:
@@ -373,12 +374,13 @@ class Engine:
         """Whether every change in the caches has been reconciled with success. A standby is idle."""
         # Work moves between the queue, the gate and the listeners, so the queue must be idle before and
         # after.
-        adds = self.queue.adds_if_idle()
+        is_standby = not self._terms.terms()
+        adds = self.queue.adds_if_idle(is_standby)
         return (
             adds is not None
             and self._gate.is_idle()
             and all(each.is_idle() for each in self._listeners)
-            and adds == self.queue.adds_if_idle()
+            and adds == self.queue.adds_if_idle(is_standby)
             and self.events.is_idle()
         )
 

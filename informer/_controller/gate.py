@@ -151,6 +151,9 @@ class TermGate:
             self._park(number, key, self._queue.priority_of(key))
         return None
 
+    def holds_shard_of(self, key: str) -> bool:
+        return self._terms.shard_of(key) in self._held
+
     def is_idle(self) -> bool:
         """Whether every held shard is open, and has no parked key."""
         terms = self._terms.terms()
@@ -173,11 +176,13 @@ class TermGate:
     # From deltas to keys
 
     def _on_delta(self, source: _GatedSource, delta: Delta) -> None:
-        # Record a delete before reading the source's shards. A scan that begins in between then still sees
-        # it.
-        if delta.type is DELETED and len(source.shards) < self._terms.count:
+        shards = source.shards
+        if delta.type is DELETED and len(shards) < self._terms.count:
+            # Record the delete, and only then read the shards again. A scan that begins in between sees it.
             source.deletes.put([delta])
-        for key in self._keys_in(source.shards, source, delta):
+            # With Shards, also map it for the shards that await their scan, so that it holds back a handover.
+            shards = frozenset(self._held) if self._terms.is_sharded else source.shards
+        for key in self._keys_in(shards, source, delta):
             self._triggers.on_delta(key, delta, source.source.is_own)
 
     def _keys_in(self, numbers: Collection[int], gated: _GatedSource, delta: Delta) -> list[str]:

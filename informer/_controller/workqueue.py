@@ -307,14 +307,16 @@ class ControllerQueue(WorkQueue[str]):
                 self._last_taken = -math.inf
                 self._wake_one()
 
-    def adds_if_idle(self) -> int | None:
+    def adds_if_idle(self, ignore_debounced: bool) -> int | None:
         """None if any key is ready, working, debounced or waiting for a retry. Else the count of adds so far.
 
         Two equal counts show that the queue has been idle for the whole time between them.
         """
         with self._lock:
             self._release_due()
-            is_busy = self._working or self._ready or self._failures or self._debounced
+            is_busy = (
+                self._working or self._ready or self._failures or (self._debounced and not ignore_debounced)
+            )
             return None if is_busy else self._metrics.adds
 
     def failing(self) -> list[str]:

@@ -1,5 +1,7 @@
 """Handlers with `leader=`."""
 
+import sys
+
 import pytest
 
 from informer import InformerFactory, SyncError
@@ -147,3 +149,17 @@ def test_the_catch_up_is_one_list_of_metadata_and_costs_other_handlers_no_step(
             False,
             True,
         ]
+
+
+def test_a_term_that_ends_unread_keeps_none_of_its_objects(client, config_maps):
+    leader = ManualLeadership()
+    obj = client.create(config_map("a"))
+    config_maps.wait_for_write(obj)
+    cached = config_maps.get(obj.key)
+    with config_maps.deltas(leader=leader, catch_up=False):
+        references = sys.getrefcount(cached)
+        for _ in range(20):
+            leader.win()
+            leader.lose()
+
+        assert sys.getrefcount(cached) <= references

@@ -200,3 +200,30 @@ def test_a_new_object_stays_first_in_line_while_it_gets_its_finalizer(client, ma
         eventually(lambda: "new" in controller.names)
 
     assert controller.names.index("new") <= 2
+
+
+def test_an_informer_that_is_added_late_does_not_reset_a_backoff(frozen_clock, client, factory, maps, caplog):
+    def fail(self, key, obj):
+        raise ValueError
+
+    def retries():
+        return [
+            each.fields["retry_in"] for each in caplog.records if "retry_in" in getattr(each, "fields", ())
+        ]
+
+    caplog.set_level("DEBUG", "informer")
+    client.create(config_map("a"))
+    with Scripted(maps, fail) as controller:
+        eventually(retries)
+        secrets = factory.informer("secrets")
+        gate = Gate()
+        client.create({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s"}})
+        eventually(lambda: len(secrets))
+        controller.watches(secrets, lambda obj: gate())
+        gate.wait_until_reached()
+        frozen_clock.advance(1)
+        eventually(lambda: engine_of(controller)._gate._parked)
+        gate.open()
+        eventually(lambda: len(retries()) >= 2 or frozen_clock.advance(0.001))
+
+    assert retries()[:2] == [0.005, 0.01]

@@ -178,3 +178,12 @@ def test_a_stopping_elector_keeps_the_lease_until_the_running_reconcile_has_writ
     assert holders == [elector.identity]
     assert sorted(obj.at("data.n") for obj in client.list("cm")) == ["0", "done"]
     assert not client.get("leases", "test").at("spec.holderIdentity")
+
+
+def test_a_standby_is_idle_even_with_a_debounced_key(maps):
+    with Scripted(maps, leader=ManualLeadership(), debounce=3600) as controller:
+        controller.enqueue("default/a")
+
+        controller.wait_idle(10)
+
+    assert controller.calls == []

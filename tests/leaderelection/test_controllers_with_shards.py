@@ -9,7 +9,7 @@ import pytest
 from informer import Controller, InformerFactory, NotLeader, Object, TerminalError, adopt, monitoring, run
 from tests.leaderelection.conftest import name_in, wait_for_shares
 from tests.support.controllers import FINALIZER, Scripted, problems
-from tests.support.objects import config_map
+from tests.support.objects import Gate, config_map
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
 
@@ -301,6 +301,33 @@ def test_deletes_that_a_newcomer_never_saw_are_dealt_with_before_their_shards_mo
 
         wait_for_shares([a, b], 2, 2)
         eventually(lambda: gone == {obj.key for obj in doomed})
+
+
+def test_a_delete_that_comes_before_a_shard_has_opened_also_keeps_it_from_moving(
+    client, factory, maps, new_shards
+):
+    a, b, gate = new_shards(), new_shards(), Gate()
+    names = [name_in(a, {shard}) for shard in range(4)]
+    client.create(config_map("slow"))
+    doomed, secrets = client.create(secret("doomed")), factory.informer("secrets", namespace="default")
+    controller = (
+        Scripted(maps, leader=a).watches(maps, lambda obj: gate()).watches(secrets, lambda obj: names)
+    )
+    with controller, a:
+        wait_for_shares([a], 4)
+        gate.wait_until_reached()
+        client.delete(doomed)
+        secrets.wait_for_delete(doomed)
+        b.start()
+        eventually(lambda: has_asked(client, b))
+        renewals = set()
+        eventually(lambda: renewals.add(member_lease(client, a).resource_version) or len(renewals) > 5)
+        held_meanwhile = b.held
+        gate.open()
+
+        assert held_meanwhile == frozenset()
+        wait_for_shares([a, b], 2, 2)
+        assert set(names) <= set(controller.names)
 
 
 def member_lease(client, shards):
