@@ -41,7 +41,8 @@ from informer._runtime.retry import Backoff, FailureTracker, drop_locals, retry_
 # A function that tells whether a request has been fulfilled. It is cheap, never blocks, and stays true.
 DoneCheck: TypeAlias = Callable[[], bool]
 
-# Catch-up requests and reads are numbered from one counter. A read serves each request with a lower number.
+# One counter numbers the requests to catch up with the server, and the lists that serve them. A list serves
+# each request that has a lower number.
 next_number = itertools.count(1).__next__
 
 
@@ -51,9 +52,9 @@ def already_done() -> bool:
 
 
 class Purpose(IntEnum):
-    """Why a catch-up is wanted, which decides how urgent it is."""
+    """Why a cache is asked to catch up with the server. This decides how urgent the request is."""
 
-    FAILED_WRITE = 0  # Any request from a reconcile. These can be endless, so they are rate limited.
+    FAILED_WRITE = 0  # Any request from a reconcile. Such requests can be endless, so they are rate limited.
     WAIT = 1  # A caller is waiting, or a cache has to be verified after a fault.
     NEW_LEADER = 2
 
@@ -93,7 +94,8 @@ class AwaitedWrite:
         self.key = key
         # A write that removes the last finalizer deletes the object, but its reply has the old version.
         self.gone = gone or ends_deletion(obj)
-        # A cache uses this request if it must ask the server whether it should hold the kind or namespace.
+        # A cache that lacks the written kind or namespace uses this request to check with the server whether
+        # that kind or namespace belongs in the cache.
         self.request = CatchUpRequest(purpose, resource, (key or obj.key).rpartition("/")[0] or None)
         self._selected: dict[Selection, bool] = {}  # whether each informer's selectors match the object
 
@@ -142,7 +144,8 @@ class Gap:
                 # If the store is newer than the list, only objects that changed after the list may differ.
                 self.contradicts |= store_is_ahead and is_at_least(listed_at, obj.resource_version)
         self._differences.update(listed)
-        # If the list is newer than the store, a listed version that the watch has passed must be cached.
+        # If the store is not newer than the list, a listed object is a contradiction when the store lacks its
+        # version although the watch is already past that version.
         if listed_at and not is_before(listed_at, cached_at):
             self.contradicts |= any(
                 each and is_at_least(cached_at, each) for each in self._differences.values()
@@ -168,7 +171,8 @@ class Gap:
         """Update the pending keys for watch events that have brought the store to `version`."""
         if self._has_passed(version):
             self._pending.clear()
-        elif not version or version != self.cached_at:  # Skip events that the comparison has seen already.
+        # Skip events that leave the version at `cached_at`. The store had them when the Gap was computed.
+        elif not version or version != self.cached_at:
             for obj, gone in changes:
                 if self._differences.get(obj.key) == (None if gone else obj.resource_version):
                     self._pending.discard(obj.key)
@@ -180,14 +184,17 @@ class Gap:
         return not self._pending
 
 
-# Reads that are not urgent begin at least a second apart, and take at most a third of the time.
+# A catch-up lists the objects' metadata to check the store. Unless the catch-up is urgent, such lists begin
+# at least a second apart, and take at most a third of the time.
 _MIN_READ_INTERVAL = 1.0
 _PAUSE_PER_SECOND_OF_READING = 2.0
-# While events are missing, a watch that is silent for the first number of seconds is reopened. If the new
-# watch is silent for the second number, the reflector lists again.
+# These apply while a list of metadata has shown changes that the watch has yet to deliver. A watch that is
+# silent for the first number of seconds is reopened. If the new watch is silent for the second number, the
+# reflector lists again.
 _SILENCE = (1.0, 3.0)
 _SILENCE_IF_NOT_URGENT = (5.0, 5.0)
-# A new leader reopens a watch that is silent for this many seconds, because its connection may be dead.
+# A new leader checks its cache against the server. If the watch then delivers nothing for this many seconds,
+# the watch is reopened, because its connection may be dead.
 _SILENCE_AFTER_A_WIN = 2.0
 
 
@@ -204,20 +211,23 @@ class Watcher(Protocol):
 @dataclass
 class _OpenGap:
     gap: Gap
-    number: int  # the number of the read that found the gap
+    number: int  # the number that `next_number` gave to the list of metadata which found the gap
     silent_since: float
     renewed: bool = False  # The watch has been reopened once because of its silence.
 
 
 class CatchUp:
-    """Serves the catch-up requests of one reflector.
+    """Checks on request that one reflector's store is up to date, and tells the caller once it is.
+
+    A "read" here is a consistent list of the objects' metadata, which is compared with the store.
 
     _lock guards all fields that change. It may be taken under the store's write lock, never the other way
     round.
     """
 
     def __init__(self, watcher: Watcher, partition: Partition, config: ReflectorConfig) -> None:
-        self.error: Exception | None = None  # why the latest read failed, if a read is still needed
+        # Why the latest list of metadata failed, if a request still waits for one.
+        self.error: Exception | None = None
         self._watcher = watcher
         self._partition = partition
         self._config = config
@@ -226,11 +236,13 @@ class CatchUp:
         self.faults = FailureTracker("the informer's catch-up", Backoff(), quiet=config.quiet)
         self._lock = threading.Lock()
         self._requested = dict.fromkeys(Purpose, -1)  # the latest request number for each purpose
-        self._matched = 0  # the number of the latest read that the store has matched
-        # True while no read is needed, because the reflector is about to list or its kind is absent.
+        self._matched = 0  # the number of the latest list from the server that the store has matched
+        # True while no list of metadata is needed, because the reflector is about to make a full list, or
+        # because its kind is not installed.
         self._list_is_due = True
         self._reading = False
-        # The keys that changed during the present read. They are kept only if lists have no resourceVersion.
+        # The keys that the watch changed during the present list of metadata. They are recorded only if the
+        # server's lists have no resourceVersion.
         self._changed_during_read: set[Hashable] = set()
         self._open_gap: _OpenGap | None = None
         self._retry_at = self._rate_limit_until = 0.0
@@ -238,16 +250,25 @@ class CatchUp:
         self._needed_for_trust: CatchUpRequest | None = None  # set by distrust()
 
     def distrust(self) -> None:
-        """Record that the store may have missed events. No read is made until `is_trusted` is called."""
+        """Record that the store may have missed events.
+
+        The store is not checked against the server until `is_trusted` is called.
+        """
         self._needed_for_trust = CatchUpRequest(Purpose.WAIT)
 
     def is_trusted(self) -> bool:
-        """Whether the store has caught up since the latest `distrust()`. If not, this begins a catch-up."""
+        """Whether the store has matched a list from the server since the latest `distrust()`.
+
+        If it has not, this call schedules such a list.
+        """
         request = self._needed_for_trust
         return request is None or self.ask(request)()
 
     def ask(self, request: CatchUpRequest) -> DoneCheck:
-        """Schedule a read for `request`, and return its DoneCheck. Repeating a request starts no new read."""
+        """Schedule a list of metadata for `request`. Repeating a request schedules nothing new.
+
+        The returned check turns true once the store matches a list that began after the request.
+        """
         with self._lock:
             is_new = request.number > max(self._matched, self._requested[request.purpose])
             if is_new:
@@ -260,7 +281,7 @@ class CatchUp:
     def list_begins(self) -> int:
         """Record that the reflector is about to list, and return the number to pass to `listed`.
 
-        The reflector's own list serves as the read for all earlier requests.
+        That full list serves all earlier catch-up requests, so they need no list of metadata.
         """
         with self._lock:
             self._list_is_due, self._open_gap = True, None
@@ -273,7 +294,10 @@ class CatchUp:
             self._match(number)
 
     def watched(self, changes: list[Change], version: str) -> bool:
-        """Record watch events that have been stored. Return True if they complete a catch-up."""
+        """Record watch events that have been stored.
+
+        Return True if they remove the last differences between the store and the latest list of metadata.
+        """
         if self._open_gap is None and (version or not self._reading):
             return False
         with self._lock:
@@ -282,8 +306,9 @@ class CatchUp:
             if (current := self._open_gap) is None:
                 return False
             current.gap.narrow(changes, version)
-            # Events postpone the relist only if versions can be compared. Otherwise a busy watch might never
-            # close the gap.
+            # If the watch is silent for too long while the gap is open, the reflector lists again. Events
+            # restart that timer only if versions can be compared. Otherwise a busy watch that never closes
+            # the gap would put the relist off for ever.
             if version.isdecimal():
                 current.silent_since = clock.now()
             if current.gap.closed:
@@ -298,7 +323,7 @@ class CatchUp:
         return max(self._requested[Purpose.WAIT], self._requested[Purpose.NEW_LEADER]) > self._matched
 
     def _match(self, number: int) -> None:
-        """Record that the store now matches the read with this number."""
+        """Record that the store now matches the list from the server that has this number."""
         self._matched = max(self._matched, number)
         if not self._is_needed() and not self._reading:
             self.error = None
@@ -310,7 +335,7 @@ class CatchUp:
             self._timers.set(self._take_step, moment)
 
     def _next_step_at(self) -> float | None:
-        """When to begin a read, or to act on a silent watch. None means that there is nothing to do."""
+        """Return when to list the metadata, or to act on a silent watch. None means that neither is due."""
         if self._open_gap is not None:
             silence = _SILENCE if self._is_urgent() else _SILENCE_IF_NOT_URGENT
             return self._open_gap.silent_since + silence[self._open_gap.renewed]
@@ -319,7 +344,7 @@ class CatchUp:
         return self._retry_at if self._is_urgent() else max(self._retry_at, self._rate_limit_until)
 
     def _take_step(self) -> None:
-        """Called by the timer. Begin a read, reopen a silent watch or ask for a relist, whichever is due."""
+        """Called by the timer. List the metadata, reopen a silent watch or ask for a relist, as is due."""
         action: Callable[[], None] | None = None
         with self._lock:
             moment, gap = self._next_step_at(), self._open_gap
@@ -377,14 +402,18 @@ class CatchUp:
     def _compare(
         self, number: int, version_before: str | None, listed: dict[Hashable, str], listed_at: str
     ) -> None:
-        """Compare a finished list with the store. Complete the catch-up, open a gap, or ask for a relist.
+        """Compare a finished list of metadata with the store.
 
-        `version_before` is the store's version when the read began. A list that is older than that comes from
-        a restored server.
+        If they agree, the waiting requests are done. If watch events can explain the differences, wait for
+        those events. If the server seems to have been restored from a backup, ask for a relist.
+
+        `version_before` is the store's version when the list began. A list that is older than that version
+        comes from a restored server.
         """
         with self._partition.locked() as cached:
             version = self._partition.version
-            if version is None or version_before is None:  # The kind is absent, or was when the read began.
+            # The kind is not installed, or was not when the list began.
+            if version is None or version_before is None:
                 return
             gap = Gap(listed, listed_at, cached, version)
             restored = gap.contradicts or is_before(listed_at, version_before)
@@ -404,12 +433,12 @@ class CatchUp:
             self._watcher.relist(restored=True)
 
     def _renew_if_silent(self) -> None:
-        """Reopen the watch if it has delivered nothing since a new leader's catch-up read."""
+        """Reopen the watch if it has delivered nothing since a new leader checked the store."""
         if self._open_gap is None and self._partition.version == self._version_at_win:
             self._watcher.reconnect()
 
     def _end_read(self, began: float, error: Exception | None) -> None:
-        """Record how a read has ended, and schedule the next one if a request is still waiting."""
+        """Record how a list of metadata has ended, and schedule another if a request is still waiting."""
         now, delay, was_failing = clock.now(), 0.0, self.error is not None
         if error is None:
             self.faults.recovered(**self._watcher.log_fields())
@@ -430,14 +459,15 @@ class CatchUp:
         self._config.on_state_change(was_failing or error is not None)
 
 
-# A read at an old resourceVersion is worth retrying after these. Any other status means it is impossible.
+# A list at an old resourceVersion is worth retrying after these HTTP statuses. Any other error status means
+# that the server cannot list at that version.
 _TRANSIENT_STATUSES = (429, 502, 503)
 
 
 async def went_back(lister: ListerWatcher, resource: Resource, version: str, newest: Object | None) -> bool:
     """Whether the server has been restored from a backup that is older than `version`.
 
-    Such a server accepts a watch from `version` without complaint, so there are two checks. First, the
+    A restored server accepts a watch from `version` without complaint, so there are two checks. First, the
     server's present version must not be behind `version`. Second, the server must have `newest`, which is the
     most recently changed object in the cache, or must have had it at `version`.
     """

@@ -1,4 +1,4 @@
-"""The queue between the cache and one handler, for one shard in one Term.
+"""The queue between the cache and one handler, for one shard in one Term (period of leadership).
 
 1. The cache calls put() for each change. put() never waits for the handler.
 2. Deltas gather in _incoming. Once more than max_backlog are waiting, they gather in _merged instead, where
@@ -9,7 +9,8 @@
 Two things would still grow with the number of events: objects that came and went, and the merged states that
 `where` has yet to test. Each of them has a BacklogLimit.
 
-While a shard is not held it has no queue, and a RecentDeletes remembers its deletes for the next Term.
+A shard that this replica does not own has no queue. A RecentDeletes remembers that shard's deletes for the
+next Term.
 
 Each of the three classes has one lock, which guards its fields. Only the consumer takes from `outgoing`, and
 it needs no lock for that. These locks may be taken under the indexer's lock, and a BacklogLimit's under a
@@ -43,9 +44,12 @@ _MOST_BYTES = 128 * 1024 * 1024
 
 
 class BacklogLimit:
-    """Limits the number and the size of the deltas that one subscription keeps while its queues are merged.
+    """Limits the number and total size of the extra deltas kept for one handler that has fallen behind.
 
-    Each queue has a Share. A Share stops counting when its Term ends, as its deltas will never be delivered.
+    The extra deltas are those that the handler's queues keep although they are merging updates.
+
+    Each queue counts its deltas in a Share. A Share stops counting when its Term (period of leadership) ends,
+    because its deltas will never be delivered.
     """
 
     def __init__(self) -> None:
@@ -59,7 +63,7 @@ class BacklogLimit:
         return share
 
     def has_room(self, size: int) -> bool:
-        """Whether one more delta of so many bytes fits. Call this with the lock held."""
+        """Whether one more delta of `size` bytes fits within the limit. Call this with `lock` held."""
         count = 1
         for share in self._shares:
             if share.sizes and share.term.active:
@@ -78,7 +82,7 @@ class Share:
         self.bytes = 0
 
     def hold(self, delta: Delta, size: int) -> bool:
-        """Count `delta` against the limit, or return False if the subscription has no room for it."""
+        """Count `delta` against the BacklogLimit and return True, or return False if it does not fit."""
         with self._limit.lock:
             if not self._limit.has_room(size):
                 return False
@@ -97,16 +101,22 @@ class Share:
                 self.bytes -= self.sizes.pop(id(delta), 0)
 
 
-_MOST_RECENT_DELETES = 150_000  # every Pod of the largest cluster
+_MOST_RECENT_DELETES = 150_000  # This is as many Pods as the largest supported cluster has.
 
 
 class RecentDeletes:
-    """The deletes of the last `within` seconds. Perhaps no replica was leading to handle them."""
+    """Remembers the deletes of the last `within` seconds, for a replica that is not leading.
+
+    Perhaps no replica was leading to handle those deletes, so they are delivered if this one takes over.
+    """
 
     def __init__(
         self, identity: Identity, within: float, timers: Timers, *, with_leaves: bool = False
     ) -> None:
-        """`with_leaves` also keeps the objects that left the cache with their namespace or their kind."""
+        """With `with_leaves`, also remember objects that left the cache without being deleted.
+
+        An object leaves in that way when its namespace or its kind is no longer selected.
+        """
         self._identity = identity
         self._within = within
         self._timers = timers
@@ -120,7 +130,11 @@ class RecentDeletes:
         return self._frozen_at or clock.now()
 
     def freeze(self, is_frozen: bool) -> None:
-        """While frozen, no delete expires. A new leader freezes them, so that a slow catch-up loses none."""
+        """Stop or restart the clock by which the remembered deletes expire.
+
+        A new leader stops the clock while its cache catches up with the server, so that no delete expires
+        before it can be delivered.
+        """
         self._frozen_at = self._now() if is_frozen else None
         self.put([])
 
@@ -142,7 +156,7 @@ class RecentDeletes:
                 self._timers.set(self._expire, clock.after(self._within))
 
     def _expire(self) -> None:
-        """Drop the expired deletes on a timer, or a deleted Secret would stay until the next delete."""
+        """Drop the expired deletes. A timer calls this, so that a deleted Secret cannot stay in memory."""
         with self._lock:
             self._has_timer = False
         self.put([])
@@ -152,7 +166,7 @@ class RecentDeletes:
             return list(self._deleted.values())
 
     def take(self, cached: Container[Hashable]) -> list[Delta]:
-        """Remove all the deletes, and return those whose keys are not in `cached` again."""
+        """Forget all the remembered deletes, and return them, except those whose keys are in `cached`."""
         with self._lock:
             deleted = list(self._deleted.values())
             self._deleted.clear()
@@ -179,14 +193,15 @@ class Marker(Enum):
 class MergedSteps:
     """An add or update and the updates after it, which count as one delta.
 
-    To a subscription with `where`, any update may be an add or a delete. Only the handler's side may call
-    `where` to find out, so the steps are kept until then.
+    For a subscription with a `where` filter, any update may turn out to be an add or a delete. Only the
+    handler's own thread or task may call `where` to find out, so every step is kept until then.
     """
 
     deltas: list[Delta]
 
 
-# A replay and a resync queue bare Objects, which take a tenth of the memory of Deltas.
+# What a queue holds. A snapshot of the cache, for a new handler or a resync, is queued as bare Objects, which
+# take a tenth of the memory of Deltas.
 Item: TypeAlias = Delta | MergedSteps | Object | Marker
 
 
@@ -203,7 +218,10 @@ class DeltaQueue:
         short_lived: Share,
         steps: Share | None,
     ) -> None:
-        """`steps` is None for a subscription with no `where`."""
+        """`short_lived` and `steps` limit what the queue keeps while it is merging updates.
+
+        `steps` is None for a subscription with no `where` filter.
+        """
         self._count_merged = count_merged
         self.outgoing: deque[Item] = deque()
         self.short_lived = short_lived  # counts the delete of each object whose add is waiting too
@@ -214,7 +232,8 @@ class DeltaQueue:
         self._incoming: list[Delta] = []
         self._merged: dict[Hashable, list[Delta | MergedSteps]] = {}
         self._merged_count = 0  # of the items in all the lists of _merged
-        self._snapshot_size = 0  # how many items at the end of `outgoing` are a replay or a resync
+        # How many items at the end of `outgoing` belong to a snapshot of the whole cache.
+        self._snapshot_size = 0
 
     def add_replay(self, missed_deletes: list[Delta], objects: list[Object]) -> None:
         items: list[Item] = [Marker.REPLAY_BEGINS, *missed_deletes, *objects, Marker.REPLAY_ENDS]
@@ -236,7 +255,7 @@ class DeltaQueue:
                     self._count_merged(dropped)
 
     def _merge(self, delta: Delta) -> int:
-        """Add `delta` to what waits for its key. Returns how many deltas that drops."""
+        """Merge `delta` into the deltas that are queued for its key. Return how many deltas are dropped."""
         key = self._identity(delta.object)
         pending = self._merged.setdefault(key, [])
         if not pending or delta.type is ADDED:
@@ -252,7 +271,8 @@ class DeltaQueue:
                 pending[-1] = delta
                 return 1
         elif not self.short_lived.hold(delta, max(map(sys.getsizeof, (steps[-1].object, delta.object)))):
-            # The object came and went, and there is no room to say so. The handler hears of neither.
+            # The object's add is still queued, and the backlog limit has no room for its delete. Drop both,
+            # so that the handler never hears of the object.
             self._release(steps)
             pending.pop()
             if not pending:
@@ -280,7 +300,7 @@ class DeltaQueue:
                 self._steps.release(delta)
 
     def unfold(self, steps: MergedSteps, deltas: list[Delta]) -> None:
-        """Queue `deltas` in place of `steps`. The consumer then pops `steps` off `outgoing`."""
+        """Insert `deltas` right behind `steps`, the head of `outgoing`. The consumer then pops `steps`."""
         self._release(steps.deltas)
         with self._lock:
             for delta in reversed(deltas):
@@ -297,7 +317,11 @@ class DeltaQueue:
             self._snapshot_size = 0
 
     def add_resync(self, objects: Collection[Object]) -> None:
-        """Queue a resync. The consumer must have called `refill` at the moment when it read `objects`."""
+        """Queue `objects` for a resync.
+
+        The consumer must have called `refill` at the moment when it read `objects` from the cache, so that
+        older deltas are delivered first.
+        """
         with self._lock:
             self._snapshot_size = len(objects)
             self.outgoing.extend(objects)

@@ -16,7 +16,11 @@ from informer._runtime.log import log_user_error
 
 
 class Filter:
-    """Remembers which objects match `where`. An update that changes that becomes an add or a delete."""
+    """Applies one subscription's `where` and `predicate` to its deltas.
+
+    It remembers which objects match `where`. An update that makes an object start or stop matching is
+    delivered as an add or a delete.
+    """
 
     def __init__(
         self,
@@ -51,7 +55,8 @@ class Filter:
         matched = key in self._matching
         if delta.type is DELETED:
             self._matching.discard(key)
-            if delta.cause is Cause.REPLAY:  # It was deleted before this Term, so `where` has not seen it.
+            # The delete happened before this replica began to lead, so the object is not in _matching.
+            if delta.cause is Cause.REPLAY:
                 matched = _ask(where, obj, "where", obj, otherwise=False)
             return delta if matched else None
         if transform_failed(obj) and _is_misled(where, delta.old, matched):
@@ -72,14 +77,18 @@ def _answer(where: Callable[[Object], object], obj: Object) -> bool | None:
 def _is_misled(where: Callable[[Object], object], old: Object | None, matched: bool) -> bool:
     """Whether `where` depends on fields that an object loses when its transform fails.
 
-    It does if it changes its answer about `old` once those fields are taken away. The caller then keeps the
-    earlier answer, so that a failed transform does not look like a delete.
+    That is so if `where` changes its answer about `old`, the object's previous state, once those fields are
+    taken away. The caller then keeps the earlier answer, `matched`, so that a failed transform does not look
+    like a delete.
     """
     return old is not None and _answer(where, as_if_transform_failed(old)) is (not matched)
 
 
 def _may_be_hidden(delta: Delta) -> bool:
-    """Whether a predicate may hide this delta. It may hide any update but the start of a deletion."""
+    """Whether a predicate may hide this delta.
+
+    A predicate may hide only an update, and never a resync or the update that sets deletionTimestamp.
+    """
     starts_deletion = delta.object.deleting and not (delta.old is not None and delta.old.deleting)
     return delta.type is MODIFIED and delta.cause is not Cause.RESYNC and not starts_deletion
 

@@ -14,10 +14,10 @@ from informer._model.object import Object
 
 
 class EventHandler:
-    """Override what you need. Calls come one at a time, on a thread of the subscription's own."""
+    """A base class for handlers: override what you need. Calls come one at a time, on their own thread."""
 
     def on_add(self, obj: Object, /) -> None:
-        """An object is new to this handler: it was created, replayed, or came to match."""
+        """An object was created, was already cached when delivery began, or began to match `where`."""
 
     def on_update(self, old: Object, new: Object, /) -> None:
         """An object changed. In a resync, `old` is `new`."""
@@ -26,28 +26,40 @@ class EventHandler:
         """An object was deleted, or left the informer's selection. `obj` is its last known state."""
 
     def on_leave(self, obj: Object, /) -> None:
-        """An object stopped matching `where`, or its kind left a set. Calls `on_delete` by default."""
+        """An object stopped matching `where`, or its kind left an InformerSet.
+
+        By default this calls `on_delete`.
+        """
         self.on_delete(obj)
 
     def on_replay(self) -> None:
-        """A replay is about to begin: forget what an earlier term taught you."""
+        """Every cached object is about to be delivered as an add, which is called a replay.
+
+        With `leader=`, this happens each time the process becomes leader, so forget any earlier state here.
+        """
 
     def on_synced(self) -> None:
-        """The replay is over."""
+        """The replay is over: every object that was cached when it began has been delivered as an add."""
 
     def on_shard_gained(self, shard: int, /) -> None:
-        """With `leader=shards`, in place of `on_replay`: the replay of this shard is about to begin."""
+        """This replica has gained `shard`, and that shard's objects are about to be delivered as adds.
+
+        With `leader=shards`, this is called in place of `on_replay`.
+        """
 
     def on_shard_lost(self, shard: int, /) -> None:
-        """With `leader=shards`: this shard has had its last call, so forget its objects."""
+        """With `leader=shards`: this replica has lost `shard`, so forget that shard's objects."""
 
     def on_delta(self, delta: Delta, /) -> None:
-        """Every change, with its cause. Calls the first four by default."""
+        """Receives every change, with its cause.
+
+        By default this calls `on_add`, `on_update`, `on_delete` or `on_leave`.
+        """
         _dispatch(self, delta)
 
 
 class AsyncEventHandler:
-    """`EventHandler` with `async def` methods, which run one at a time on the loop that added it."""
+    """`EventHandler` with `async def` methods. They run one at a time, on the loop that added the handler."""
 
     async def on_add(self, obj: Object, /) -> None: ...
 
@@ -120,7 +132,7 @@ def callbacks_of(handler: Handler, *, sharded: bool) -> Callbacks:
 
 
 def _name(handler: object) -> str:
-    """A name for the log. It is never the handler's repr, which could show Secret data."""
+    """Return a name for the log. It is never the handler's repr, which could show Secret data."""
     return str(getattr(handler, "__qualname__", type(handler).__qualname__))
 
 

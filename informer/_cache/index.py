@@ -76,7 +76,9 @@ class Index:
         self._maybe_empty: list[Bucket] = []  # the buckets that the next prune() has to check
 
     def buckets_for_change(self, key: Hashable, obj: Object | None, history: History) -> tuple[Bucket, ...]:
-        """Run the index function, and return the buckets in which `obj` belongs. None means deleted.
+        """Run the index function, and return the buckets in which `obj` belongs.
+
+        `obj` is None if the object has been deleted.
 
         If the index function or the transform has failed for `obj`, the object keeps its earlier entries.
         """
@@ -88,7 +90,8 @@ class Index:
             return self._buckets_for(obj)
         except BaseException:
             log_user_error("index function failed", index=self.name, kind=obj.kind, key=obj.key)
-        # The index function has failed. A new object gets no entries, and a changed object keeps its own.
+        # The index function has failed. A new object gets no entries, and a changed object keeps its earlier
+        # entries.
         *earlier, last = history(key)
         return () if last.old is None else self._buckets_after(key, earlier)
 
@@ -109,8 +112,9 @@ class Index:
     def _needs_dropped_fields(self, delta: Delta, earlier: tuple[Bucket, ...]) -> bool:
         """Whether the transform failed for `delta`, and the index function needs a field that is now missing.
 
-        Such a function may return a wrong value without raising. To find out, drop the same fields from the
-        object's previous state, and see whether the function still gives the `earlier` buckets.
+        An index function that lacks a field may return a wrong value without raising. To find out, drop the
+        same fields from the object's previous state, and see whether the function still gives the `earlier`
+        buckets.
         """
         if delta.old is None or not transform_failed(delta.object):
             return False

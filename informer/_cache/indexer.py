@@ -9,11 +9,11 @@
 6. With the locks released, each Sink is woken.
 
 _lock guards _objects, the contents of the index buckets, _sinks, _copies and _synced. Readers take it, so no
-user code runs under it. A new Sink gets its snapshot under _lock too, which is why a replay has no gap and no
-duplicate.
+user code runs under it. A new Sink gets its snapshot of the objects under _lock too, so the Sink misses no
+change and gets none twice.
 
 write_lock lets one writer in at a time, and guards _indexes and _followers. It is taken before _lock. An
-informer's write_lock is taken before that of a set which copies the informer.
+informer's write_lock is taken before that of an InformerSet which copies the informer's objects.
 """
 
 from __future__ import annotations
@@ -38,13 +38,13 @@ class Sink(Protocol):
     """Receives the deltas of an Indexer. Its methods must not block, or run user code."""
 
     def start(self, objects: Mapping[Hashable, Object]) -> None:
-        """Take the objects that are cached before the first `put`. This runs under the readers' lock."""
+        """Receive the objects that are cached before the first `put`. The Indexer's read lock is held."""
 
     def put(self, deltas: list[Delta]) -> None:
-        """Take the deltas of one batch. This runs under the readers' lock."""
+        """Receive the deltas of one batch of changes. The Indexer's read lock is held."""
 
     def wake(self) -> None:
-        """Tell the consumer of the latest `start` or `put`. This runs after the readers' lock is released."""
+        """Wake whoever consumes what `start` or `put` has received. The Indexer's read lock is not held."""
 
 
 class Indexer:
@@ -61,7 +61,8 @@ class Indexer:
         self._synced = False
         self._indexing = False  # An index function is running.
         self._has_functions = False  # This is set before the first index function runs, and never cleared.
-        self._copies: tuple[Indexer, ...] = ()  # the indexers of the InformerSets that copy this one
+        # The indexers of the InformerSets that copy this indexer's objects.
+        self._copies: tuple[Indexer, ...] = ()
 
     def runs_user_code(self) -> bool:
         """Whether a write may have to run an index function, or wait for one."""
@@ -70,8 +71,9 @@ class Indexer:
     def try_write_locks(self) -> list[threading.RLock]:
         """Acquire every lock that a write needs, if the write will neither wait nor run user code.
 
-        Those are the write locks of this indexer and of its copies, and the caller must release them. While
-        they are held, no index function can be added. Otherwise return an empty list, with no lock held.
+        The locks are the write locks of this indexer and of each InformerSet's indexer that copies its
+        objects. The caller must release them. While they are held, no index function can be added. If the
+        write would wait or run user code, return an empty list, with no lock held.
         """
         held: list[threading.RLock] = []
 
@@ -81,7 +83,8 @@ class Indexer:
             held.append(indexer.write_lock)
             return not indexer.runs_user_code()
 
-        # Read _copies only under our own lock. A set cannot begin to follow us while we hold that lock.
+        # Read _copies only after taking this indexer's write lock. While that lock is held, no further
+        # InformerSet can begin to receive this indexer's changes.
         if acquire(self) and all(map(acquire, self._copies)):
             return held
         for lock in held:
@@ -153,7 +156,7 @@ class Indexer:
             self._indexes = {other: index for other, index in self._indexes.items() if other != name}
 
     def apply(self, changes: list[Change], cause: Cause) -> None:
-        """Store these changes in one step, and tell the sinks of those that differ from what was cached."""
+        """Store `changes` in one step, and send the sinks a delta for each one that alters the cache."""
         with self.write_lock:
             sinks = self.write(changes, cause)
         for sink in sinks:
@@ -188,11 +191,12 @@ class Indexer:
     def _run_index_functions(
         self, final: dict[Hashable, Object | None], deltas: list[Delta]
     ) -> list[tuple[Index, list[tuple[Bucket, ...]]]]:
-        """Return each index with the buckets for each entry of `final`, in the order of `final`."""
+        """Return a pair for each index: the index, and the new buckets of each entry of `final`, in order."""
         by_key: dict[Hashable, list[Delta]] = {}
 
         def history(key: Hashable) -> list[Delta]:
-            if not by_key:  # Build this at first use, because only a failing function needs it.
+            # Build this at first use, because only a failed index function or transform needs it.
+            if not by_key:
                 for delta in deltas:
                     by_key.setdefault(self.identity(delta.object), []).append(delta)
             return by_key[key]
@@ -238,7 +242,7 @@ class Indexer:
         return deltas, final
 
     def mark_synced(self) -> None:
-        """Record that the first list is complete, and start the sinks that were waiting for that."""
+        """Record that the first list is complete, and give each waiting sink the cached objects."""
         with self._lock:
             sinks = () if self._synced else self._sinks
             for sink in sinks:
@@ -258,13 +262,13 @@ class Indexer:
                 new.start(self._objects)
 
     def between_changes(self, visit: Callable[[Mapping[Hashable, Object]], None]) -> None:
-        """Call `visit` with the cached objects, under the readers' lock. It must be quick."""
+        """Call `visit` with the cached objects, under the lock that readers take. `visit` must be quick."""
         with self._lock:
             visit(self._objects)
 
     def copy_to(self, other: Indexer) -> None:
         """Copy the cached objects, and every later change, into `other`, which is an InformerSet's store."""
-        # List the copy first, so that try_write_locks() knows of it before any change is passed on.
+        # Add `other` to _copies first, so that try_write_locks() knows of it before any change is passed on.
         with self._lock:
             self._copies += (other,)
         self.follow(other.apply)
@@ -292,7 +296,7 @@ class Indexer:
 
 
 class Partition:
-    """One reflector's share of an Indexer, such as the objects of one namespace.
+    """The part of an Indexer that one reflector fills, such as the objects of one namespace.
 
     A relist compares the new list only with its own partition. The indexer's write_lock guards changes to
     _keys and `version`.
@@ -337,7 +341,10 @@ class Partition:
         return own
 
     def apply(self, changes: list[Change], cause: Cause, version: str | None) -> None:
-        """Store `changes`, and move `version` on. This may wait for another writer, and run user code."""
+        """Store `changes`, and set the partition's resourceVersion to `version`.
+
+        This may wait for another writer, and may run index functions, which are user code.
+        """
         with self._indexer.write_lock:
             sinks = self._write(changes, cause, version)
         for sink in sinks:

@@ -1,6 +1,7 @@
 """Listener: decides what one handler or stream is told next.
 
-A Listener treats every `leader=` as a set of shards: see leadership.py. For each shard:
+A Listener treats every `leader=` as a set of shards: see leadership.py. A Term is one unbroken period in
+which this replica owns a shard. The replay delivers each cached object as an add. For each shard:
 
 1. While the shard is not held, only its deletes are remembered, in a RecentDeletes.
 2. When the shard is gained, the cache first catches up with the server.
@@ -44,7 +45,9 @@ from informer._runtime.waiting import Notifier
 
 
 class Hidden(Enum):
-    """`take()` has dealt with an item that the handler must not see, and should be called again.
+    """What `Listener.take` returns after dealing with an item that the handler must not see.
+
+    The consumer should call `take` again.
 
     Returning between such items lets an async consumer yield to its event loop.
     """
@@ -80,19 +83,23 @@ class ListenerOptions:
 
 @dataclass(eq=False, slots=True)
 class _ShardQueue:
-    """What there is to deliver for one shard, in one Term."""
+    """The queue and the delivery state of one shard, for one Term: a period in which this replica owns it.
+
+    The queue begins with the replay, which delivers each cached object of the shard as an add.
+    """
 
     number: int
     term: Term
     queue: DeltaQueue
     filter: Filter | None
-    markers_left: int = 2  # of the two that stand before and after the replay
+    markers_left: int = 2  # how many of REPLAY_BEGINS and REPLAY_ENDS are still queued
     is_replayed: bool = False
-    may_replay: bool = False  # The replays of the shards before this one are over.
+    may_replay: bool = False  # The shards ahead of this one have finished their replays.
     is_announced: bool = False  # The handler has had on_shard_gained, so it must get on_shard_lost too.
-    is_ready: bool = True  # The shard is in _ready already, or must not be put there yet.
+    is_ready: bool = True  # The shard is in Listener._ready already, or must not be put there yet.
     has_ended: bool = False
-    # The head of the queue after the filters. It is kept over a pause, because a filter must run only once.
+    # The head of the queue, already filtered. It is saved here while delivery pauses for a handover of the
+    # shard, because `where` and `predicate` must run only once for each delta.
     next_item: Delta | Marker | Hidden | None = None
 
 
@@ -114,7 +121,7 @@ class Listener:
     ) -> None:
         """`name` names the consumer in the log, and `title` in errors.
 
-        `on_ready` is called, on any thread, when there may be something to take. It must not block.
+        `on_ready` is called, on any thread, when `take` may have an item to return. It must not block.
         `is_running` tells whether the consumer's thread or task has yet to end.
         """
         self.cache = cache
@@ -122,14 +129,17 @@ class Listener:
         self.leader = options.leader
         self.is_running = is_running
         self.closed = False
-        self.error: Exception | None = None  # why it closed, unless it was asked to
+        self.error: Exception | None = None  # the failure that closed the listener, or None if there was none
         self.merged = 0  # how many deltas were lost by merging
         self.shard = 0  # the shard that the latest SHARD_GAINED or SHARD_LOST was about
         self.has_filters = options.where is not None or options.predicate is not None
-        self.progress = Notifier()  # notified when a replay ends, the queues run empty, or it closes
+        # Notified when a shard's initial adds have all been delivered, when the queues run empty, or when the
+        # listener closes.
+        self.progress = Notifier()
         self.settling = Notifier()  # notified whenever `is_settled` may have become true
         self.progress.add(self.settling.notify)
-        # A controller's listener only queues keys. This tells whether those keys have been reconciled too.
+        # A controller's listener only queues keys. The controller sets this function, which tells whether
+        # those keys have been reconciled too.
         self.downstream_idle: Callable[[], bool] = already_done
         self._title = title
         self._on_ready = on_ready
@@ -140,21 +150,25 @@ class Listener:
 
         self._lock = threading.RLock()
         self._terms: Terms = {}
-        self._catching_up: dict[int, DoneCheck] = {}  # the shards at step 2
+        # The gained shards for which the cache is still catching up with the server.
+        self._catching_up: dict[int, DoneCheck] = {}
         self._running: dict[int, _ShardQueue] = {}  # the shards that have a queue
         self._only_shard: _ShardQueue | None = None  # the one running shard, unless the leader is Shards
-        self._replays: deque[_ShardQueue] = deque()  # the shards whose replays are not over, in order
+        # The shards that have yet to deliver all their initial adds, in order.
+        self._replays: deque[_ShardQueue] = deque()
         self._ready: deque[_ShardQueue] = deque()  # the shards that may have something to deliver
-        self._paused: set[_ShardQueue] = set()  # the shards that pause for a handover
-        self._lost: deque[int] = deque()  # the shards whose loss has yet to be announced
+        # The shards whose delivery is paused while another replica may take them over.
+        self._paused: set[_ShardQueue] = set()
+        self._lost: deque[int] = deque()  # the lost shards for which on_shard_lost has yet to be called
         self._recent_deletes: dict[int, RecentDeletes] = {}
         self._next_resync = math.inf
 
         self._delivering: _ShardQueue | Marker | None = None  # between take() and finish()
         self._call: Call = _HandlerCall(0.0, finished=True)
 
-        # Merging keeps two things that could grow for ever: objects that came and went, and the states that
-        # `where` has yet to test. Each has one limit for all the shards together.
+        # A queue that is merging updates still keeps two things that could grow for ever: the add and delete
+        # of each short-lived object, and the states that `where` has yet to test. Each of the two has one
+        # limit for all the shards together.
         self._short_lived_limit = BacklogLimit()
         self._steps_limit = None if options.where is None else BacklogLimit()
         self._merged_when_last_empty = 0
@@ -177,7 +191,8 @@ class Listener:
         undo.append(source.subscribe(self._follow_terms))
         with self._lock:
             self._undo_open = undo
-        if self.closed:  # Another thread has closed it meanwhile, too early to undo all of the above.
+        # Another thread closed the listener meanwhile, and may have missed some of the registrations above.
+        if self.closed:
             self._detach()
 
     def begin_stop(self, error: Exception | None = None) -> None:
@@ -201,7 +216,10 @@ class Listener:
             step()
 
     def abandon(self, error: Exception) -> None:
-        """Close in a forked child, where the consumer's thread is gone and may have been holding the lock."""
+        """Close the listener in a forked child.
+
+        The consumer's thread does not exist there, and may have been holding _lock, so the lock is replaced.
+        """
         self._lock, self._delivering = threading.RLock(), None
         self.error, self.closed = error, True
         self._drop_all_shards()
@@ -235,7 +253,9 @@ class Listener:
     def _begin_catch_up(self, number: int, term: Term) -> None:
         if (deletes := self._recent_deletes_of(number)) is not None:
             deletes.freeze(True)
-        # Without a replay there is no catch-up, because the changes that it finds would never be delivered.
+        # With replay=False, do not wait for the cache to catch up with the server. The shard has no queue
+        # during that wait, and no snapshot would follow, so the changes made meanwhile would never be
+        # delivered.
         win = self._source.win_of(term) if self._options.catch_up and self._options.replay else None
         self._catching_up[number] = already_done if win is None else self.cache.catch_up_for(win)
 
@@ -275,9 +295,12 @@ class Listener:
     def _take_snapshot(
         self, shards: list[_ShardQueue], cached: Mapping[Hashable, Object]
     ) -> Callable[[], None]:
-        """Copy what the replays of these shards need. Call this under the indexer's lock.
+        """Copy the objects and remembered deletes that begin the queues of these shards.
 
-        Returns the function that fills the queues. That hashes every key, so it is best run after the lock.
+        Call this under the indexer's lock.
+
+        Return the function that fills the queues. That function hashes every key to find its shard, so it is
+        best called after the lock is released.
         """
         # With replay=False, `where` still needs the snapshot, to learn which objects match already.
         objects = list(cached.values()) if self._options.replay or self._options.where is not None else []
@@ -304,7 +327,8 @@ class Listener:
         def stop_routing(cached: object) -> None:
             del self._running[number]
             shard.has_ended, self._only_shard = True, None
-            for waiting in (self._replays, self._ready):  # A consumer that is stuck would never remove it.
+            # Remove the shard here, because a stuck consumer would never do so.
+            for waiting in (self._replays, self._ready):
                 while shard in waiting:
                     waiting.remove(shard)
 
@@ -318,7 +342,7 @@ class Listener:
             self._next_resync = math.inf
 
     def _recent_deletes_of(self, number: int) -> RecentDeletes | None:
-        """None if the options ask for no replay of deletes."""
+        """Return the shard's RecentDeletes, or None if the options ask for no deletes to be remembered."""
         within = self._options.replay_deletes_within
         if self.leader is None or not self._options.replay or not within:
             return None
@@ -327,7 +351,7 @@ class Listener:
         )
 
     def _pending_deletes(self, number: int) -> list[Hashable]:
-        """The UIDs of the deleted objects that the handler has yet to be told of in one shard.
+        """Return the UIDs of one shard's deleted objects whose deletes have yet to reach the handler.
 
         The thread that renews Leases calls this, so it does not take _lock.
         """
@@ -388,14 +412,14 @@ class Listener:
             self._ready.append(shard)
 
     def _count_merged(self, merged: int) -> None:
-        """Add to both counts of merged deltas. The indexer's lock is held, and guards them."""
+        """Add to the listener's and the cache's counts of merged deltas. The indexer's lock guards both."""
         self.merged += merged
         self.cache.merged += merged
 
     # Delivering
 
     def take(self) -> Delta | Marker | Hidden | None:
-        """The next item, or None if there is none. After a Delta or a Marker, call `finish()`.
+        """Return the next item, or None if there is none. After a Delta or a Marker, call `finish()`.
 
         This runs `where` and `predicate`. Only one consumer may be between `take` and `finish`.
         """
@@ -414,7 +438,8 @@ class Listener:
         outgoing = shard.queue.outgoing
         item = self._as_seen(shard, outgoing[0]) if shard.next_item is None else shard.next_item
         if item is not HIDDEN:
-            # The only shard needs no lock, because it never pauses and its loss is not announced.
+            # Without `leader=Shards` there is only one shard. Taking from it needs no lock, because it never
+            # pauses for a handover, and the handler gets no on_shard_lost for it.
             if shard is not self._only_shard or not shard.term.enter():
                 return self._take_in_term(shard, item)
             self._delivering = shard
@@ -422,9 +447,10 @@ class Listener:
         return item
 
     def _take_in_term(self, shard: _ShardQueue, item: Delta | Marker | Hidden) -> Delta | Marker | Hidden:
-        """Enter the shard's Term, and only then take `item` off the queue.
+        """Register a call in the shard's Term (period of ownership), and then take `item` off the queue.
 
-        So a delete that the Term refuses is still in the queue, and is kept for the next Term.
+        If the Term has ended or is paused, return HIDDEN and leave `item` queued. A delete is thus not lost,
+        and can be delivered in the next Term.
         """
         with self._lock:
             if shard.has_ended:
@@ -443,7 +469,7 @@ class Listener:
         return item
 
     def finish(self) -> None:
-        """Note that the item from `take` has been delivered. After a Hidden, this does nothing."""
+        """Record that the item from `take` has been delivered. If `take` returned HIDDEN, do nothing."""
         shard, self._delivering = self._delivering, None
         if type(shard) is _ShardQueue:
             self._call.finished = True
@@ -483,7 +509,7 @@ class Listener:
         self.progress.notify()
 
     def _next_ready_shard(self) -> _ShardQueue | None:
-        """The next shard in the rotation that has something to deliver. Call this with _lock held."""
+        """Return the next shard in the rotation that has something to deliver. Call this with _lock held."""
         while self._replays:
             first = self._replays[0]
             if not first.may_replay:
@@ -517,7 +543,7 @@ class Listener:
                 self._ready.append(shard)
 
     def _resync(self) -> None:
-        """Queue a resync for each shard, unless it is still busy with its replay or its last resync."""
+        """Queue a resync for each shard that has delivered its initial adds and its previous resync."""
         self._next_resync = clock.after(self._options.resync if self._running else None)
         shards = [
             each for each in self._running.values() if each.is_replayed and not each.queue.is_resyncing()
@@ -537,7 +563,10 @@ class Listener:
             self._mark_ready(shard)
 
     def next_due(self) -> float:
-        """When time alone gives it something to deliver: at a resync, or at the end of a shard's pause."""
+        """Return when `take` must be called even if no event comes: at a resync, or when a pause ends.
+
+        A shard's delivery pauses while another replica may take the shard over.
+        """
         if not self._paused:
             return self._next_resync
         return min(
@@ -545,7 +574,10 @@ class Listener:
         )
 
     def fence(self) -> Fence:
-        """The Fence for the delivery under way. `on_shard_lost` comes after its Term, and may write."""
+        """Return the Fence that refuses the running handler's writes once its shard or Lease is lost.
+
+        `on_shard_lost` is called after its shard is lost, and may still write, so it gets NO_FENCE.
+        """
         shard = self._delivering
         return Fence(shard.term) if isinstance(shard, _ShardQueue) else NO_FENCE
 
@@ -559,13 +591,16 @@ class Listener:
         return sum(shard.queue.backlog(shard.markers_left) for shard in list(self._running.values()))
 
     def replayed(self) -> bool:
-        """Whether it holds at least one shard, and has delivered the replay of every shard that it holds."""
+        """Whether this replica owns a shard, and has delivered the initial adds of each shard it owns.
+
+        A leader, and a listener with no `leader=`, count as owning one shard.
+        """
         terms = self._source.terms()
         with self._lock:
             return bool(self._running) and self._has_replayed(terms)
 
     def is_idle(self) -> bool:
-        """Whether everything has been delivered. A standby is idle."""
+        """Whether everything has been delivered. The listener of a replica that is not leading is idle."""
         terms = self._source.terms()
         with self._lock:
             if self._source.is_starting() or self._lost or not self._has_replayed(terms):
@@ -581,7 +616,7 @@ class Listener:
         )
 
     def is_settled(self) -> bool:
-        """Whether every delta so far has been delivered, and dealt with by whatever it was passed on to."""
+        """Whether every delta so far has been delivered and, for a controller, reconciled too."""
         return self.closed or (self.is_idle() and self.downstream_idle())
 
     def why_closed(self) -> str:

@@ -20,13 +20,14 @@ from informer._cache.indexer import Change, Partition
 from informer._model.compression import Block, Bodies, Codec
 from informer._model.object import Object, held_body, move_into
 
-# A reflector with fewer bytes than this compresses nothing. Its compressor would cost more than it saves.
+# If a reflector's objects take fewer bytes than this, none is compressed. The compressor would take more
+# memory than it saves.
 _MIN_BYTES_TO_COMPRESS = 96 * 1024
 # Blocks are kept small, because reading one body decompresses its whole block.
 _BLOCK_OBJECTS = 12
 _BLOCK_BYTES = 64 * 1024
-# An Object that a user keeps holds its whole block in memory. So a block is split if it is larger than both
-# this many bytes and this many times its smallest body.
+# Several Objects share one compressed block, and an Object that a user keeps holds its whole block in memory.
+# So a block is split if it is larger than both this many bytes and this many times its smallest body.
 _PINNED_BYTES, _PINNED_TIMES_THE_BODY = 8 * 1024, 4
 # Bodies are compressed in batches of about this many bytes, because each call to zstandard releases the GIL.
 _BATCH_BYTES = 256 * 1024
@@ -36,7 +37,7 @@ _MIN_BATCH_BYTES, _BATCH_BYTES_FOR_EACH_OBJECT = 48 * 1024, 128
 
 class Packer:
     def __init__(self, partition: Partition, *, confidential: bool) -> None:
-        """Pass `confidential=True` for Secrets, which must share no block and no dictionary."""
+        """Pass `confidential=True` for Secrets, which must share no compressed block or dictionary."""
         self._partition = partition
         self._confidential = confidential
         self._codec: Codec | None = None  # This is made when the first bodies are compressed.
@@ -49,7 +50,10 @@ class Packer:
         self._batch_bytes = 0
 
     def listed(self, obj: Object) -> None:
-        """Take the next object of a list. One that a relist found unchanged may be packed already."""
+        """Add the next object of a list to those that are to be compressed, unless it is compressed.
+
+        A relist reuses the unchanged Objects, which may be compressed already.
+        """
         if isinstance(body := held_body(obj), bytes):
             self._listed.append(obj)
             self._listed_bytes += len(body)
@@ -58,13 +62,13 @@ class Packer:
                 self._listed, self._listed_bytes = [], 0
 
     def list_ends(self) -> None:
-        """Pack the last objects of a list, and let go of them. Call this after a failed list too."""
+        """Compress the last objects of a list, and drop the references. Call this after a failed list too."""
         if self._codec is not None or self._listed_bytes >= _MIN_BYTES_TO_COMPRESS:
             self._pack(self._listed, _BLOCK_OBJECTS)
         self._listed, self._listed_bytes = [], 0
 
     def watched(self, changes: list[Change]) -> None:
-        """Note watch events that have been stored. When they fill a batch, pack the batch before it."""
+        """Record stored watch events. When they fill a batch, compress the previous batch's objects."""
         for obj, _ in changes:
             self._batch[obj.key] = None
             if isinstance(body := held_body(obj), bytes):

@@ -61,15 +61,17 @@ from informer._transport.errors import status_error
 
 T = TypeVar("T")
 
-# After a break of up to this many seconds, the server cannot have been restored from a backup.
+# If a reflector was out of contact for at most this many seconds, it assumes that the server was not restored
+# from a backup meanwhile.
 _BRIEF_BREAK = 3.0
-# The first watch after a break lasts only this many seconds, so that a restored server's silence shows soon.
+# The first watch after a broken connection lasts only this many seconds. A server that was restored from a
+# backup sends no events, and the reflector checks for that when the watch ends.
 _WATCH_AFTER_A_BREAK = 5
 # The server sends a bookmark 2 s before a watch ends, and none on a shorter watch. Without bookmarks, the
 # resourceVersion of an informer whose objects do not change would expire.
 _SHORTEST_WATCH = 4
-# A 403 is taken as a possible uninstall only after this many seconds. An API server that is starting refuses
-# everyone for a moment, and its discovery is incomplete.
+# After this many seconds of 403s, the reflector checks whether its kind was uninstalled. It waits because an
+# API server that is starting refuses everyone for a moment, and has incomplete discovery.
 _LASTING_REFUSAL = 5.0
 # If a batch of events is slow to decode, as with a slow transform, the part done so far is stored this often.
 _STORE_EVERY = 0.1
@@ -94,7 +96,7 @@ class Reflector:
         partition: Partition,
         first_cause: Cause = Cause.RELIST,
     ) -> None:
-        """Start at once. Raises RuntimeError if the reflectors' thread has to be started, and cannot be.
+        """Start listing and watching. Raises RuntimeError if the reflectors' thread cannot be started.
 
         The deltas of the first list get `first_cause` as their cause.
         """
@@ -140,7 +142,8 @@ class Reflector:
     def why_stale(self) -> str | None:
         """Return why the cached objects may be behind the server after a fault, or None if they are not.
 
-        If the fault is over, this call begins the catch-up that will make the objects trusted again.
+        If the fault is over, this call begins a check of the cached objects against the server. The answer
+        becomes None once they match.
         """
         is_working = self._status[0] in (State.STARTING, State.WATCHING) and not self._is_cut_off
         if self.is_absent() or (is_working and not self._watchdog.overdue and self._catch_up.is_trusted()):
@@ -230,7 +233,8 @@ class Reflector:
 
     async def _take_step(self) -> bool:
         """Do one list, watch or wait, and advance the state machine. Return False once stopped."""
-        # A backoff keeps the old scope, so that a reconnect() during the failed request ends the backoff too.
+        # A backoff keeps the failed request's CancelScope, so that a reconnect() during that request ends the
+        # backoff too.
         if self._state.phase is not Phase.BACKING_OFF:
             self._interrupt = CancelScope()
         if self._stop.cancelled:
@@ -265,7 +269,8 @@ class Reflector:
     async def _on_worker(self, work: Callable[[], T]) -> T:
         """Run `work` on a worker thread, because it may wait for the store's write lock or run user code."""
         tasks = self._config.tasks
-        # Time the wait for the worker too. User code that hangs for another namespace holds up this one.
+        # Let the watchdog time the wait for the worker too. The informer's namespaces share one worker, so
+        # user code that hangs for another namespace holds up this reflector.
         if tasks.is_busy():
             self._watchdog.start()
         try:
@@ -296,7 +301,7 @@ class Reflector:
             self._monitor.broke(error)
 
     async def _back_off(self) -> Happened:
-        """Sleep before a retry. `reconnect()` ends the sleep early, but never before a Retry-After."""
+        """Sleep before a retry. `reconnect()` ends the sleep early, but not before Retry-After has passed."""
         required = retry_after(self._status[1])
         await self._stop.sleep_async(required)
         with suppress(Cancelled):
@@ -388,7 +393,8 @@ class Reflector:
                     self._state.restore_check is RestoreCheck.REQUIRED
                     or clock.now() - self._live_at > _BRIEF_BREAK
                 )
-                # A watch with no resourceVersion begins at the present, and misses changes since the list.
+                # A watch with no resourceVersion begins at the present, and misses changes since the list. So
+                # ask for a check of the store against the server.
                 if not start:
                     self._catch_up.ask(CatchUpRequest(Purpose.WAIT))
                 elif must_check and await went_back(
@@ -499,8 +505,9 @@ class Reflector:
     def _note_watch_opened(self) -> float:
         """Update the status for a watch that has just opened, and return the time."""
         was_cut_off = self._is_cut_off
-        # After a fault, the missed events are still on their way, so the store is stale until a catch-up.
-        # The exception is a watch that was resumed at once after a brief break, which has missed very little.
+        # After a fault, the missed events are still on their way, so the store counts as stale until it has
+        # been checked against the server. The exception is a watch that was resumed at once after a brief
+        # break, which has missed very little.
         was_brief = self._was_resumed_at_once and clock.now() - self._live_at <= _BRIEF_BREAK
         if (was_cut_off or self._status[0] is State.RETRYING) and not was_brief:
             self._catch_up.distrust()

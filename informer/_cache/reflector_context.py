@@ -42,7 +42,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """Which objects of its kind an informer holds, and in what form. Equal specs share an informer."""
+    """Which objects an informer caches, and in what form. Callers with equal specs share an informer."""
 
     selection: Selection
     metadata_only: bool = False
@@ -79,14 +79,14 @@ class Verdict(Enum):
 class ServedKind:
     """Tracks the version at which an informer's kind is served, as CRDs come, change and go.
 
-    _lock guards changes to all fields, because several reflectors and sets use one ServedKind. No other lock
-    is taken under it.
+    _lock guards changes to all fields, because several reflectors and InformerSets use one ServedKind. No
+    other lock is taken under it.
     """
 
     def __init__(self, spelling: ResourceName, resource: Resource | None) -> None:
-        """`spelling` is the name that the caller wrote. `resource` is None if the kind is not installed."""
+        """`spelling` is the kind's name as the caller wrote it. `resource` is None if it is not installed."""
         self.spelling = spelling
-        self.resource = resource  # None until the kind is first found. It stays when the kind goes.
+        self.resource = resource  # None until the kind is first found. It is kept if the kind is uninstalled.
         self.missing_at = 0.0  # when the latest read of discovery that lacked the kind began
         self._lock = fork.lock()
         self._pinned = False  # Some caller has asked for this version in particular.
@@ -97,9 +97,9 @@ class ServedKind:
     def share(self, spelling: ResourceName, resource: Resource | None) -> bool:
         """Whether another caller means this same kind and version, and so can share the informer.
 
-        The caller wrote `spelling`, for which discovery found `resource`, or None if the kind is not
-        installed. If the answer is True, this also records whether that caller asked for a particular
-        version.
+        `spelling` is the kind's name as that caller wrote it. `resource` is what discovery found for the
+        name, or None if the kind is not installed. If the answer is True, this also records whether that
+        caller asked for a particular version.
         """
         with self._lock:
             mine = self.resource
@@ -120,7 +120,7 @@ class ServedKind:
         self._follows |= not spelling.fixes_version(resource)
 
     def explain_refusal(self, mapper: RESTMapper, tried: Resource) -> Verdict:
-        """Use fresh discovery to tell why a request for `tried` was refused.
+        """Use `mapper`, a fresh read of discovery, to tell why a request for `tried` was refused.
 
         If the kind has moved to another version that the callers accept, switch to that version. The kind
         counts as gone only if discovery of its group works and shows no version of it.
@@ -140,7 +140,7 @@ class ServedKind:
         return Verdict.GONE
 
     def find(self, mapper: RESTMapper) -> bool:
-        """Look for an absent kind in `mapper`. If it is served now, record its version and return True."""
+        """If `mapper`, a read of discovery, shows the kind, record its version and return True."""
         with self._lock:
             last = self.resource
             found = (
@@ -159,7 +159,9 @@ class ServedKind:
         return next(iter((same if self._pinned else []) + (versions if self._follows else [])), None)
 
     def prefer(self, resource: Resource, mapper: RESTMapper) -> bool:
-        """Switch to `resource`, the version that `mapper` prefers, and return whether that is a change.
+        """Switch to `resource`, the kind's preferred version, and return whether that is a change.
+
+        `mapper` is the read of discovery in which `resource` was found.
 
         Nothing changes if a caller has asked for the present version by name.
         """
@@ -183,7 +185,8 @@ T = TypeVar("T")
 
 # All the informers that run no user code share this many worker threads.
 _SHARED_WORKERS = 2
-# An informer on many namespaces makes at most this many catch-up reads at once.
+# An informer on many namespaces runs at most this many lists of metadata at once, when it checks its cache
+# against the server.
 _MOST_CATCH_UP_READS = 16
 
 
@@ -241,7 +244,8 @@ class ReflectorChannel(AsyncChannel):
     """A Channel that sends its requests from the reflectors' loop, and parses lists on a worker."""
 
     thread = REFLECTOR_THREAD
-    bytes_at_once = None  # A worker parses the list, so the loop needs no limit on each portion.
+    # A worker parses the list, so there is no need to parse it in small portions to keep the loop responsive.
+    bytes_at_once = None
 
     def __init__(self, transport: Transport, cancel: CancelScope, tasks: CacheTasks) -> None:
         super().__init__(transport, cancel)
@@ -263,7 +267,7 @@ class ReflectorConfig:
     kind: ServedKind
     timers: Timers
     tasks: CacheTasks
-    quiet: bool  # The reflectors log no failures, because the owner of the cache reports them.
+    quiet: bool  # The reflectors log no failures, because the code that started the cache reports them.
     on_progress: Callable[[], None]  # Called after each batch of watch events has been stored.
     # Called when a reflector's status changes. The argument is True if a failure began, recurred or ended.
     on_state_change: Callable[[bool], None]

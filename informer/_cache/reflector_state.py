@@ -42,10 +42,10 @@ class State(StrEnum):
 
 @dataclass(frozen=True)
 class InformerStatus:
-    """An informer at one moment. With several namespaces, each field is that of the one doing worst.
+    """The status of an informer at one moment. With several namespaces, each field shows the worst one.
 
-    `last_error` is None again once a watch is open and no catch-up is failing. `seconds_since_contact`
-    reaches `watch_timeout` on a healthy informer whose objects do not change.
+    `last_error` is None again once a watch is open and no check of the cache against the server is failing.
+    `seconds_since_contact` reaches `watch_timeout` on a healthy informer whose objects do not change.
     """
 
     state: State
@@ -68,7 +68,8 @@ class ReflectorStatus(NamedTuple):
     just_listed: bool  # No watch has been healthy since the latest list.
     failures: int  # how many requests have failed in a row
     failing_since: float  # when the first of those requests failed
-    is_auxiliary: bool = False  # The reflector only tells which namespaces the cache should hold.
+    # The reflector watches Namespaces, only to learn which ones the cache should cover.
+    is_auxiliary: bool = False
 
     def explain(self) -> str:
         """Return the error as text. For a 403, add which rights to grant."""
@@ -187,7 +188,8 @@ def _after_watch(state: ReflectorState, watch: WatchEnded) -> ReflectorState:
     )
     if watch.error is not None:
         return _after_break(state, watch, watch.error)
-    # A restored server would also have let the watch time out with no event, so now a check is needed.
+    # A server that was restored from a backup sends no events. So if a watch after a break has timed out with
+    # no event, the next watch must check for a restore.
     if state.restore_check and not watch.interrupted:
         state = replace(state, restore_check=RestoreCheck.REQUIRED)
     return _list_or_watch(state)

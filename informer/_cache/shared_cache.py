@@ -1,7 +1,7 @@
 """SharedCache: an Indexer, the members that fill it, and the listeners that hear of its changes.
 
 A member fills one part of the cache. In an Informer it is a Reflector for one namespace, or for all. In an
-InformerSet it is a copy of one kind's informer. The cache's Scope decides which members there are.
+InformerSet it copies the objects of one kind's informer. The cache's Scope decides which members there are.
 
 1. The Scope adds and removes members, and marks those that cannot be read as skipped.
 2. The members write objects to `store`, and call `note_state` when their status changes.
@@ -45,7 +45,8 @@ class StalePart(NamedTuple):
     resource: Resource | None  # None if the kind has never been found
     namespace: str | None
     reason: str
-    # True for a skipped kind that the program never asked for by name, as in a set of EVERYTHING.
+    # True for a kind that cannot be read and that the program never asked for by name, as in an InformerSet
+    # of EVERYTHING. No reconcile waits for such a part.
     is_dispensable: bool = False
 
     def affects(self, namespace: str) -> bool:
@@ -71,10 +72,13 @@ class Member(Stoppable, Protocol):
         """Whether the member's kind is not installed."""
 
     def catch_up(self, request: CatchUpRequest) -> DoneCheck:
-        """Begin to catch up with the server for `request`. Repeating a request starts nothing new."""
+        """Return a check that turns true once this member's objects match a read made after `request`.
+
+        Repeating a request starts no new read of the server.
+        """
 
     def has_seen(self, write: AwaitedWrite, store: Indexer) -> bool:
-        """Whether `store`, which this member fills, shows the write or never will."""
+        """Whether `store`, which this member fills, shows the write already or will never show it."""
 
     def statuses(self) -> list[ReflectorStatus]:
         """Return the status of each reflector behind this member."""
@@ -84,7 +88,10 @@ class Member(Stoppable, Protocol):
 
 
 class Scope(Stoppable, Protocol):
-    """Decides which members a cache has, and adds and removes them while the cache runs."""
+    """Decides which namespaces or kinds a SharedCache covers, and adds and removes them while it runs.
+
+    Each namespace or kind is filled by one Member of the cache.
+    """
 
     @property
     def name(self) -> str:
@@ -94,18 +101,22 @@ class Scope(Stoppable, Protocol):
         """Say what the cache holds, for error messages."""
 
     def member_name(self, resource: Resource, namespace: str | None) -> Hashable:
-        """Return the name of the member that would hold such objects. There may be no such member."""
+        """Return the key in `SharedCache.members` for this kind and namespace. The key may not be in use."""
 
     def is_known(self) -> bool:
-        """Whether the scope has added all the members that the first sync has to wait for."""
+        """Whether the cache has been given every namespace or kind that its first sync has to wait for."""
 
     def catch_up(self, request: CatchUpRequest) -> DoneCheck:
-        """Return a check that is true once the members match a read of the server made after `request`."""
+        """Return a check that turns true once the cache covers the right namespaces or kinds.
+
+        Which ones are right is decided by a read of the server that was made after `request`. The check says
+        nothing about their objects.
+        """
 
     def has_seen(self, write: AwaitedWrite) -> bool:
-        """Whether the scope has seen a write to a namespace or CRD that it selects by label.
+        """For a write to a Namespace or CRD: whether the labels used for selecting show that write.
 
-        For any other write the answer is True.
+        The answer is True for any other write, and if the cache does not select namespaces or CRDs by label.
         """
 
     def is_settled_in(self, namespace: str) -> bool:
@@ -119,27 +130,35 @@ class Scope(Stoppable, Protocol):
         """
 
     def stale_parts(self) -> list[StalePart]:
-        """Return the parts that are failing, have not caught up since they failed, or are still joining.
+        """Return the namespaces or kinds whose cached objects may be behind the server.
 
-        The call begins any catch-up that is needed. The cache's `state_changes` is notified when the answer
-        may have changed.
+        Those are the parts that are failing, have not been checked against the server since they failed, or
+        await their first list. The call begins any check that is needed. The cache's `state_changes` is
+        notified when the answer may have changed.
         """
 
     def statuses(self) -> list[ReflectorStatus]:
-        """Return the status of any reflector that the scope itself depends on. Members are not included."""
+        """Return the status of any reflector that is used for selecting, such as the watch of Namespaces.
+
+        The reflectors that fill the cache are not included.
+        """
 
     def origins(self) -> Sequence[Any]:
-        """Return the SharedCaches whose reflectors fill this cache: itself, or those that a set copies."""
+        """Return the SharedCaches whose reflectors fill this cache.
+
+        For an Informer that is its own cache. For an InformerSet it is the cache of each kind's informer.
+        """
 
     def problem(self) -> str | None:
-        """Return why the scope cannot tell which members the cache should have, or None if it can."""
+        """Return why it is not known which namespaces or kinds the cache should cover, or None if it is."""
 
 
 class EveryMember:
-    """A DoneCheck that is true once the check of every member is true. Members may come and go meanwhile.
+    """A DoneCheck that is true once a check is true for every Member (namespace or kind) of a cache.
 
-    Each call resumes at the first check that was false, so n calls for n members cost O(n) in all. There is
-    no lock, because threads that race here only repeat some of each other's work.
+    Members may come and go meanwhile. Each call resumes at the first check that was false, so n calls for n
+    members cost O(n) in all. There is no lock, because threads that race here only repeat some of each
+    other's work.
     """
 
     def __init__(
@@ -166,7 +185,7 @@ _WORST_FIRST = (State.STOPPED, State.RETRYING, State.STARTING, State.WATCHING, S
 
 
 class Subscriber(Stoppable, Protocol):
-    """A Listener, as far as the cache and those who ask it need to know."""
+    """The methods of a Listener that SharedCache, and callers of its `subscribers()`, use."""
 
     closed: bool
     settling: Notifier
@@ -191,13 +210,14 @@ class SharedCache(Generic[S]):
         self.sync_timeout = sync_timeout
         self.store = Indexer(identity)
         self.changes = Notifier()  # Notified after each batch of events, and with each state change.
-        self.state_changes = Notifier()  # Notified only of a sync, a catch-up, a fault or a stop.
+        # Notified only when the cache syncs, catches up with the server, fails, recovers or stops.
+        self.state_changes = Notifier()
         self.state_changes.add(self.changes.notify)
         self.members: Mapping[Hashable, Member] = {}
-        self.skipped: Mapping[Hashable, str] = {}  # the names of members that cannot be read, and why
+        self.skipped: Mapping[Hashable, str] = {}  # the namespaces or kinds that cannot be read, and why
         self.merged = 0  # how many deltas the queues of all past and present listeners have merged
         self.stopped = False
-        self.error: Exception | None = None  # why the cache stopped, if nobody asked it to
+        self.error: Exception | None = None  # the failure that stopped the cache, or None if there was none
         self.factory_is_stopped = False  # The whole factory was stopped, so controllers may end quietly.
         self._title = title
         self._lock = fork.lock()
@@ -225,7 +245,10 @@ class SharedCache(Generic[S]):
                 member.begin_stop()
 
     def remove(self, causes: Mapping[Any, Cause]) -> None:
-        """Remove the members that `causes` names. Their objects are reported as deleted, with that cause."""
+        """Remove the namespaces or kinds that are the keys of `causes`.
+
+        The objects of each are reported as deleted, with the cause that `causes` gives.
+        """
         if not causes:
             return
         leaving = [self.members[name] for name in causes]
@@ -238,7 +261,10 @@ class SharedCache(Generic[S]):
         )
 
     def skip(self, reasons: Mapping[Any, str]) -> None:
-        """Replace the names of the skipped members. No sync or catch-up waits for a skipped member."""
+        """Set which namespaces or kinds cannot be read, and why.
+
+        The cache does not wait for them when it syncs, or when it catches up with the server.
+        """
         if reasons != self.skipped:
             self._set_members(self.members, reasons)
 
@@ -247,7 +273,7 @@ class SharedCache(Generic[S]):
         self.members, self.skipped = members, skipped
 
     def note_state(self) -> None:
-        """Mark the cache as synced if it now is, and wake those who wait for a change of its state."""
+        """Mark the cache as synced if its first lists are all stored, and notify `state_changes`."""
         if not self.store.synced and self.scope.is_known() and self._all_listed():
             self.store.mark_synced()
         self.state_changes.notify()
@@ -257,7 +283,7 @@ class SharedCache(Generic[S]):
     def read(self, namespace: str | None = None) -> Indexer:
         """Return the store, after waiting for the first sync and for `namespace` to have been listed.
 
-        Inside a reconcile, the fence may also wait or raise if the cache is stale.
+        Inside a reconcile, `Fence.before_read` may also wait or raise if the cache is behind the server.
         """
         if self.stopped or not self.store.synced:
             if on_event_loop() and not self.stopped:
@@ -275,8 +301,9 @@ class SharedCache(Generic[S]):
     def wait_until_current(self, namespace: str, remedy: str) -> None:
         """Make sure that a reconcile in `namespace` does not read stale objects.
 
-        While a fault lasts, raise SyncError, with `remedy` at the end of its message. After the fault, wait
-        for the catch-up. An event loop must not wait, so there this raises too.
+        While a list or watch is failing, raise SyncError, with `remedy` at the end of its message. Once it
+        works again, wait until the cache has caught up with the server. On an event loop, which must not
+        wait, raise in that case too.
         """
 
         def is_current() -> bool:
@@ -327,7 +354,10 @@ class SharedCache(Generic[S]):
         return SyncError(f"{self.scope.describe()} did not {goal} within {seconds:g} s: {self.why_behind()}")
 
     def block(self, wait: Wait) -> None:
-        """Block on `wait`. A thread that fills a cache could be waiting for itself, so there this raises."""
+        """Block on `wait`. On a thread that fills a cache, raise SyncError instead if `wait` is not done.
+
+        Such a thread could be waiting for itself.
+        """
         if not this_thread.fills_cache:
             wait.block()
         elif not wait.done():
@@ -337,7 +367,10 @@ class SharedCache(Generic[S]):
             )
 
     def catch_up(self, request: CatchUpRequest) -> DoneCheck:
-        """Begin a catch-up. `state_changes` is notified whenever the returned check may have turned true."""
+        """Return a check that turns true once the cache matches a read of the server made after `request`.
+
+        The read is scheduled at once. `state_changes` is notified whenever the check may have turned true.
+        """
         members_are_right, done = self.scope.catch_up(request), False
         if request.resource is None:
             members_match: DoneCheck = EveryMember(lambda: self._awaited, lambda each: each.catch_up(request))
@@ -351,7 +384,8 @@ class SharedCache(Generic[S]):
         def is_caught_up() -> bool:
             nonlocal done
             if not done:
-                # Ask this first. Once it is true, members_match() is sure to see every member that it must.
+                # Ask first whether the cache has the right namespaces or kinds. If it has, members_match()
+                # cannot overlook one that is being added.
                 right = members_are_right()
                 done = members_match() and right
             return done
@@ -360,14 +394,19 @@ class SharedCache(Generic[S]):
         return is_caught_up
 
     def catch_up_for(self, term: Term) -> DoneCheck:
-        """Return the check for a new leader's catch-up. All the listeners of one term share one catch-up."""
+        """Return a check that turns true once a new leader's cache has caught up with the server.
+
+        `term` is the period of leadership that has just begun. All callers with that Term share one check.
+        """
         check = self._wins.get(term) or self.catch_up(CatchUpRequest(Purpose.NEW_LEADER))
         with self._lock:
             return self._wins.setdefault(term, check)
 
     def has_seen(self, write: AwaitedWrite, store: Indexer | None = None) -> bool:
-        """Whether the cache shows `write`, or never will. A set that copies this cache passes its own
-        `store`.
+        """Whether the cache shows `write` already, or will never show it.
+
+        An InformerSet keeps a copy of this cache's objects. It passes its own `store`, to have the object
+        looked up there.
         """
         if not self.scope.has_seen(write) or not self.scope.catch_up(write.request)():
             return False
@@ -383,7 +422,7 @@ class SharedCache(Generic[S]):
         return member is not None and not member.is_listed()
 
     def _member_to_wait_for(self, name: Hashable) -> Member | None:
-        """Return the named member, or None if there is none, or if it is skipped because it is forbidden."""
+        """Return the Member for this namespace or kind, or None if it has none or is skipped for a 403."""
         member = self.members.get(name)
         if member is not None and name in self.skipped:
             return None if any(isinstance(each.error, Forbidden) for each in member.statuses()) else member
@@ -403,7 +442,8 @@ class SharedCache(Generic[S]):
         return listener
 
     def unsubscribe(self, listener: Subscriber) -> None:
-        # One whose callback is still running stays listed, so that a stop can wait for it.
+        # A closed listener whose callback is still running stays in _subscribers, so that a stop can wait for
+        # that callback.
         ended = [
             each for each in self.subscribers() if each.closed and not (each.delivering or each.is_running())
         ]
@@ -418,7 +458,10 @@ class SharedCache(Generic[S]):
     # Status
 
     def statuses(self, *, skipped: bool = True) -> list[ReflectorStatus]:
-        """Return the status of every reflector. With `skipped=False`, leave out the skipped members."""
+        """Return the status of every reflector.
+
+        With `skipped=False`, leave out the namespaces or kinds that are skipped because they cannot be read.
+        """
         members = self.members if skipped else self._awaited
         return self.scope.statuses() + [each for member in members.values() for each in member.statuses()]
 
@@ -465,7 +508,8 @@ class SharedCache(Generic[S]):
             if self._is_inherited:  # The threads and connections belong to the parent process.
                 return
             self.error, self.stopped = self.error or error, True
-        # Stop the subscribers first. A set that stops removes its objects, and they must not hear of that.
+        # Stop the subscribers first. An InformerSet empties its store when it stops, and the subscribers must
+        # not see that as deletes.
         for subscriber in self.subscribers():
             subscriber.begin_stop(error)
         self.scope.begin_stop()

@@ -28,7 +28,7 @@ _READS_OF_A_SPINNING_READER = 3
 
 
 class DeltaStream(Runnable):
-    """Deltas for `for` and `async for`, which end when it is closed or its informer stops.
+    """A stream of deltas for `for` and `async for`. The loop ends when the stream or its informer stops.
 
     With `leader=`, a delta is handed out only while leading, but the elector does not wait for the work
     that you then do with it.
@@ -55,7 +55,10 @@ class DeltaStream(Runnable):
         return self._listener.merged
 
     def get(self, timeout: Timeout = Default.TIMEOUT) -> Delta:
-        """The next delta. Raises `SyncError` if none comes in time, and `StreamClosed` if none ever will."""
+        """Return the next delta.
+
+        Raises `SyncError` if no delta comes in time, and `StreamClosed` if the stream is closed.
+        """
         seconds = resolve_timeout(timeout, self._listener.cache.sync_timeout)
         if (delta := self._next(seconds)) is None:
             raise self._why_no_delta(seconds)
@@ -68,9 +71,9 @@ class DeltaStream(Runnable):
         return delta
 
     def snapshot(self, timeout: Timeout = Default.TIMEOUT) -> list[Object]:
-        """Take the replay as one list. The stream goes on with the changes after it.
+        """Return the stream's initial adds as one list of objects. The stream goes on with later changes.
 
-        A ValueError after any other read, with `leader=` or with `replay=False`.
+        Raises ValueError if the stream has been read already, or was opened with `leader=` or `replay=False`.
         """
         objects = self._snapshot
         self._whole_snapshot(timeout, math.inf).block()
@@ -82,7 +85,7 @@ class DeltaStream(Runnable):
         return objects
 
     def close(self) -> None:
-        """End the stream, and drop what it still holds."""
+        """End the stream, and drop the deltas that have not been read."""
         self._listener.begin_stop()
 
     def __exit__(self, *exc_info: object) -> None:
@@ -108,7 +111,10 @@ class DeltaStream(Runnable):
         return repr(self._listener)
 
     def _whole_snapshot(self, timeout: Timeout, time_slice: float) -> Wait:
-        """A Wait that moves the replay into _snapshot, and yields after each `time_slice` seconds of that."""
+        """Return a Wait that moves the objects of the stream's initial adds into _snapshot.
+
+        The Wait yields to the event loop after each `time_slice` seconds of that work.
+        """
         listener, cache = self._listener, self._listener.cache
         seconds = resolve_timeout(timeout, cache.sync_timeout)
         if not self._can_snapshot:
@@ -137,8 +143,8 @@ class DeltaStream(Runnable):
         def error() -> SyncError:
             return SyncError(f"{self!r} had no replay within {seconds:g} s: {cache.why_behind()}")
 
-        # Once the cache has synced the whole replay is queued, so there is nothing to wait for or to time
-        # out.
+        # Once the cache has synced, all the initial adds are queued. Nothing remains to wait for, so no
+        # timeout applies.
         limit = None if cache.store.synced else seconds
         return Wait(self._arrivals, is_whole, limit, lambda: 0 if cache.store.synced else math.inf, error)
 
@@ -168,7 +174,8 @@ class DeltaStream(Runnable):
         yield_at = clock.now() + time_slice
         with self._take_lock:
             self._can_snapshot = False
-            if self._snapshot:  # A cancelled snapshot took these objects, and they must still be delivered.
+            # A snapshot() that was interrupted took these objects, and they must still be delivered.
+            if self._snapshot:
                 found.append(Delta(ADDED, self._snapshot.pop(), None, Cause.REPLAY))
                 return True
             while (item := listener.take()) is not None:
@@ -198,5 +205,8 @@ class DeltaStream(Runnable):
 
 class _StreamListener(Listener):
     def is_settled(self) -> bool:
-        """Whether every delta has been read. Markers do not count: they stay queued until the next read."""
+        """Whether every delta has been read.
+
+        A Marker, such as REPLAY_ENDS, does not count, because it stays queued until the next read.
+        """
         return not self.backlog()

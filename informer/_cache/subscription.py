@@ -36,7 +36,7 @@ def subscribe(cache: AnyCache, options: ListenerOptions, callbacks: Callbacks) -
 
 
 class Subscription(Runnable):
-    """One handler's place on an informer. Leaving its `with` or `async with` cancels it."""
+    """The registration of one handler on an informer. Leaving its `with` or `async with` cancels it."""
 
     def __init__(self, cache: AnyCache, options: ListenerOptions, callbacks: Callbacks) -> None:
         self._listener = Listener(
@@ -59,7 +59,10 @@ class Subscription(Runnable):
         return self._listener.merged
 
     def wait_for_sync(self, timeout: Timeout = Default.TIMEOUT) -> None:
-        """Wait until the handler has had its replay; with `leader=`, that of the present term."""
+        """Wait until the handler has received every object that was already cached, as an add.
+
+        With `leader=`, this waits for the adds that follow the latest gain of leadership.
+        """
         if self._would_block_the_handler() and not self._listener.closed and not self._listener.replayed():
             raise SyncError(
                 "waiting here would block the handler that is waited for: "
@@ -71,7 +74,7 @@ class Subscription(Runnable):
         await self._replay(timeout).suspend()
 
     def cancel(self, timeout: float | None = STOP_TIMEOUT) -> None:
-        """Start no more calls, and wait up to `timeout` for a running one."""
+        """Start no more calls of the handler, and wait up to `timeout` for a call that is running."""
         stop(self._listener, timeout)
 
     def __exit__(self, *exc_info: object) -> None:
@@ -95,7 +98,7 @@ class Subscription(Runnable):
         return Wait(listener.progress, done, seconds, error=error)
 
     def _take_watched(self) -> Delta | Marker | Hidden | None:
-        """`Listener.take` under the watchdog, for a listener whose `where` or `predicate` might hang."""
+        """Call `Listener.take`, and let the watchdog warn if the user's `where` or `predicate` hangs."""
         self._watchdog.start()
         item = self._listener.take()
         self._watchdog.stop()
@@ -114,7 +117,7 @@ class Subscription(Runnable):
         return method(self._listener.shard) if item in (Marker.SHARD_GAINED, Marker.SHARD_LOST) else method()
 
     def _wake(self) -> None:
-        """There may be something to deliver. Any thread calls this, and it must not block."""
+        """Wake the handler's thread or task. Any thread may call this method, so it must not block."""
         raise NotImplementedError
 
     def _is_running(self) -> bool:
@@ -173,8 +176,9 @@ class _ThreadSubscription(Subscription):
 class AsyncSubscription(Subscription):
     """Calls an async handler on the event loop that added it.
 
-    Its task exists only while there is something to deliver, so the loop can close with no task pending.
-    _loop_ended is acquired once and never released, so that only one thread reports the end of the loop.
+    The task that calls the handler exists only while there is something to deliver, so the loop can close
+    with no task pending. _loop_ended is acquired once and never released, so that only one thread reports the
+    end of the loop.
     """
 
     def __init__(self, cache: AnyCache, options: ListenerOptions, callbacks: Callbacks) -> None:
@@ -209,7 +213,7 @@ class AsyncSubscription(Subscription):
         listener = self._listener
         if not listener.closed and self._loop_ended.acquire(blocking=False):
             listener.begin_stop(SyncError("its event loop has ended"))
-            log.info(  # This is no warning, because many programs end in this way.
+            log.info(  # This is not a warning, because many programs end in this way.
                 "the event loop of an async handler has ended, so it gets no more deltas",
                 handler=listener.name,
                 resource=listener.cache.scope.name,
@@ -225,7 +229,8 @@ class AsyncSubscription(Subscription):
             )
 
     async def _deliver(self) -> None:
-        current_fence.set(None)  # The task has inherited the context of whoever woke it.
+        # The task inherits the context of the code that woke it, so clear that code's check of leadership.
+        current_fence.set(None)
         listener, yield_at = self._listener, clock.after(LOOP_SLICE)
         take = self._take_watched if listener.has_filters else listener.take
         try:

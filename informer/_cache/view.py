@@ -61,7 +61,8 @@ class CacheView:
     def add_index(self, name: str, by: IndexBy) -> None:
         """Index by a path, or by a function of an Object. Can be called at any time.
 
-        None is no value; a list, set, generator or dict (its keys) is several; any other hashable is one.
+        If the path or function gives None, the object is not indexed. A list, set, generator or dict (its
+        keys) gives several values. Any other hashable result is one value.
         """
         self._cache.check_running()
         self._cache.store.add_index(Index(name, by))
@@ -90,8 +91,9 @@ class CacheView:
         """Give `handler` each cached object as an add, and then every change.
 
         `handler` is an `EventHandler`, an `AsyncEventHandler`, or a plain or async function of a `Delta`.
-        With `leader` it is called only while leading, and each term starts with a replay. With `Shards`
-        as `leader`, that holds for the objects of each shard.
+        With `leader`, the handler is called only while this process leads, and gets the cached objects as
+        adds again after each gain of leadership. With `Shards` as `leader`, the same is true for each shard's
+        objects.
         """
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog
@@ -111,7 +113,7 @@ class CacheView:
         replay_deletes_within: float | None = 60,
         max_backlog: int | None = 10_000,
     ) -> DeltaStream:
-        """What `add_handler` would deliver, as a stream to read. Close it when done."""
+        """Return a stream of the deltas that `add_handler` would deliver. Close the stream when done."""
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog
         )

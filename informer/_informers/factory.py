@@ -1,4 +1,4 @@
-"""InformerFactory: hands out informers and sets, and shares an informer between callers who ask for the same.
+"""InformerFactory: hands out Informers and InformerSets. Callers with equal arguments share an Informer.
 
 The factory checks the arguments and looks the kind up in discovery. Its InformerPool holds all the state.
 """
@@ -70,12 +70,13 @@ class InformerFactory(Runnable):
         optional: bool = False,
         namespace_selector: Selector | None = None,
     ) -> Informer:
-        """The running informer for these arguments, shared with every caller who gives equal ones.
+        """Return the running informer for these arguments. Callers with equal arguments share it.
 
-        `namespace` is None for all, a name, or a list of names; or `namespace_selector` picks namespaces by
-        their labels, now and later. `transform` maps each received object's dict to what is cached; of the
-        metadata it can change only labels and annotations. With `optional`, a kind that is not installed is
-        synced and empty until it comes. This blocks only for discovery.
+        `namespace` is a name, a list of names, or None for all namespaces. Instead, `namespace_selector` can
+        pick namespaces by their labels, now and later. `transform` maps each received object's dict to what
+        is cached; of the metadata it can change only labels and annotations. With `optional`, the informer of
+        a kind that is not installed is synced and empty until the kind is installed. This call blocks only
+        for discovery.
         """
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
@@ -128,12 +129,12 @@ class InformerFactory(Runnable):
         optional: bool = True,
         namespace_selector: Selector | None = None,
     ) -> InformerSet:
-        """One informer for each kind that matches, now or later.
+        """Return an InformerSet, which has one informer for each kind that matches, now or later.
 
         Give either `resources` (a list, or `EVERYTHING`) or `crd_selector` (CRDs by label). A listed kind
-        that is not installed is waited for; with `optional=False` it raises `UnknownResource`. The other
-        options are those of `informer`. If they name or select namespaces, cluster-scoped kinds join only
-        if listed by name.
+        that is not installed joins when it is installed; with `optional=False` this call raises
+        `UnknownResource` instead. The other options are those of `informer`. With `namespace` or
+        `namespace_selector`, a cluster-scoped kind joins only if it is listed in `resources`.
         """
         choice = KindChoice(resources, crd_selector, exclude)
         selection = Selection.of(namespace, label_selector, field_selector)
@@ -165,7 +166,7 @@ class InformerFactory(Runnable):
         return self._start_set(choice, spec)
 
     def wait_for_sync(self, timeout: Timeout = Default.TIMEOUT) -> None:
-        """Wait until every informer and set has synced, in `timeout` altogether."""
+        """Wait until every Informer and InformerSet has synced. `timeout` is for all of them together."""
         for cache, wait in self._first_syncs(timeout):
             with self._unless_removed(cache):
                 cache.block(wait)
@@ -176,7 +177,7 @@ class InformerFactory(Runnable):
                 await wait.suspend()
 
     def remove(self, informer: Informer) -> None:
-        """Give up one caller's hold. The informer, and all handlers on it, stop with the last."""
+        """Undo one call of `informer()`. When its last user is gone, the informer and its handlers stop."""
         if not isinstance(informer, Informer) or informer._cache.scope.settings is not self._pool.settings:
             raise ValueError("remove takes an informer that this factory handed out")
         if self._pool.release(informer, for_caller=True):
@@ -209,7 +210,7 @@ class InformerFactory(Runnable):
             raise SyncError("the InformerFactory was stopped during discovery") from None
 
     def _acquire(self, spelling: ResourceName, found: Resource | None, spec: CacheSpec) -> Informer:
-        """Check that the kind can be cached as `spec` asks, and take a caller's hold on its informer."""
+        """Check that the kind can be cached as `spec` asks, and count one more caller of its informer."""
         if found is not None and not can_be_cached(found):
             raise ValueError(f"{found} cannot be listed and watched, so there can be no informer of them")
         if found is not None and not found.namespaced and spec.names_namespaces:
@@ -245,7 +246,7 @@ def _spec(
     keep_managed_fields: bool,
     namespace_selector: Selector | None,
 ) -> CacheSpec:
-    """Check the options that informers and sets have in common, and return them as a CacheSpec."""
+    """Check the options that Informers and InformerSets have in common, and return them as a CacheSpec."""
     validation.plain_function("transform", transform)
     if namespace_selector is not None and selection.namespaces is not None:
         raise ValueError("give either `namespace` or `namespace_selector`, not both")

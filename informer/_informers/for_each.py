@@ -1,4 +1,4 @@
-"""`InformerSet.for_each`: keeps a user's context entered for each kind of a set.
+"""`InformerSet.for_each`: keeps a user's context manager entered for each kind of an InformerSet.
 
 Each pair of a setup and a kind has a thread, which does this:
 
@@ -7,7 +7,7 @@ Each pair of a setup and a kind has a thread, which does this:
    backoff.
 3. It sleeps until the kind leaves the set, or the set stops.
 4. If the kind was uninstalled, it waits for the context's handlers to deal with the last deletes.
-5. It exits the context, and releases its hold on the informer.
+5. It exits the context, and releases its reference to the shared informer.
 
 An async setup or context runs as a task on the event loop that called `for_each`. The thread waits for that
 task through a _LoopContext.
@@ -49,18 +49,19 @@ class _SetupAndLoop(NamedTuple):
     loop: asyncio.AbstractEventLoop | None  # the event loop on which for_each was called, if any
 
 
-# On the thread of a context, `set_stop` is the CancelScope of the set that the context belongs to.
+# Each context manager of `for_each` has a thread. On that thread, `set_stop` is the CancelScope that is
+# cancelled when the context's InformerSet stops.
 _this_thread = PerThread(set_stop=lambda: None)
 
 
 class ForEach:
-    """All the contexts of one set: one for each setup and each kind.
+    """The context managers that `for_each` runs for one InformerSet: one for each setup and each kind.
 
     There is no lock. Any thread may call `add`, and only the set's thread changes the other fields.
     """
 
     def __init__(self, pool: InformerPool, set_stop: CancelScope) -> None:
-        """`set_stop` is cancelled when the set begins to stop."""
+        """`set_stop` is cancelled when the InformerSet begins to stop."""
         self._pool = pool
         self._set_stop = set_stop
         self._setups: list[_SetupAndLoop] = []
@@ -72,7 +73,7 @@ class ForEach:
         self._setups.append(_SetupAndLoop(setup, loop))
 
     def start_missing(self, informers: Mapping[str, Informer]) -> None:
-        """Start a context for each setup and each of these kinds, where none is running yet."""
+        """Start a thread for each pair of a `for_each` setup and one of these kinds, if it has none."""
         self._ending = {key: context for key, context in self._ending.items() if context.thread.is_running()}
         for number, setup in enumerate(self._setups):
             for name, informer in informers.items():
@@ -82,23 +83,26 @@ class ForEach:
                     self._ending.pop(key, None)  # The new context waits for the previous one.
 
     def end(self, name: str, *, gone: bool) -> None:
-        """Ask the contexts of one kind to exit. With `gone`, they first wait for the kind's last deletes."""
+        """Ask the `for_each` contexts of the kind `name` to exit.
+
+        `gone` means that the kind was uninstalled. The contexts then wait until its last deletes are handled.
+        """
         for key in [key for key in self._running if key[0] == name]:
             self._ending[key] = self._running.pop(key)
             self._ending[key].end(gone=gone)
 
     def join(self) -> None:
-        """Wait for every context that has been asked to exit."""
+        """Wait for the thread of every `for_each` context that has been asked to exit."""
         for context in self._ending.values():
             context.thread.join()
 
     def is_current_thread(self) -> bool:
-        """Whether the caller runs on the thread of one of this set's contexts."""
+        """Whether the caller runs on the thread of one of this InformerSet's `for_each` contexts."""
         return _this_thread.set_stop is self._set_stop
 
 
 class _KindContext:
-    """The thread that keeps the context of one setup entered for one kind."""
+    """A thread that calls one `for_each` setup for one kind, and keeps the returned context entered."""
 
     def __init__(
         self,
@@ -116,7 +120,7 @@ class _KindContext:
         self._set_stop = set_stop
         self._ended = CancelScope()
         self._gone = False  # The context is ending because its kind has been uninstalled.
-        self._last_failure: str | None = None  # A failure that repeats this one is not logged again.
+        self._last_failure: str | None = None  # the repr of the latest error, so that a repeat is not logged
         self._cache = informer._cache
         self._name = self._cache.scope.name
         self._watchdog = Watchdog(self._cache.timers, "a setup or an exit of for_each", resource=self._name)
@@ -180,8 +184,9 @@ class _KindContext:
             self._watchdog.stop()
 
     def _enter(self, entered: ExitStack, until: CancelScope) -> None:
-        """Call the setup, and enter its context on `entered`: on this thread if possible, or else on the
-        loop.
+        """Call the user's setup function, and enter the context manager that it returns on `entered`.
+
+        The context is entered on this thread if possible, and otherwise on the event loop of `for_each`.
         """
         context: Any
         if validation.is_async(self._setup):
@@ -203,8 +208,8 @@ class _KindContext:
     def _wait_for_last_deletes(self, others: list[Subscriber]) -> None:
         """Wait until the handlers and controllers that the setup added have nothing left to do.
 
-        `others` are the subscribers from before the setup ran, and are not waited for. A stop of the set ends
-        the wait.
+        `others` are the subscribers from before the setup ran, and are not waited for. The wait also ends
+        when the InformerSet stops.
         """
         own, set_stops = [each for each in self._cache.subscribers() if each not in others], Notifier()
 
@@ -245,7 +250,10 @@ class _LoopContext:
         context: AbstractAsyncContextManager[object],
         until: CancelScope,
     ) -> None:
-        """Cancelling `until` interrupts the entering. If the task ends by itself, it cancels `until`."""
+        """Cancelling `until` interrupts a `context` that is still being entered.
+
+        Once `context` has been entered, the end of the task that entered it cancels `until`.
+        """
         self._loop = loop
         self._context = context
         self._until = until

@@ -43,7 +43,11 @@ class Informer(CacheView):
 
     @property
     def resource(self) -> Resource:
-        """The kind, at the version now in use. Raises `UnknownResource` if an optional one never came."""
+        """The kind, at the version now in use.
+
+        Raises `UnknownResource` if the informer was made with `optional=True` and its kind has never been
+        found.
+        """
         kind = self._cache.scope.kind
         if kind.resource is None:
             raise UnknownResource(f"{kind} has not been installed yet: see status.state")
@@ -65,7 +69,10 @@ class Informer(CacheView):
         return {str(name): reason for name, reason in self._cache.skipped.items()}
 
     def get(self, name_or_key: str, namespace: str | None = None) -> Object | None:
-        """The cached object, or None. A bare name will do where it can be in only one namespace."""
+        """Return the cached object, or None.
+
+        A name needs no namespace if the kind is cluster-scoped, or if `namespace=` names only one.
+        """
         key = self._cache.scope.key_of(name_or_key, namespace)
         return self._cache.read(key.rpartition("/")[0] or None).get(key)
 
@@ -79,7 +86,7 @@ class Informer(CacheView):
     ) -> builtins.list[Object]:
         """The cached objects, narrowed by `namespace` and `label_selector`.
 
-        With `after` or `limit` they come in the order of their keys, from past the key `after`. Otherwise
+        With `after` or `limit`, the objects are sorted by key, and begin after the key `after`. Otherwise
         they have no promised order.
         """
         if after is None and limit is None:
@@ -100,7 +107,7 @@ class Informer(CacheView):
         return list(islice(matching, limit))
 
     def __contains__(self, item: object) -> bool:
-        """Whether a key, a name or an Object's key is cached."""
+        """Whether the cache has an object with this key or name, or with the key of this Object."""
         if not isinstance(item, str | Object):
             raise TypeError(f"`in` takes a key or an Object, not {type(item).__name__}")
         return self.get(item if isinstance(item, str) else item.key) is not None
@@ -113,7 +120,8 @@ class Informer(CacheView):
     def wait_for_write(self, written: Body, timeout: Timeout = Default.TIMEOUT) -> None:
         """Wait until the cache shows the write that returned `written`, or a later one.
 
-        A write that ends a deletion, or takes the object out of the selection, shows as its absence.
+        If the write removed the object's last finalizer during a deletion, or made the object stop matching
+        the informer's selectors, this waits until the object is absent from the cache.
         """
         self._cache.block(self._write_wait(written, timeout))
 
@@ -121,7 +129,7 @@ class Informer(CacheView):
         await self._write_wait(written, timeout).suspend()
 
     def wait_for_delete(self, obj: Body, timeout: Timeout = Default.TIMEOUT) -> None:
-        """Wait until the object with this UID is gone from the cache."""
+        """Wait until the object with the UID of `obj` is gone from the cache."""
         with UntilDeleted(self._waiters, *self._object_and_key(obj)).waiting(timeout) as wait:
             self._cache.block(wait)
 
@@ -138,10 +146,11 @@ class Informer(CacheView):
     def wait_until(
         self, key: str | Body, test: Callable[[Any], object], timeout: Timeout = Default.TIMEOUT
     ) -> Object | None:
-        """Ask `test` about the cached state and then each later one, and return the first that passes.
+        """Call `test` on an object's cached state and each later state. Return the first that passes.
 
-        Given a key, an absent object is None. Given an object, it follows that UID from that version on,
-        and raises `NotFound` if the object goes without having passed.
+        If `key` is a string, `test` gets None while the object is absent. If `key` is an object, `test` gets
+        only the states with that UID, from that resourceVersion on. `NotFound` is then raised if the object
+        leaves the cache before `test` passes.
         """
         waiter = self._waiter_until(key, test)
         with waiter.waiting(timeout) as wait:
@@ -198,5 +207,6 @@ class Informer(CacheView):
         if resource is not None and obj.kind and obj.kind != resource.kind:
             raise ValueError(f"this is the informer of {resource}, and {obj!r} will never be in it")
         if namespace is None and scope.spec.selection.namespaces is None:
-            namespace = scope.settings.client.login.namespace  # A write of this body would have gone there.
+            # The client writes a body that has no namespace to its default namespace.
+            namespace = scope.settings.client.login.namespace
         return obj, scope.key_of(obj.name, namespace)

@@ -1,8 +1,8 @@
 """InformerSet: one cache over several kinds, which follows them as they are installed and uninstalled.
 
 1. The factory's KindMonitor wakes the set's MemberLoop after each read of discovery.
-2. `ManyKinds.wanted` says which kinds belong in the set. The loop starts a KindMember for each new one, which
-   takes a hold on the factory's informer of that kind.
+2. `ManyKinds.wanted` says which kinds belong in the set. The loop starts a KindMember for each new kind,
+   which takes a reference that keeps the factory's informer of that kind running.
 3. Once that informer has listed, the member copies its objects and its later changes into the set's own
    store. The Objects themselves are shared. The set's indexes and handlers are on its own store, so they do
    not affect other users of the informer.
@@ -41,7 +41,7 @@ from informer._runtime.waiting import running_loop
 
 
 class InformerSet(CacheView, Runnable):
-    """The informers of several kinds, which follows installs, uninstalls and changes of version.
+    """One cache over several kinds. It follows the kinds as they are installed, uninstalled or upgraded.
 
     Reads, indexes and handlers cover all its kinds. Get one from `InformerFactory.informer_set`.
     """
@@ -65,9 +65,9 @@ class InformerSet(CacheView, Runnable):
     def for_each(self, setup: Setup) -> None:
         """Call `setup(informer)` for each kind, now and later, and enter the context that it returns.
 
-        When the kind goes, its last deletes are delivered and the context is exited. Each kind has a thread
-        for this, but an `async def` setup or an async context runs on the loop that called `for_each`. A
-        `setup` that raises is logged and tried again.
+        When the kind is uninstalled, its last deletes are delivered and the context is exited. Each kind has
+        a thread for this, but an `async def` setup or an async context runs on the loop that called
+        `for_each`. A `setup` that raises is logged and tried again.
         """
         if not callable(setup):
             raise TypeError("setup is a function from an Informer to a context manager")
@@ -77,7 +77,7 @@ class InformerSet(CacheView, Runnable):
         self._cache.scope.for_each(setup, running_loop())
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
-        """Exit the contexts, cancel the set's handlers, and stop the informers that nobody else holds."""
+        """Exit the `for_each` contexts, cancel the set's handlers, and stop informers nobody else uses."""
         stop(self._cache, timeout)
 
     def __exit__(self, *exc_info: object) -> None:
@@ -85,12 +85,12 @@ class InformerSet(CacheView, Runnable):
 
 
 def _identity(obj: Object) -> tuple[tuple[str, str], str]:
-    """The key in a set's store. It includes the kind, because objects of two kinds may have the same key."""
+    """Return the key in an InformerSet's store. It includes the kind, as two kinds may share a name."""
     return group_kind(obj), obj.key
 
 
 class KindMember:
-    """One kind of a set. It copies the objects of that kind's informer into the set's store."""
+    """One kind of an InformerSet. It copies the objects of that kind's informer into the set's store."""
 
     def __init__(
         self,
@@ -101,13 +101,15 @@ class KindMember:
         wake: Callable[[], None],
         on_retire: Callable[[KindMember], None],
     ) -> None:
-        """`cache` is the set's cache, and `wake` wakes the set's thread."""
+        """`cache` is the InformerSet's cache. `wake` wakes the thread that adds and removes its kinds."""
         self.informer = informer
         self.source = informer._cache
         self.spelling = spelling
         self.resource = resource
         self.is_copying = False  # The kind's objects are in the set's store.
-        self.rechecked_at = 0.0  # when the latest read of discovery that made the informer reconnect began
+        # When the latest read of discovery that lacked this kind began. Each such read makes the informer
+        # reconnect once.
+        self.rechecked_at = 0.0
         self._cache = cache
         self._wake = wake
         self._on_retire = on_retire
@@ -128,7 +130,10 @@ class KindMember:
             self.is_copying = False
 
     def has_list(self) -> bool:
-        """Whether the informer holds a list of the kind. An informer can be synced by the kind's absence."""
+        """Whether the informer has stored a list of its kind.
+
+        `synced` alone does not tell, because an informer whose kind is not installed is synced too.
+        """
         return self.source.store.synced and all(each.resource_version is not None for each in self.statuses())
 
     def why_unreadable(self, mapper: RESTMapper) -> str | None:
@@ -140,7 +145,9 @@ class KindMember:
         return None if outage is None or worst_of(self.statuses())[0] is State.WATCHING else outage
 
     def stale_parts(self, *, is_skipped: bool) -> list[StalePart]:
-        """Return the informer's stale parts, or the whole kind if its objects are missing from the set.
+        """Return the parts of this kind that may be behind the server.
+
+        If the kind's objects are missing from the InformerSet, the whole kind is one such part.
 
         A kind that has just been installed is not stale while its first list is going well.
         """
@@ -174,14 +181,14 @@ class KindMember:
         self._on_retire(self)
 
     def begin_stop(self) -> None:
-        """Do nothing, because the informer is shared. The set's thread releases it when the set stops."""
+        """Do nothing, because the informer is shared. The InformerSet releases it when the set stops."""
 
     def is_running(self) -> bool:
         return False
 
 
 class ManyKinds:
-    """The Scope of an InformerSet. It has one KindMember for each kind that matches."""
+    """Decides which kinds an InformerSet covers. It has one KindMember for each kind that matches."""
 
     def __init__(self, pool: InformerPool, choice: KindChoice, spec: CacheSpec) -> None:
         self._pool = pool
@@ -193,7 +200,8 @@ class ManyKinds:
         with stopped_on_failure(self.cache), ExitStack() as held:
             self.monitor = held.enter_context(pool.kinds.hold())
             held.enter_context(self.monitor.changes.listening(self._loop.wake))
-            # The monitor is shared, and its latest read may lack a CRD that the caller has just installed.
+            # The KindMonitor is shared, and its latest read of discovery may lack a CRD that the caller has
+            # just installed.
             self._has_first_read = self._read_kinds_again(CatchUpRequest(Purpose.WAIT))
             self._loop.start("set", held, self._clean_up)
 
@@ -202,7 +210,7 @@ class ManyKinds:
         return cast("Mapping[str, KindMember]", self.cache.members)
 
     def informers(self) -> list[Informer]:
-        """Return the informers whose objects are in the set now."""
+        """Return the informers whose objects are in the InformerSet now."""
         return [each.informer for each in self.members.values() if each.is_copying]
 
     def for_each(self, setup: Setup, loop: asyncio.AbstractEventLoop | None) -> None:
@@ -210,7 +218,10 @@ class ManyKinds:
         self._loop.wake()
 
     def _read_kinds_again(self, request: CatchUpRequest) -> DoneCheck:
-        """Return a check that discovery, and the CRDs if their labels matter, were read after `request`."""
+        """Read discovery again, and the CRDs too if the kinds are selected by the labels of their CRDs.
+
+        Return a check that turns true once those reads are newer than `request`.
+        """
         monitor = self.monitor
         crds_match = already_done if self._choice.crd_selector is None else monitor.crds.catch_up(request)
         monitor.refresh()
@@ -219,7 +230,10 @@ class ManyKinds:
     # The methods that the MemberLoop calls
 
     def wanted(self) -> Wanted[tuple[ResourceName, Resource]] | None:
-        """Return the kinds that belong in the set. Also move each member to its kind's preferred version."""
+        """Return the kinds that belong in the InformerSet, or None if that is not known yet.
+
+        This also switches the informer of each present kind to the kind's preferred version.
+        """
         if not (self._loop.is_known or self._has_first_read()) or (mapper := self.monitor.mapper) is None:
             return None
         crds, members = self.monitor.crds.store.snapshot(), self.members
@@ -230,8 +244,8 @@ class ManyKinds:
                 wanted[name] = member.spelling, member.resource
                 if (reason := member.why_unreadable(mapper)) is not None:
                     skipped[name] = reason
-        # An informer that finds its kind gone reads discovery itself, and that read may be newer than the
-        # monitor's. Check it too, so that such a kind is not added again.
+        # An informer that finds its kind uninstalled reads discovery itself, and that read may be newer than
+        # `mapper`. Check the newest read too, so that such a kind is not added again.
         latest = self._pool.settings.client.discovery.cached() or mapper
         for name, (spelling, resource) in matching.items():
             if not can_be_cached(resource):
@@ -246,9 +260,10 @@ class ManyKinds:
         return Wanted(wanted, skipped)
 
     def _matching(self, mapper: RESTMapper, crds: list[Object]) -> Matches:
-        """Return the served kinds that match. A set on some namespaces leaves out cluster-scoped kinds.
+        """Return the served kinds that match the arguments of `informer_set`.
 
-        The exception is a cluster-scoped kind that the caller has listed by name.
+        If those arguments limit the namespaces, a cluster-scoped kind is left out unless it is listed by
+        name.
         """
         in_use = {each.spelling: each.resource for each in self.members.values()}
         matching = self._choice.matching(mapper, crds, in_use)
@@ -257,7 +272,10 @@ class ManyKinds:
         return {name: (spelling, kind) for name, (spelling, kind) in matching.items() if kind.namespaced}
 
     def _has_left(self, name: str, member: KindMember, mapper: RESTMapper) -> bool:
-        """For a member that no longer matches: whether to remove it now, or keep it until that is certain."""
+        """Whether a kind that no longer matches should be removed from the InformerSet now.
+
+        A kind that is only missing from `mapper`, a read of discovery, stays until it is certain to be gone.
+        """
         crd, versions = self.monitor.crds.store.get(name), mapper.versions_of(member.resource)
         is_deselected = crd is not None and not self._choice.selects(crd)
         if member.is_absent() or is_deselected or (versions and self._choice.excludes(versions[0])):
@@ -279,14 +297,22 @@ class ManyKinds:
         return KindMember(informer, spelling, resource, self.cache, self._loop.wake, self._release)
 
     def _release(self, member: KindMember) -> None:
-        """End the contexts of a member that is being removed, take its objects out, and release its hold."""
+        """Clean up after a kind that is leaving the InformerSet.
+
+        End its `for_each` contexts, remove its objects, and release the reference that keeps its informer
+        running.
+        """
         self._contexts.end(str(member.resource), gone=member.is_absent())
         member.stop_copying()
         self._pool.release(member.informer)
-        self._loop.wake()  # The member's spelling may match a kind of another group now.
+        # The name by which the caller asked for this kind may now match a kind of another group.
+        self._loop.wake()
 
     def server_answered_at(self, needed: float) -> float | None:
-        """The server counts as working whenever it answers a read of discovery."""
+        """Return when the latest read of discovery began, or None if discovery is not working.
+
+        If that read began before the moment `needed`, ask for a new one.
+        """
         mapper = self.monitor.mapper
         if mapper is None or self.monitor.error is not None:
             return None
@@ -295,7 +321,10 @@ class ManyKinds:
         return mapper.read_at
 
     def after_pass(self) -> None:
-        """Copy the kinds that have been listed, drop those that are absent, and start their contexts."""
+        """Begin copying each newly listed kind into the InformerSet, and start its `for_each` contexts.
+
+        For a kind that has been uninstalled, end the contexts and remove the objects.
+        """
         for name, member in self.members.items():
             if member.is_absent():
                 self._contexts.end(name, gone=True)
@@ -307,7 +336,7 @@ class ManyKinds:
         self._contexts.start_missing(copied)
 
     def _clean_up(self) -> None:
-        """Remove every member, and wait for the contexts and for the informers that only this set held."""
+        """Remove every kind, and wait for the `for_each` contexts and the informers that this stops."""
         sources = [member.source for member in self.members.values()]
         self.cache.remove(dict.fromkeys(self.members, Cause.FILTER))
         self._contexts.join()
@@ -336,7 +365,7 @@ class ManyKinds:
         return self._loop.after_next_pass(self._read_kinds_again(request))
 
     def _has_joined_if_it_should(self, resource: Resource, written_at: float) -> bool:
-        """After a write to `resource`: whether that kind is a member, or is known not to belong here."""
+        """Whether a kind that was just written to is in the InformerSet, or is known not to belong in it."""
         name, mapper = str(resource), self.monitor.mapper
         if name in self.members:
             return True
@@ -364,10 +393,10 @@ class ManyKinds:
         )
 
     def why_unlisted(self, namespace: str) -> str | None:
-        """Return why `namespace` has not been listed for the kinds of this set, or None.
+        """Return why `namespace` has not been listed for the kinds of this InformerSet, or None.
 
-        Reads go on without a skipped kind, unless no kind at all can be read. A kind that is unreadable only
-        in this namespace is a reason if the caller listed the set's kinds by name.
+        A kind that cannot be read at all is ignored, unless that is true of every kind. A kind that is
+        unreadable only in this namespace counts as a reason if the caller listed the kinds by name.
         """
         self._spec.check_covers(namespace, self.name)
         members = [(name, each) for name, each in self.members.items() if each.resource.namespaced]
@@ -389,8 +418,8 @@ class ManyKinds:
             for name, member in self.members.items()
             for part in member.stale_parts(is_skipped=name in self.cache.skipped)
         ]
-        # A kind that the caller named has no member while its aggregated API is down. It still counts as
-        # stale, because it may have objects.
+        # A kind that the caller named has no informer while its aggregated API is down. The kind still counts
+        # as stale, because it may have objects.
         mapper = self.monitor.mapper
         outages = mapper.unknown.values() if mapper is not None and self._choice.listed else ()
         return parts + [
@@ -400,7 +429,7 @@ class ManyKinds:
         ]
 
     def _is_dispensable(self, name: str, namespace: str | None) -> bool:
-        """Whether a kind is skipped, wholly or in `namespace`, and the caller did not ask for it by name."""
+        """Whether a kind cannot be read, at all or in `namespace`, and the caller did not list it by name."""
         member = self.members.get(name)
         is_skipped = member is None or name in self.cache.skipped or namespace in member.source.skipped
         return is_skipped and not self._choice.listed
@@ -424,6 +453,6 @@ class ManyKinds:
         self._loop.begin_stop()
 
     def is_running(self) -> bool:
-        # The set's thread waits for the contexts to exit. So a context that stops its own set must not wait
-        # for the set's thread, or neither would ever end.
+        # The InformerSet's thread waits for the `for_each` contexts to exit. So a context that stops its own
+        # set must not wait for that thread, or neither would ever end.
         return not self._contexts.is_current_thread() and self._loop.is_running()

@@ -2,7 +2,8 @@
 
 KindMonitor keeps a recent read of discovery. It watches the CRDs, and reads discovery after each change to
 them. It also polls, because aggregated APIs have no CRD, and because the account may not be allowed to watch
-CRDs. A factory runs one monitor, and only while it has a set, or an informer whose kind is absent.
+CRDs. A factory runs one monitor, and only while it has an InformerSet, or an informer whose kind is not
+installed.
 
 KindChoice holds the arguments of `informer_set`, and picks the matching kinds from a read of discovery.
 """
@@ -47,7 +48,8 @@ EVERYTHING: Final = Everything.EVERYTHING
 # EVERYTHING leaves these kinds out.
 _EVENTS = ("events", "events.events.k8s.io")
 
-# Kinds by their full names. Each has the spelling that asks for it, and the resource that discovery found.
+# Maps each kind's full name to a pair: the name by which its informer is requested (as the caller wrote it,
+# if the caller listed the kind), and the resource that discovery found.
 Matches: TypeAlias = dict[str, tuple[ResourceName, Resource]]
 
 
@@ -56,7 +58,7 @@ def can_be_cached(resource: Resource) -> bool:
 
 
 class KindChoice:
-    """The kinds that a set was asked for: a list, EVERYTHING, or those whose CRDs have certain labels."""
+    """The kinds that `informer_set` was asked for: a list, EVERYTHING, or CRDs with certain labels."""
 
     def __init__(
         self,
@@ -74,15 +76,16 @@ class KindChoice:
             if not self.listed:
                 raise ValueError("`resources` is empty: list at least one kind, or pass EVERYTHING")
         self._excluded = _spellings("exclude", exclude)
-        self._excluded_kinds: set[Resource] = set()  # what `exclude` meant in the latest `matching`
+        # The kinds that `exclude` named at the latest call of `matching`.
+        self._excluded_kinds: set[Resource] = set()
 
     def matching(
         self, mapper: RESTMapper, crds: list[Object], in_use: Mapping[ResourceName, Resource]
     ) -> Matches:
-        """Return the served kinds that match this choice.
+        """Return the kinds in `mapper`, a read of discovery, that match this choice.
 
-        `in_use` has the kind that each spelling stands for so far. A spelling keeps that kind, even if a kind
-        of the same name is installed in another group.
+        `in_use` maps each name, as the caller wrote it, to the kind that it has stood for so far. A name
+        keeps that kind, even if a kind of the same name is installed in another group.
         """
         self._excluded_kinds = {kind for each in self._excluded for kind in mapper.best_matches(each)}
         if self.listed:
@@ -108,7 +111,7 @@ class KindChoice:
         return self.crd_selector is None or self.crd_selector.matches(crd.labels)
 
     def missing(self, mapper: RESTMapper, crds: list[Object]) -> dict[str, str]:
-        """Return the kinds or API groups that may belong in the set but are not served, and why."""
+        """Return the kinds or API groups that may belong in the InformerSet but are not served, and why."""
         if self.everything:
             return {f"{group}/{version}": reason for (group, version), reason in mapper.unknown.items()}
         if self.crd_selector is not None:
@@ -138,8 +141,9 @@ class KindChoice:
 
 
 def _find(mapper: RESTMapper, spelling: ResourceName, in_use: Resource | None) -> Resource | None:
-    """Return the kind that `spelling` names. If it has meant `in_use` so far, look only at that kind's
-    versions.
+    """Look up `spelling`, a kind's name as the caller wrote it, in `mapper`, a read of discovery.
+
+    If the name has stood for the kind `in_use` so far, look only at the versions of that kind.
     """
     if in_use is None:
         return mapper.find(spelling)
@@ -163,7 +167,7 @@ _FOLLOW_UP_SECONDS = 4.0
 class KindMonitor:
     """Reads discovery on a thread of its own, and notifies `changes` after each read and each CRD event.
 
-    There is no lock. Only that thread sets `mapper` and `error`.
+    There is no lock. Only that thread sets `mapper`, which is the latest read, and `error`.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -237,7 +241,10 @@ class KindMonitor:
             self.crds.scope.relist()
 
     def _seconds_to_next_read(self) -> float:
-        """Just after a CRD has changed, the pause is short and doubles each time. Later it is a poll's."""
+        """Return the pause before the next read of discovery.
+
+        Just after a CRD has changed, the pause is short and doubles each time. Later it is the poll interval.
+        """
         since_change = clock.now() - self._changed_at
         if since_change < _FOLLOW_UP_SECONDS:
             return since_change
@@ -245,7 +252,7 @@ class KindMonitor:
 
 
 class SharedKindMonitor(RefCounted[KindMonitor]):
-    """A factory's one KindMonitor, which runs only while somebody holds it."""
+    """A factory's one KindMonitor, which runs only while an InformerSet or an informer is using it."""
 
     def refresh(self, unless_since: float = math.inf) -> None:
         if (monitor := self.running) is not None:

@@ -1,4 +1,4 @@
-"""MemberLoop: keeps the members of a cache equal to the wanted ones, and skips those that cannot be read.
+"""MemberLoop: adds and removes the members (namespaces or kinds) of a cache, and skips unreadable ones.
 
 An InformerSet uses it for its kinds, and an informer with a `namespace_selector` for its namespaces. Each
 time that the loop is woken, its thread makes one pass:
@@ -36,30 +36,34 @@ from informer._runtime.threads import LibraryThread
 
 T = TypeVar("T")
 
-# A member must fail for this long to be skipped, because a busy server throttles and drops connections.
+# A namespace or kind must fail for this long before the cache stops waiting for it. Shorter failures are
+# normal, because a busy server throttles and drops connections.
 _FAILING_SECONDS = 5.0
-# A member is skipped if its first list brings nothing for this long. A list that hangs would fail only after
-# the sync has timed out.
+# The cache stops waiting for a namespace or kind whose first list brings nothing for this long. Otherwise a
+# list that hangs would fail only after the wait for the sync has timed out.
 _SILENT_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
 class Wanted(Generic[T]):
-    """The members that a cache should have now."""
+    """The members (namespaces or kinds) that a cache should have now."""
 
     members: Mapping[str, T]  # each member's name, with what `start_member` needs to start it
-    skipped: Mapping[str, str] = field(default_factory=dict)  # names that the owner knows to be unreadable
-    deleted: Collection[str] = ()  # members whose objects no longer exist, and have not just been deselected
+    skipped: Mapping[str, str] = field(default_factory=dict)  # the members known to be unreadable, and why
+    deleted: Collection[str] = ()  # the namespaces that were deleted, rather than only deselected
 
 
 class MemberOwner(Protocol[T]):
-    """The Scope that a MemberLoop works for. The loop calls these methods on its own thread."""
+    """Tells a MemberLoop which members (namespaces or kinds) a cache should have, and starts them.
+
+    The loop calls these methods on its own thread.
+    """
 
     @property
     def cache(self) -> AnyCache: ...
 
     def wanted(self) -> Wanted[T] | None:
-        """Return the members that the cache should have, or None if that is not known yet."""
+        """Return the namespaces or kinds that the cache should cover, or None if that is not known yet."""
 
     def start_member(self, name: str, details: T) -> Member: ...
 
@@ -70,7 +74,7 @@ class MemberOwner(Protocol[T]):
         """
 
     def after_pass(self) -> None:
-        """Called at the end of each pass in which the wanted members were known."""
+        """Called at the end of each pass of the MemberLoop in which `wanted` did not return None."""
 
 
 @dataclass
@@ -88,13 +92,15 @@ class _MemberFailure:
     began_at: float  # the reflector's `failing_since`, which tells one series from the next
     server_up_at: float  # when the server was first seen to work during this series
     count: int  # how many requests had failed by then
-    is_confirmed: bool = False  # The series has lasted long enough for the member to be skipped.
+    # The series has lasted long enough for the cache to stop waiting for this reflector.
+    is_confirmed: bool = False
 
 
 class MemberLoop(Generic[T]):
     def __init__(self, owner: MemberOwner[T], noun: str, activity: str, **log_fields: object) -> None:
-        """For the log, `noun` says what a member is, such as "kind", and `activity` names the loop."""
-        self.is_known = False  # One pass has finished, so the cache has the members of its first sync.
+        """For the log, `noun` is "kind" or "namespace", and `activity` says what the loop does."""
+        # One pass has finished, so the cache has every namespace or kind that its first sync waits for.
+        self.is_known = False
         self._owner = owner
         self._noun = noun
         self._log_fields = log_fields
@@ -118,13 +124,14 @@ class MemberLoop(Generic[T]):
 
     @property
     def error(self) -> Exception | None:
-        """What the latest pass raised, or None if it succeeded."""
+        """What the loop's latest pass over the namespaces or kinds raised, or None if it succeeded."""
         return self._loop.error
 
     def after_next_pass(self, is_ready: DoneCheck) -> DoneCheck:
         """Return a check that turns true at the end of the first pass that begins with `is_ready()` true.
 
-        The owner must wake the loop whenever `is_ready` may have turned true.
+        A pass adds and removes the cache's namespaces or kinds. The caller must see that the loop is woken
+        whenever `is_ready` may have turned true.
         """
         request = _PendingCatchUp(is_ready)
         self._requests.append(request)
@@ -132,7 +139,7 @@ class MemberLoop(Generic[T]):
         return lambda: request.is_done
 
     def _sync(self) -> float:
-        """Make one pass, and return the latest moment for the next."""
+        """Add, remove and skip namespaces or kinds as needed. Return when to do so again at the latest."""
         owner, self._next_pass_at = self._owner, math.inf
         ready = [each for each in self._requests.copy() if each.is_ready()]
         if (wanted := owner.wanted()) is not None:
@@ -165,9 +172,10 @@ class MemberLoop(Generic[T]):
             cache.add(started)
 
     def _members_to_skip(self, known_to_owner: Mapping[str, str]) -> dict[str, str]:
-        """Return the name of each member that is to be skipped now, with the reason."""
+        """Return each namespace or kind that the cache should not wait for now, with the reason."""
         cache, skipped = self._owner.cache, dict(known_to_owner)
-        # Leave out the watch of the Namespaces themselves. Its failure is not the fault of any one member.
+        # Leave out the watch of the Namespaces themselves. Its failure is not the fault of any one namespace
+        # or kind.
         statuses = {
             str(name): [each for each in member.statuses() if not each.is_auxiliary]
             for name, member in cache.members.items()
@@ -188,14 +196,15 @@ class MemberLoop(Generic[T]):
         return skipped
 
     def _fails_alone(self, name: str, status: ReflectorStatus) -> bool:
-        """Whether a failing reflector of the member `name` has a lasting fault that is not the server's.
+        """Whether a failing reflector of the namespace or kind `name` has a lasting fault of its own.
 
-        The server must be seen to work, then the reflector must fail again, and the server must still work
-        _FAILING_SECONDS later. A 403 needs no such wait.
+        To rule out an outage, the server must be seen to work, then the reflector must fail again, and the
+        server must still work _FAILING_SECONDS later. A 403 does not need those seconds.
         """
         is_forbidden = isinstance(status.error, Forbidden)
-        # A server that is starting refuses everyone. So a 403 counts by itself only before the first list.
-        # Afterwards, skipping the member would let a new leader act on its stale objects.
+        # A server that is starting refuses everyone. So a 403 is enough by itself only before the first list.
+        # After that list there are cached objects, and if the cache stopped waiting for this reflector, a new
+        # leader could act on them while they are stale.
         if is_forbidden and status.resource_version is None:
             return True
         key = name, status.namespace
@@ -213,9 +222,10 @@ class MemberLoop(Generic[T]):
         return failure.is_confirmed
 
     def _is_silent(self, statuses: list[ReflectorStatus], any_has_listed: bool) -> bool:
-        """Whether a member's first list has brought nothing for _SILENT_SECONDS, while the server works.
+        """Whether a namespace's or kind's first list has brought nothing for _SILENT_SECONDS.
 
-        `statuses` are those of the member's reflectors. `any_has_listed` is about all the members.
+        The answer is False unless the server is seen to work. `statuses` are those of that namespace's or
+        kind's reflectors. `any_has_listed` says whether any reflector of the whole cache has listed.
         """
         waiting = [each for each in statuses if each.resource_version is None]
         if not waiting or any(each.received or each.state is not State.STARTING for each in waiting):
@@ -228,7 +238,10 @@ class MemberLoop(Generic[T]):
         return any_has_listed
 
     def _has_server_answered_since(self, moment: float) -> bool:
-        """Whether the server was seen to work at `moment` or later. For a future moment, plan a pass then."""
+        """Whether the server was seen to work at `moment` or later.
+
+        If `moment` is in the future, return False, and have the loop run again at that moment.
+        """
         if clock.now() < moment:
             self._next_pass_at = min(self._next_pass_at, moment)
             return False

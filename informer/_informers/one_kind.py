@@ -33,9 +33,11 @@ from informer._runtime.runnable import RefCounted, stopped_on_failure
 
 NAMESPACES = Resource("", "v1", "namespaces", "Namespace", False)
 
-# If the kind of one of the library's own caches is not served, it is tried again after this many seconds.
+# The library keeps caches of Namespaces and CRDs for its own use. If the server does not serve one of those
+# kinds, its cache tries again after this many seconds.
 _BUILT_IN_KIND_RETRY = 30.0
-# The member name for objects of another kind. No member has this name.
+# What `member_name` returns for a kind other than the informer's. It is never a key in the cache's `members`,
+# so looking it up finds no reflector.
 _ANOTHER_KIND = object()
 
 
@@ -49,12 +51,16 @@ class KindWaiter(Protocol):
 
 
 class OneKind:
-    """The Scope of an Informer whose namespaces never change. It creates the cache, and starts it at once."""
+    """Runs the reflectors of an Informer whose namespaces never change. It creates and starts the cache."""
 
     def __init__(
         self, settings: Settings, kind: ServedKind, spec: CacheSpec, waiter: KindWaiter | None
     ) -> None:
-        """Pass no `waiter` for one of the library's own caches of a built-in kind, which logs no failures."""
+        """`waiter` tells when a kind that is not installed appears.
+
+        It is None for the caches of Namespaces and CRDs that the library keeps for itself. Those caches log
+        no failures.
+        """
         self.settings = settings
         self.kind = kind
         self.spec = spec
@@ -63,7 +69,8 @@ class OneKind:
             self, attrgetter("key"), settings.sync_timeout, "Informer"
         )
         self._waiter = waiter
-        # The transform of one of the library's own caches is not user code, so it needs no worker thread.
+        # A cache with no `waiter` is one that the library keeps for itself. Its transform is not user code,
+        # so it needs no worker thread.
         has_transform = spec.transform is not None and waiter is not None
         self._tasks = CacheTasks(lambda: has_transform or self.cache.store.runs_user_code())
         self._config = ReflectorConfig(
@@ -148,8 +155,9 @@ class OneKind:
         return self.spec.selection.includes(obj)
 
     def has_lost(self, namespace: str | None) -> bool:
-        """Whether `namespace` is missing from the cache of Namespaces. False if the informer has no such
-        cache.
+        """Whether `namespace` is missing from the factory's cache of Namespaces.
+
+        Only an informer with a `namespace_selector` uses that cache, so here the answer is always False.
         """
         return False
 
@@ -231,7 +239,7 @@ class OneKind:
 
 
 class SelectedNamespaces(OneKind):
-    """The Scope of an Informer whose namespaces are picked by label. A MemberLoop runs its reflectors.
+    """Runs the reflectors of an Informer whose namespaces are picked by label, through a MemberLoop.
 
     It reads the factory's one cache of all Namespaces, and matches the labels itself. A selector on the
     server could not tell a deleted namespace from a relabelled one, and two informers could disagree on which
@@ -250,10 +258,11 @@ class SelectedNamespaces(OneKind):
         self._selector = spec.namespace_labels
         self._shared_namespaces = all_namespaces
         self._loop = MemberLoop(self, "namespace", "following namespaces", resource=str(kind))
-        self._wanted: Wanted[str] = Wanted({})  # It has the UID of each selected namespace.
+        self._wanted: Wanted[str] = Wanted({})  # Its `members` maps each selected namespace to its UID.
         self._namespaces_changed = True  # _wanted has to be computed again.
         self._warned_of: float | None = None  # the `failing_since` of the last failure that was logged
-        # Why the cache of Namespaces was last stale, and a check that the members have caught up since.
+        # Why the cache of Namespaces was last stale, and a check that is true once reflectors have been added
+        # and removed to match the recovered cache.
         self._selection_fault: tuple[str, DoneCheck] = "", already_done
         super().__init__(settings, kind, spec, waiter)
 
@@ -310,7 +319,7 @@ class SelectedNamespaces(OneKind):
         return Reflector(self._config, name, Partition(self.cache.store, whole=False), Cause.REPLAY)
 
     def server_answered_at(self, needed: float) -> float | None:
-        """The server counts as working for as long as the watch of Namespaces is open."""
+        """Return the present time if the watch of Namespaces is open, which shows that the server works."""
         return clock.now() if self._namespaces.status().state is State.WATCHING else None
 
     def after_pass(self) -> None:
@@ -345,8 +354,8 @@ class SelectedNamespaces(OneKind):
             if request.namespace in self.cache.members:
                 return kind_is_known()
             # The request follows a write in this namespace, which may be new or newly labelled. So wait for a
-            # fresh read of the Namespaces. A reconcile makes too many writes for that, so for its requests
-            # the cached labels are trusted if the namespace is cached at all.
+            # fresh read of the Namespaces. Reconciles write too often for such a read each time, so for their
+            # requests the namespace's cached labels are trusted, if the namespace is cached at all.
             trusted = request.purpose is Purpose.FAILED_WRITE and not self.has_lost(request.namespace)
             is_current = trusted or self._namespaces.catch_up(for_namespaces)()
             return is_current and not self._is_selected(request.namespace)
@@ -369,8 +378,8 @@ class SelectedNamespaces(OneKind):
         return self.cache.skipped.get(namespace, JOINING)
 
     def stale_parts(self) -> list[StalePart]:
-        # While the cache of Namespaces is stale, any namespace may be missing, so the whole cache is stale.
-        # It stays so until the namespaces that were labelled during the fault have become members.
+        # While the cache of Namespaces is stale, any namespace may be missing, so this whole cache is stale.
+        # It stays stale until the namespaces that were labelled during the fault have reflectors.
         (reason, has_recovered), stale_namespaces = self._selection_fault, self._namespaces.scope.stale_parts
         if parts := stale_namespaces():
             reason = f"the namespaces are not known: {parts[0].reason}"
@@ -386,7 +395,7 @@ class SelectedNamespaces(OneKind):
         ]
 
     def statuses(self) -> list[ReflectorStatus]:
-        """Return the status of the watch of Namespaces, unless it is healthy and the cache has members."""
+        """Return the status of the watch of Namespaces, unless it is healthy and a namespace is selected."""
         (status,) = self._namespaces.statuses()
         if self._loop.error is not None:
             status = status._replace(state=State.RETRYING, error=self._loop.error)

@@ -1,7 +1,8 @@
 """InformerPool: everything that one factory runs. Stopping the factory stops its pool.
 
-An informer is shared, so the pool counts its holds. A caller of `factory.informer`, a set, and a context of
-`for_each` each take one hold. The informer stops when the last hold is released.
+An informer is shared, so the pool counts the references that keep it running, which are called holds. A
+caller of `factory.informer`, an InformerSet, and a context of `for_each` each take one hold. The informer
+stops when the last hold is released.
 
 _lock guards `closed`, _holds, _stopping, and changes to _caller_holds, _sets and _inherited. Those three are
 replaced whole, so `caches` needs no lock, and never waits while an informer starts. The locks of a ServedKind
@@ -45,9 +46,12 @@ class InformerPool:
         self._transports = [settings.client.transport, *[client._rest.transport] * owns_client]
         self._lock = fork.lock()
         self._holds: dict[Informer, int] = {}
-        self._caller_holds: Counter[Informer] = Counter()  # the holds that `factory.remove` may release
+        # How many references to each informer came from `factory.informer`. `factory.remove` may release only
+        # these.
+        self._caller_holds: Counter[Informer] = Counter()
         self._sets: list[AnyCache] = []
-        # The caches that have begun to stop. Each one's threads keep it in this set until they have ended.
+        # The caches that have begun to stop. A cache stays in this WeakSet until its threads have ended,
+        # because those threads refer to it.
         self._stopping: weakref.WeakSet[AnyCache] = weakref.WeakSet()
         # In a forked child, the parent's caches. They are reported as stopped until the child makes its own.
         self._inherited: list[AnyCache] = []
@@ -67,9 +71,10 @@ class InformerPool:
     def acquire(
         self, spelling: ResourceName, resource: Resource | None, spec: CacheSpec, *, for_caller: bool = False
     ) -> Informer:
-        """Take a hold on the informer for this kind and spec, starting one if there is none to share.
+        """Return the informer for this kind and spec, and count a reference that keeps it running.
 
-        `resource` is what discovery found for `spelling`, or None if the kind is not installed.
+        The informer is started if there is none to share. `spelling` is the kind's name as the caller wrote
+        it. `resource` is what discovery found for that name, or None if the kind is not installed.
         """
         with self._lock:
             self.check_open()
@@ -97,15 +102,16 @@ class InformerPool:
         return Informer(SelectedNamespaces(self.settings, kind, spec, self.kinds, self.namespaces).cache)
 
     def hold_again(self, informer: Informer) -> None:
-        """Take one more hold on an informer, unless the pool has stopped it already."""
+        """Count one more reference that keeps `informer` running, unless the pool has stopped it already."""
         with self._lock:
             if informer in self._holds:
                 self._holds[informer] += 1
 
     def release(self, informer: Informer, *, for_caller: bool = False) -> bool:
-        """Release one hold. If it was the last, begin to stop the informer and return True.
+        """Release one reference to `informer`. If it was the last, begin to stop it and return True.
 
-        With `for_caller`, only a hold that was acquired `for_caller` is released, never that of a set.
+        With `for_caller`, only a reference that was acquired `for_caller` is released, never an
+        InformerSet's.
         """
         with self._lock:
             if informer not in self._holds or (for_caller and informer not in self._caller_holds):
@@ -130,12 +136,15 @@ class InformerPool:
         return cache
 
     def informers(self) -> list[Informer]:
-        """Return every informer that is held, whether by a caller or by a set."""
+        """Return every informer that is in use, whether by a caller or by an InformerSet."""
         with self._lock:
             return list(self._holds)
 
     def caches(self) -> list[AnyCache]:
-        """Return the caches of the informers and sets that callers have asked for, and have not stopped."""
+        """Return the caches of the Informers and InformerSets that callers have asked for.
+
+        A cache that was stopped on purpose is left out. A cache that an error stopped is included.
+        """
         caches: list[AnyCache] = [each._cache for each in self._caller_holds]
         return [each for each in (*caches, *self._sets, *self._inherited) if not each.stopped or each.error]
 
@@ -148,7 +157,7 @@ class InformerPool:
         self.stopping.cancel()
         for cache in running:
             cache.factory_is_stopped = True
-        for cache in running:  # The sets come first, before the informers that they copy.
+        for cache in running:  # The InformerSets stop first, before the informers whose objects they copy.
             cache.begin_stop()
         for transport in self._transports:
             transport.begin_stop()

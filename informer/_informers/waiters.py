@@ -47,7 +47,7 @@ def write_check(cache: SharedCache[OneKind], obj: Object, key: str, *, gone: boo
 
     def is_shown() -> bool:
         nonlocal write
-        if kind.resource is None:  # The informer is optional, and has not found its kind yet.
+        if kind.resource is None:  # The informer was made with optional=True, and has not found its kind yet.
             return cache.scope.is_still_absent(asked_at)
         write = write or AwaitedWrite(kind.resource, obj, gone=gone, key=key, purpose=Purpose.WAIT)
         return cache.has_seen(write)
@@ -70,7 +70,7 @@ class Waiters:
         cache.store.swap_sink(None, self)
 
     def add(self, waiter: Waiter) -> None:
-        """Register `waiter`. It gets the present state now, or at the first sync if that is still to come."""
+        """Register `waiter`, and give it its object's present state, now or at the cache's first sync."""
 
         def add(objects: Mapping[Hashable, Object]) -> None:
             self._by_key.setdefault(waiter.key, {})[waiter] = None
@@ -88,7 +88,10 @@ class Waiters:
         self.cache.store.between_changes(remove)
 
     def _give_first_state(self, waiter: Waiter, cached: Object | None) -> None:
-        """A waiter for one UID whose object is not cached gets that object's recent delete, or None."""
+        """Give `waiter` the state that its wait starts from: an add of `cached`, or None if there is none.
+
+        If the waiter follows one UID that is not cached, it gets that UID's recent delete, or else None.
+        """
         if waiter.uid is not None and (cached is None or cached.uid != waiter.uid):
             waiter.states.append(self._last_states.get(waiter.uid))
         else:
@@ -123,7 +126,7 @@ class Waiters:
             self.cache.timers.set(self._expire, clock.after(_KEEP_SECONDS))
 
     def _expire(self) -> None:
-        """Drop the last states that are too old. A TTLCache does that by itself only when it is used."""
+        """Drop the expired states of deleted objects. A TTLCache expires entries only when it is used."""
 
         def expire(objects: object) -> None:
             self._last_states.expire()
@@ -143,12 +146,18 @@ class Waiters:
 
 
 def _is_worth_keeping(delete: Delta) -> bool:
-    """False for a Secret, and for an object that still exists but whose namespace is no longer selected."""
+    """Whether to remember a deleted object's last state for a wait that begins later.
+
+    A Secret is not remembered. Nor is an object that only left because its namespace was deselected.
+    """
     return delete.cause is not Cause.FILTER and group_kind(delete.object) != ("", "Secret")
 
 
 def _size_of(delta: Delta) -> int:
-    """The bytes that a kept state counts as. The minimum enforces _KEEP_OBJECTS."""
+    """Return how many bytes a remembered delete counts against _KEEP_BYTES.
+
+    Each counts at least a fixed minimum, so that no more than _KEEP_OBJECTS fit.
+    """
     body = held_body(delta.object)
     # Count a compressed block in full, because this object may be the last to keep it in memory.
     size = len(body.frame) if isinstance(body, Block) else sys.getsizeof(delta.object)
@@ -196,8 +205,8 @@ class UntilKey(Waiter):
         super().__init__(waiters, scope.key_of(name))
         self._name = name
         self._test = test
-        # The key for a bare name depends on whether the kind is namespaced. An optional informer learns that
-        # only when the kind is installed.
+        # The key for a name with no namespace depends on whether the kind is namespaced. An informer made
+        # with optional=True learns that only when the kind is installed.
         self._key_may_change = scope.kind.resource is None
         self._is_listed = scope.has_listed(self.key) and self._cache.store.synced
         if self._key_may_change or not self._is_listed:
@@ -213,7 +222,8 @@ class UntilKey(Waiter):
             if not self._cache.scope.has_listed(self.key):
                 return False
             self._is_listed = True
-            # An object from its namespace's first list existed all along, so drop the None before it.
+            # An object that came with its namespace's first list existed all along. So drop the initial None,
+            # which would tell the test that the object was absent.
             if len(states) > 1 and states[0] is None and states[1] and states[1].cause is Cause.REPLAY:
                 states.popleft()
         while states:
@@ -244,7 +254,8 @@ class UntilObject(Waiter):
 
     def is_done(self) -> bool:
         """Raises NotFound if the object has gone without passing the test."""
-        # Ask this before reading the states. Otherwise an object that arrives in between would seem gone.
+        # Ask whether the cache is current before reading the states. In the other order, an object that
+        # arrives in between would seem gone.
         must_be_cached = self.result is None and self._is_cached_if_it_exists()
         while self.states:
             delta = self.states.popleft()
@@ -282,7 +293,11 @@ class UntilObject(Waiter):
 
 
 class UntilDeleted(Waiter):
-    """`wait_for_delete`. It ends once the object is not cached, and its add cannot be still to come."""
+    """The Waiter for `wait_for_delete`.
+
+    The wait ends once the object is not cached, and the cache is too new for its add event to be still to
+    come.
+    """
 
     def __init__(self, waiters: Waiters, obj: Object, key: str) -> None:
         super().__init__(waiters, key)
@@ -295,7 +310,8 @@ class UntilDeleted(Waiter):
     def is_done(self) -> bool:
         cached = self._cache.store.get(self.key)
         if not self._wakes_on_every_event and (cached is None or cached.uid != self._object.uid):
-            # Now the cache's resourceVersion only has to pass the object's, and any event may do that.
+            # The object is not cached, so the wait ends when the cache's resourceVersion passes the object's.
+            # An event for any key can cause that.
             self._wakes_on_every_event = True
             self._also_wake_on(self._cache.changes)
         return self._is_shown() and self._cache.scope.has_listed(self.key)
