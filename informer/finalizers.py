@@ -1,4 +1,4 @@
-"""Adding and removing finalizers safely, and finding the objects that they have trapped."""
+"""Adding and removing finalizers safely, and finding the objects whose deletion they block."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ __all__ = ["add", "add_async", "find_stuck", "remove", "remove_async"]
 def add(client: Client | ApiClient, obj: Body, name: str) -> Object:
     """Add the finalizer `name` to the object, unless it is there already, and return the object.
 
-    `obj` may be stale. An object that is being deleted can take no new finalizer, and is returned unchanged.
-    Raises `NotFound` if the object is gone, even if another object now has its name.
+    `obj` may be an outdated copy. An object that is being deleted can take no new finalizer, and is returned
+    unchanged. Raises `NotFound` if the object is gone, even if another object now has its name.
     """
     decide, target = _adding(name), as_object(obj)
     return _require_found(target, _edit(client, target, decide))
@@ -87,7 +87,7 @@ async def _edit_async(client: Client | ApiClient, obj: Object, decide: Decide) -
 def find_stuck(
     client: Client | ApiClient, namespace: str | None = None, *, older_than: float = 300
 ) -> list[Object]:
-    """Find the objects of every kind whose deletion finalizers have blocked for `older_than` seconds or more.
+    """Find objects of every kind that finalizers have kept from deletion for at least `older_than` seconds.
 
     The objects have only their metadata, and the oldest deletion comes first. A kind that cannot be listed
     is logged and left out. If no kind can be listed, the first error is raised.

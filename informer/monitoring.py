@@ -14,12 +14,18 @@ __all__ = ["collector", "problems"]
 
 
 def problems(*parts: _parts.Part) -> list[str]:
-    """What `/readyz` of `run(*parts)` would name. Empty means ready. This never waits."""
+    """Return the reasons why `parts` are not ready, or an empty list if they are ready.
+
+    These are the reasons that `/readyz` would list under `run(*parts)`. This call never waits.
+    """
     return _parts.Parts("problems", parts).problems()
 
 
 def collector(*parts: _parts.Part) -> Collector:
-    """What `/metrics` of `run(*parts)` serves, as a collector to register. Needs the `metrics` extra."""
+    """Return a Prometheus collector of the metrics of `parts`, to register in your own registry.
+
+    These are the metrics that `/metrics` would serve under `run(*parts)`. This needs the `metrics` extra.
+    """
     sorted_parts = _parts.Parts("collector", parts)
     try:
         from informer._manager.metrics import PartsCollector

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from informer._client.client import Client
 
 
-# With --remove, --older-than defaults to this many seconds, as in find_stuck. A younger deletion may be going
-# well, and removing its finalizer would cut the clean-up short.
+# With --remove, --older-than defaults to this many seconds, as in find_stuck. The clean-up of a more recent
+# deletion may still be running, and removing its finalizer would cut that clean-up short.
 _STUCK_AFTER = 300
 
 _WATCH = """\
@@ -81,7 +81,7 @@ class Options(argparse.Namespace):
         return Client()
 
     def chosen_namespace(self, client: Client) -> str | None:
-        """Return the namespace to look in, or None for all of them. As with kubectl, -A wins over -n."""
+        """Return the namespace to look in, or None for all of them. As with kubectl, -A overrides -n."""
         return None if self.all_namespaces else self.namespace or client.namespace
 
 

@@ -70,7 +70,7 @@ def _failure(what: str) -> InformerError:
 
 
 class _ElectedReplica:
-    """Stands for one process of an operator: an elector, an informer, and a handler for the leader."""
+    """Stands for one process of an operator. It has an informer, whose handler runs only while it leads."""
 
     def __init__(self, name: str, colour: str, client: Client, stack: ExitStack) -> None:
         self.name = name
@@ -222,12 +222,15 @@ def _share_the_work(cluster: ControlPlane | FakeCluster, stack: ExitStack) -> st
 def _show_move(
     replicas: list[_ShardedReplica], objects: list[Object], to_move: int, gained: threading.Condition
 ) -> None:
-    """Wait until all replicas hold equally many shards, check that `to_move` shards moved, and print them."""
+    """Wait until all replicas have equally many shards, and print each replica's shards.
+
+    Fail unless exactly `to_move` shards have gone to a new replica since the last call.
+    """
 
     def is_even() -> bool:
         return all(len(each.shards.held) == _SHARDS // len(replicas) for each in replicas)
 
-    with gained:  # Every move of a shard ends with a gain.
+    with gained:  # `gained` is notified each time that a replica gains a shard.
         _check(gained.wait_for(is_even, _TIMEOUT), "the shares did not become even")
     _check(
         len({shard for each in replicas for shard in each.shards.held}) == _SHARDS, "a shard has two holders"

@@ -69,8 +69,8 @@ def run(options: Options) -> int:
         for each in leases
         if (n := shard_leases.shard_number(name, each.name)) is not None
     }
-    # If the number of shards was lowered, the Leases of the higher shards still exist. They are shown only
-    # while they are held, or if the number of shards is unknown.
+    # If the number of shards was lowered, the Leases of the higher shards still exist. Those Leases are shown
+    # only while they have a holder, or if the number of shards is unknown.
     numbers = {*range(count), *(number for number, each in found.items() if each.holder or not count)}
     shards = {number: found.get(number, _LeaseState()) for number in sorted(numbers)}
     members = sorted(

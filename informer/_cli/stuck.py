@@ -1,4 +1,4 @@
-"""`informer stuck`: lists the objects that finalizers hold, and can take a finalizer off them."""
+"""`informer stuck`: lists the objects that finalizers keep from being deleted, and can remove a finalizer."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class _StuckObject:
     def waits_for_contents(self) -> bool:
         """Whether this is a Namespace that the cluster has not finished emptying.
 
-        Until then a Namespace has finalizers in its spec, apart from those in its metadata.
+        Until it is empty, a Namespace has `spec.finalizers`, which are separate from `metadata.finalizers`.
         """
         return self.kind == "Namespace" and not self.obj.partial and bool(self.obj.at("spec.finalizers"))
 
@@ -101,14 +101,14 @@ def _is_selected(held: _StuckObject, selection: Selection) -> bool:
 
 
 def _search(client: Client, namespace: str | None) -> list[_StuckObject]:
-    """Find the objects that finalizers hold, and the Terminating namespaces. The oldest come first."""
+    """Find the objects that finalizers keep from being deleted, and Terminating namespaces, oldest first."""
     objects = {obj.uid: obj for obj in find_stuck(client, namespace, older_than=0)}
     objects |= {obj.uid: obj for obj in _namespaces(client, namespace) if obj.deleting}
     return sorted(map(_StuckObject.of, objects.values()), key=lambda each: (-each.seconds, str(each)))
 
 
 def _namespaces(client: Client, name: str | None) -> list[Object]:
-    """Read the Namespace `name`, or all Namespaces for None. Return [] if that is absent or forbidden."""
+    """Read the Namespace `name`, or all Namespaces if `name` is None. Return [] on a 404 or a 403."""
     try:
         return client.list("namespaces") if name is None else [client.get("namespaces", name)]
     except NotFound:

@@ -50,7 +50,7 @@ def tell(message: str) -> None:
 def check_reader() -> None:
     """Raise BrokenPipeError if the reader of standard output has gone.
 
-    A command that has nothing to print would not otherwise find out.
+    Otherwise a command would notice the closed pipe only when it next has something to print.
     """
     if hasattr(select, "poll"):
         poll = select.poll()
@@ -60,7 +60,7 @@ def check_reader() -> None:
 
 
 class StatusLine:
-    """A line on standard error that is rewritten in place, if that is a terminal."""
+    """A line on standard error that is rewritten in place. It is shown only on a terminal."""
 
     def __init__(self) -> None:
         self._shown = ""

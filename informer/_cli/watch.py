@@ -95,8 +95,8 @@ def _print_deltas(informer: Informer, errors: _ErrorReporter, render: Callable[[
 class _ErrorReporter:
     """Tells the user when the informer is failing.
 
-    If the watch cannot begin, the command ends with an error. After it has begun, an error is only a warning,
-    and the informer keeps retrying.
+    If the watch cannot begin, the command ends with an error. After the watch has begun, an error is only a
+    warning, and the informer keeps retrying.
     """
 
     def __init__(self, informer: Informer) -> None:
@@ -105,7 +105,7 @@ class _ErrorReporter:
         self._reported: State | None = None
 
     def check(self) -> None:
-        """Look at the informer's status, and print a warning or raise SyncError if it calls for one."""
+        """Raise SyncError if the watch cannot begin, and print a warning if a running watch keeps failing."""
         informer, now = self._informer, time.monotonic()
         status = informer.status
         error = status.last_error
@@ -215,7 +215,7 @@ class _Redacted:
 
 
 class _Change(NamedTuple):
-    path: str  # Spelled as Object.at takes it.
+    path: str  # The field's path, in the form that Object.at accepts.
     old: Any  # MISSING if the field was added.
     new: Any  # MISSING if the field was removed.
 

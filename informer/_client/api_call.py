@@ -3,7 +3,8 @@
 A request goes through these steps in `send`:
 
 1. The body is encoded, and the options of the call, such as a dry run, are added to the query.
-2. If the request is a write, the Fence is asked whether the caller still leads.
+2. If the request is a write, the call's Fence is asked whether the caller is still the leader. A Fence is the
+   object that guards the writes of one reconcile, or of a leader's handler.
 3. The Channel sends the request. If the server answers with `Retry-After`, steps 2 and 3 are repeated.
 4. For a write, `write` then reports the result to the Fence, or adds advice to the server's error.
 
@@ -65,7 +66,7 @@ class Outdated(Exception):
 class ApiCall:
     channel: Channel
     discovery: Discovery
-    namespace: str  # The default for an object or a request that names no namespace.
+    namespace: str  # The namespace to use if an object or a request names none.
     fence: Fence | None = None
     dry_run: bool = False
     strict: bool = True  # If true, the server refuses unknown fields. Otherwise it drops them.
@@ -127,7 +128,10 @@ class ApiCall:
         query: Mapping[str, str] | None = None,
         subresource: str | None = None,
     ) -> Object:
-        """Send a create, an update or a patch, report it to the Fence, and return the stored object."""
+        """Send a create, an update or a patch, and return the stored object.
+
+        During a reconcile, the write is reported to the controller through `self.fence`.
+        """
 
         def on_unknown_outcome() -> None:
             # A create with generateName may have made an object whose name we will never be told.
@@ -155,7 +159,10 @@ class ApiCall:
         return written
 
     def wrote(self, write: Write) -> None:
-        """Report an accepted write to the Fence, so that a controller can wait for its caches to show it."""
+        """Report an accepted write to the controller that made it, if any, through `self.fence`.
+
+        The controller can then wait until its caches show the write.
+        """
         if self.fence is not None:
             self.fence.wrote(self.channel.transport.host, write)
 
@@ -188,7 +195,8 @@ class ApiCall:
             request = Request(method, path, query or None, text, content_type)
             if self.fence is not None and method != "GET":
                 self.fence.before_write(str(request))
-                # The I/O thread makes this call. It needs our context to tell which reconcile is writing.
+                # The I/O thread calls `before_send`. That call runs in a copy of our context variables, which
+                # tell it which reconcile is writing.
                 request.before_send = partial(copy_context().run, self.fence.before_send, str(request))
             try:
                 reply = await self.channel.fetch(request)
@@ -214,9 +222,9 @@ class ApiCall:
         return await self.channel.with_retries(attempt, when=should_retry, tries=5)
 
     async def retry_while_outdated(self, attempt: Callable[[], Awaitable[T]], failure: str) -> T:
-        """Call `attempt` again after each Outdated, like client-go's RetryOnConflict.
+        """Call `attempt`, and again each time that it raises Outdated, like client-go's RetryOnConflict.
 
-        If every try is outdated, raise a Conflict whose message begins with `failure`.
+        If every try raises Outdated, raise a Conflict whose message begins with `failure`.
         """
         try:
             return await self.channel.with_retries(
@@ -279,7 +287,8 @@ def _add_advice(error: ApiError, advice: str) -> None:
 def _invalid_secret_keys(secret: dict[str, Any]) -> Iterator[str]:
     """Name each key of the Secret whose value the server cannot decode.
 
-    The server's own error does not name the key. It gives only a byte offset, or quotes the secret values.
+    The server's own error does not name the key. That error gives only a byte offset, or quotes the secret
+    values.
     """
     for part in ("data", "stringData"):
         values = secret.get(part)

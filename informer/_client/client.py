@@ -4,7 +4,8 @@ A Client is what users call: a blocking method and an async method for each verb
 
 A RestClient is what the library passes round: a login, its connections, the cached discovery, and the options
 for every call. It is immutable, so `dataclasses.replace` makes a variant that shares the connections.
-A controller does that to give its own client a Fence and a field manager.
+A controller does that to give its own client a field manager, and a Fence that refuses writes once leadership
+is lost.
 """
 
 from __future__ import annotations
@@ -43,8 +44,10 @@ class RestClient:
     login: Login
     transport: Transport
     discovery: Discovery
-    cancel: CancelScope | None = None  # Cancelling this scope ends every call in flight.
-    fence: Fence | None = None  # If set, calls use this Fence and not the caller's `current_fence`.
+    cancel: CancelScope | None = None  # Cancelling this CancelScope ends every call in flight.
+    # A Fence refuses writes once leadership is lost. If this field is None, each call uses the Fence in the
+    # context variable `current_fence`.
+    fence: Fence | None = None
     strict: bool = True
     field_manager: str | None = None
 
@@ -54,9 +57,10 @@ class RestClient:
         return cls(login, transport, Discovery(transport), strict=strict)
 
     def sibling(self, *, for_leases: bool = False) -> Self:
-        """Return a copy that has connections of its own, and no Fence.
+        """Return a copy that has connections of its own, and no `fence` to tie its writes to a leader.
 
-        A factory or an elector uses such a copy, so that its stop does not close the user's connections.
+        An InformerFactory or a LeaderElector uses such a copy, so that stopping it does not close the
+        connections of the user's Client.
         """
         return replace(self, transport=self.transport.sibling(for_leases=for_leases), fence=None)
 
@@ -130,7 +134,7 @@ class Client(Runnable):
     def get(
         self, resource: ResourceLike, name: str, namespace: str | None = None, *, timeout: float | None = None
     ) -> Object:
-        """Read one object from the server. Raises `NotFound` if there is none."""
+        """Read one object from the server. Raises `NotFound` if the object does not exist."""
         call = self._rest.call(BlockingChannel, timeout)
         return run_inline(verbs.get(call, resource, name, namespace))
 
@@ -194,7 +198,8 @@ class Client(Runnable):
     ) -> Object:
         """Replace an object. Raises `Conflict` if it has changed since the body's resourceVersion.
 
-        Pass an edited `obj.to_dict()`. An unedited Object, or a partial body, raises ValueError.
+        Pass an edited `obj.to_dict()`. Passing an Object as the server sent it raises ValueError. So does a
+        body that was made from a metadata-only or transformed Object.
         """
         call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.update(call, body, subresource))
@@ -285,7 +290,9 @@ class Client(Runnable):
         timeout: float | None = None,
         dry_run: bool = False,
     ) -> Object | None:
-        """Delete an object. Returns None if it is gone, or the object if finalizers or a grace period remain.
+        """Delete an object. Returns None if it is gone, or the object if its deletion is still pending.
+
+        Finalizers or a grace period keep a deletion pending.
 
         If `obj` has a UID and its name now belongs to another object, that other object is left alone. The
         call then raises `Conflict`, or returns None with `missing_ok`.

@@ -5,7 +5,8 @@
    metadata is kept, so that the failure does not look like a delete.
 3. If the cache already has an equal Object, that Object is returned in place of the new one.
 
-A partial Secret also loses kubectl's last-applied annotation, because that annotation repeats the data.
+A metadata-only or transformed Secret also loses kubectl's last-applied annotation, because that annotation
+repeats the data.
 """
 
 from __future__ import annotations
@@ -131,8 +132,9 @@ class _Transformed(Object):
     _source_labels: bytes
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        # The stored format names the class Object, and not this subclass. So pickle a plain copy, in the way
-        # of protocol 1. Later protocols refuse a result whose class differs from that of the original.
+        # A pickle must name the class Object, and not this subclass. So pickle a plain Object, and use
+        # pickle's protocol 1 for it. Later protocols refuse a result whose class differs from that of the
+        # original.
         return _copy_as(Object, self).__reduce_ex__(1)
 
 

@@ -128,9 +128,7 @@ class Discovery:
             ):
                 try:
                     await self._add_group(channel, mapper, group["name"], version)
-                except (
-                    TimedOut
-                ):  # The caller's own timeout ran out, so the group must not be marked as failed.
+                except TimedOut:  # The caller's own timeout ran out, so do not record the group as failed.
                     raise
                 except InformerError as error:
                     # Even a 404 counts as a failure. The group is still listed, so it was not uninstalled.

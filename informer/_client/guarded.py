@@ -37,9 +37,10 @@ async def decide_and_write(
     *,
     read_first: bool,
 ) -> T:
-    """Call `write` with the state `seen`. Each time that it raises Outdated, call it with a fresh read.
+    """Call `write` with `seen`, the object as the caller last saw it, and return the result.
 
-    A state of None means that the object does not exist. With `read_first`, `seen` is not used at all.
+    Each time that `write` raises Outdated, the object is read from the server and passed to `write` again.
+    None stands for an object that does not exist. With `read_first`, even the first call gets a fresh read.
     """
 
     async def attempt() -> T:
@@ -162,7 +163,7 @@ async def edit_finalizers(call: ApiCall, obj: Object, decide: Decide) -> Object 
     Returns the object as it is afterwards, or None if it is gone.
     """
     # A stale copy is safe to start from, because the patch fails if the copy is wrong. But if the copy needs
-    # no edit, no patch would be sent, so the object has to be read.
+    # no edit, no patch would be sent to reveal that the copy is wrong. The object is then read first.
     can_start_from_copy = obj.uid and obj.resource_version and not obj.partial and decide(obj) is not None
     current = obj if can_start_from_copy else await read_again(call, obj)
 

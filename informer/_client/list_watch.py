@@ -135,7 +135,7 @@ class ListerWatcher:
         """Open a watch, and give the batches of events that come after `resource_version`.
 
         If `resource_version` is "", the server begins with an ADDED event for each existing object. This
-        method must be used on the event loop of the channel's thread.
+        method must be used on the event loop that sends the requests, which is that of `self.channel.thread`.
         """
         query = {
             **self.query,
@@ -200,7 +200,7 @@ class Pager:
             self._size = min(2 * self._size, self._largest_size)
             return version
         except PageTooLarge:
-            # The parser could not split the reply into items. A smaller page may fit in its buffer whole.
+            # The parser's buffer filled up before an item ended. A smaller page may fit in the buffer whole.
             self._size = max(1, self._size // 8)
             raise
         except ApiError as error:
@@ -216,8 +216,8 @@ class Pager:
         token: str | None = None
         tokens: set[str] = set()
         prefetched: list[Download] = []
-        # How many items after `token` were taken already, by a try that then failed. The server sends them
-        # again in the same order, so the next try skips that many.
+        # How many items after `token` were passed to `take` already, by a try that then failed. The server
+        # sends them again in the same order, so the next try skips that many.
         to_skip = 0
 
         def ask(token: str | None) -> Download:
@@ -254,7 +254,7 @@ class Pager:
         def should_retry(error: BaseException) -> bool:
             if token is None:
                 # Asking for the first page again starts a new list, from a later snapshot. That is safe only
-                # if no item has been taken from the earlier snapshot.
+                # if no item of the earlier snapshot has been passed to `take`.
                 return was_cut_short(error) and not to_skip
             return is_transient(error) and not isinstance(error, NotKubernetes)
 
@@ -273,8 +273,8 @@ class Pager:
 
 # Splitting a page into items
 
-# The usual size of a ListParser's buffer. A whole page of ordinary objects fits in it. The page's continue
-# token is then known, and the next page is requested, before any item is taken.
+# The usual size of a ListParser's buffer. A whole page of ordinary objects fits in it. So the parser learns
+# the page's continue token, and the next page is requested, before any item is processed.
 WINDOW_BYTES = 8 * 1024 * 1024
 _SMALL_BYTES = 256 * 1024
 _CLOSING = b"]}"
@@ -305,9 +305,9 @@ class ListParser:
 
     For each reply, call `begin`, then `feed` with each piece, and then `finish`.
 
-    The buffer always holds the reply's opening, up to `"items":[`, followed by the items not yet taken. When
-    the buffer reaches `window` bytes, the complete items are taken and cut out of it. So what is left at the
-    end is still a valid list, only a shorter one.
+    The buffer always holds the reply's opening, up to `"items":[`, followed by the items not yet passed to
+    `take`. When the buffer reaches `window` bytes, the complete items are passed on and removed. So what is
+    left at the end is still a valid list, only a shorter one.
     """
 
     def __init__(self, limit: int, window: int | None = None) -> None:
@@ -346,7 +346,7 @@ class ListParser:
     ) -> ListMeta:
         """Pass the remaining items to `take`, and return the list's metadata.
 
-        `on_metadata` gets the metadata before those items are taken, so that it can request the next page.
+        `on_metadata` is called with the metadata first, so that it can request the next page meanwhile.
         """
         page = _parse(memoryview(self._buffer)[: self._size])
         on_metadata(page.metadata)

@@ -24,13 +24,13 @@ class RESTMapper:
 
     read_at: float  # The time on the library's clock at which the first request was sent.
     resources: list[Resource] = field(default_factory=list)
-    # Each group and version whose discovery failed, with the reason. Their resources are missing above.
+    # Each group and version whose discovery failed, with the reason. `resources` lacks their resources.
     unknown: dict[tuple[str, str], str] = field(default_factory=dict)
     subresources: list[Subresource] = field(default_factory=list)
     _found: dict[ResourceName, Resource] = field(default_factory=dict)
 
     def find(self, spelling: ResourceName) -> Resource | None:
-        """Return the resource that kubectl would choose for this spelling, or None if nothing matches."""
+        """Return the resource that kubectl would choose for the name `spelling`, or None if none matches."""
         found = self._found.get(spelling)
         if found is None and (best := self.best_matches(spelling)):
             # Two resources of one group can share a kind, as OpenShift's templates and processedtemplates do.
@@ -46,7 +46,10 @@ class RESTMapper:
         return {each.name: each for each in self.subresources if each.parent == resource}
 
     def only_subresource(self, spelling: ResourceName) -> OnlySubresource | None:
-        """If `spelling` names the body of a subresource, return an error that says how to write that body."""
+        """If `spelling` names a kind that is only sent to a subresource, as Eviction is, return an error.
+
+        The error says how to write that kind. For any other name, return None.
+        """
         found = [
             each
             for each in self.subresources
@@ -79,7 +82,7 @@ class RESTMapper:
         return all(group != unknown for unknown, _ in self.unknown)
 
     def not_found(self, spelling: ResourceName) -> UnknownResource:
-        """Return the error for a spelling that matches no resource, with a hint at what was meant."""
+        """Return the error for a name that matches no resource, with a hint at what the caller meant."""
         if error := self.only_subresource(spelling):
             return error
         names = {

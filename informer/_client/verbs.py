@@ -70,7 +70,8 @@ async def create(call: ApiCall, body: Body) -> Object:
 async def _create_subresource(call: ApiCall, subresource: Subresource, wire: dict[str, Any]) -> Object:
     """Post a body such as an Eviction to the subresource of the object that the body names.
 
-    The server does not store such a body, so the write is not reported for a controller to wait on.
+    The server does not store such a body, and no cache will ever show it. So unlike other writes, this write
+    is not reported to the running controller, which would wait for its caches to show it.
     """
     metadata, parent = wire["metadata"], subresource.parent
     if not metadata.get("name"):
@@ -94,8 +95,9 @@ async def apply_by_name(
 ) -> Object:
     """Apply `body` to whichever object has its name, as `Client.apply` does.
 
-    A body from `adopt()` is refused, because nobody has checked whose object has that name. A body with a
-    UID is allowed, because the server applies it only to the object with that UID.
+    A body from `adopt()` is refused, because the apply would give a new owner to any existing object of that
+    name. Such a body is allowed if it has a UID, because the server applies it only to the object with that
+    UID.
     """
     if isinstance(body, Mapping) and write_checks.is_adopted(body) and not body["metadata"].get("uid"):
         raise ValueError(
@@ -179,7 +181,7 @@ async def _refuse_unedited(call: ApiCall, resource: Resource, body: Body, subres
         mapper = await call.discovery.refresh_through(call.channel)
         found = mapper.subresources_of(resource).get(subresource)
         if resource in mapper.resources and (found is None or found.kind != resource.kind):
-            return  # The subresource is wrong too. Let the server refuse the write, as its error helps more.
+            return  # The subresource is missing or takes another kind. The server's error says more.
     raise ValueError(
         f"{body!r} is as the server sent it, and writing it back would change nothing, since an edit such as "
         'obj["spec"]["replicas"] = 3 is made to a copy: take body = obj.to_dict(), edit that, and write it'
@@ -198,7 +200,8 @@ async def _refuse_outdated_model(
 
     The official client silently drops such fields when it reads an object. So the stored object is read
     again here, and compared with the class. Two kinds of model need no check. A model from `to_model`
-    carries the newer fields with it. A model that was never read is meant to replace the whole object.
+    carries the newer fields with it. A model that was not read from the server is meant to replace the whole
+    object.
     """
     metadata = wire["metadata"]
     was_read = metadata.get("resourceVersion") or metadata.get("uid")
@@ -269,8 +272,8 @@ async def patch(
     try:
         if if_unchanged:
             return await send(target.resource_version)
-        # A subresource ignores the UID in a merge patch. So keep the patch away from a successor by sending
-        # a resourceVersion that is known to belong to the caller's object.
+        # A subresource ignores the UID in a merge patch. So the patch could reach a newer object of the same
+        # name. To prevent that, send a resourceVersion that is known to belong to the caller's object.
         ignores_uid = is_merge_patch and subresource and target.uid
         if ignores_uid and "resourceVersion" not in change.get("metadata", {}):
             return await call.retry_while_outdated(send_to_latest_version, f"{target!r} keeps changing")

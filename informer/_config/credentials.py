@@ -3,7 +3,8 @@
 1. Before each request, `CredentialCache.cached()` gives the last credentials if they are still current.
 2. If they are not, or the server has refused them, the cache asks its CredentialSource on a `login` thread.
    All the requests that need credentials at that time share the one fetch.
-3. A fetch goes on if its requests time out. A stop or a close cancels it, once no request is waiting.
+3. A fetch goes on if its requests time out. Stopping an informer or closing a Client cancels the fetch,
+   unless another request is waiting for it.
 
 There is no lock. Fetches run one at a time, and only a fetch uses the source or writes _current and _failure.
 """
@@ -26,17 +27,18 @@ from informer._runtime.single_flight import SingleFlight
 
 # How long a credential plugin may run. It is enough for a person to log in with a browser.
 PLUGIN_SECONDS = 300.0
-# How long a request waits for credentials. It outlasts the plugin, so that the plugin's own error is raised.
+# How long a request waits for credentials. This is longer than a credential plugin may run, so that the
+# plugin's own error is raised.
 LOGIN_SECONDS = PLUGIN_SECONDS + 10
-# After a fetch has failed or has not helped, no other begins for this long. Otherwise every request would
-# run the plugin again.
+# No fetch of credentials begins for this long after a fetch has failed, or after the server has refused the
+# new credentials too. Otherwise every request would run the credential plugin again.
 _PAUSE_SECONDS = 1.0
 
 FileStamp = tuple[int, int, int] | None
 
 
 def file_stamp(path: str) -> FileStamp:
-    """A value that changes when the file does. Take it before reading the file, or a change can be missed."""
+    """A value that changes when the file does. Get it before reading the file, or a change can be missed."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -131,7 +133,8 @@ class CredentialCache:
         self._source = source
         self._fetches: SingleFlight[Credentials] = SingleFlight("login", max_threads=1)
         self._current: Credentials | None = None
-        self._failure = ("", -math.inf)  # the last fetch's error message, and until when it is raised again
+        # The message of the last failed fetch, and the time until which it is raised without a new fetch.
+        self._failure = ("", -math.inf)
         self._no_renewal_before = -math.inf
 
     def cached(self) -> Credentials | None:
@@ -153,7 +156,7 @@ class CredentialCache:
         except TimeoutError:
             pass  # The error is raised below, so that it has no chained exception.
         finally:
-            if scope.cancelled:  # A stop ends the plugin. A timeout or a cancelled task leaves it running.
+            if scope.cancelled:  # Only a cancel of `scope` ends a credential plugin. A timeout does not.
                 self.cancel_unwanted_fetch()
         raise _no_credentials(scope.seconds)
 
@@ -170,7 +173,10 @@ class CredentialCache:
             raise
 
     def pause_renewals(self) -> None:
-        """Do not renew after a refusal for the next second. Call this when a renewal has not helped."""
+        """For the next second, do not fetch new credentials just because the server refuses the current ones.
+
+        Call this when the server has refused a request even after a try to renew the credentials.
+        """
         now = clock.now()
         if now >= self._no_renewal_before:
             self._no_renewal_before = now + _PAUSE_SECONDS

@@ -34,8 +34,8 @@ class _PluginProcess:
     """A running plugin. It is killed by `kill()`, or at the latest when the interpreter exits."""
 
     def __init__(self, command: list[str], env: dict[str, str], interactive: bool) -> None:
-        # In a session of its own, the plugin can be killed together with its children. But there it could
-        # not open the terminal, so it gets a session only if there is no terminal.
+        # In a POSIX session of its own, the plugin can be killed together with its children. But such a
+        # session has no terminal to prompt on. So the plugin gets one only if this process has no terminal.
         group = os.name == "posix" and not _has_terminal()
         self.process = subprocess.Popen(
             command,

@@ -121,7 +121,7 @@ class Context:
 
 
 class Kubeconfig:
-    """Several kubeconfig files, merged. The first file to define a name or `current-context` wins."""
+    """Several kubeconfig files, merged. For each name, and for `current-context`, the first file counts."""
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths = ", ".join(paths)

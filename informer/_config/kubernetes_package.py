@@ -33,7 +33,7 @@ _ASYNC_PACKAGES = ("kubernetes.aio", "kubernetes_asyncio")
 
 
 def loaded_default(package: str) -> Any:
-    """A copy of the Configuration that has been loaded into this package, or None."""
+    """A copy of the default Configuration of `package`, such as "kubernetes", or None if none is loaded."""
     if client := sys.modules.get(f"{package}.client"):
         loaded = client.Configuration.get_default_copy()
         # Merely asking a package for its default can create one, with this placeholder for an address.
@@ -43,7 +43,7 @@ def loaded_default(package: str) -> Any:
 
 
 def async_default() -> tuple[str, Any] | None:
-    """The name and the default Configuration of the first async package that has been configured."""
+    """The name and default Configuration of the first async kubernetes package that is configured, if any."""
     return next(((name, loaded) for name in _ASYNC_PACKAGES if (loaded := loaded_default(name))), None)
 
 
@@ -57,7 +57,8 @@ def token_file_behind(configuration: Any) -> str | None:
 def context_behind(configuration: Any) -> tuple[Context | None, dict[str, Any]]:
     """The context that `load_kube_config()` loaded into this Configuration, or None if that is unknown.
 
-    The second result holds the TLS files that the program has replaced since, by their field names.
+    The second result holds the TLS files that the program has set on the Configuration after that load. Its
+    keys are the Configuration's field names, such as `cert_file`.
     """
     with suppress(AttributeError, KeyError):
         loader = _loader(configuration)
@@ -109,7 +110,7 @@ def _could_have_given(context: Context, configuration: Any) -> bool:
     if plain_url(context.cluster.settings()["server"]) != plain_url(configuration.host):
         return False
     user, header = context.user.settings(), next(iter(configuration.api_key.values()), "")
-    if user.keys() & {"exec", "auth-provider", "tokenFile"}:  # Their tokens change, so any token may match.
+    if user.keys() & {"exec", "auth-provider", "tokenFile"}:  # Such tokens change, so any token matches.
         return bool(header or ("exec" in user and configuration.cert_file))
     if "token" in user:
         return bool(header == f"Bearer {user['token']}")
@@ -133,13 +134,16 @@ def _loader(configuration: Any) -> Any:
 
 
 def _entry(kind: str, names: dict[str, Any], node: Any) -> Entry:
-    """Convert the package's ConfigNode for a cluster or a user. `names` is the context that names it."""
+    """Convert the kubernetes package's ConfigNode for a cluster or a user into an Entry.
+
+    `names` holds the fields of the context, which give the name of that cluster or user.
+    """
     path = os.path.abspath(node.path) if node.path else None
     return Entry(kind, str(names[kind]), path, copy.deepcopy(node.value))
 
 
 def plain_api_client(configuration: Any) -> Any:
-    """Make an ApiClient on a copy of `configuration`. Unlike the package's own, it can use SOCKS."""
+    """Make an ApiClient on a copy of `configuration`. Unlike an ordinary ApiClient, it can use SOCKS."""
     from kubernetes.client import ApiClient
 
     proxy = proxy_of(configuration)
@@ -162,8 +166,8 @@ def rotating_api_client(configuration: Any, cache: CredentialCache, files: TlsFi
     def refresh(target: Any) -> None:
         nonlocal in_use
         credentials = cache.get_blocking()
-        # Versions of the package look for the header under different keys, so both are set. Version 37 fails
-        # on an empty value, so a login with no header gets a space.
+        # Versions of the kubernetes package look for the header under different keys, so both are set.
+        # Version 37 fails on an empty value, so a login with no header gets a space.
         target.api_key = dict.fromkeys(("authorization", "BearerToken"), credentials.authorization or " ")
         if target is not api_client.configuration:
             return  # `target` is a copy of the Configuration, which some other ApiClient uses.
@@ -180,14 +184,15 @@ def rotating_api_client(configuration: Any, cache: CredentialCache, files: TlsFi
 def _set_paths(configuration: Any, files: TlsFiles) -> None:
     """Set a Configuration's TLS files.
 
-    Inline data is written to disk, because the package opens these paths itself for exec and port-forward.
+    Inline data is written to disk, because the kubernetes package opens these paths itself for exec and
+    port-forward.
     """
     for name, file in files._asdict().items():
         setattr(configuration, name, file.lasting_path() if isinstance(file, InlineFile) else file)
 
 
 def _rest_client(configuration: Any) -> Any:
-    """Make the package's HTTP client for this Configuration, but with our TLS context and SOCKS."""
+    """Make the kubernetes package's HTTP client, but with this library's TLS context and SOCKS support."""
     from kubernetes.client.rest import RESTClientObject
 
     proxy = proxy_of(configuration)
@@ -211,13 +216,16 @@ def _rest_client(configuration: Any) -> Any:
 
 
 def _with_proxy(configuration: Any, proxy: Proxy | None) -> Any:
-    """Copy a Configuration and set its proxy. A SOCKS proxy is left out, as older versions refuse it."""
+    """Copy a Configuration and set its proxy.
+
+    A SOCKS proxy is left out, because older versions of the kubernetes package refuse it.
+    """
     result = copy.copy(configuration)
     result.proxy = proxy.url if proxy and not proxy.is_socks else None
     return result
 
 
 def _add_socks(rest: Any, proxy: Proxy | None) -> None:
-    """If `proxy` is a SOCKS proxy, make the package's HTTP client connect through it."""
+    """If `proxy` is a SOCKS proxy, make the kubernetes package's HTTP client connect through it."""
     if proxy and proxy.is_socks:
         rest.pool_manager = proxy.socks_pool(**rest.pool_manager.connection_pool_kw)

@@ -44,7 +44,8 @@ _defaults_lock = fork.lock()  # guards _defaults
 _defaults: weakref.WeakSet[Login] = weakref.WeakSet()
 # The ApiClients whose cluster the program is known to have named. They may be used during a test.
 chosen_api_clients: weakref.WeakSet[Any] = weakref.WeakSet()
-# The servers of the running test. No lock is needed, because only the test's thread replaces the tuple.
+# The API servers of the pytest fixtures that are running. No lock is needed, because only the test's thread
+# replaces the tuple.
 _test_servers: tuple[str, ...] = ()
 
 
@@ -57,7 +58,7 @@ class Login:
     credentials: CredentialCache
     impersonation: Sequence[tuple[str, str]] = ()  # the Impersonate-* headers
     compression: bool = True
-    is_default: bool = False  # the program did not name the cluster
+    is_default: bool = False  # True if the program did not name the cluster, as with `Client()`.
     # The ApiClient that the program gave, or the one that `api_client` has made. Until then it is None.
     known_api_client: Any = None
     # The TLS files of the ApiClient that `api_client` makes, until its first request fetches credentials.
@@ -106,11 +107,14 @@ class Login:
         return plain_url(self.configuration.host)
 
     def is_refused(self) -> bool:
-        """Whether this is a default login that would leave the cluster of the running test."""
+        """Whether this login is refused, to keep a running test away from the developer's own cluster.
+
+        That is so if the program named no cluster, and the cluster that was found is not the test's.
+        """
         return self.is_default and is_off_limits(self.configuration.host)
 
     def check_allowed(self) -> None:
-        """Raise if this is a default login that would leave the cluster of the running test."""
+        """During a test, raise if the program named no cluster and the cluster found is not the test's."""
         if self.is_refused():
             raise refusal(self.server)
 
@@ -211,7 +215,11 @@ def api_client_login(api_client: Any) -> Login:
 
 
 def _has_default_login(api_client: Any) -> bool:
-    """Whether this ApiClient belongs to a default login, or has the package's default credentials."""
+    """Whether this ApiClient's cluster was found by default, and not named by the program.
+
+    That is so if the ApiClient belongs to a Client that named no cluster, or if it has the server and the
+    credentials of the kubernetes package's default Configuration.
+    """
     from kubernetes.client import Configuration
 
     if any(login.known_api_client is api_client for login in default_logins()):
@@ -298,8 +306,8 @@ def _context_with_no_token(configuration: Any) -> tuple[Context | None, dict[str
     Returns that context or None, and the Configuration's TLS files that differ from the context's.
     """
     contexts, _ = _default_contexts_like(configuration)
-    # A context with a plugin is never chosen. Its certificate cannot be compared with the Configuration's,
-    # which may be one that the program has set itself.
+    # A context with an exec plugin is never chosen. The plugin's certificate is not in the kubeconfig, so we
+    # cannot tell whether the Configuration's certificate came from the plugin or from the program.
     certain = [each for each in contexts if not each.user.value.get("exec")]
     chosen = certain[0] if certain else None
     kubernetes_package.check_same_impersonation(chosen, certain or contexts)
@@ -317,7 +325,7 @@ def _default_contexts_like(configuration: Any) -> tuple[list[Context], str]:
 
 
 def _kubeconfig_paths(path: str | os.PathLike[str] | None) -> list[str]:
-    """The existing files that `path` names, or the default kubeconfig's for None. Raises if none exist."""
+    """The existing files that `path` names. None means the default kubeconfig. Raises if no file exists."""
     if path is None and (paths := default_paths()) is not None:
         if not paths:
             named = os.environ["KUBECONFIG"]
@@ -378,7 +386,10 @@ def _pods_namespace(token_file: str = "") -> str:
 
 @contextmanager
 def confined_to(server: str) -> Iterator[None]:
-    """Within the block, default logins may reach only `server` and the servers of enclosing blocks."""
+    """Within the block, let clients that named no cluster reach only `server`.
+
+    If such blocks are nested, the servers of the enclosing blocks stay allowed too.
+    """
     global _test_servers
     before, _test_servers = _test_servers, (*_test_servers, server)
     try:
@@ -394,7 +405,7 @@ def is_off_limits(server: str) -> bool:
 
 
 def refusal(server: str) -> ConfigError:
-    """The error for a default login that would reach `server` during a test."""
+    """The error for a client that named no cluster, and would reach `server` in place of the test's."""
     return ConfigError(
         f"This client found {server} by default, but that is not the cluster of the running test, so it may "
         "not be used. Make the client or InformerFactory inside the test, after the fixture fake_cluster or "

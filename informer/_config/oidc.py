@@ -4,8 +4,8 @@
 2. The identity provider is then asked for a new ID token, in exchange for the refresh token.
 3. If the provider also replaces the refresh token, both tokens are saved in the kubeconfig.
 
-A renewal is never cancelled, because the provider may have spent the old refresh token already. No error
-quotes a request or a reply, because both hold tokens.
+A renewal is never cancelled, because the provider may have made the old refresh token invalid already. No
+error quotes a request or a reply, because both hold tokens.
 
 The kubernetes package's own code is not used. It renews only while loading, and it skips TLS verification if
 the kubeconfig names no CA for the provider.
@@ -55,8 +55,8 @@ class Oidc:
     def issue(self, user: Entry, *, refused: bool) -> Issued:
         """Return the ID token, and renew it first if need be. `user` is the entry as its file has it now."""
         if _tokens(user) != self._tokens_in_file:
-            # The file has new tokens. If another program wrote them, our own refresh token is spent, and the
-            # new ID token is not the one that the server refused.
+            # The file has new tokens. If another program wrote them, our own refresh token no longer works,
+            # and the new ID token is not the one that the server refused.
             self._tokens_in_file = _tokens(user)
             refused = refused and self._tokens_in_file[0] == self._id_token
             self._id_token, self._refresh_token = self._tokens_in_file
@@ -177,7 +177,7 @@ class _IdentityProvider:
 
 
 def _cause_and_remedy(error: BaseException) -> str:
-    """Describe a failed connection to the provider, by the first exception in the chain of `error`."""
+    """Describe a failed connection to the provider, by the root cause in the chain of `error`."""
     while (earlier := error.__cause__ or error.__context__) is not None:
         error = earlier
     if isinstance(error, ssl.SSLCertVerificationError):

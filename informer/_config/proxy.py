@@ -127,8 +127,9 @@ def proxy_of(configuration: Any) -> Proxy | None:
 
     if not configuration.proxy:
         return None
-    # Versions of the package read `no_proxy` differently, so build its client and see whether that has a
-    # proxy. This opens no connection. The URL is a stand-in, because older versions refuse a SOCKS URL.
+    # Versions of the kubernetes package read `no_proxy` differently, so build the package's HTTP client and
+    # see whether that client has a proxy. This opens no connection. The URL is a stand-in, because older
+    # versions refuse a SOCKS URL.
     probe = copy.copy(configuration)
     probe.proxy = "http://proxy.invalid"
     return Proxy.parse(configuration.proxy) if RESTClientObject(probe).pool_manager.proxy else None

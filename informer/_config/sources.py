@@ -127,7 +127,7 @@ class KubeconfigSource(CredentialSource):
         tls_files(cluster, user)
 
     def _reread(self) -> None:
-        """Take over changes to the cluster's and the user's entries. Log and ignore an unsafe change."""
+        """Read the cluster's and the user's entries again, and use them. Log and ignore an unsafe change."""
         cluster, user = self._cluster.reread(), self._user.reread()
         if cluster is None or user is None or (cluster, user) == (self._cluster, self._user):
             return
@@ -157,7 +157,7 @@ class KubeconfigSource(CredentialSource):
         """Get a token or a certificate from the first kind of login that the user has.
 
         The order is client-go's: a token file, a token or a password, an auth-provider, a plugin. If a token
-        file is read, its stamp is added to `stamps`.
+        file is read, its `file_stamp` is added to `stamps`, so that a later change to the file is noticed.
         """
         user = self._user.settings()
         if path := user.get("tokenFile"):

@@ -48,7 +48,7 @@ class InlineFile:
     def lasting_path(self) -> str:
         """The path of a private file with this content. The file lasts as long as this object."""
         with _lock:
-            if not os.path.exists(self._path):  # It is not written yet, or a cleaner of /tmp removed it.
+            if not os.path.exists(self._path):  # The file is not written yet, or was cleaned out of /tmp.
                 self._path = _write(self.data)
                 weakref.finalize(self, _remove, self._path, os.getpid())
             return self._path
@@ -66,9 +66,10 @@ class TlsFiles(NamedTuple):
 
 
 def inline_file(data: bytes) -> InlineFile:
-    """The one InlineFile for this data.
+    """Return the InlineFile for this data. Equal data always gives the same instance.
 
-    It is kept until exit, because a program may have copied its `lasting_path` from a Configuration.
+    The instance is kept until the process exits, and so is any temporary file that it has written. A program
+    may have copied that file's path from a Configuration.
     """
     with _lock:
         return _known.setdefault(data, InlineFile(data))

@@ -1,8 +1,8 @@
 """The bodies that are written to the server, and the helpers that build parts of them.
 
-A caller may pass an Object, a dict or a model as a body. Each is first copied into plain dicts in wire
-spelling, which means with the field names of a manifest. `adopt` adds an owner reference to a body, and
-`set_condition` builds the conditions of a status. A Write is the record of a body that the server accepted.
+A caller may pass an Object, a dict or a model as a body. Each is first copied into plain dicts that have the
+field names of a manifest. `adopt` adds an owner reference to a body, and `set_condition` builds the
+conditions of a status. A Write is the record of a body that the server accepted.
 """
 
 from __future__ import annotations
@@ -50,7 +50,8 @@ def plain_dict(value: Body, what: str) -> dict[str, Any]:
 def wire_dict(body: Body) -> dict[str, Any]:
     """Copy a whole object into plain dicts and lists. The copy always has `metadata`.
 
-    The copy keeps the marks that show whether `body` came from a partial Object or from `adopt`.
+    Some writes refuse a body that came from `adopt`, or from a metadata-only or transformed Object. Such a
+    body has a hidden mark, and the copy keeps that mark.
     """
     if isinstance(body, Object):
         return body.to_dict()
@@ -130,8 +131,9 @@ def controller_of(obj: Object) -> Mapping[str, Any] | None:
 def check_owners_of_cluster_scoped(metadata: dict[str, Any]) -> None:
     """Refuse the metadata of a cluster-scoped object if it has been given an owner in a namespace.
 
-    `adopt` copies the owner's namespace into a body, because it cannot know that the kind is cluster-scoped.
-    The server would drop that namespace and keep the owner reference, which would then never take effect.
+    `adopt` copies the owner's namespace into a body, because `adopt` cannot know that the kind is
+    cluster-scoped. The server would drop that namespace and keep the owner reference, which would then never
+    take effect.
     """
     if metadata.get("namespace") and metadata.get("ownerReferences"):
         raise ValueError(

@@ -1,6 +1,7 @@
 """Compressing the JSON bodies of Objects, to keep a large cache small.
 
-1. The cache's Packer gives a Codec groups of bodies. The Codec compresses each group into one Block.
+1. The cache (see _cache/packer.py) gives a Codec groups of bodies. The Codec compresses each group into one
+   Block.
 2. Each Object then refers to its Block in place of its own bytes.
 3. Reading an Object decompresses its Block. The last few Blocks are kept decompressed, because a scan of the
    cache reads neighbouring Objects one after another.
@@ -20,7 +21,8 @@ import msgspec
 import zstandard
 
 # The JSON bodies in one Block, keyed by the id() of their Objects. So an Object need not store its position
-# in the Block. It moves into a Block with one assignment, which other threads cannot see half done.
+# in the Block. An Object also moves into a Block with one assignment, which other threads cannot see
+# half done.
 Bodies: TypeAlias = dict[int, bytes]
 # A weak reference to a Block.
 Link: TypeAlias = "Callable[[], Block | None]"
@@ -51,19 +53,20 @@ class Block:
     frame: bytes
     count: int
     codec: Codec
-    following: Link = _no_block  # The Block that was packed next, which a scan will probably read next.
+    following: Link = _no_block  # The Block that was packed next. It is likely to be read next.
 
     def body(self, owner: int) -> bytes:
         """Return the JSON of the Object whose id() is `owner`."""
-        # A body that is packed alone may be a Secret's, so no decompressed copy of it is kept.
+        # A Block with only one body may hold a Secret, so such a Block is never cached decompressed.
         return self.codec.decompress(self.frame) if self.count == 1 else _open[self][owner]
 
 
 class _OpenBlocks(dict[Block, Bodies]):
     """A cache of decompressed Blocks. Looking up a Block that is missing decompresses it.
 
-    If the Block is the one that follows the previous miss, a scan is under way. The next few Blocks are then
-    decompressed in the same call. There is no lock, because a race only decompresses a Block twice.
+    If the missing Block was packed right after the Blocks that were last decompressed, the program is
+    probably reading Objects in order. The next few Blocks are then decompressed in the same call. There is no
+    lock, because a race only decompresses a Block twice.
     """
 
     _expected: Link = staticmethod(_no_block)

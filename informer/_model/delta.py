@@ -36,5 +36,5 @@ class Delta(msgspec.Struct, frozen=True, gc=False):
     cause: Cause = Cause.WATCH
 
 
-# The library uses these aliases, because looking up `DeltaType.ADDED` adds measurably to each event's cost.
+# The library uses these aliases, because looking up `DeltaType.ADDED` makes each event measurably slower.
 ADDED, MODIFIED, DELETED = DeltaType.ADDED, DeltaType.MODIFIED, DeltaType.DELETED

@@ -19,7 +19,10 @@ class UnknownResource(InformerError):
 
 
 class SyncError(InformerError, TimeoutError):
-    """A wait for a cache failed: the time ran out, the cache is stopped, or the caller may not block."""
+    """A wait for an informer, a handler or a controller failed.
+
+    The time ran out, what was waited for is stopped, or the caller is in a place where it may not block.
+    """
 
 
 class StreamClosed(SyncError):
@@ -35,7 +38,7 @@ class TimedOut(Unreachable, TimeoutError):
 
 
 class NotLeader(InformerError):
-    """A write was refused because the term of leadership in which its work began is over."""
+    """A write was not sent, because this replica has lost the leadership under which the work began."""
 
 
 class TerminalError(InformerError):
@@ -84,7 +87,7 @@ class Conflict(ApiError):
 
 
 class NotOwned(Conflict):
-    """`ensure` left an existing object alone, because the given owner does not control that object."""
+    """`Controller.ensure` left an existing object alone, because the given owner is not its controller."""
 
 
 class AlreadyExists(ApiError):

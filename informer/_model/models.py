@@ -34,7 +34,8 @@ from informer._model.validation import split_api_version
 _MODEL_NAME = re.compile(r"(?P<prefix>[A-Z][a-z]+)?(?P<version>V\d+(?:(?:alpha|beta)\d+)?)(?P<kind>[A-Z]\w*)")
 # Group 1 is the type of the items in "list[V1Pod]", "dict(str, V1Pod)" and "Dict[str, V1Pod]".
 _CONTAINER = re.compile(r"(?:list\[|dict[(\[]str, ?)(.*).", re.IGNORECASE)
-# The server accepts these time fields only with exactly six decimal places. The models do not mark them.
+# The server accepts these time fields only with exactly six decimal places. They are listed here, because the
+# kubernetes package's models give them the same type as any other time.
 _MICRO_TIMES = frozenset({"acquireTime", "eventTime", "lastObservedTime", "pingTime", "renewTime"})
 # Under this key, a model's __dict__ holds the object's fields that the model's class is too old to have.
 # Those fields are written back with the model, so that an update does not erase them.
@@ -88,7 +89,7 @@ def model_for(api_version: str, kind: str) -> type:
 
 
 def build_model(cls: type, text: bytes) -> Any:
-    """Make an instance of `cls`, an official model or a user's own model, from an object's JSON."""
+    """Make an instance of `cls` from an object's JSON. `cls` is a class like V1Pod, or a user's class."""
     if is_model(cls):
         model = _model_of(cls, data := msgspec.json.decode(text))
         for part, _, fields in _lacking(model, data):
@@ -107,7 +108,8 @@ def fields_lacking_in(cls: type, data: dict[str, Any]) -> list[tuple[str | int, 
 def _lacking(model: Any, data: dict[str, Any]) -> list[tuple[Any, tuple[str | int, ...], dict[str, Any]]]:
     """Find the fields of `data` that were dropped when `model` was built from it.
 
-    Each result is a model, which is `model` or one nested in it, its path, and the fields that it dropped.
+    Each result is a tuple of three: the model that dropped fields, the path to that model, and the dropped
+    fields. The model is either `model` itself or a model nested in it.
     """
     found = []
     parts: list[tuple[Any, Any, tuple[str | int, ...]]] = [(model, data, ())]
@@ -149,8 +151,8 @@ def _pydantic_attributes(cls: Any) -> dict[str, str]:
 def field_model(cls: Any, key: str) -> tuple[type | None, bool]:
     """Return the model class of the field `key` of `cls`, and whether that field is a map.
 
-    For a list or a map, the class is that of the items. It is None if the values are not models. Raises
-    KeyError if `cls` has no such field.
+    For a list or a map, the class is that of the items. The class is None if the values are not models.
+    Raises KeyError if `cls` has no such field.
     """
     declared = cls.openapi_types[{key: name for name, key in cls.attribute_map.items()}[key]]
     inside = _CONTAINER.fullmatch(declared)
@@ -161,8 +163,8 @@ def field_model(cls: Any, key: str) -> tuple[type | None, bool]:
 def _model_of(cls: Any, data: dict[str, Any]) -> Any:
     """Build the official model `cls` from `data`.
 
-    The server sends null for some fields that the models require. Validation is then bypassed, and those
-    fields become None.
+    The server sends null for some fields that the models require. The model's validation is then bypassed,
+    and those fields become None.
     """
     if hasattr(cls, "from_dict"):
         with suppress(ValueError):
@@ -184,8 +186,9 @@ def _pydantic_model(cls: Any, values: dict[str, Any]) -> Any:
         return cls.model_validate(values)
     except ValueError as error:
         faults = cast(Any, error).errors()  # The error is pydantic's ValidationError.
-        # Ignore two faults that are the model's and not the data's. One is a null in a required field. The
-        # other is a field that is typed as a dict but may hold any JSON, such as a ControllerRevision's data.
+        # Ignore two validation errors that come from mistakes in the model's class, and not in the data. One
+        # is a null in a required field. The other is a field that is typed as a dict but may hold any JSON,
+        # such as a ControllerRevision's data.
         if not all(each["input"] is None or each["type"] == "dict_type" for each in faults):
             raise
     return cls.model_construct(**values)
@@ -262,7 +265,10 @@ def dump_pydantic(model: Any, *, keep_nones: bool) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _wire_names(cls: Any) -> dict[str, str] | None:
-    """Map each attribute of a user's own model to its JSON name. Return None if `cls` is no such model."""
+    """Map each attribute of a msgspec Struct, a dataclass or a pydantic model to its JSON name.
+
+    Return None for any other class, and for the kubernetes package's models, such as V1Pod.
+    """
     if is_model(cls):
         return None
     if issubclass(cls, msgspec.Struct):
@@ -288,7 +294,7 @@ def field_names(cls: Any) -> dict[str, str] | None:
 def without_nones(value: Any, wire: Any) -> Any:
     """Remove the model fields that are None from `wire`, which is `value` converted to dicts and lists.
 
-    A None that is the value in a plain dict stays.
+    A None in a plain dict is kept.
     """
     cls: type = type(value)
     if (names := _wire_names(cls)) is not None and is_pydantic(cls):
@@ -337,7 +343,7 @@ _COMMON_FIELDS = {*_TYPE_FIELDS, "metadata", "spec", "status"}
 def check_no_field_was_missed(model: Any, text: bytes) -> None:
     """Raise ValueError if `model`, which was read from the object `text`, has a default in place of a value.
 
-    A field that the object simply lacks is fine. The fault is a field that the object has under another
+    A field that the object simply lacks is fine. This raises only if the object has the field under another
     spelling, or one level deeper than the class expects.
     """
     cls: Any = type(model)
@@ -348,7 +354,7 @@ def check_no_field_was_missed(model: Any, text: bytes) -> None:
 
 
 def _check(value: Any, text: Any, *, is_top: bool = False) -> None:
-    """Compare `value` with the JSON `text` that it was read from, and then do the same for its parts."""
+    """Raise if `value`, or a model nested in it, missed a field of the JSON `text` that it was read from."""
     if is_root_model(value):
         value = value.root
     cls: type = type(value)

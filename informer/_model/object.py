@@ -1,13 +1,15 @@
 """Object: one Kubernetes object, held as compact JSON and decoded only where it is read.
 
-1. `build` makes an Object from JSON that has been split into members. It copies the most used metadata, such
-   as the key and the resourceVersion, into slots. The apiVersion and kind go into a shared ObjectType.
+1. `build` makes an Object from JSON that has been split into its top-level fields. It copies the most used
+   metadata, such as the key and the resourceVersion, into slots. The apiVersion and kind go into a shared
+   ObjectType.
 2. The JSON stays as bytes in `_body`. The cache may later replace those bytes with a compressed Block.
 3. Reading a field decodes only that field, and gives the caller a private copy.
 
 The end of the module goes the other way, and encodes the dicts and models that a program writes.
 
-There is no lock. An Object never changes, but for the form of `_body`, which is replaced in one step.
+There is no lock. An Object never changes, except that `_body` can be replaced by its compressed form. That
+replacement is a single assignment.
 """
 
 from __future__ import annotations
@@ -105,7 +107,7 @@ _METADATA = Extent.METADATA  # Looking up the enum's member on each call would s
 
 
 class ObjectType(NamedTuple):
-    """The facts that are the same for all Objects from one source. They share a single instance of this."""
+    """The facts that many Objects have in common. To save memory, those Objects share one ObjectType."""
 
     api_version: str
     kind: str
@@ -128,7 +130,7 @@ def read_head(fields: Members) -> Head:
 
 
 class Object(Mapping[str, Any]):
-    """An immutable Kubernetes object: a Mapping in wire spelling, with its metadata as attributes.
+    """An immutable Kubernetes object: a Mapping with a manifest's field names, and metadata as attributes.
 
     Each value that is read from an Object is a private copy. To change an object, edit the result of
     `to_dict()` and write that. Objects are equal when their contents are, and sort by key.
@@ -155,7 +157,9 @@ class Object(Mapping[str, Any]):
     _generation: int | None
     _key: str
     _labels: bytes
-    _ties: bytes  # A JSON object with the ownerReferences and the finalizers, for reads that skip `_body`.
+    # The ownerReferences and the finalizers as a JSON object, so that reading them does not decompress
+    # `_body`.
+    _ties: bytes
     _type: ObjectType
     _uid: str
     _version: str
@@ -165,7 +169,7 @@ class Object(Mapping[str, Any]):
 
     @classmethod
     def from_dict(cls, body: Mapping[str, Any]) -> Object:
-        """Make an Object from a dict in wire spelling, which needs `metadata.name`."""
+        """Make an Object from a dict with the field names of a manifest. The dict needs `metadata.name`."""
         if isinstance(body, Object):
             return body
         if not isinstance(body, Mapping):
@@ -245,12 +249,12 @@ class Object(Mapping[str, Any]):
 
     @property
     def creation_timestamp(self) -> datetime | None:
-        """An aware datetime. None for an object that the server has not stored."""
+        """The creation time, with a time zone. It is None for an object that the server has not stored."""
         return _parse_time(rawjson.decode(self._created))
 
     @property
     def deletion_timestamp(self) -> datetime | None:
-        """An aware datetime, or None if the object is not being deleted."""
+        """The `deletionTimestamp`, with a time zone. It is None if the object is not being deleted."""
         return _parse_time(self.at("metadata.deletionTimestamp")) if self._deleting else None
 
     def condition(self, type: str) -> dict[str, Any] | None:
@@ -282,7 +286,7 @@ class Object(Mapping[str, Any]):
         return default if value is MISSING else value
 
     def to_json(self, *, partial: bool = False) -> bytes:
-        """The whole object as compact JSON. A partial Object needs `partial=True`."""
+        """The whole object as compact JSON. A metadata-only or transformed Object needs `partial=True`."""
         if self.partial and not partial:
             raise ValueError(
                 f"{self!r} is partial, and writing it back would wipe the fields that it lacks: "
@@ -292,7 +296,7 @@ class Object(Mapping[str, Any]):
         return self._text() if head == b"{}" else b"%b,%b" % (head[:-1], self._text()[1:])
 
     def to_dict(self, *, partial: bool = False) -> dict[str, Any]:
-        """The whole object as a new dict. A partial Object needs `partial=True`."""
+        """The whole object as a new dict. A metadata-only or transformed Object needs `partial=True`."""
         body: dict[str, Any] = rawjson.decode(self.to_json(partial=partial))
         return write_checks.mark_partial(body) if self.partial else body
 
@@ -411,7 +415,7 @@ class Object(Mapping[str, Any]):
         for slot in Object.__slots__:
             setattr(self, slot, getattr(built, slot))
 
-    if not TYPE_CHECKING:  # These only give advice. Type checkers must still report any use of them.
+    if not TYPE_CHECKING:  # These only raise an error with advice. Type checkers must report any use.
 
         @property
         def metadata(self):
@@ -434,7 +438,7 @@ Object.__module__ = "informer"  # Pickles must name the class by its public path
 
 
 def build(fields: Members, kind: ObjectType, keep_managed_fields: bool = True) -> Object:
-    """Make an Object from the members of an object's JSON. The dict `fields` is modified.
+    """Make an Object from the top-level fields of an object's JSON. This modifies the dict `fields`.
 
     All bytes are copied, so the buffer that `fields` points into may be reused afterwards.
     """
@@ -492,7 +496,8 @@ def group_kind(obj: Object) -> tuple[str, str]:
 def is_from_server(obj: Object) -> bool:
     """Whether `obj` was read from the server, and not made by the program.
 
-    A pickle does not record that. So an unpickled Object counts as read if it has a resourceVersion.
+    A pickle does not record where an Object came from. So an unpickled Object counts as read if it has a
+    resourceVersion.
     """
     return obj._type.from_server and bool(obj.resource_version)  # noqa: SLF001 - not a public name
 
@@ -503,18 +508,18 @@ def raw_labels(obj: Object) -> bytes:
 
 
 def held_body(obj: Object) -> bytes | Block:
-    """Return the JSON of `obj` as it is held: plain bytes, or the Block into which it was compressed."""
+    """Return the JSON of `obj` as it is stored: plain bytes, or the compressed Block that contains it."""
     return obj._body  # noqa: SLF001 - for the Packer
 
 
 def move_into(block: Block, objects: Iterable[Object]) -> None:
-    """Make `objects` drop their own JSON and read it from `block`, which must already contain it."""
+    """Make `objects` drop their own JSON and read it from `block`, which must already contain that JSON."""
     for obj in objects:
         obj._body = block  # noqa: SLF001 - for the Packer
 
 
 def share_key(obj: Object, old: Object) -> None:
-    """Make `obj` use the same key string as `old`, its earlier state, to save memory.
+    """Make `obj` use the same key string as `old`, an earlier state of the same object, to save memory.
 
     The cache's dict keeps the string with which the key was first inserted. Without this, `obj` would hold
     a second copy of that string.
@@ -565,7 +570,8 @@ def to_wire_json(value: object) -> bytes:
 def _checked_json(value: object) -> tuple[bytes, Any]:
     """Encode a value that a program is about to write. Raise if JSON would change any part of it.
 
-    Returns the JSON, and the same JSON decoded again. The second is MISSING if the JSON cannot be decoded.
+    Returns the JSON, and the same JSON decoded again. The decoded value is MISSING if the JSON cannot be
+    decoded.
     """
     if models.is_model(type(value)):  # Convert to dicts first, so that the quick `is_plain` test can pass.
         value = models.model_to_wire(value)

@@ -42,7 +42,8 @@ _SURROGATE = re.compile(
     rb"\\(?:\\|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2}))"
 )
 _BAD_BYTE = re.compile("[\udc80-\udcff]")  # The "surrogateescape" handler turns invalid bytes into these.
-# The server writes its escapes in lower case. So this upper-case escape shows where `mend` has been at work.
+# The server writes its escapes in lower case. So this upper-case escape shows where `mend` has replaced
+# invalid Unicode.
 _REPLACEMENT = rb"\uFFFD"
 
 
@@ -51,7 +52,7 @@ class Malformed(ValueError):
 
 
 class Mended(dict[str, Raw]):
-    """The members of an object in which `mend` has replaced something."""
+    """The fields of a JSON object in which invalid Unicode has been replaced with U+FFFD."""
 
 
 def mend(text: bytes) -> bytes:
@@ -70,7 +71,10 @@ def is_utf8(text: bytes) -> bool:
 
 
 def members(text: bytes | memoryview | Raw) -> Members:
-    """Split a JSON object into its members. The values point into `text`, and keep all of it in memory."""
+    """Split a JSON object into its top-level fields, with each value still as JSON text.
+
+    The values point into `text`, and so keep all of `text` in memory.
+    """
     try:
         return _decode_members(text)
     except (ValueError, RecursionError):
@@ -86,9 +90,9 @@ def members(text: bytes | memoryview | Raw) -> Members:
 
 
 def mended_members(part: bytes) -> Members:
-    """Like `members`, for a part of a larger text on which `mend` may already have run.
+    """Split a JSON object into its fields. The object is part of a larger text that may have been repaired.
 
-    The result is a Mended if `mend` replaced something within this part.
+    The result has the class Mended if `mend` replaced invalid Unicode within this part.
     """
     return Mended(members(part)) if _REPLACEMENT in part else members(part)
 
@@ -182,7 +186,7 @@ _FIELD_TYPES = {field.encode_name: field.type for field in msgspec.structs.field
 
 
 def head_of(metadata: Members) -> Head:
-    """Decode the Head from metadata that has already been split.
+    """Decode the name, the UID and the other fields of Head from metadata that is split into fields.
 
     This is slower than `decode_head`, but it works even if another field is nested too deeply for msgspec.
     """
@@ -193,9 +197,10 @@ def head_of(metadata: Members) -> Head:
 
 
 def repair(fields: Members) -> tuple[Members, list[str]]:
-    """Mend an object's invalid Unicode, and drop those fields of its Head that have the wrong type.
+    """Replace an object's invalid Unicode, and drop metadata fields that have the wrong type.
 
-    Returns the repaired members, and the names of the dropped fields.
+    Only the metadata fields in the class Head are checked. Returns the object's repaired top-level fields,
+    and the names of the dropped fields.
     """
     fields = members(mend(_encode(fields)))
     if "metadata" not in fields:
@@ -238,7 +243,7 @@ class CompiledPath:
 
     def __init__(self, steps: tuple[str | int, ...], last_keys: dict[int, str]) -> None:
         self.steps = steps
-        # For a position in `steps`: the steps from there to the end, joined with dots into a single key.
+        # Maps a position in `steps` to the steps from there to the end, joined with dots into a single key.
         self._last_keys = last_keys
         self._only_keys = all(isinstance(step, str) and step != _EACH for step in steps)
         shape: Any = Any
@@ -313,7 +318,7 @@ def compile_path(path: FieldPath) -> CompiledPath:
     try:
         return _compile_cached(path)
     except TypeError:
-        # The cache cannot hash this path. Compile it directly, so that the caller gets our own error message.
+        # lru_cache cannot hash this path. Compile it directly, so that the caller gets our own error message.
         return _compile(path)
 
 
@@ -323,8 +328,9 @@ def _compile(path: FieldPath) -> CompiledPath:
         raise TypeError("a path is a string like 'spec.nodeName', or a tuple of keys and list positions")
     if not steps or not isinstance(steps[0], str) or steps[0] == _EACH or len(steps) > _MAX_STEPS:
         raise ValueError(f"a path starts with a field, such as 'spec', and has at most {_MAX_STEPS} steps")
-    # Join each run of dotted steps at the end into one key. kubectl writes a backslash before each dot in a
-    # key, so such backslashes are removed.
+    # The last key of a path may contain dots, and has then been parsed as several steps. So for each step at
+    # which such a key could begin, join the remaining steps into one key. kubectl writes a backslash before
+    # each dot in a key, so such backslashes are removed.
     last_keys = {
         position: ".".join(map(str, steps[position:])).replace("\\.", ".")
         for position in range(max(len(steps) - dotted, 1), len(steps) - 1)

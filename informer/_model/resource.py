@@ -41,7 +41,7 @@ class Resource:
 
     @property
     def api_version(self) -> str:
-        """The `apiVersion` of its objects."""
+        """The `apiVersion` of this resource's objects."""
         return f"{self.group}/{self.version}" if self.group else self.version
 
     def __str__(self) -> str:
@@ -51,8 +51,8 @@ class Resource:
 class Subresource(NamedTuple):
     """A subresource, such as a Pod's `status`.
 
-    `group`, `version` and `kind` describe the body that it accepts. That can differ from the parent's kind.
-    For example, the body of a Pod's `eviction` is an Eviction.
+    `group`, `version` and `kind` describe the body that it accepts. That body's kind can differ from the
+    parent's. For example, the body of a Pod's `eviction` is an Eviction.
     """
 
     parent: Resource
@@ -117,7 +117,8 @@ class ResourceName:
 
     name: str
     qualifier: str | None = None  # What follows the name: a group, or a version and a group.
-    # Set only for a model class. The class's name has at most the start of its group, as in CoreV1Event.
+    # Set only if the caller passed a model class. It is the start of the API group, as the class's name gives
+    # it: "core" for CoreV1Event, and "" for V1Pod.
     model_prefix: str | None = None
     # Whether `name` is a plural or a kind. "any" means that the name and the qualifier follow kubectl's
     # rules. So the name may be a short name, and the qualifier may be only the start of a group.
@@ -186,7 +187,7 @@ class ResourceName:
         return 1 if "." not in group or self.name.islower() else None
 
     def is_in(self, group: str, version: str) -> bool:
-        """Whether the qualifier allows this group and version."""
+        """Whether this group and version fit the part of the name after the first dot, if there is one."""
         if self.model_prefix is not None:
             fits = version == self.qualifier and (group or "core").startswith(self.model_prefix)
             return fits and has_models(group)
@@ -195,7 +196,10 @@ class ResourceName:
         return self.qualifier in (None, f"{version}.{group}" if self.has_version else group)
 
     def _qualifier_matches(self, group: str, version: str) -> list[str]:
-        """Return each way in which the qualifier matches this group and version, as named in _MATCHES."""
+        """Return each way in which the text after the name's first dot matches this group and version.
+
+        The ways have the names that _MATCHES uses to rank them.
+        """
         if self.qualifier is None:
             return ["group"]
         first, dot, rest = self.qualifier.partition(".")

@@ -253,7 +253,8 @@ class Selection:
     def includes(self, obj: Object) -> bool:
         """Whether the server would include `obj` in a list with this selection.
 
-        A partial Object may lack the selected fields, so it is assumed to match the field selector.
+        A metadata-only or transformed Object may lack the selected fields, so such an Object is assumed to
+        match the field selector.
         """
         if self.namespaces is not None and obj.namespace not in self.namespaces:
             return False

@@ -135,7 +135,7 @@ def callback_names(subclass: type, base: type, callbacks: Mapping[str, str]) -> 
     """Raise TypeError if a method of `subclass` looks like a misspelled callback of `base`.
 
     A method is accepted if the real callback is overridden too, or if another method may call it.
-    `callbacks` maps spellings, both right ones and common wrong ones, to the callbacks that they mean.
+    `callbacks` maps method names, both right ones and common wrong ones, to the callbacks that they mean.
     """
     meanings = {_bare(spelling): callback for spelling, callback in callbacks.items()}
     members = [
@@ -159,7 +159,7 @@ def callback_names(subclass: type, base: type, callbacks: Mapping[str, str]) -> 
 
 
 def _bare(name: str) -> str:
-    """Reduce a method's name to what matters for comparing spellings."""
+    """Drop case, underscores and the suffix "_async" from a method's name, so that names can be compared."""
     return name.lower().removesuffix("_async").replace("_", "")
 
 

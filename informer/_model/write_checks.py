@@ -1,7 +1,8 @@
 """Two checks that stop a write from silently storing something other than what the program meant.
 
-The first is about where a body came from. A body that was copied from a partial Object, or made by `adopt`,
-is unsafe in some writes. Such a body is marked when it is made, and the verbs look for the mark.
+The first check is about where a body came from. A body that was copied from a partial Object (one that is
+metadata-only or transformed), or made by `adopt`, is unsafe in some writes. Such a body is marked when it is
+made, and the Client looks for the mark before it writes.
 
 A mark on a dict has to survive `dict(body)`, `{**body}`, `copy` and `deepcopy`. The body must also stay made
 of plain dicts and strings, because `yaml.safe_dump` and msgspec accept nothing else. So the mark is the
@@ -12,9 +13,9 @@ only if the dict is serialised or pickled.
 A mark on an official model is an extra entry in the instance's `__dict__`, which copies and pickles keep. A
 user's pydantic model might take an extra entry for a field, so its `__dict__` is marked like any other dict.
 
-The second is about the values in a body. JSON would silently change bytes, NaN and very large integers, for
-example. `check_values` finds such a value. Its error names the field, and never shows the value, which may be
-Secret data.
+The second check is about the values in a body. JSON would silently change bytes, NaN and very large integers,
+for example. `check_values` finds such a value. Its error names the field, and never shows the value, which
+may be Secret data.
 """
 
 from __future__ import annotations
@@ -34,8 +35,8 @@ from informer._model.rawjson import path_text
 
 # Where a body came from
 
-# Under this key, an official model's __dict__ says whether `to_model` made the model from a partial Object.
-# A model that did not come from `to_model` lacks the key.
+# Under this key, an official model's __dict__ says whether `to_model` made the model from a metadata-only or
+# transformed Object. A model that did not come from `to_model` lacks the key.
 _READ_AS_PARTIAL = "_informer_partial"
 
 
@@ -59,11 +60,14 @@ class _KeyMark:
 PARTIAL_BODY = _KeyMark("metadata")
 PARTIAL_METADATA = _KeyMark("name", "uid", "resourceVersion")
 _READ_WHOLE = _KeyMark("metadata")
-ADOPTED = _KeyMark("controller", "blockOwnerDeletion")  # This marks the owner reference that `adopt` adds.
+ADOPTED = _KeyMark("controller", "blockOwnerDeletion")  # Identifies an owner reference that `adopt` added.
 
 
 def mark_model(model: object, *, partial: bool) -> None:
-    """Mark `model` as made by `to_model`. A Struct or a dataclass cannot hold a mark, and gets none."""
+    """Record in `model` that `to_model` made it, and whether from a metadata-only or transformed Object.
+
+    Nothing is recorded in a msgspec Struct or a dataclass.
+    """
     if models.is_model(type(model)):
         for each in (model, getattr(model, "metadata", None)):
             if hasattr(each, "__dict__"):
@@ -82,12 +86,12 @@ def mark_partial(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_partial_source(body: object) -> bool:
-    """Whether the body or its metadata was taken from a partial Object."""
+    """Whether the body or its metadata was taken from a metadata-only or transformed Object."""
     return _is_marked(body, PARTIAL_BODY) or _is_marked(_metadata_of(body), PARTIAL_METADATA)
 
 
 def is_partial_copy(body: object) -> bool:
-    """Whether both the body and its metadata were taken from a partial Object.
+    """Whether both the body and its metadata were taken from a metadata-only or transformed Object.
 
     Such a body is a copy of that Object, and not a new object that only borrows a part of it.
     """
@@ -100,7 +104,11 @@ def is_adopted(body: object) -> bool:
 
 
 def with_marks_of(source: object, copy: dict[str, Any]) -> dict[str, Any]:
-    """Return `copy` with the marks of `source`. The copy was made through JSON, which loses marks."""
+    """Return `copy` with the hidden marks that record where the body `source` came from.
+
+    The marks show that a body came from `adopt`, or from a metadata-only or transformed Object. `copy` was
+    made from `source` through JSON, which loses them.
+    """
     if _is_partial_model(source):
         return mark_partial(copy)
     if _is_marked(_metadata_of(source), PARTIAL_METADATA):
@@ -309,7 +317,7 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _binary_keys(cls: Any) -> frozenset[str]:
-    """The wire names of the fields whose declared type mentions bytes, as in `dict[str, bytes]`."""
+    """The JSON names of the fields whose declared type mentions bytes, as in `dict[str, bytes]`."""
 
     def mentions_bytes(hint: Any) -> bool:
         return hint in _BINARY or any(map(mentions_bytes, typing.get_args(hint)))

@@ -9,7 +9,7 @@ with the same account's other requests, so hundreds of slow writes can make the 
    writes are waiting. It grows slowly, so that it is never far too high when the server slows down.
 4. The limit ends when no Lease has been written for a while.
 
-FileBudget keeps a crowd of calls from using up the process's file descriptors.
+FileBudget keeps many simultaneous calls from using up the process's file descriptors.
 
 Everything here runs on the I/O thread, and needs no lock.
 """
@@ -26,9 +26,10 @@ from typing import Protocol
 
 _FIRST_LIMIT, _LEAST_LIMIT = 16, 4
 _GROWTH = 1.25
-# A renewal is late once this fraction of its time limit has passed.
+# A Lease's renewal counts as late once this fraction of its request's timeout has passed.
 _LATE_AFTER = 0.1
-# The limit on writes ends this many time limits after the last write of a Lease began.
+# The limit on writes is lifted if no Lease is written for this many times the timeout of the last Lease
+# write.
 _LASTS_FOR = 2
 
 
@@ -41,10 +42,10 @@ class WriteAdmission:
         self._in_flight = 0
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._adjusted_at = -math.inf
-        self._expiry: asyncio.TimerHandle | None = None  # ends the limit; None while there is no limit
+        self._expiry: asyncio.TimerHandle | None = None  # The timer that lifts the limit, if there is one.
 
     async def enter(self) -> None:
-        """Wait until an ordinary write may be sent. Call `leave` when that write has ended."""
+        """Wait until a write other than a Lease's may be sent. Call `leave` when that write has ended."""
         if self._in_flight < self._limit and not self._waiting:
             self._in_flight += 1
             return
@@ -79,13 +80,16 @@ class WriteAdmission:
         finally:
             late.cancel()
         is_on_time = has_succeeded() and self._loop.time() < late.when()
-        # Shards renew many Leases at once. The limit grows only once for each such round of renewals.
+        # A sharded program renews many Leases at once. The limit grows only once for all of those.
         is_next_round = began > self._adjusted_at + _LATE_AFTER * seconds
         if is_on_time and is_next_round and self._waiting:
             self._set_limit(_GROWTH * self._limit)
 
     def _halve(self, began: float) -> None:
-        """Halve the limit for a late renewal, unless the limit has changed since that renewal `began`."""
+        """Halve the limit on writes, because the Lease renewal that started at the time `began` is late.
+
+        Do nothing if the limit has changed since then, or if only a few writes are in flight.
+        """
         if began > self._adjusted_at and self._in_flight > _LEAST_LIMIT:
             self._set_limit(max(_LEAST_LIMIT, min(self._limit, self._in_flight) // 2))
 
@@ -105,7 +109,10 @@ class WriteAdmission:
 
 
 def admissions_by_server() -> defaultdict[str, WriteAdmission]:
-    """Make the table that all clients share, as an elector and a controller often use different clients."""
+    """Make the table that has a WriteAdmission, the limit on writes, for each server.
+
+    All clients share the table, because a Lease and the other writes often go through different clients.
+    """
     return defaultdict(WriteAdmission)
 
 
@@ -126,7 +133,10 @@ class FileBudget:
         self.pools: set[_Pool] = set()
 
     def make_room(self, pool: _Pool) -> None:
-        """Before `pool` opens a connection, close the other pools' idle ones if the budget is used up."""
+        """If all pools together have too many connections, close the idle connections of all but `pool`.
+
+        Call this before `pool` opens a connection.
+        """
         if sum(each.size for each in self.pools) > self._max_connections:
             for each in self.pools - {pool}:
                 each.close_idle()

@@ -54,10 +54,14 @@ def run_inline(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class Channel(ABC):
-    """`timeout` counts from the making of the Channel, and covers all its requests and retries together."""
+    """Passes the requests of one call, or of one reflector, to the event loop that sends them.
+
+    `timeout` counts from the making of the Channel, and covers all its requests and retries together.
+    """
 
     thread = IO_THREAD  # the thread whose loop sends the requests
-    # The most bytes of a list to parse in one step, where other tasks wait meanwhile. None means no limit.
+    # The most bytes of a list to parse in one step, during which no other task on the event loop can run.
+    # None means that the parser's default applies.
     bytes_at_once: int | None = None
 
     def __init__(
@@ -68,7 +72,8 @@ class Channel(ABC):
         self.transport = transport
         self.timeout = timeout
         self.scope = (cancel or CancelScope()) if timeout is None else CancelScope(timeout, cancel)
-        # The scope's time limit is in real time. Retries need the same limit on the library's clock.
+        # `self.scope` measures the timeout in real time. Retries wait by the library's clock, which a test
+        # can replace, so they need a deadline on that clock too.
         self._deadline = clock.after(timeout)
 
     async def fetch(self, request: Request) -> bytes:
@@ -105,7 +110,7 @@ class Channel(ABC):
     def behind_first(self, key: Hashable) -> AbstractAsyncContextManager[None]:
         """Make tasks that enter with the same `key` wait until the first of them has left its block.
 
-        Use it round work whose result is cached, so that a crowd of tasks does not repeat that work.
+        Use this around work whose result is cached, so that many tasks do not all repeat that work.
         """
 
     @abstractmethod
@@ -127,14 +132,14 @@ class BlockingChannel(Channel):
     """A Channel for blocking calls. Its coroutines never suspend."""
 
     def behind_first(self, key: Hashable) -> AbstractAsyncContextManager[None]:
-        return nullcontext()  # Threads are too few for their duplicate work to matter.
+        return nullcontext()  # No thread waits for another. Threads are few, so repeated work costs little.
 
     async def wait_for(self, job: Job[T]) -> T:
         try:
             return job.block()
         except KeyboardInterrupt:
-            # A Ctrl-C also ends a running credential plugin, but only if no request is waiting for it. The
-            # interrupt has cancelled this job, so first wait until the job has ended.
+            # Ctrl-C should also end a running credential plugin, but a plugin is ended only if no request is
+            # waiting for it. So first wait for the end of this job, which the interrupt has cancelled.
             with suppress(Exception, asyncio.CancelledError):
                 job.block()
             self.transport.cancel_unwanted_login()
@@ -148,8 +153,9 @@ class BlockingChannel(Channel):
         self.scope.sleep(seconds)
 
 
-# For each event loop and key of `behind_first`, the Event that is set when the first task leaves its block.
-# There is no lock, because each use of the dict is a single atomic step.
+# Maps an event loop and a key of `behind_first` to the Event on which later tasks wait. The Event is set when
+# the first task leaves its `async with` block. There is no lock, because each use of the dict is a single
+# atomic step.
 _first_tasks: dict[Hashable, asyncio.Event] = {}
 
 
@@ -162,9 +168,7 @@ class AsyncChannel(Channel):
     async def behind_first(self, key: Hashable) -> AsyncIterator[None]:
         key = (asyncio.get_running_loop(), key)
         if (first_has_left := _first_tasks.get(key)) is not None:
-            with suppress(
-                TimeoutError
-            ):  # The block's first request will raise a better error for the timeout.
+            with suppress(TimeoutError):  # After a timeout, the caller's next request raises a better error.
                 async with self.scope.enforced():
                     await first_has_left.wait()
             yield
@@ -200,7 +204,9 @@ class Download:
         self._request = request
         self._reply: Reply | None = None
         self._inflater: Inflater | None = None
-        self._has_more = False  # True between two reads of a large body, while no Job would close the reply.
+        # True between two reads of a large body. No read is running then, so `abandon` has to close the
+        # reply.
+        self._has_more = False
         self._job = channel.thread.submit(self._read())
 
     async def pass_to(
@@ -235,8 +241,8 @@ class Download:
     def abandon(self) -> None:
         """Stop reading the reply, and free its connection.
 
-        This must take no lock. The garbage collector calls it when it closes an unfinished coroutine, which
-        can happen on any thread, while that thread holds any lock.
+        This must take no lock. It is also called when Python's garbage collector closes an unfinished
+        coroutine. That can happen on any thread, while that thread holds any lock.
         """
         if not self._job.done:
             self._job.cancel()

@@ -1,8 +1,8 @@
-"""ConnectionPool: the connections of one Transport and one Route, on one of the library's event loops.
+"""ConnectionPool: a Transport's connections that use the same certificates, on one event loop.
 
 An aiohttp session does the pooling. This module adds what aiohttp lacks:
 
-- A request is never sent a second time behind the Transport's back.
+- A request is never sent a second time unless the Transport asks for that.
 - A request's `before_send` check runs at the last moment, when the request has its connection.
 - Idle connections can be closed while others are in use.
 - The pool closes itself when it is no longer used, so that its loop's thread can end too.
@@ -45,13 +45,16 @@ REFLECTOR_THREAD = LoopThread("reflectors")
 
 # How long an idle connection is kept while an informer runs. Load balancers commonly drop one after a minute.
 _KEEP_ALIVE_SECONDS = 50.0
-# How long an unused pool is kept while no informer runs. The loop's thread can end only after the pool has.
+# How long an unused pool is kept while no informer runs. An event loop's thread can end only after its pools
+# have closed.
 _LINGER_SECONDS = 2.0
-# How many connections a pool of reflectors opens at once. Hundreds of handshakes time out on a busy machine.
+# How many connections for lists and watches a pool opens at once. On a busy machine, hundreds of simultaneous
+# TLS handshakes would time out.
 _HANDSHAKES_AT_ONCE = 20
 # aiohttp warns of a body that is larger than this, unless the body is given as a file.
 _LARGE_BODY = 1024 * 1024
-# Naming any proxy makes aiohttp put the whole URL in the request line. _Connector uses the real proxy.
+# This placeholder makes aiohttp put the whole URL in the request line, as a plain HTTP proxy requires.
+# Nothing connects to the placeholder, because _Connector connects to the real proxy.
 _ANY_PROXY = URL("http://proxy.invalid")
 
 
@@ -184,7 +187,8 @@ class ConnectionPool:
         """Fail the unfinished reply, if there is one, on a connection that has closed.
 
         After invalid data in the middle of a body, aiohttp disconnects but never wakes the reader.
-        It has no documented way to tell of that, so this is called from its protocol's `closed` future.
+        aiohttp has no documented way to report that. So this method is a callback of the `closed` future of
+        aiohttp's protocol object.
         """
         if not closed.cancelled():
             closed.exception()  # Otherwise asyncio would log the exception as never retrieved.
@@ -228,7 +232,10 @@ class ConnectionPool:
             await self._closing
 
     def _close_if_unused(self) -> None:
-        """With no request in flight, close a pool that is retired or empty, and set a timer for any other."""
+        """If no request is in flight, close the pool now or set a timer to close it later.
+
+        The pool closes now if it takes no new requests (`is_retired`), or has no open connection left.
+        """
         if self._request_count or self._closing is not None:
             return
         if self.is_retired or all(each.is_closing() for each in self._idle):
@@ -256,7 +263,7 @@ class ConnectionPool:
 
 
 class _Connector(aiohttp.TCPConnector):
-    """Opens connections by the pool's Route, and tells the pool which request gets which connection."""
+    """Opens a pool's connections, directly or through a proxy, and tells the pool which request gets each."""
 
     def __init__(self, pool: ConnectionPool) -> None:
         super().__init__(
@@ -322,7 +329,10 @@ async def _no_second_attempt(request: aiohttp.ClientRequest, send: Any) -> aioht
 
 
 def cause_of(error: BaseException, attempt: Attempt) -> Exception:
-    """Turn a connection's error into a plain one. aiohttp's errors hold the request's headers and token."""
+    """Return an error that describes the failed connection, and is not one of aiohttp's own errors.
+
+    aiohttp's errors hold the request's headers, which include the token.
+    """
     if isinstance(error, _AttemptFailed):
         error = error.args[0]
     if isinstance(error, aiohttp.ClientConnectorCertificateError):

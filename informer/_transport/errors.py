@@ -21,7 +21,8 @@ from urllib3.util.ssl_match_hostname import CertificateError
 from informer._model import rawjson
 from informer._model.errors import ApiError, Unreachable, api_error, printable
 
-# A longer Retry-After is cut to this. It is probably a proxy's mistake, and would leave a cache stale.
+# A Retry-After is cut to this many seconds. A longer wait is probably a proxy's mistake, and would leave a
+# cache stale.
 MAX_RETRY_AFTER = 300.0
 _MAX_MESSAGE = 2000
 _MAX_EXCERPT = 200
@@ -194,7 +195,7 @@ def unreachable(
 ) -> Unreachable:
     """Make the Unreachable error for a failed connection, with its likely cause and a remedy.
 
-    `context` names the request. `maybe_applied` says that it was a write, and that it was sent. `reply_began`
+    `context` names the request. `maybe_applied` says that the request was a write and was sent. `reply_began`
     says that the reply's headers had come.
     """
     cause = printable(getattr(error, "strerror", None) or str(error) or type(error).__name__, 300)

@@ -25,7 +25,8 @@ except ImportError:
     import zlib  # type: ignore[no-redef]
 
 JSON = "application/json"
-# A body is inflated in pieces of this size: few enough to be cheap, small enough for the processor's cache.
+# A body is inflated in pieces of this size. Smaller pieces would take more calls, and larger pieces would not
+# fit in the processor's cache.
 PIECE_BYTES = 256 * 1024
 MAX_REPLY_BYTES = 256 * 1024 * 1024
 # An error reply can quote the whole request with escapes, and the server accepts requests of up to 3 MiB.
@@ -51,9 +52,11 @@ class Request:
     content_type: str = JSON
     accept: str = JSON
     gzip: bool = True
-    # The caller's scope, which can cancel the request. Its time limit covers the login and the reply.
+    # The caller's CancelScope, which can cancel the request. Its time limit covers both getting credentials
+    # and the server's reply.
     scope: CancelScope = _NEVER_CANCELLED
-    # Seconds for the server's reply alone. They begin after the login, which can take a person minutes.
+    # The time limit for the server's reply alone, in seconds. It starts once there are credentials, because
+    # an interactive login can take minutes.
     server_timeout: float | None = None
     # Seconds for which the server may send nothing.
     idle_timeout: float | None = None
@@ -86,13 +89,17 @@ class Request:
         return [*headers.items(), *login.impersonation]
 
     def login_scope(self) -> CancelScope:
-        """The scope for getting credentials: the caller's if that has a time limit, else LOGIN_SECONDS."""
+        """Return the CancelScope that limits the wait for credentials.
+
+        Its time limit is the caller's, or LOGIN_SECONDS if the caller has set none.
+        """
         return self.scope if self.scope.seconds < math.inf else CancelScope(LOGIN_SECONDS, self.scope)
 
     def server_scope(self) -> CancelScope:
-        """The scope for the exchange with the server.
+        """Return the CancelScope that limits the exchange with the server.
 
-        Its time limit is the caller's or `server_timeout`, whichever ends first. The default is a minute.
+        Its time limit is the caller's or `server_timeout`, whichever ends first. If neither is set, the limit
+        is a minute.
         """
         if self.scope.seconds < math.inf and self.scope.ends_within(self.server_timeout or math.inf):
             return self.scope
@@ -148,7 +155,7 @@ class Inflater:
     """Undoes gzip as the data arrives, in pieces of at most `PIECE_BYTES`."""
 
     def __init__(self) -> None:
-        self._member: Any = None  # A gzip body may have several members, and this inflates the current one.
+        self._member: Any = None  # Inflates the current gzip stream. A body may have several in a row.
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         more = True

@@ -45,7 +45,10 @@ _lookups: SingleFlight[list[Any]] = SingleFlight("lookup")
 
 
 class Route:
-    """The settings that all connections with the same certificates share. A Route never changes."""
+    """How to connect to the API server: its address, the proxy, the TLS contexts and common headers.
+
+    All connections with the same certificates share one Route. A Route never changes.
+    """
 
     def __init__(self, configuration: Any, credentials: Credentials) -> None:
         url = plain_url(configuration.host)
@@ -63,7 +66,8 @@ class Route:
         self.tls = context(credentials.cert_file, credentials.key_file) if secure else None
         self.server_name: str = configuration.tls_server_name or self.host
         # A Configuration's `assert_hostname` can turn the check of the server's name off (False), or give
-        # another name. The connector then checks `asserted_name` itself, after the handshake.
+        # another name. If it gives another name, connections.py checks the certificate against that name
+        # after the TLS handshake.
         self.asserted_name: str | None = None
         if self.tls and configuration.assert_hostname not in (None, True, ""):
             self.tls.check_hostname = False
@@ -75,7 +79,7 @@ class Route:
         given = {name.lower(): str(value) for name, value in (configuration.proxy_headers or {}).items()}
         self.proxy_headers = proxy.headers | given if proxy else {}
 
-        # What each request's path is appended to, and the headers that each request begins with.
+        # Each request's path is appended to `prefix`, and each request's headers are added to `headers`.
         self.prefix = quote(urlsplit(url).path, safe="/%:@")
         self.headers = {"host": parse_url(url).netloc or "", "user-agent": _user_agent()}
         if proxy and not proxy.is_socks and not secure:
@@ -85,9 +89,10 @@ class Route:
 
 
 class RouteCache:
-    """Keeps one Route until the certificates change, because loading them costs far more than a handshake.
+    """Keeps one Route, the settings and TLS contexts for new connections, until the certificates change.
 
-    There is no lock. Loads run one at a time, and only a load replaces _latest.
+    Loading certificates costs far more than a TLS handshake. There is no lock, because loads run one at a
+    time, and only a load replaces _latest.
     """
 
     def __init__(self, configuration: Any) -> None:
@@ -97,16 +102,16 @@ class RouteCache:
         fork.register(self)
 
     def after_fork(self) -> None:
-        # Drop the Route, because one of the parent's threads may have held a lock inside its TLS context.
+        # Drop the cached TLS contexts, because a thread of the parent may have held a lock inside them.
         self._latest = None
 
     def cached(self, credentials: Credentials) -> Route | None:
-        """The Route for these credentials, or None if it has yet to be loaded."""
+        """The connection settings for these credentials, or None if their certificates are not loaded yet."""
         latest = self._latest
         return latest[1] if latest and latest[0] == _route_key(credentials) else None
 
     async def load(self, credentials: Credentials) -> Route:
-        """Make the Route for these credentials. That reads files, so it is done on another thread."""
+        """Make the connection settings for these credentials. Another thread reads the certificate files."""
 
         def load(scope: object) -> Route:
             route = self.cached(credentials) or Route(self._configuration, credentials)
@@ -116,13 +121,13 @@ class RouteCache:
         return await self._loads.run(credentials.tls_key, load)
 
     def cancel_unwanted_load(self) -> None:
-        """If no request waits for a load that is running, wait a moment for the load's thread to end."""
+        """If certificates are being loaded and no request needs them, wait briefly for that thread to end."""
         self._loads.cancel_if_unwanted()
 
 
 def _route_key(credentials: Credentials) -> object:
-    # The class is part of the key because gevent's patch replaces it. aiohttp ignores a context that was
-    # made from the old class.
+    # ssl.SSLContext is part of the key, because gevent's monkey patch replaces that class. aiohttp ignores a
+    # context that was made from the old class.
     return credentials.tls_key, ssl.SSLContext
 
 
@@ -151,15 +156,15 @@ async def look_up(host: str, port: int) -> list[Any]:
 async def connect_through_proxy(
     route: Route, proxy: Proxy, new_socket: Callable[[Any], socket.socket]
 ) -> ResponseHandler:
-    """Connect to the route's server through `proxy`, and return the connection as aiohttp's protocol."""
+    """Connect to the API server through `proxy`, and return aiohttp's protocol object for the connection."""
     loop, (host, port) = asyncio.get_running_loop(), host_and_port(f"{proxy.scheme}://{proxy.address}")
     addresses = await look_up(host, port)
     async with asyncio.timeout(STEP_SECONDS):
         sock = await aiohappyeyeballs.start_connection(
             addresses, happy_eyeballs_delay=0.25, socket_factory=new_socket
         )
-    # aiohttp gets the connection only after the server's TLS handshake. Otherwise it could take bytes from
-    # the proxy for the server's reply.
+    # aiohttp gets the connection only after the server's TLS handshake. Otherwise aiohttp could mistake bytes
+    # from the proxy for the server's reply.
     setup = _SetupProtocol()
     transport: Any = None
     try:

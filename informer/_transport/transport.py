@@ -51,7 +51,10 @@ class Reply:
     def __init__(
         self, pool: ConnectionPool, attempt: Attempt, scope: CancelScope, cleanup: ExitStack
     ) -> None:
-        """`scope` limits the reading. `cleanup` frees what the request has acquired, and `close` runs it."""
+        """`scope` can cancel the reading of the reply, and sets its time limit.
+
+        `cleanup` frees what the request has acquired, such as its connection. `close` runs `cleanup`.
+        """
         self.status = 0
         self.headers: dict[bytes, bytes] = {}
         self.is_whole = False  # whether the body has been read to its end
@@ -106,7 +109,10 @@ class Reply:
 
     @asynccontextmanager
     async def reading(self) -> AsyncIterator[None]:
-        """Apply the request's time limit and cancel to the block. A broken connection raises Unreachable."""
+        """End the `async with` block if the request times out or is cancelled.
+
+        A timeout or a broken connection raises Unreachable.
+        """
         try:
             async with self._scope.enforced():
                 yield
@@ -120,7 +126,7 @@ class Reply:
             failure.__context__ = None  # aiohttp's error holds the request's headers, and so the token.
 
     def note_failure(self, error: BaseException) -> Exception:
-        """Return the plain cause of a connection's error. If the network failed, close idle connections.
+        """Return an error's cause, without aiohttp's wrappers. If the network failed, close idle connections.
 
         The idle connections are probably broken too, and each would cost a later request a timeout.
         """
@@ -144,7 +150,7 @@ class _FailedAttempt(NamedTuple):
     """The outcome of a request that did not succeed."""
 
     error: Exception
-    # If the server refused the credentials, it did not carry the request out, so it is safe to send again.
+    # If the server refused the credentials, it did not carry the request out, so a resend is safe.
     refuses_credentials: bool = False
 
 
@@ -169,9 +175,10 @@ class Transport:
         return f"<Transport {self.host}>"
 
     def sibling(self, *, for_leases: bool = False) -> Self:
-        """Make a Transport with the same login, but with connections of its own that can be closed apart.
+        """Make a Transport with the same login, but with its own connections, which are closed separately.
 
-        With `for_leases`, its requests never wait behind other requests.
+        With `for_leases`, the new Transport is exempt from the limits on writes and on open files, so that
+        the renewal of a Lease never waits behind other requests.
         """
         sibling = copy.copy(self)
         vars(sibling).update(_is_for_leases=for_leases, _pools={}, _closing={})
@@ -193,7 +200,7 @@ class Transport:
         self._routes.cancel_unwanted_load()
 
     def is_running(self) -> bool:
-        """Whether connections are still being closed, or a loop with no more users is still ending."""
+        """Whether connections are still being closed, or an unused event loop's thread is still ending."""
         is_closing = any(not job.done for job in self._closing.copy().values())
         return is_closing or any(thread.is_ending() for thread in self._pools.copy())
 
@@ -271,9 +278,10 @@ class Transport:
         return _FailedAttempt(reply.error_for(cause), showed_certificate and is_certificate_refusal(cause))
 
     async def _wait_for_admission(self, attempt: Attempt, scope: CancelScope, cleanup: ExitStack) -> None:
-        """Wait until the limits on writes and on open files let a request through. Leases never wait.
+        """Wait until the limits on writes and on open files let a request through.
 
-        What the request acquires here is released when `cleanup` is closed.
+        A request for a Lease never waits. What the request acquires here is released when `cleanup` is
+        closed.
         """
         if attempt.request.method != "GET":
             admission = IO_THREAD.shared(admissions_by_server)[self.host]
@@ -287,12 +295,18 @@ class Transport:
             cleanup.callback(calls.release)
 
     def _existing_pool(self, thread: LoopThread) -> ConnectionPool | None:
-        """The pool on the running loop, if any. A pool from an earlier loop of `thread` does not count."""
+        """Return this Transport's connection pool on the running event loop, or None.
+
+        `thread` gets a new loop each time that it restarts. A pool from an earlier loop is ignored.
+        """
         pool = self._pools.get(thread)
         return pool if pool and pool.loop is asyncio.get_running_loop() else None
 
     def _pool_for(self, thread: LoopThread, route: Route) -> ConnectionPool:
-        """The pool for a new request. New certificates need a new pool, as connections keep the old ones."""
+        """Return the connection pool for a new request, and make a new pool if the certificates changed.
+
+        An open connection would go on using the old certificates.
+        """
         pool = self._existing_pool(thread)
         if pool is None or pool.is_retired or pool.route is not route:
             if pool is not None and pool.is_open:

@@ -1,6 +1,6 @@
-"""Clusters for tests: `FakeCluster` starts at once, and `ControlPlane` is the real thing.
+"""Clusters for tests: `FakeCluster` starts at once, and `ControlPlane` runs a real etcd and API server.
 
-The pytest fixtures `fake_cluster` and `real_cluster` give one of each and make it the default client.
+The pytest fixtures `fake_cluster` and `real_cluster` each provide such a cluster, and point `Client()` at it.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ _LOCATION = "KUBE_CONFIG_DEFAULT_LOCATION"
 
 @contextmanager
 def as_default(kubeconfig: Path) -> Iterator[None]:
-    """Make the cluster of `kubeconfig` the only one that default logins can reach, inside the block."""
+    """Inside the block, make clients that name no cluster use that of `kubeconfig`, and no other."""
     from kubernetes import client, config
 
     loaded = client.Configuration()
@@ -54,7 +54,10 @@ def as_default(kubeconfig: Path) -> Iterator[None]:
 
 
 def _own_servers(packages: list[str]) -> set[str]:
-    """Return the addresses that default logins have used so far, which may be the developer's clusters."""
+    """Return the addresses that may be the developer's own clusters.
+
+    They are the servers in the default kubeconfig, and in the default Configuration of each of `packages`.
+    """
     loaded = [sys.modules[f"{package}.client"].Configuration.get_default_copy() for package in packages]
     return default_servers() | set(map(_server_of, loaded))
 
@@ -64,7 +67,7 @@ def _server_of(configuration: Any) -> str:
 
 
 def _set_variables(patch: pytest.MonkeyPatch, kubeconfig: Path) -> None:
-    """Point KUBECONFIG at the test's cluster, hide any in-cluster login, and bypass proxies for it."""
+    """Point KUBECONFIG at the test's cluster, hide any in-cluster login, and bypass proxies for loopback."""
     patch.setenv("KUBECONFIG", str(kubeconfig))
     patch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     patch.delenv("KUBERNETES_SERVICE_PORT", raising=False)
@@ -83,7 +86,7 @@ def _config_modules(package: str) -> list[Any]:
 def _set_defaults(patch: pytest.MonkeyPatch, package: str, kubeconfig: Path, loaded: Any) -> None:
     """Point the default Configuration and kubeconfig path of a kubernetes package at the test's cluster.
 
-    `loaded` is that cluster's Configuration, as the synchronous package has loaded it.
+    `loaded` is that cluster's Configuration, as the synchronous `kubernetes` package has loaded it.
     """
     client, configuration = sys.modules[f"{package}.client"], loaded
     # The loaders of the async packages need an event loop, so copy the settings instead.
@@ -114,8 +117,8 @@ def _forget_test_cluster(package: str, own_location: str) -> None:
 def _guard_api_clients(patch: pytest.MonkeyPatch, api_client_class: Any, own_servers: set[str]) -> None:
     """Refuse the requests of each ApiClient that was made before the test for one of `own_servers`.
 
-    An ApiClient does not record how it was configured. So its server's address is the only sign that it came
-    from a default login.
+    An ApiClient does not record how it was configured. So its server's address is the only sign that it was
+    loaded from the developer's default kubeconfig.
     """
     initialize = api_client_class.__init__
 
@@ -147,10 +150,11 @@ def _guard_api_clients(patch: pytest.MonkeyPatch, api_client_class: Any, own_ser
 
 
 def _stop_refused_informers() -> None:
-    """Stop every informer whose client is a default login to another cluster."""
+    """Stop every informer whose client named no cluster, and found one other than the test's."""
     if not any(login.is_refused() for login in default_logins()):
         return
-    # Only tests need to find every factory, so the library keeps no list of them.
+    # Search the heap for the informers of each InformerFactory. The library keeps no list of factories,
+    # because only tests would need one.
     for pool in [each for each in gc.get_objects() if type(each) is InformerPool]:
         login = pool.client._rest.login
         if login.is_refused():

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def fake_cluster() -> Iterator[FakeCluster]:
-    """A fresh in-process API server, which is also the default client during the test."""
+    """A fresh in-process API server. During the test, `Client()` connects to it."""
     from informer.testing._default_cluster import as_default
     from informer.testing._fake.cluster import FakeCluster
 
@@ -30,7 +30,7 @@ def fake_cluster() -> Iterator[FakeCluster]:
 
 @pytest.fixture
 def real_cluster(_informer_control_plane: ControlPlane) -> Iterator[ControlPlane]:
-    """A real control plane, which is also the default client during the test.
+    """A real control plane. During the test, `Client()` connects to it.
 
     Tests in one process share the cluster and see each other's objects, so give each test its own namespace.
     If the control plane's programs are not available, the test is skipped. It fails instead if the

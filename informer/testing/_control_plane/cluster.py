@@ -52,7 +52,7 @@ class ControlPlane:
 
     The programs come from KUBEBUILDER_ASSETS or PATH. Failing that, pinned conda-forge builds are installed
     once into the user's cache folder. No process or temporary file outlives this process, even if it is
-    killed. A forked child can send it requests, but cannot stop or restart it.
+    killed. A forked child can send requests to the cluster, but cannot stop or restart the cluster.
 
     Of the controllers, only the garbage collector and the namespace controller run, and
     `controller_manager=False` leaves out those too. There are no nodes, so Pods never start.
@@ -177,7 +177,7 @@ class ControlPlane:
         return apiserver.write_kubeconfig(reply["status"]["token"], namespace)
 
     def restart(self, *, kill: bool = False) -> None:
-        """Stop the API server and start it again. The objects stay, but its watch cache is lost."""
+        """Stop the API server and start it again. The objects stay, but the server's watch cache is lost."""
         self.stop_apiserver(kill=kill)
         self.start_apiserver()
 

@@ -59,7 +59,7 @@ class JsonEndpoint:
 
 
 class Etcd:
-    """One etcd member, which runs from construction until its supervisor closes.
+    """One etcd server. It runs from construction until `supervisor`, which owns the process, is closed.
 
     It is driven through its JSON gateway, so no etcdctl is needed.
     """
@@ -168,8 +168,8 @@ class ApiServer:
             "--service-cluster-ip-range=10.0.0.0/16",
         ]
         given = " ".join(args)
-        # The next two flags add up when they are repeated, so the user could not override them. Each is left
-        # out if the user's flags deal with its subject.
+        # The next two flags add up when they are repeated, so the user could not override them. Each flag is
+        # therefore left out if the user's flags mention the same setting.
         if "--authorization-" not in given:
             flags.append("--authorization-mode=RBAC")
         if "ServiceAccount" not in given:
@@ -195,7 +195,8 @@ class ApiServer:
     def start(self) -> None:
         """Start the process unless it is running, and wait until it is ready."""
         if self._supervisor.inherited and self._ready():
-            # A forked child cannot start programs, but the fixture calls start() there before each test.
+            # A forked child cannot start programs, but the pytest fixture `real_cluster` calls start() before
+            # each test, even in a forked child.
             return
         if self._process is None or self._process.poll() is not None:
             flags = [*self._flags, f"--secure-port={self._port}"]

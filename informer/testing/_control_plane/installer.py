@@ -12,7 +12,7 @@ import shutil
 import sys
 from pathlib import Path
 
-# This file is written last. A prefix that lacks it is left over from an interrupted install.
+# This file is written last. An installation folder that lacks it is left over from an interrupted install.
 COMPLETE = ".complete"
 
 

@@ -58,7 +58,7 @@ def require(*modules: str) -> None:
 
 
 def find(name: str) -> Path:
-    """Return a program's path: from KUBEBUILDER_ASSETS, or else from PATH, or else from the pinned build."""
+    """Return a program's path: from KUBEBUILDER_ASSETS, or else from PATH, or else from conda-forge."""
     if os.name != "posix":
         raise Unavailable("ControlPlane runs on Linux and macOS only. Use FakeCluster, or WSL.")
     if assets := os.environ.get("KUBEBUILDER_ASSETS"):
@@ -81,7 +81,7 @@ def find(name: str) -> Path:
 
 
 def _installed(name: str) -> Path:
-    """Return the folder of the pinned build, and install the build first if it is not there.
+    """Return the folder of the control plane's conda-forge packages, and install them first if need be.
 
     `name` is the program that is needed. It is only used in error messages.
     """
@@ -176,7 +176,7 @@ class Supervisor:
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="kube-informer-"))
-        self._lock = fork.lock()  # Guards the warden's pipes: one request and its reply at a time.
+        self._lock = fork.lock()  # Guards the pipes to warden.py: one request and reply at a time.
         self._ids = itertools.count()
         self.inherited = False  # True in a forked child, where the processes are the parent's.
         self._warden = subprocess.Popen(
@@ -184,12 +184,13 @@ class Supervisor:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # A signal to the test run's process group must not reach the warden.
+            start_new_session=True,  # warden.py must outlive a signal to the test run's process group.
         )
         fork.register(self)
 
     def after_fork(self) -> None:
-        # The warden learns of its owner's death when the pipe closes, so no child may keep a copy open.
+        # The process warden.py kills the programs when its input closes, which shows that the test process
+        # has ended. So a forked child must not keep a copy of that pipe open.
         self.inherited = True
         assert isinstance(self._warden.stdin, io.BufferedWriter)
         self._warden.stdin.raw.close()
@@ -204,7 +205,7 @@ class Supervisor:
         return SupervisedProcess(self, program.name, pid, log)
 
     def ask(self, **request: Any) -> int | None:
-        """Send the warden a request, and return its answer.
+        """Send a request to the warden, the process that is the programs' parent, and return its answer.
 
         A request with `command` starts a program and returns its PID. A request with `pid` sends `signal`,
         unless that is 0, and returns the program's exit status or None while it runs. If the warden is gone,

@@ -68,7 +68,7 @@ class RequestRecord:
 
 @dataclass
 class Fault:
-    """An order from `fail_next` to fail the next `times` matching requests.
+    """An instruction from `FakeCluster.fail_next` to fail the next `times` matching requests.
 
     If `method`, `resource` or `watch` is None, that field matches every request.
     """
@@ -432,7 +432,7 @@ class ResourceHandler:
             raise conflict(self._kind, self._request.name, why)
 
     def _check_options(self, options: str) -> None:
-        """Check the query of a write. `options` is the kind that a 422 names for it."""
+        """Check the query of a write. `options`, such as "CreateOptions", is the kind that a 422 names."""
         query, causes = self._query, []
         if self._request.content_type == APPLY:
             if not query.get("fieldManager"):

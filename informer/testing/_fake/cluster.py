@@ -39,8 +39,8 @@ class FakeCluster:
     """An API server in this process, on loopback HTTP, that honours finalizers and owner references.
 
     It runs no workload controllers, defaulting or admission. A request that it cannot imitate gets a 501. Use
-    it in a `with` block, or call `start()` and `stop()`. It can be started once. A forked child can send it
-    requests, but only the process that started it can control or stop it.
+    it in a `with` block, or call `start()` and `stop()`. It can be started only once. A forked child can send
+    it requests, but only the process that started it can control or stop it.
     """
 
     def __init__(self) -> None:
@@ -192,7 +192,8 @@ class FakeCluster:
 
         `method` is an HTTP method, `resource` a plural such as "pods", and `watch` whether the request is
         a watch; None matches any request, discovery included. `retry_after` is in whole seconds, and
-        `reason` replaces the Status's usual one. Where several orders match, the oldest is used.
+        `reason` replaces the Status's usual one. If a request matches several calls of `fail_next`, the
+        earliest call applies.
         """
         if not isinstance(status, int) or not 400 <= status <= 599:
             raise ValueError(f"status must be an HTTP error code from 400 to 599, not {status!r}")
@@ -216,7 +217,7 @@ def _is_inherited(server: FakeServer | None) -> bool:
 
 
 def _refuse_in_a_fork(server: FakeServer | None) -> None:
-    """Raise in a forked child. It has only a copy of the fake's state, so controls would do nothing."""
+    """Raise in a forked child, where `fail_next` and the like would act only on a copy of the state."""
     if _is_inherited(server):
         raise ConfigError(
             "This FakeCluster runs in the process that this one was forked from. Use its controls there, or "

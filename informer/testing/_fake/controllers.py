@@ -134,10 +134,10 @@ class GarbageCollector:
         return "waiting" if _is_deleting_with(owner, FOREGROUND) else "present"
 
     def _check_owners(self, kind: Kind, obj: Document) -> None:
-        """Delete `obj` if none of its owners is staying.
+        """Delete `obj` if each of its owners is gone or is being deleted in the foreground.
 
-        If an owner is staying, only the references to the other owners are removed. If an owner cannot be
-        looked up, nothing is done until a CRD changes.
+        If some other owner remains, only the references to the departing owners are removed. If an owner
+        cannot be looked up, nothing is done until a CRD changes.
         """
         uid, references = obj["metadata"]["uid"], owners_of(obj)
         states = [self._state_of(reference, obj) for reference in references]
@@ -206,7 +206,7 @@ _NO_FAILURES = (
 
 
 class NamespaceController:
-    """Deletes the contents of a Terminating namespace, and then lets the namespace go."""
+    """Deletes the contents of a Terminating namespace, and then lets its deletion finish."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

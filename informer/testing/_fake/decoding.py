@@ -35,7 +35,7 @@ _OLD_EVENT_NAMES = {new: old for old, new in _NEW_EVENT_NAMES.items()}
 
 
 def _from_sent(kind: Kind, body: Document) -> Document:
-    """Convert a body to the working form: drop kind and apiVersion, and give an Event its core names."""
+    """Drop a body's kind and apiVersion, and give an Event the field names of the core API group."""
     if kind is NEW_EVENTS:
         body = {_OLD_EVENT_NAMES.get(key, key): body[key] for key in body if key not in _NEW_EVENT_NAMES}
     return without(body, "apiVersion", "kind")
@@ -50,7 +50,7 @@ def to_stored(kind: Kind, obj: Document) -> Document:
 
 
 def from_stored(kind: Kind, obj: Document) -> Document:
-    """Convert a stored object to the working form of the version `kind`.
+    """Convert a stored object to the API version that `kind` describes, without kind and apiVersion.
 
     A custom object gets the defaults of the version that it was stored at. It is then pruned to the schema of
     the requested version. A built-in object is returned as it is.
@@ -82,7 +82,7 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/]*={0,2}")
 
 
 class Undecodable(Failure):
-    """A body has a value of the wrong type. This is a 400, which a patch catches to answer 422 instead."""
+    """A body has a value of the wrong type. The reply is a 400, or a 422 if the request is a patch."""
 
     def __init__(self, kind: Kind, why: str) -> None:
         subject = f'{kind.kind} in version "{kind.version}" cannot be handled as a {kind.kind}'
@@ -188,7 +188,7 @@ class _DefinitionSpec(TypedDict, total=False):
 
 
 def decode(kind: Kind, body: Document, unknown: list[str], *, applied: bool = False) -> Document:
-    """Check the types in a body, and return the object in working form.
+    """Check the types in a body, and return the object without its kind and apiVersion.
 
     Fields that the kind does not have are dropped, and their paths are appended to `unknown`. With `applied`,
     a custom object keeps the nulls that its schema forbids, so that validation refuses them.
@@ -299,14 +299,14 @@ def _typed(kind: Kind, value: Any, type_: Any) -> Document:
 
 
 def _finish_data(kind: Kind, obj: Document) -> None:
-    """Check and respell the base64 of a ConfigMap or Secret, and fold `stringData` into `data`."""
+    """Check and normalise the base64 of a ConfigMap or Secret, and fold `stringData` into `data`."""
     _typed(kind, obj, _Data)
     encoded = obj.get("data" if kind.kind == "Secret" else "binaryData", {})
     for key, value in encoded.items():
         value = value.replace("\n", "").replace("\r", "")
         if len(value) % 4 or not _BASE64.fullmatch(value):
             raise Undecodable(kind, f'illegal base64 data under the key "{key}"')
-        # The real server stores the decoded bytes, so it always serves the standard spelling.
+        # The real server stores the decoded bytes, so it always serves canonical base64.
         encoded[key] = base64.b64encode(base64.b64decode(value)).decode()
     if kind.kind == "Secret":
         for key, text in obj.pop("stringData", {}).items():

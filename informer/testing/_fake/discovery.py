@@ -59,7 +59,7 @@ def describe(request: ApiRequest, served: Iterable[Kind]) -> ApiReply:
         case ["apis", name, version] if is_lacking(f"{name}/{version}", "*"):
             raise cannot_imitate(f"the API {name}/{version}")
         case ["openapi", "v2"]:
-            # No bytes make a valid, empty protobuf message. kubectl finds no schema in it, and so leaves
+            # An empty body is a valid protobuf message. kubectl finds no schema in it, and so leaves
             # validation to the server.
             return ApiReply(200, b"", "application/octet-stream")
         case ["openapi", "v3"]:

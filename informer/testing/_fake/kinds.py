@@ -27,7 +27,7 @@ class Kind:
     has_status: bool = False  # True if the kind has a status subresource.
     has_generation: bool = False
     fields: tuple[str, ...] = ()  # The top-level fields of a built-in kind. All others are dropped.
-    # The dotted path for each label that a field selector may use.
+    # Maps each field name that a field selector may use to the field's dotted path in the object.
     selectable: Mapping[str, str] = field(default_factory=dict)
     name_rule: str = "subdomain"
     put_creates: bool = False  # True if an update creates an object that does not exist.
@@ -78,7 +78,8 @@ def _kind(
 ) -> Kind:
     """Describe a built-in kind. `short`, `fields` and `select` hold words that are separated by spaces.
 
-    Each word of `select` is a field selector's label, or `label=path` if the field is at another path.
+    Each word of `select` is a name that a field selector may use. It is written `name=path` if the field is
+    at another path in the object.
     """
     group, version = split_api_version(api_version)
     labels = (entry.partition("=") for entry in select.split())

@@ -39,7 +39,8 @@ _ATOMIC_MAPS = {
     *("ownerReferences", "roleRef", "involvedObject", "regarding", "related", "imagePullSecrets", "secrets"),
     *("configMapKeyRef", "secretKeyRef", "fieldRef", "resourceFieldRef"),
 }
-# The top-level fields that Go gives even an empty built-in object. Creating an object does not add them.
+# The top-level fields that Go gives even an empty built-in object. They do not count as changed when an
+# object is created, so the creator does not come to own them.
 _ZERO_VALUES: Document = {
     **{name: {} for name in ("spec", "status", "involvedObject", "source")},
     **dict.fromkeys(("firstTimestamp", "lastTimestamp", "eventTime")),
@@ -183,7 +184,7 @@ def _paths_in(tree: Any, path: Path = ()) -> Iterator[Path]:
     if path and (not tree or "." in tree):
         yield path
     for step, branch in tree.items():
-        if step.startswith(("k:", "v:")):  # A client may have spelled the JSON in another way.
+        if step.startswith(("k:", "v:")):  # Encode again, as a client may format the JSON differently.
             yield from _paths_in(branch, (*path, step[:2] + _json(msgspec.json.decode(step[2:]))))
         elif step.startswith("f:"):
             yield from _paths_in(branch, (*path, step))
@@ -234,7 +235,7 @@ def _dotted(path: Path) -> str:
 
 
 class _Shape(NamedTuple):
-    """A place in an object, which knows how the kind merges a value at that place."""
+    """A position in an object, with the rules by which an apply merges the value at that position."""
 
     custom: bool  # True if a CRD's schema rules here, and False if the rules of built-in kinds do.
     schema: Document
@@ -249,7 +250,10 @@ class _Shape(NamedTuple):
         return _Shape(custom, child_schema(self.schema, name) or {}, (*self.names, name))
 
     def split(self, value: Any) -> dict[str, Any] | None:
-        """Return the members of a map or list by their steps, or None if the value is owned as a whole."""
+        """Return the items of a map or list, or None if the value is owned as a whole.
+
+        Each item is keyed by its name in fieldsV1, such as "f:name" or 'k:{"name":"a"}'.
+        """
         if isinstance(value, dict):
             if self.custom:
                 atomic = self.schema.get("x-kubernetes-map-type") == "atomic"
@@ -261,7 +265,7 @@ class _Shape(NamedTuple):
         return {self._step_to(item, keys): item for item in value}
 
     def declares(self, step: str) -> bool:
-        """Whether the step is a field that the type names, and not a key of a map or an item of a list."""
+        """Whether `step`, such as "f:name", is a field of the type, and not a map's key or a list's item."""
         if not step.startswith("f:"):
             return False
         return not self.child(step).custom or step[2:] in self.schema.get("properties", ())
@@ -319,8 +323,8 @@ def _fields(kind: Kind, obj: Document) -> Fields:
 def _claims(fields: Fields) -> frozenset[Path]:
     """Return the paths that a manager owns by applying these fields.
 
-    A declared field is not claimed if it only holds other fields, or if it is an empty list whose items
-    would be owned separately.
+    A field that the type declares is left out if it only contains other fields, or if it is an empty list
+    whose items would be owned separately.
     """
     return frozenset(
         path
@@ -334,7 +338,8 @@ def _changed(before: Fields, after: Fields) -> set[Path]:
 
     def is_replaced(old: _Field, new: _Field) -> bool:
         if old.has_parts or new.has_parts:
-            # A change of members does not count for the map or list itself. A change to a scalar does.
+            # A map or list does not count as replaced when only its items change. It does count if a scalar
+            # takes its place, or the other way round.
             return not all(field.has_parts or field.value in (None, {}, []) for field in (old, new))
         return not same(old.value, new.value)
 
@@ -345,7 +350,7 @@ def _changed(before: Fields, after: Fields) -> set[Path]:
 
 
 def _merge(shape: _Shape, current: Any, wanted: Any) -> Any:
-    """Lay an applied value over the current one. Members that the apply does not name are kept."""
+    """Merge an applied value into the current one. Keys and items that the apply leaves out are kept."""
     have, want = shape.split(current), shape.split(wanted)
     if have and wanted is None:
         return current

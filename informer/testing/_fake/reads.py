@@ -91,7 +91,7 @@ class SelectionPredicate:
         return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-_LATEST = -1  # As the version in a continue token: continue with the objects as they are now.
+_LATEST = -1  # A continue token with this version lists the objects as they are now.
 
 
 def require_reached(store: Store, version: int) -> None:
@@ -206,7 +206,7 @@ _CHUNK_EVENTS = 256
 class Watch:
     """One open watch.
 
-    The caller must hold the store's lock to create it, and to call `offer` or `end`. That lock guards
+    The caller must hold the store's lock to create a Watch, and to call `offer` or `end`. That lock guards
     `_pending` and `_ended`.
     """
 
@@ -323,7 +323,7 @@ class Watch:
         return min(now + _BOOKMARK_INTERVAL, last) if now < last else self._deadline
 
     def _event(self, change: StoredChange) -> tuple[str, Document] | None:
-        """Turn a change into a watch event, or None if the selectors match neither of its states.
+        """Turn a change into a watch event, or None if the selectors match neither the old nor new object.
 
         An object that starts to match is ADDED, and an object that stops matching is DELETED.
         """

@@ -31,7 +31,7 @@ class StoredChange(NamedTuple):
 
 
 class OpenWatch(Protocol):
-    """What a table needs from a watch: to hand it a change, and to end it."""
+    """The methods of a watch that a Table calls: `offer` hands over a change, and `end` ends the watch."""
 
     def offer(self, change: StoredChange) -> None: ...
     def end(self, *, cut: bool = False) -> None: ...
@@ -206,7 +206,7 @@ def copy_keys(source: Document, target: Document, *keys: str) -> None:
 
 
 def timestamp(seconds_later: float = 0, *, than: str | None = None) -> str:
-    """Format the time `seconds_later` than the timestamp `than`, or than now, as Kubernetes does."""
+    """Add `seconds_later` to the timestamp `than`, or to the present, and return a Kubernetes timestamp."""
     start = datetime.fromisoformat(than) if than else datetime.now(UTC)
     return (start + timedelta(seconds=seconds_later)).strftime("%Y-%m-%dT%H:%M:%SZ")
 

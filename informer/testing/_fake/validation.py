@@ -321,7 +321,7 @@ _IMMUTABLE_FIELDS = {
     "storageclasses.storage.k8s.io": ["volumeBindingMode"],
 }
 # The defaults of immutable fields and of their parts, by field name. The fake does not fill in defaults, so
-# an update that only spells one out must not count as a change.
+# an update that only writes out a default must not count as a change.
 _DEFAULTS = {
     "apiGroup": "rbac.authorization.k8s.io",
     "apiVersion": "v1",

@@ -3,8 +3,8 @@
 A create or an update takes a decoded object whose managedFields are already up to date. It fills in the
 fields that belong to the server, validates the result, and stores it unless the request is a dry run.
 
-A delete removes the object at once, unless finalizers or a Pod's grace period hold it. A held object only
-gets a deletionTimestamp. The write that later takes its last finalizer away removes the object.
+A delete removes the object at once, unless finalizers or a Pod's grace period delay that. The object then
+only gets a deletionTimestamp. The write that later takes its last finalizer away removes the object.
 """
 
 from __future__ import annotations
@@ -89,7 +89,7 @@ def create(store: Store, kind: Kind, obj: Document, *, dry_run: bool = False) ->
     )
     if kind.custom and kind.has_status:
         obj.pop("status", None)
-    # A Node keeps the status that was sent, because kubelets register with one.
+    # A Node keeps the status that was sent, because a kubelet sends a status when it registers its Node.
     elif kind.has_status and kind.name != "nodes":
         obj["status"] = clone(_INITIAL_STATUS.get(kind.name, {}))
     if kind is NAMESPACES:
@@ -250,7 +250,7 @@ def _zero_values_of_status(kind: Kind) -> Document:
 
 
 def _is_new_generation(kind: Kind, old: Document, new: Document) -> bool:
-    """Whether an update raises the generation, which any change outside the metadata does.
+    """Whether an update raises the generation. Any change outside the metadata raises it.
 
     A change to a Deployment's annotations or to an EndpointSlice's labels also raises it.
     """
@@ -352,7 +352,7 @@ def delete_options(body: Document | None, query: Mapping[str, str]) -> DeleteOpt
 
 
 def delete(store: Store, kind: Kind, obj: Document, options: DeleteOptions) -> tuple[Document, bool]:
-    """Remove an object, or mark it as being deleted. Return its last state, and whether it is gone."""
+    """Remove an object, or set its deletionTimestamp. Return its last state, and whether it is gone."""
     _check_preconditions(kind, obj, options.preconditions or Preconditions())
     if kind is DEFINITIONS:
         marked = obj if is_deleting(obj) else _mark_definition(obj)
