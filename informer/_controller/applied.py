@@ -103,7 +103,7 @@ class FieldManager:
 
 
 def _are_replicas(first: object, second: object) -> bool:
-    """Whether two controllers that have these `leader=` arguments take turns, as replicas do.
+    """Whether two controllers with these `leader=` arguments are replicas, which never work at the same time.
 
     Each controller must have an elector of its own. The electors are assumed to compete with each other,
     unless they are known to use different Leases.
@@ -117,13 +117,13 @@ def _are_replicas(first: object, second: object) -> bool:
 
 
 class CacheReader:
-    """Looks objects up without a request, in some of a controller's caches and in the reconcile's writes."""
+    """Looks objects up without a request, in the given caches and in the current reconcile's writes."""
 
     def __init__(self, caches: Callable[[], Sequence[AnyCache]]) -> None:
         self._caches = caches
 
     def informers(self) -> list[SharedCache[OneKind]]:
-        """Return the caches, with the cache of each informer set replaced by the caches of its kinds."""
+        """Return the caches, with each InformerSet's cache replaced by the caches of its informers."""
         return [each for cache in self._caches() for each in cache.scope.origins()]
 
     def resources(self) -> list[Resource]:
@@ -133,7 +133,10 @@ class CacheReader:
         return [each for each in self.informers() if each.scope.is_kind(resource)]
 
     async def resolve(self, call: ApiCall, spelling: ResourceName) -> Resource:
-        """Return the resource that `spelling` names. The informers are tried first, to save requests."""
+        """Return the resource for a name as the caller wrote it.
+
+        The informers' own resources are tried before discovery, to save requests.
+        """
         known = next((each for each in self.resources() if spelling.rank(each) == 0), None)
         return known or await call.resolve(spelling)
 
@@ -159,7 +162,10 @@ class CacheReader:
 
 
 def freshness(obj: Object) -> tuple[object, bool]:
-    """A sort key that puts newer states last. At equal versions, a whole Object comes after a partial one."""
+    """A sort key that puts newer states of an object last.
+
+    At equal resourceVersions, a whole Object comes after a partial one, which lacks some fields.
+    """
     return version_order(obj.resource_version), not obj.partial
 
 
@@ -199,8 +205,9 @@ class Applied:
         content = obj.to_dict(partial=True)
         unchanged = digest(_pick(content, self.fields)) == self.values
         if not unchanged and obj.partial and self.fields and "f:status" not in self.fields:
-            # A partial Object may lack the owned fields. But any change outside the metadata and the status
-            # raises the generation, so it is enough to compare the generation and the owned metadata.
+            # A partial Object, such as one with only metadata, may lack the fields that the apply owns. But
+            # any change outside the metadata and the status raises the generation. So it is enough to compare
+            # the generation and the owned fields of the metadata.
             same_spec = obj.generation is not None and obj.generation == self.generation
             unchanged = same_spec and _metadata_digest(content, self.fields) == self.metadata
         if unchanged:

@@ -4,17 +4,18 @@ A child is an object whose controlling owner reference points to the owner.
 
 `ensure` makes a child match a body:
 
-1. It adds the owner reference to the body, and an annotation that marks the child as this controller's.
+1. It adds the owner reference to the body, and an annotation which says that this controller made the child.
 2. It refuses to touch an existing object that the owner does not control.
 3. It applies the body, unless the ApplyHistory shows that nothing would change.
 
 `prune` deletes the children that are no longer wanted:
 
 1. It chooses the cached children that have this controller's annotation, and were neither kept nor ensured.
-2. Inside a reconcile, it leaves a PendingPrune in the Work. The deletes are made after `reconcile` has
-   returned, so a child that the reconcile ensures later is spared. Elsewhere the deletes are made at once.
+2. Inside a reconcile, it leaves a PendingPrune in the Work, which is the record of that reconcile. The
+   deletes are made after `reconcile` has returned, so a child that the reconcile ensures later is spared.
+   Elsewhere the deletes are made at once.
 
-Every write is guarded (see _client/guarded.py), so a stale cache cannot cause a wrong write.
+Every write carries preconditions (see _client/guarded.py), so a stale cache cannot cause a wrong write.
 
 Pruner._lock guards its _unmarked. Children has no lock. Its `caches` and `unwatched` are replaced and never
 changed in place, and a race costs only a repeated warning.
@@ -80,7 +81,7 @@ class Children:
         self._indexed: set[AnyCache] = set()
         self.reader = CacheReader(lambda: self.caches)
         self.history = ApplyHistory(self.reader)
-        # The resources of which `ensure` has made a child that none of the caches can hold.
+        # The resources for which `ensure` has made a child that no informer given to owns() watches.
         self.unwatched: frozenset[Resource] = frozenset()
         manager.writers.append(self)
 
@@ -134,7 +135,8 @@ class Children:
 
         seen = self.reader.latest(resource, key)
         if seen is None:
-            # A child that we applied earlier, but that no cache can hold, probably still exists.
+            # No cache shows the child. If we applied it earlier and no informer watches it, it probably still
+            # exists, so read it from the server first.
             read_first = resource in self.unwatched and self.history.get(resource, key) is not None
         else:
             # If the cache shows another owner, it may be stale. Ask the server before raising NotOwned.
@@ -190,10 +192,10 @@ class Children:
             )
 
     def remedy_if_unwatched(self, resource: Resource, child: Object | None = None) -> str | None:
-        """If no informer given to owns() can hold `child`, return advice for the user. Otherwise return None.
+        """If no informer given to owns() would cache `child`, return advice for the user. Otherwise None.
 
-        Without a `child`, any informer of `resource` is enough. So is an informer that may yet begin to
-        watch the resource or the child's namespace.
+        Without a `child`, any informer of `resource` is enough. The result is also None if an informer may
+        yet begin to watch the resource or the child's namespace.
         """
         informers = self.reader.informers_of(resource)
         if any(child is None or each.scope.selects(child) for each in informers):
@@ -217,7 +219,8 @@ class Children:
         found = []
         for cache in self.caches:
             store = cache.read()
-            # The index is added at first use, so a controller that never looks for children does not pay.
+            # The index is added at first use, so a controller that never looks for children does not pay for
+            # it.
             if cache not in self._indexed:
                 store.add_index(Index(_INDEX, _controller_uid))
                 self._indexed.add(cache)
@@ -244,17 +247,18 @@ class Children:
         ]
         covering = [each for each in informers if each.scope.spec.covers(namespace)]
         for each in covering or informers:
-            # read() raises if the informer cannot answer for the namespace. A covering informer that is only
-            # a member of a set is not asked, because a set may skip a kind that fails.
+            # read() raises if the informer cannot answer for the namespace. An informer that covers the
+            # namespace is not asked if it was given to owns() only as part of an InformerSet, because an
+            # InformerSet may skip a kind whose informer fails.
             if not covering or each in self.caches:
                 each.read(namespace or None)
 
     def _kinds_named(self, spelling: ResourceName) -> set[tuple[str, str]]:
-        """Return the group and kind of each resource given to owns() that `spelling` names."""
+        """Return the group and kind of each resource given to owns() that matches the name in `spelling`."""
         resources = self.reader.resources()
         matches = spelling.best_matches(resources)
-        # Having no match is an error only if the kinds can no longer change. An informer set may gain the
-        # kind later, and an informer may still be waiting for its CRD.
+        # Having no match is an error only if the watched kinds can no longer change. An InformerSet may gain
+        # the kind later, and an informer may still be waiting for its CRD.
         if not matches and len(resources) == len(self.caches) and self.reader.informers() == self.caches:
             raise ValueError(
                 f'no informer given to owns() holds {spelling}: add owns(factory.informer("{spelling}"))'
@@ -344,7 +348,7 @@ class Pruner:
         kept: list[Object | None],
         reconciles: list[Work],
     ) -> None:
-        """Raise if the controller makes children that no informer given to owns() can hold.
+        """Raise if the controller makes children that no informer given to owns() watches.
 
         `prune` finds children only in those informers, so it would silently never delete such a child.
         """
@@ -378,10 +382,10 @@ class Pruner:
         return False
 
     def _cache_may_hide_mark(self, resource: Resource, child: Object) -> bool:
-        """Whether the server's `child` may have our annotation although the cached copy does not.
+        """Whether `child` may have the annotation of `ensure` on the server, though the cached copy lacks it.
 
-        That can happen if an informer's transform drops annotations. A child that the server has already
-        shown without the annotation is not doubted again, unless we have a record of applying to it.
+        That can happen if an informer's transform drops annotations. The answer is False if an earlier read
+        from the server showed no annotation either, unless we have a record of applying to the child.
         """
         informers = self._children.reader.informers_of(resource)
         if not child.partial or all(each.scope.spec.transform is None for each in informers):
@@ -439,8 +443,9 @@ class Pruner:
 def _reconcile_to_wait_for(owner: Object, reconciles: list[Work]) -> Work | None:
     """Return the reconcile from which `prune` was called, or None if it was called from elsewhere."""
     if current_work() is None:
-        # With no Work in its context, the caller can still be a thread that the owner's reconcile started.
-        # The main thread cannot be such a thread. A task cannot either, as it would have inherited the Work.
+        # The caller's context names no reconcile, but the caller may be a thread that the owner's reconcile
+        # started. The main thread cannot be such a thread. An asyncio task cannot either, because a task
+        # inherits the context of the reconcile that starts it.
         if threading.current_thread() is threading.main_thread() or on_event_loop():
             return None
         reconciles = [work for work in reconciles if work.object is not None and work.object.uid == owner.uid]

@@ -1,6 +1,6 @@
 """Controller: the class that users subclass. engine.py runs it.
 
-Its own attributes have mangled names, so that a subclass can use any name for its own.
+The private attributes of Controller have mangled names, so that they cannot clash with those of a subclass.
 """
 
 from __future__ import annotations
@@ -41,11 +41,12 @@ _CALLBACKS = {name: name for name in ("reconcile", "finalize", "needs_finalizer"
 class Controller(Startable):
     """Calls `reconcile` for each key that may need work. Subclass it; `with` or `run()` starts it.
 
-    A key is never in two of the `workers` at once, and is not reconciled again until the informers show what
-    its last reconcile wrote through `self.client`. With `leader` it works only while leading, and each term
-    starts with every key. `predicate` and `resync` are as for `add_handler`. With `restore_finalizer=False`,
-    a `finalizer` that a person took off stays off. `name` is for logs, Events and metrics. `ensure`,
-    `prune` and `set_status` require it, since what they write is recorded under that name.
+    A key is never in two of the `workers` at once. It is not reconciled again until the informers show what
+    its last reconcile wrote through `self.client`. With `leader`, the controller works only while this
+    process leads, and reconciles every key each time that it becomes the leader. `predicate` and `resync` are
+    as for `add_handler`. With `restore_finalizer=False`, a `finalizer` that a person has removed is not added
+    again. `name` is for logs, Events and metrics. `ensure`, `prune` and `set_status` require a `name`, since
+    what they write is recorded under it.
 
     A reconcile that takes longer than `reconcile_timeout` has failed. A changed key waits `debounce` seconds
     from its first change. At most `max_per_second` reconciles begin each second.
@@ -114,7 +115,7 @@ class Controller(Startable):
         )
 
     def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
-        """Make the world match `obj`, which is None once it is not in the cache. May be `async def`.
+        """Make the world match `obj`, which is None if the object is not in the cache. May be `async def`.
 
         Return None or a `Requeue`. An exception is logged, and the key is retried with backoff, unless it is
         a `TerminalError`.
@@ -122,15 +123,15 @@ class Controller(Startable):
         return None
 
     def finalize(self, obj: Object, /) -> Requeue | Awaitable[Requeue | None] | None:
-        """Clean up after an object that is being deleted. Only with `finalizer=`. May be `async def`.
+        """Clean up after an object that is being deleted. It is called only if `finalizer=` was given.
 
-        The finalizer comes off when this returns None; `Requeue` means not done yet. It may be called again
-        after it has succeeded.
+        It may be `async def`. Return None to have the finalizer removed, or a `Requeue` if the clean-up is
+        not done yet. It may be called again after it has succeeded.
         """
         return None
 
     def needs_finalizer(self, obj: Object, /) -> bool:
-        """Whether this object gets the finalizer. False takes it off, once `reconcile` has returned."""
+        """Whether `obj` should have the finalizer. If not, the finalizer is removed after `reconcile`."""
         return True
 
     @property
@@ -139,13 +140,16 @@ class Controller(Startable):
 
     @property
     def client(self) -> Client:
-        """Write through this. It raises `NotLeader` once the term in which the reconcile began is lost."""
+        """The client to write through.
+
+        A write raises `NotLeader` if leadership has been lost since the reconcile began.
+        """
         return self.__engine.client
 
     def owns(
         self, informer: Informer | InformerSet, *, predicate: Callable[[Delta], object] | None = None
     ) -> Self:
-        """Reconcile an object when one that it controls (see `ensure`) changes in `informer`."""
+        """Reconcile an object when a child that it controls (see `ensure`) changes in `informer`."""
         kind = self.__engine.cache.scope.kind
 
         def owner_keys(child: Object) -> Iterator[str]:
@@ -173,7 +177,7 @@ class Controller(Startable):
     ) -> Self:
         """Reconcile the keys (or Objects) that `to_keys` gives for an object that changes in `informer`.
 
-        For an update it is asked about both the old state and the new.
+        For an update, `to_keys` is called with both the old state and the new.
         """
         cache = _cache_of(informer)
         if to_keys is None:
@@ -208,10 +212,11 @@ class Controller(Startable):
         *,
         predicate: Callable[[Delta], object] | None = None,
     ) -> Self:
-        """Reconcile the objects that name one that changes in `informer`.
+        """When an object changes in `informer`, reconcile the controller's objects that refer to it.
 
-        `by` is as for `add_index`, on the controller's own objects, and gives names or keys. A bare name is
-        in the object's own namespace, unless what it names is cluster-scoped.
+        `by` is a path or a function, as for `add_index`. It is applied to each of the controller's own
+        objects, and gives the names or keys that the object refers to. A name with no namespace refers to the
+        namespace of the referring object, unless the named object is cluster-scoped.
         """
         cache, engine = _cache_of(informer), self.__engine
         validation.plain_function("predicate", predicate)
@@ -222,9 +227,10 @@ class Controller(Startable):
     def ensure(self, body: Body, owner: Body, *, take_over: bool = False) -> Object:
         """Make `body` exist as a child of `owner`, by a forced server-side apply, and return it.
 
-        Fields that it no longer has are removed, and drift is undone. Nothing is sent if the informers of
-        `owns` show that nothing would change. An object that `owner` does not control is never touched: that
-        is `NotOwned`. With `take_over`, one that has no controller is adopted.
+        Fields that an earlier `body` had and this one lacks are removed, and others' changes to the fields in
+        `body` are undone. Nothing is sent if the informers given to `owns` show that nothing would change. An
+        existing object that `owner` does not control is left alone, and `NotOwned` is raised. With
+        `take_over`, an existing object that has no controlling owner is adopted instead.
         """
         return run_inline(self.__children.ensure(self.__call(BlockingChannel), body, owner, take_over))
 
@@ -233,19 +239,21 @@ class Controller(Startable):
         return await self.__children.ensure(self.__call(AsyncChannel), body, owner, take_over)
 
     def children(self, owner: Body, resource: ResourceLike | None = None) -> list[Object]:
-        """What `owner` controls in the informers of `owns`, of all kinds or of one."""
+        """The objects that `owner` controls in the informers given to `owns`, of all kinds or of one."""
         return self.__children.of(owner, resource)
 
     def prune(
         self, owner: Body, *, keep: Iterable[Body], resource: ResourceLike | None = None, now: bool = False
     ) -> list[Object]:
-        """Delete the `children` that this controller's `ensure` made, but for those in `keep`.
+        """Delete the `children` of `owner` that this controller's `ensure` made, except those in `keep`.
 
-        Inside a reconcile, the deletes are made when the reconcile returns, and spare whatever it ensured.
-        If the reconcile raises, nothing is deleted. With `now=True`, in `finalize`, and outside a reconcile,
-        the deletes are made at once, and spare what was ensured so far.
+        Inside a reconcile, the deletes are made when the reconcile returns, and spare every child that the
+        reconcile passed to `ensure`. If the reconcile raises, nothing is deleted. With `now=True`, in
+        `finalize`, or outside a reconcile, the deletes are made at once, and spare the children ensured so
+        far.
 
-        Returns the children that go. A child in that list is still spared if the reconcile ensures it later.
+        Returns the children that were deleted, or are due to be. A child that is due to be deleted is still
+        spared if the reconcile ensures it later.
         """
         return run_inline(self.__pruner.prune(self.__call(BlockingChannel), owner, keep, resource, now))
 
@@ -258,8 +266,8 @@ class Controller(Startable):
     def set_status(self, obj: Body, status: Body) -> Object:
         """Make this controller's part of the status equal to `status`, and return the object.
 
-        Others' fields and conditions stay. Nothing is sent if nothing would change. Raises `NotFound` if
-        `obj` is gone, and `Conflict` if its name now belongs to a successor.
+        The fields and conditions of other writers stay. Nothing is sent if nothing would change. Raises
+        `NotFound` if `obj` is gone, and `Conflict` if a new object with another UID has taken its name.
         """
         return run_inline(self.__status.set(self.__call(BlockingChannel), obj, status))
 
@@ -271,9 +279,11 @@ class Controller(Startable):
         return self.__engine.client._rest.call(way)
 
     def enqueue(self, key: str | Object) -> None:
-        """Ask for a reconcile of this key. On a standby it waits for the next term, or for its shard.
+        """Ask for a reconcile of this key.
 
-        A bare name is resolved as by `Informer.get`. A key that the informer can never hold is a ValueError.
+        If this process does not lead, or does not hold the key's shard, the key waits until it does. A name
+        with no namespace is resolved as by `Informer.get`. Raises ValueError for a key that can never be in
+        the informer's cache, such as one in a namespace that is not watched.
         """
         key, scope = self.__key_of(key), self.__engine.cache.scope
         scope.spec.check_covers(key.rpartition("/")[0], scope.name)
@@ -282,7 +292,7 @@ class Controller(Startable):
     def record(
         self, obj: Body, reason: str, message: str, *, type: Literal["Normal", "Warning"] = "Normal"
     ) -> None:
-        """Record an Event about `obj`, "Normal" or "Warning", in the background. Repeats are folded."""
+        """Record an Event about `obj`, in the background. A repeat raises the count of the earlier Event."""
         if type not in ("Normal", "Warning"):
             raise ValueError(f"an Event's type is 'Normal' or 'Warning', not {type!r}")
         if not isinstance(reason, str) or not isinstance(message, str):
@@ -304,8 +314,9 @@ class Controller(Startable):
     def wait_idle(self, timeout: Timeout = Default.TIMEOUT) -> None:
         """Wait until all that was written before this call, and all that follows from it, is reconciled.
 
-        A key that is being retried counts as work; one that waits out a `Requeue` does not. It reads the
-        metadata of every informer's objects, so it is meant for tests. Raises `SyncError` on timeout.
+        A key that is waiting for a retry after a failure counts as work. A key that is waiting for the delay
+        of a `Requeue` does not. This call reads the metadata of every informer's objects from the server, so
+        it is meant for tests. Raises `SyncError` on timeout.
         """
         runner = self.__engine.on_loop
         if runner is not None and runner.loop is running_loop():

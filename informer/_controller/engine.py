@@ -2,7 +2,7 @@
 
 1. gate.py maps a delta to keys, and triggers.py queues each of them.
 2. A worker takes the key from the queue. The key waits in stale_gate.py if a cache that it depends on is
-   stale, and in gate.py if this replica does not hold its shard.
+   stale, and in gate.py if this replica does not lead, or does not hold the key's shard.
 3. workers.py runs reconciler.py for the key, on the worker's thread or on the event loop.
 4. outcomes.py decides from the result whether and when the key comes again.
 5. expectations.py holds the key until the caches show what the reconcile wrote. Only then is the queue told
@@ -55,7 +55,8 @@ from informer._runtime.threads import Executor, LibraryThread, endings, this_thr
 from informer._runtime.timers import Timers, Watchdog
 from informer._runtime.waiting import NeedsEventLoop, Notifier, Wait, running_loop
 
-# At a stop, how long the requests for finalizers and Events may go on once no reconcile is running.
+# When a controller stops, its requests for finalizers and Events may go on for this many seconds after the
+# last reconcile has ended.
 _GRACE_SECONDS = 0.5
 
 _running_lock = fork.lock()  # guards _running_engines
@@ -105,7 +106,7 @@ class Engine:
         self.results: Counter[str] = Counter()
         self.durations = Histogram(RECONCILE_BOUNDS)
         self.started = self.stopped = False
-        self.error: Exception | None = None  # why it stopped, unless it was asked to
+        self.error: Exception | None = None  # why the controller stopped, unless it was asked to stop
         self.on_loop: LoopRunner | None = None  # set at the start, if the controller has async methods
         self._terms = term_source_of(options.leader)
         self._has_warned_of_a_foreign_key = self._has_lost_an_informer = False
@@ -256,7 +257,8 @@ class Engine:
     def _on_listener_progress(self) -> None:
         if not self.stopped and any(each.closed for each in self._listeners):
             self._has_lost_an_informer = True
-            # Whoever has stopped the informer has thereby stopped the controller, and will not wait for it.
+            # The thread that stopped the informer has thereby stopped this controller too, and does not wait
+            # for it. Record that, so that an elector can keep its Lease until the controller has ended.
             this_thread.unawaited_stops.add(self)
             self._supervisor.wake()
         self._changes.notify()
@@ -283,7 +285,9 @@ class Engine:
                     continue
                 elif (work := self._gate.admit(key)) is not None:
                     self._begin(work, watchdog)
-                else:  # The gate has parked the key, and will queue it again when its shard opens.
+                else:
+                    # This replica may not work on the key now. The TermGate has set the key aside, and will
+                    # queue it again when work in the key's shard is allowed.
                     self.queue.refund(key)
                     if not self._gate.holds_shard_of(key):
                         self.queue.forget(key)
@@ -313,7 +317,7 @@ class Engine:
             self._settle(work, result)
         except (
             BaseException
-        ) as error:  # On an event loop no thread would die of this bug, so stop explicitly.
+        ) as error:  # A bug here would kill no thread on an event loop, so stop the controller explicitly.
             self._fail(InformerError(f"the reconcile of {work.key} was not settled: {type(error).__name__}"))
             self._leave_term(work)
             raise
@@ -335,7 +339,10 @@ class Engine:
         self._changes.notify()
 
     def _leave_term(self, work: Work) -> None:
-        """Take `work` out of its Term, so that the Lease can be released. A second call does nothing."""
+        """Count the reconcile `work` as ended, so that it no longer keeps the Lease from being released.
+
+        A second call does nothing.
+        """
         with self._lock:
             if work not in self._running:
                 return
@@ -351,7 +358,10 @@ class Engine:
         self._note_progress()
 
     def _supervise(self) -> float:
-        """One pass of the supervisor. Returns the latest moment for the next pass."""
+        """Notice stopped informers, and release the keys that no longer have to wait.
+
+        The supervisor thread calls this repeatedly. Returns the moment by which it must be called again.
+        """
         for listener in self._listeners:
             if listener.closed and listener.error is None and listener.cache.factory_is_stopped:
                 self.begin_stop()
@@ -371,9 +381,12 @@ class Engine:
     # Being idle
 
     def is_idle(self) -> bool:
-        """Whether every change in the caches has been reconciled with success. A standby is idle."""
-        # Work moves between the queue, the gate and the listeners, so the queue must be idle before and
-        # after.
+        """Whether every change in the caches has been reconciled with success.
+
+        A controller that is not leading counts as idle.
+        """
+        # Keys move between the listeners, the gate and the queue while we look. So check the queue both
+        # before and after the others, and require that nothing was added to it in between.
         is_standby = not self._terms.terms()
         adds = self.queue.adds_if_idle(is_standby)
         return (
@@ -385,7 +398,10 @@ class Engine:
         )
 
     def idleness(self, timeout: float | None) -> list[Wait]:
-        """The waits of `wait_idle`, in order: a catch-up of each cache, and then the end of the work."""
+        """Return the Waits that `Controller.wait_idle` goes through, in order.
+
+        First each cache must catch up with the server, and then the controller must finish its work.
+        """
         if not self.started and not self.stopped:
             raise RuntimeError(f"the controller {self.name} has not been started: use `with`, or start()")
 
@@ -435,7 +451,10 @@ class Engine:
             listener.cache.state_changes.remove(self._stale_gate.on_state_change)
 
     def _clean_up(self, workers: list[LibraryThread]) -> None:
-        """The supervisor's last step: wait for the workers and background requests, then free the rest."""
+        """Wait for the workers and the background requests to end, and then close timers and indexes.
+
+        The supervisor thread calls this as its last step.
+        """
         abort_at = clock.after(_GRACE_SECONDS)
 
         def has_ended() -> bool:

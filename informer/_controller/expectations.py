@@ -46,7 +46,7 @@ class Expectations:
         release: Callable[[str], None],
         wake: Callable[[], None],
     ) -> None:
-        """`wake` asks for a `sweep`."""
+        """`release` lets a key be reconciled again. `wake` asks the owner to call `sweep` soon."""
         self._controller = controller
         self._caches = caches
         self._release = release
@@ -84,7 +84,7 @@ class Expectations:
             self._wake()
 
     def sweep(self) -> float:
-        """Release the keys that need wait no longer. Returns when the next sweep is due at the latest."""
+        """Release the keys whose writes the caches now show. Returns the moment for the next call."""
         with self._lock:
             held = list(self._held.items())
         return min((self._look_at(key, each) for key, each in held), default=math.inf)

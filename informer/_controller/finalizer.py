@@ -5,8 +5,9 @@ The Reconciler calls a FinalizerKeeper at these points:
 1. Before `reconcile`, `put_on` adds the finalizer to an object that needs it.
 2. After `reconcile`, `release` removes the finalizer from an object that no longer needs it.
 3. After `finalize`, `remove_after_finalize` removes the finalizer, so that the deletion can finish.
-4. An object can leave the informer's selector and still exist. No reconcile would then remove its finalizer.
-   So `notice` remembers each such departed object, and `stranded` asks the server whether it still exists.
+4. An object can stop matching the informer's selector and still exist. No reconcile would then remove its
+   finalizer. So `notice` remembers each such departed object, and `stranded` asks the server whether it still
+   exists.
 
 With `restore_finalizer=False`, an annotation records that the finalizer was added. If an object has that
 annotation but not the finalizer, a person has removed the finalizer, and it is not added again.
@@ -56,7 +57,10 @@ class FinalizerKeeper:
         return self._name in obj.finalizers
 
     def concerns(self, delta: Delta) -> bool:
-        """Whether this update removed a finalizer that must be added again. No predicate may hide that."""
+        """Whether this update removed our finalizer, and the finalizer must be added again.
+
+        Such an update causes a reconcile even if the user's predicate rejects it.
+        """
         was_removed = delta.old is not None and self.is_on(delta.old) and not self.is_on(delta.object)
         return was_removed and self._addition(delta.object) is not None
 
@@ -67,8 +71,9 @@ class FinalizerKeeper:
 
         False means that the server's object is newer than `obj`, or gone, so the cache must catch up first.
         """
-        # A transform may have dropped our annotation from the cached copy. The annotation is written together
-        # with the finalizer, so in that case the finalizer is proof enough.
+        # With `restore_finalizer=False`, an annotation records that the finalizer was added. A transform may
+        # have dropped that annotation from the cached copy. The two are written together, so with a transform
+        # it is enough that the finalizer is there.
         if self._addition(obj) is None or (self._scope.spec.transform is not None and self.is_on(obj)):
             return True
         result = await self._edit_unless_deleting(obj, self._addition)
@@ -83,7 +88,8 @@ class FinalizerKeeper:
 
     def _addition(self, obj: Object) -> Edit | None:
         """Return the edit that adds the finalizer to `obj`, or None if no edit is needed."""
-        # The annotation holds the UID, so a new object made from this one's manifest is not marked.
+        # The annotation records that the finalizer was added once. Its value is the object's UID, so a copy
+        # of the annotation on a new object, made from this one's manifest, does not count.
         is_marked = obj.annotations.get(self._mark) == obj.uid
         if self.is_on(obj) if self._restore else is_marked:
             return None
@@ -94,8 +100,8 @@ class FinalizerKeeper:
         """Return the edit that removes the finalizer from `obj`, or None if `obj` does not have it."""
         if not self.is_on(obj):
             return None
-        # Remove our annotation too. If it stayed, it would look as if a person had removed the finalizer,
-        # and the finalizer would never be added again.
+        # Also remove the annotation which records that the finalizer was added. If it stayed, it would look
+        # as if a person had removed the finalizer, and the finalizer would never be added again.
         unmark = self._mark in obj.annotations and not obj.deleting
         return Edit(finalizers_without(self._name, obj), {self._mark: None} if unmark else {})
 
@@ -126,7 +132,7 @@ class FinalizerKeeper:
     # Objects that have left the cache
 
     def notice(self, delta: Delta) -> None:
-        """Remember the object of a delete event, if it may only have left the informer's selection."""
+        """Remember the object of a delete event, if it may still exist and has only stopped being watched."""
         # Remember the object even if it shows no finalizer. A worker with an older copy may be adding ours.
         if delta.type is DELETED and (self._has_selectors or delta.cause is Cause.FILTER):
             with self._lock:
@@ -138,9 +144,10 @@ class FinalizerKeeper:
             return self._departed.get(key)
 
     async def stranded(self, departed: Object) -> Object | None:
-        """Read an object that has left the cache. Return it if it is unselected and has our finalizer.
+        """Read from the server an object that has left the cache.
 
-        No ordinary reconcile will come for such an object, so the caller has to remove the finalizer.
+        Return the object if it still has our finalizer, but no longer matches the informer's selectors or
+        namespaces. No ordinary reconcile will come for it, so the caller has to remove the finalizer.
         """
         cached = self._cache.store.get(departed.key)
         has_returned = cached is not None and cached.uid == departed.uid

@@ -1,16 +1,18 @@
 """TermGate: lets a controller work only on the keys of the shards that this replica holds.
 
-A leader holds the one shard that there is, and so does a controller with no leader: see leadership.py.
+A leader holds the one shard that there is, and so does a controller with no leader: see
+_runtime/leadership.py.
 
-An object in any shard may map to a key in one of ours. So the controller's listeners hear of every change,
-and the keys are sorted into shards after the mapping.
+An object in any shard may map to a key in a shard that this replica holds. So the controller's listeners hear
+of every change, and the keys are sorted into shards after the mapping.
 
 1. A shard is gained. Each informer catches up with the server.
 2. The gate's thread scans each informer: it maps every cached object, and every recent delete, to keys. From
    the start of that scan on, the informer's listener maps its changes for the shard too.
-3. When all informers are scanned the shard is open. Its keys are queued, and `admit` lets them into its Term.
-4. A key that `admit` refuses is parked. It is queued again when its shard next opens, or when a pause for a
-   handover ends without one.
+3. When all informers are scanned, the shard is "open". Its keys are queued, and `admit` lets them be
+   reconciled.
+4. A key that `admit` refuses is "parked": it is kept outside the queue. It is queued again when its shard
+   next opens, or when the shard stays with this replica after its work was paused for a handover.
 
 _lock guards _held, _parked, _lost, _sources, and each source's `shards`. The queue's lock is taken under it.
 No user code runs under it.
@@ -44,9 +46,12 @@ from informer._runtime.term import Term
 from informer._runtime.threads import LibraryThread, this_thread
 from informer._runtime.timers import Timers, Watchdog
 
-_DELETES_WITHIN = 60  # the default of replay_deletes_within for a handler
-# A scan lets the informer's listener finish its backlog first, or a change would queue its key twice. The
-# scan waits no longer than this, since an extra reconcile does no harm.
+# A new leader also reconciles the keys of objects that were deleted within this many seconds. The value
+# equals the default of a handler's `replay_deletes_within`.
+_DELETES_WITHIN = 60
+# A new leader scans each cache, to queue all of its keys. The scan first lets the informer's listener finish
+# its backlog, or a change would queue its key twice. The scan waits for at most this many seconds, since an
+# extra reconcile does no harm.
 _WAIT_FOR_LISTENER = 1.0
 
 
@@ -58,8 +63,9 @@ class _GatedSource:
     ) -> None:
         self.source = source
         self.cache = cache = source.cache
-        self.shards: frozenset[int] = frozenset()  # those for which the listener maps changes to keys
-        self.scan_by = math.inf  # when a scan that is waiting for the listener goes ahead
+        self.shards: frozenset[int] = frozenset()  # the shards whose keys the listener queues
+        # After this moment, a scan of the cache no longer waits for the listener to finish its backlog.
+        self.scan_by = math.inf
         self.deletes = RecentDeletes(
             cache.store.identity, _DELETES_WITHIN, cache.timers, with_leaves=source.replay_leaves
         )
@@ -71,7 +77,7 @@ class _GatedSource:
         )._listener
 
     def _passes(self, delta: Delta) -> object:
-        """Ask the user's predicate, except on a standby, where the delta leads to no key in any case."""
+        """Ask the user's predicate, unless no shard is held, since the delta then queues no key anyway."""
         assert self.source.predicate is not None
         return not self.shards or self.source.predicate(delta)
 
@@ -79,10 +85,13 @@ class _GatedSource:
 @dataclass(eq=False)
 class _HeldShard:
     term: Term
-    # The sources that have yet to be scanned for this shard, each with the catch-up that has to end first.
+    # The sources whose cached objects have yet to be mapped to keys for this shard. Each has a check that
+    # tells whether its cache has caught up with the server, which must happen first.
     unscanned: dict[_GatedSource, DoneCheck] = field(default_factory=dict)
-    has_refused: bool = False  # The Term has refused a key, so it is paused or closed.
-    deleted_keys: set[str] = field(default_factory=set)  # queued by a delete, and not yet reconciled
+    # True once the Term has refused a reconcile, because the shard is being handed over or given up.
+    has_refused: bool = False
+    # The keys that a delete event has queued, and whose reconcile has not begun yet.
+    deleted_keys: set[str] = field(default_factory=set)
 
 
 class TermGate:
@@ -107,11 +116,12 @@ class TermGate:
         self._held: dict[int, _HeldShard] = {}
         self._parked: defaultdict[int, dict[str, Priority]] = defaultdict(dict)
         self._lost: set[int] = set()  # the shards that were lost since the last pass of the gate's thread
-        self._is_scanning = False  # whether any held shard is unscanned
+        # True while any held shard is waiting for a source's cached objects to be mapped to keys.
+        self._is_scanning = False
         self._loop = ControlLoop("a controller's gate", controller=controller)
 
     def add_source(self, source: Source) -> Listener:
-        """Begin to listen to `source`. No key is admitted until it has been scanned."""
+        """Begin to listen to `source`. No reconcile begins until its cached objects are mapped to keys."""
         gated = _GatedSource(source, self._controller, self._on_delta)
         gated.listener.progress.add(self._wake_if_scanning)
         source.cache.state_changes.add(self._wake_if_scanning)
@@ -138,7 +148,10 @@ class TermGate:
         self._loop.end()
 
     def admit(self, key: str) -> Work | None:
-        """Let a worker's key enter its shard's Term. If it cannot, park the key and return None."""
+        """Return the Work for a reconcile of `key`, if this replica may work in the key's shard now.
+
+        Otherwise return None, and set the key aside until work in that shard is allowed.
+        """
         number = self._terms.shard_of(key)
         with self._lock:
             if (shard := self._held.get(number)) is not None and not shard.unscanned:
@@ -147,7 +160,9 @@ class TermGate:
                     return work
                 if not shard.has_refused:
                     shard.has_refused = True
-                    self._loop.wake()  # The gate's thread has to wait for the end of the pause.
+                    # The shard's work may only be paused for a handover. Wake the gate's thread, so that it
+                    # queues the key again when that pause ends.
+                    self._loop.wake()
             self._park(number, key, self._queue.priority_of(key))
         return None
 
@@ -155,7 +170,7 @@ class TermGate:
         return self._terms.shard_of(key) in self._held
 
     def is_idle(self) -> bool:
-        """Whether every held shard is open, and has no parked key."""
+        """Whether every held shard is ready for reconciles, and none of its keys is still set aside."""
         terms = self._terms.terms()
         with self._lock:
             return not self._terms.is_starting() and all(
@@ -178,19 +193,21 @@ class TermGate:
     def _on_delta(self, source: _GatedSource, delta: Delta) -> None:
         shards = source.shards
         if delta.type is DELETED and len(shards) < self._terms.count:
-            # Record the delete, and only then read the shards again. A scan that begins in between sees it.
+            # Record the delete for the shards that this replica may gain later, and only then read the shards
+            # again. If a shard is gained in between, its scan of the recent deletes then finds this one.
             source.deletes.put([delta])
-            # With Shards, also map it for the shards that await their scan, so that it holds back a handover.
+            # With Shards, also queue keys in held shards whose scan of the cache has not begun. The delete
+            # then counts as unhandled there, which delays a handover of the shard.
             shards = frozenset(self._held) if self._terms.is_sharded else source.shards
         for key in self._keys_in(shards, source, delta):
             self._triggers.on_delta(key, delta, source.source.is_own)
 
     def _keys_in(self, numbers: Collection[int], gated: _GatedSource, delta: Delta) -> list[str]:
-        """The keys to which `delta` leads in those shards. This runs the user's `to_keys`."""
+        """Return the keys to which `delta` maps in the shards `numbers`. This runs the user's `to_keys`."""
         source, shard_of = gated.source, self._terms.shard_of
         if source.is_own:
-            # Test the shard first. This mapping also notes deletes for the finalizer, and only a reconcile on
-            # this replica would clear such a note.
+            # Test the shard before calling keys_of. For the controller's own informer, keys_of also remembers
+            # deleted objects for the finalizer, and only a reconcile on this replica forgets them again.
             keys = list(source.keys_of(delta)) if shard_of(delta.object.key) in numbers else []
         else:
             keys = [key for key in source.keys_of(delta) if shard_of(key) in numbers] if numbers else []
@@ -232,7 +249,10 @@ class TermGate:
             self._loop.wake()
 
     def _sync(self, watchdog: Watchdog) -> float:
-        """One pass of the gate's thread. Returns the latest moment for the next pass."""
+        """Find the keys of newly gained shards, and queue the keys that were waiting for their shard.
+
+        The gate's thread calls this repeatedly. Returns the moment by which it must be called again.
+        """
         this_thread.fills_cache = False  # A user's to_keys may read a cache, and wait for its sync.
         self._drop_retries_of_lost_shards()
         for source in list(self._sources):
@@ -248,9 +268,10 @@ class TermGate:
         return due
 
     def _drop_retries_of_lost_shards(self) -> None:
-        """Queue the failing keys of lost shards now, so that `admit` parks them.
+        """Queue the failing keys of lost shards now, so that a worker takes them and sets them aside.
 
-        Until then each would count as work for `wait_idle`, and would keep its writes in memory.
+        Otherwise each key would count as work for `wait_idle` until its next retry, and the record of its
+        writes would stay in memory.
         """
         with self._lock:
             lost, self._lost = self._lost - self._held.keys(), set()
@@ -270,7 +291,10 @@ class TermGate:
         return shards if source.cache.store.synced else {}
 
     def _scan(self, source: _GatedSource, shards: dict[int, _HeldShard], watchdog: Watchdog) -> None:
-        """Park the keys to which the source's objects and recent deletes lead in those shards."""
+        """Map the source's cached objects and recent deletes to the keys that belong to `shards`.
+
+        The keys are set aside, and are queued once every source has been scanned for their shard.
+        """
         with self._lock:
             source.shards |= {number for number, shard in shards.items() if self._held.get(number) is shard}
         # Keep the deletes if there are other shards, for which a later scan may need them.
@@ -294,7 +318,10 @@ class TermGate:
                 del shard.unscanned[source]
 
     def _queue_parked_keys(self) -> float:
-        """Queue the keys of the shards that admit work, and return when the next pause ends."""
+        """Queue the keys that were set aside, in each shard that now allows reconciles.
+
+        Returns the next moment at which a shard that is paused for a handover will allow them again.
+        """
         due = math.inf
         for number in sorted(self._held.keys() & self._parked.keys()):
             shard = self._held[number]

@@ -7,8 +7,8 @@ A write wakes its key again in one of two ways.
     A fight     Another writer undoes the write. A round is a write that makes the same change to one object
                 as the last did.
 
-Either way a LoopRounds counts the rounds. Past its limit, the events that feed the loop reach the key later
-and later, and one warning is logged. Any other event, and a Requeue, still comes at once.
+Either way a LoopRounds counts the rounds. Past its limit, the events that feed the loop queue the key after
+growing delays, and one warning is logged. Any other event, and a Requeue, still queues the key at once.
 
 The functions at the top compare two states of an object. An object can be nested too deeply to compare, or
 hold a number that Python cannot read. `changes_by` and `touches` then raise one of UNCOMPARABLE.
@@ -52,9 +52,11 @@ _BOOKKEEPING = {("metadata", name) for name in ("resourceVersion", "generation",
 
 
 def changed_nothing(write: Write, old: Object | None) -> bool:
-    """Whether `write` left the object as it was. `old` is the state before its apparent echo.
+    """Whether `write` left the object as it was.
 
-    The server answers such a write with the resourceVersion of the last change, whoever made that change.
+    The server answers such a write with the resourceVersion of the last change, whoever made that change. So
+    the watch event with that resourceVersion only seems to come from `write`. `old` is the object's state
+    before that event.
     """
     sent = write.sent
     if old is None or not isinstance(sent, Mapping):
@@ -75,21 +77,24 @@ def _holds(have: Any, patch: Any) -> bool:
 
 
 def changes_by(write: Write, delta: Delta) -> set[Change]:
-    """The changes in `delta` that `write` made. The delta has the resourceVersion of the write's reply.
+    """Return the changes in `delta` that `write` made.
 
-    That does not prove much: a write that changes nothing gets the version of somebody else's last change.
+    The delta has the same resourceVersion as the reply to `write`. That does not prove that `write` caused
+    the delta, because a write that changes nothing is answered with the version of the last change.
     """
     sent, changes = write.sent, _changes(delta)
     if delta.old is None:
         return changes
-    if not isinstance(sent, Mapping):  # a JSON patch, or a delete that a finalizer holds
+    # The write was a JSON patch, or a delete of an object that a finalizer keeps in existence.
+    if not isinstance(sent, Mapping):
         parts = {each["path"].split("/")[1] for each in sent or () if each["op"] != "test" and each["path"]}
         return {change for change in changes if change[0][0] in parts}
     if not (version := (sent.get("metadata") or {}).get("resourceVersion")):
         return {change for change in changes if _mentions(sent, change[0])}
     if version == write.object.resource_version:
         return set()
-    if not changes and delta.object.partial:  # The cache lacks the fields, so go by what was sent.
+    # The cached object lacks the changed fields, so take the changes from the body that was sent.
+    if not changes and delta.object.partial:
         return {((name,), hash(repr(value))) for name, value in sent.items() if name not in _NOT_CONTENT}
     return changes
 
@@ -129,7 +134,10 @@ def _mentions(sent: Any, path: Path) -> bool:
 
 
 def managers_of(paths: set[Path], managed_fields: list[dict[str, Any]]) -> list[str]:
-    """Name the field managers that own these fields, or else their closest parent, such as a whole list."""
+    """Name the field managers that own the fields in `paths`.
+
+    If no manager owns those fields, name the owners of their closest parent, such as a whole list.
+    """
     depths = [(_depth(each.get("fieldsV1") or {}, path), each) for each in managed_fields for path in paths]
     deepest = max((depth for depth, _ in depths), default=0)
     return sorted(
@@ -147,10 +155,14 @@ def _depth(fields: Mapping[str, Any], path: Path) -> int:
     return max((1 if depth is None else depth + 1 for depth in below if depth != 0), default=0)
 
 
-# The first round that is delayed, in a loop of echoes and in a fight.
+# A key that loops is first delayed after this many repeats. _ECHO_LIMIT is for a key that its own writes keep
+# waking. _FIGHT_LIMIT is for a key whose change another writer keeps undoing.
 _ECHO_LIMIT, _FIGHT_LIMIT = 26, 10
-_GAP = 2.0  # Two writes that are more seconds apart than this are not rounds of one fight.
-_UNEXAMINED = 2  # The first writes to an object are only counted, because comparing states is costly.
+# Two writes to one object that are more than this many seconds apart do not count as repeats of one change.
+_GAP = 2.0
+# This many of a key's first writes to an object are only counted. Later writes are compared, to find a
+# repeated change, which is costly.
+_UNEXAMINED = 2
 _MOST_FIGHTS, _MOST_AWAITED, _MOST_WARNED = 4096, 8, 10_000
 
 _all_lock = fork.lock()  # guards _all
@@ -159,20 +171,22 @@ _all: weakref.WeakSet[HotLoops] = weakref.WeakSet()
 
 @dataclass
 class _Fight:
-    """One key's recent writes to one object, which may turn out to be a fight."""
+    """One key's recent writes to one object, kept to find out whether another writer keeps undoing them."""
 
     resource: Resource
     loop: LoopRounds = field(default_factory=lambda: LoopRounds(_FIGHT_LIMIT))
     expires: float = math.inf
     writes: int = 0
-    awaited: dict[Hashable, Write] = field(default_factory=dict)  # by their echoes' marks
-    contested: set[Change] = field(default_factory=set)  # what every round so far has changed
+    # The writes whose watch events have yet to arrive, by the `echo_mark` that matches a write to its event.
+    awaited: dict[Hashable, Write] = field(default_factory=dict)
+    # The changes that every one of the repeated writes has made so far.
+    contested: set[Change] = field(default_factory=set)
     reported: bool = False
 
 
 class HotLoops:
     def __init__(self, controller: str, client: Client, debounce: float, wake: Callable[[], object]) -> None:
-        """`wake` asks for a call of `sweep`."""
+        """`wake` asks the owner to call `sweep` soon."""
         self._wake, self._sweep_at = wake, math.inf
         self.controller = controller
         self._client = client
@@ -194,10 +208,11 @@ class HotLoops:
     def hold_until(
         self, key: str, record: KeyRecord, delta: Delta, *, is_own: bool, echo_round: int
     ) -> float:
-        """The moment before which `delta` must not wake `key`.
+        """Return the moment before which `delta` must not queue `key`, or 0 if there is no delay.
 
-        `is_own` says that the delta is about the key's own object. `echo_round` is the round that the delta
-        would begin if it is an echo, and otherwise 0.
+        `is_own` says that the delta is about the key's own object. `echo_round` is 0 unless the delta is the
+        event of a write by the key's own reconcile. Then it counts how many times in a row such events will
+        have woken the key.
         """
         moment = self._after_echo(key, record, delta, echo_round) if echo_round else 0.0
         if self._fights and delta.cause is Cause.WATCH:
@@ -258,7 +273,10 @@ class HotLoops:
                 self._fights.popitem(last=False)
 
     def sweep(self) -> float:
-        """Drop the writes whose echoes never came, which may hold Secret data. Returns when to call again."""
+        """Drop the expired records of writes whose watch events never came, as they may hold Secret data.
+
+        Returns the moment for the next call.
+        """
         with self._lock:
             if (now := clock.now()) >= self._sweep_at:
                 self._fights = OrderedDict(each for each in self._fights.items() if each[1].expires > now)
@@ -267,7 +285,11 @@ class HotLoops:
             return self._sweep_at
 
     def _in_fight(self, key: str, delta: Delta, is_own: bool) -> float:
-        """Count a round if `delta` is our write in a fight. Returns until when the fight delays the key."""
+        """Return the moment until which `key` is delayed because another writer keeps undoing its change.
+
+        The result is 0 if there is no delay. If `delta` is the event of the key's own write, this also counts
+        whether that write has repeated the previous change.
+        """
         obj = delta.object
         with self._lock:
             if (fight := self._fights.get((key, group_kind(obj), obj.key))) is None:
@@ -279,11 +301,12 @@ class HotLoops:
             paths = {path for path, _ in fight.contested}
             undoes = write is None and (obj.partial or touches(delta, paths))
             if is_own and write is None and (not undoes or obj.deleting or delta.type is DELETED):
-                return 0.0  # Never delay this change to the key's own object, which may end the fight.
+                return 0.0  # Never delay this change to the key's own object, as it may settle the conflict.
             must_report, fight.reported = undoes and not fight.reported, fight.reported or undoes
             moment = fight.loop.hold_until
         if must_report:
-            with suppress(RuntimeError):  # With no thread the warning is lost, but the delay still works.
+            # If no thread can be started, the warning is lost, but the key is still delayed.
+            with suppress(RuntimeError):
                 self._threads.run_in_background(lambda: self._report(key, fight, obj, paths))
         return moment
 
@@ -299,15 +322,15 @@ class HotLoops:
             ]
 
     def _report(self, key: str, fight: _Fight, obj: Object, paths: set[Path]) -> None:
-        # Read managedFields from the server, as the cache drops them. Our key is being delayed, so they show
-        # the other writer.
+        # Read managedFields from the server, as the cache drops them. Our own next write is being delayed, so
+        # managedFields should name the other writer.
         live: dict[str, Any] = {}
         with suppress(InformerError, Cancelled):
             path = url_path(fight.resource, obj.namespace, obj.name)
             live = rawjson.decode(self._client._rest.send("GET", fight.resource, path)["metadata"])
         with self._lock:
-            # If the object has changed again, we may have been the last writer. Report in a later round
-            # instead.
+            # If the object has changed again, managedFields may name us as the last writer. So put the
+            # warning off until the other writer next undoes our change.
             if (
                 live
                 and live["resourceVersion"] != obj.resource_version

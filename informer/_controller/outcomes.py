@@ -1,4 +1,4 @@
-"""Outcomes: decides from the result of a reconcile when its key comes again, and what is logged.
+"""Outcomes: decides from a reconcile's result when its key is reconciled again, and what is logged.
 
 There is no lock. A key is in one worker at a time, and only that worker touches its FailureStreak.
 """
@@ -20,7 +20,8 @@ from informer._runtime.cancelling import Cancelled
 from informer._runtime.log import log
 
 _FIRST_SUMMARY = 8  # "keeps failing" is logged at this many failures in a row, and then at each doubling.
-_MOST_TRACEBACKS = 5  # for one key, until it works again
+# At most this many different tracebacks are logged for one key, until its reconcile succeeds again.
+_MOST_TRACEBACKS = 5
 _WORD_WITH_A_DIGIT = re.compile(r"\b(?=[^\W\d]*\d)\w+")
 
 
@@ -82,7 +83,8 @@ class Outcomes:
         streak = _count_failure(work)
         streak.terminal = None
         text = "".join(traceback.format_exception_only(error)).strip()
-        # Leave numbers and IDs out of the signature, since they differ between tries of the same failure.
+        # The signature decides whether this failure has been logged before. Numbers and IDs are left out of
+        # it, since they differ between tries of the same failure.
         places = frozenset((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
         signature = places, _WORD_WITH_A_DIGIT.sub("", text), bool(about_prune)
         if signature not in streak.tracebacks and len(streak.tracebacks) < _MOST_TRACEBACKS:
@@ -110,9 +112,11 @@ class Outcomes:
     def _give_up(self, work: Work, error: TerminalError) -> None:
         obj, streak = work.object, _count_failure(work)
         if obj is None:
-            work.record.streak = None  # This key may never come again, so keep nothing for it.
+            # The object is gone and its key may never be queued again, so keep no record of its failures.
+            work.record.streak = None
         terminal = error.reason, str(error), obj and (obj.uid, obj.generation)
-        # Log again for a new spec. In a kind that has no generation, any change may be a new spec.
+        # Log the same error again if the spec has changed. For a kind that has no generation, any change to
+        # the object may be a change of its spec.
         changed = (
             obj is not None and obj.generation is None and self._queue.priority_of(work.key) is Priority.FRESH
         )
@@ -141,9 +145,10 @@ def _count_failure(work: Work) -> FailureStreak:
 
 
 def _about_dropped_prune(work: Work) -> dict[str, str]:
-    """A hint for the log, if the failure has cancelled a prune that had something to delete.
+    """Return a hint for the log, if the failed reconcile called `prune` and so left children undeleted.
 
-    The reconcile may have failed for want of a node port or a quota that the prune would have freed.
+    The deletes of `prune` are made only if the reconcile returns. But the reconcile may have failed for lack
+    of a node port or a quota that those deletes would have freed.
     """
     if not any(each.unwanted() for each in work.pending_prunes):
         return {}
@@ -151,9 +156,10 @@ def _about_dropped_prune(work: Work) -> dict[str, str]:
 
 
 def _terminal_in(error: BaseException) -> TerminalError | None:
-    """`error` if it is a TerminalError. For an exception group, the first, if all its errors are terminal.
+    """Return `error` if it is a TerminalError, and otherwise None.
 
-    If the group holds any other error, a retry may still help.
+    For an exception group, return its first TerminalError, but only if all its errors are terminal. If the
+    group holds any other error, a retry may still help.
     """
     if isinstance(error, BaseExceptionGroup):
         found = [_terminal_in(each) for each in error.exceptions]

@@ -19,13 +19,17 @@ from informer._model.object import Object
 from informer._runtime import clock
 from informer._runtime.cancelling import Cancelled
 
-# Calls a function that may block: directly on a worker's thread, or on another thread for an event loop.
+# Calls a function that may block. On a worker's thread the call is direct. On an event loop the function is
+# run on another thread.
 Blocking: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 
 @dataclass(frozen=True)
 class Requeue:
-    """Return it to be called again in `after` seconds, or sooner if the object changes."""
+    """Return this from `reconcile` or `finalize` to be called again in `after` seconds.
+
+    The call comes sooner if the object changes.
+    """
 
     after: float = 0
 
@@ -33,8 +37,8 @@ class Requeue:
         validation.seconds("after", self.after, zero=True)
 
 
-# Only the finalizer was changed, or a cache went stale before the user's method could begin. The key is
-# queued again at the same priority.
+# The result when the user's method was not called, because only the finalizer was changed, or a cache went
+# stale first. The key is queued again at the same priority.
 NOT_RECONCILED_YET = Requeue()
 
 
@@ -78,7 +82,8 @@ class Reconciler:
         if obj is not None and needed and not await keeper.put_on(obj):
             return NOT_RECONCILED_YET
         result = unfinished or await self._reconcile(work, blocking, obj)
-        # Remove a finalizer that is no longer needed only after `reconcile`, which does that clean-up.
+        # Remove a finalizer that is no longer needed only after `reconcile` has run, because `reconcile`
+        # cleans up whatever the finalizer was protecting.
         if obj is not None and not needed and not unfinished and result is not NOT_RECONCILED_YET:
             await keeper.release(obj)
         return result
@@ -109,7 +114,7 @@ class Reconciler:
         live = await keeper.stranded(departed)
         if live is not None and not live.deleting:
             live = await keeper.release(live)
-        # Its deletion began while it had our finalizer, so its clean-up is still ours.
+        # If the object still has our finalizer here, it is being deleted, so `finalize` must run for it.
         if (
             live is not None
             and keeper.is_on(live)
@@ -129,7 +134,11 @@ class Reconciler:
     async def _call(
         self, work: Work, blocking: Blocking, method: Callable[..., Any], *args: Any
     ) -> Requeue | None:
-        """Call `reconcile` or `finalize`, unless something forbids it now. `args` ends with the object."""
+        """Call `method`, which is `reconcile` or `finalize`. The last of `args` is the object.
+
+        The call is not made if the controller is stopping, leadership is lost, the time is up, or a cache
+        that the key depends on is stale.
+        """
 
         def begin() -> Any:
             if self.stopping:
@@ -155,7 +164,10 @@ class Reconciler:
 
 
 async def _run_pending_prunes(work: Work) -> None:
-    """A refused delete fails the reconcile, after the deletes of the other prunes have been made."""
+    """Make the deletes of the `prune` calls that were put off until the reconcile returned.
+
+    If the server refuses a delete, the other prunes still run, and then the first refusal is raised.
+    """
     prunes, work.pending_prunes, refusals = work.pending_prunes, [], []
     work.in_callback = True  # A stop waits for these deletes as it would for the reconcile itself.
     try:

@@ -42,7 +42,8 @@ _EVENT_LIFETIME = 3600  # By default, the server deletes an Event after this man
 _BURST = 25
 _REFILL_SECONDS = 300.0
 
-# From the tenth different message on, messages are combined into one Event. A pause of 600 s ends that.
+# Once an object has had ten different messages for one reason, the tenth and later ones are combined into one
+# Event. The count starts again after _COMBINE_WITHIN seconds with no message.
 _COMBINE_FROM = 10
 _COMBINE_WITHIN = 600.0
 _COMBINED = "(combined from similar events): "
@@ -71,7 +72,7 @@ class _RateLimiter:
     def take_token(self, message: str, times: int) -> int:
         """Return how many occurrences of `message` to report now, or 0 if no token is left.
 
-        Occurrences that find no token are added to the next report of the same message.
+        If no token is left, the occurrences are added to the next report of the same message.
         """
         now = clock.now()
         self._tokens = min(self._tokens + (now - self._refilled_at) / _REFILL_SECONDS, _BURST)

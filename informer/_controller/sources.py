@@ -22,9 +22,10 @@ _numbers = itertools.count(1)
 
 
 class References:
-    """Finds the controller's objects that name a given object, through an index on its own informer.
+    """Finds the controller's objects that refer to a given object, for `Controller.references`.
 
-    The index holds, for each of the controller's objects, every key that its references could mean.
+    It adds an index to the controller's own informer. For each of the controller's objects, the index holds
+    every key that the object's references could mean.
     """
 
     def __init__(self, controller: str, store: Indexer, by: IndexBy) -> None:
@@ -72,7 +73,8 @@ class Source:
     keys_of: Callable[[Delta], Iterable[str]]
     predicate: Callable[[Delta], object] | None = None
     resync: float | None = None
-    # Whether a new leader is also told of objects that left the cache, so that it can remove its finalizer.
+    # Whether a new leader is also told of objects that left the cache with their namespace or their kind, and
+    # may still exist. The leader can then remove the controller's finalizer from them.
     replay_leaves: bool = False
     close: Callable[[], None] = lambda: None  # called once the controller has stopped
-    is_own: bool = False  # each object maps to its own key
+    is_own: bool = False  # True for the controller's own informer, in which each object maps to its own key.

@@ -5,7 +5,7 @@ server again. Which keys wait depends on the part:
 
     all namespaces of a kind    every key
     one namespace               that namespace's keys, cluster-scoped keys, and the mapped keys
-    a kind that a set skips     only the mapped keys, if the set found the kind by discovery
+    a skipped kind              only the mapped keys, if an InformerSet found the kind by discovery
 
 The mapped keys are the keys to which the part's cached objects lead, through `owns`, `watches` or
 `references`. They are computed again when a key changes, since its object may have gained or dropped a
@@ -35,7 +35,7 @@ _WARN_AFTER = 30.0
 
 @dataclass(eq=False)
 class _StaleEntry:
-    """One stale part of one cache, for as long as it stays stale."""
+    """One stale part of one cache, such as one kind in one namespace, for as long as it stays stale."""
 
     cache: AnyCache
     part: StalePart
@@ -53,7 +53,7 @@ class StaleGate:
         caches: Callable[[], list[AnyCache]],
         wake: Callable[[], None],
     ) -> None:
-        """`wake` asks for a call of `sweep`."""
+        """`wake` asks the owner to call `sweep` soon."""
         self._controller = controller
         self._sources = sources
         self._caches = caches
@@ -61,10 +61,13 @@ class StaleGate:
         self._lock = fork.lock()
         self._mapping_lock = fork.lock()
         self._stale: list[_StaleEntry] = []
-        # Each change of a cache's state makes a new token. _stale is up to date while these two are the same.
+        # Each change of a cache's state puts a new object into _latest_state. _examined_state is the one for
+        # which _stale was computed, so _stale is up to date while the two are the same.
         self._latest_state, self._examined_state = object(), object()
-        self._mapped_state: object = None  # the token for which the mapped keys were last computed
-        self._changed_keys: set[str] = set()  # queued since that computation, which may be wrong for them
+        # The value of _examined_state when the stale objects were last mapped to keys.
+        self._mapped_state: object = None
+        # The keys that were queued since that mapping, which may be out of date for them.
+        self._changed_keys: set[str] = set()
         self._parked: dict[str, float] = {}  # each waiting key, and when it began to wait
         self._warned: set[tuple[str, str | None]] = set()
 
@@ -74,9 +77,9 @@ class StaleGate:
             self._wake()
 
     def note(self, cache: AnyCache, delta: Delta, keys: Sequence[str]) -> None:
-        """Note that `delta` has changed `cache`, so that the mapping is computed again for `keys`.
+        """Note that `delta` has changed `cache`, and is about to queue `keys`.
 
-        Call this before queueing those keys.
+        Whether those keys depend on stale objects is then worked out again. Call this before queueing them.
         """
         for stale in self._stale_now():
             if stale.cache is cache and stale.part.covers(delta.object):
@@ -86,7 +89,10 @@ class StaleGate:
                 self._wake()
 
     def holds(self, key: str) -> bool:
-        """Whether the key must wait, going by the mapped keys that are known. This runs no user code."""
+        """Whether `key` must wait because a cache that it depends on is stale.
+
+        This runs no user code. It relies on the last mapping of the stale objects to keys.
+        """
         return self._obstacle(key) is not None
 
     def is_stale_in(self, cache: AnyCache, namespace: str) -> bool:
@@ -94,7 +100,10 @@ class StaleGate:
         return any(each.cache is cache and each.part.namespace == namespace for each in self._stale_now())
 
     def park_if_held(self, key: str) -> bool:
-        """Keep a key that a worker has taken from the queue, if it must wait. Returns whether it was kept."""
+        """If `key` must wait for a stale cache, keep it here and return True.
+
+        A worker calls this for each key that it takes from the queue. `sweep` queues a kept key again.
+        """
         if self._obstacle(key, by_mapping=False) is None:
             if not self._stale:
                 return False
@@ -107,12 +116,16 @@ class StaleGate:
         return True
 
     def sweep(self, requeue: Callable[[str], None]) -> float:
-        """Requeue the keys that need wait no longer. Returns when the next sweep is due at the latest."""
+        """Requeue the keys that no longer have to wait for a stale cache.
+
+        Returns the moment for the next call.
+        """
         with self._lock:
             parked = list(self._parked.items())
         due, overdue = math.inf, {}
         for key, since in parked:
-            # A key that has changed goes back to a worker, which finds out whether it is still mapped.
+            # A key that has had a new event goes back to a worker, which finds out whether any stale object
+            # still maps to the key.
             if (obstacle := self._obstacle(key, by_mapping=key not in self._changed_keys)) is None:
                 with self._lock:
                     del self._parked[key]
@@ -166,10 +179,10 @@ class StaleGate:
             self._changed_keys.clear()
 
     def _find_mapped_keys(self, key: str) -> None:
-        """Compute the mapped keys of every stale part, unless the last result still holds for `key`.
+        """Map the objects in each stale part of a cache to the keys that depend on them.
 
-        The mapping can depend on the key's own object, so a change to that object makes the result out of
-        date.
+        Nothing is done if the last result is still valid for `key`. The mapping can depend on the key's own
+        object, so a change to that object makes the result out of date.
         """
         with self._mapping_lock:
             if self._mapped_state is self._examined_state and key not in self._changed_keys:

@@ -1,15 +1,16 @@
 """`Controller.set_status`: writes a controller's own part of an object's status.
 
-The status is written by a forced, guarded apply (see _client/guarded.py). Three things need care.
+The status is written by a forced server-side apply with preconditions (see _client/guarded.py). Three things
+need care.
 
 1. Nothing is sent if nothing would change. That is judged by the last apply, or by the stored status. After
    an apply whose outcome is unknown, neither can be trusted, and the next apply is always sent.
 2. If the schema makes `conditions` an atomic list, an apply replaces the whole list. The stored conditions
    of other types are then sent along with ours.
-3. Without a status subresource, writing the status raises the generation. So observedGeneration is written
-   as the generation that the write will produce. Another writer's status also raises the generation, and
-   leaves our observedGeneration behind. We then correct it, but only once. Otherwise two controllers would
-   raise the generation in turns for ever.
+3. Without a status subresource, writing the status raises the generation. So observedGeneration is written as
+   the generation that the write will produce. Another writer's status also raises the generation, and leaves
+   our observedGeneration behind. We then correct it, but only once. Otherwise two controllers would keep
+   correcting it after each other for ever.
 
 There is no lock. Each entry of a StatusWriter's dicts is set in one step, and a race costs only a request.
 """
@@ -44,7 +45,8 @@ from informer._runtime import clock
 
 Status: TypeAlias = dict[str, Any]
 
-# What we have learned about a schema expires after this many seconds, because a CRD can be upgraded.
+# What we have learned about a schema, such as whether `conditions` is an atomic list, expires after this many
+# seconds, because a CRD can be upgraded.
 _SCHEMA_TRUSTED_FOR = 60.0
 _MAX_OWN_TYPES = 1000
 
@@ -151,7 +153,10 @@ class StatusWriter:
     def _record(
         self, resource: Resource, obj: Object, status: Status, fields: FieldSet | None = None
     ) -> None:
-        """Record that `obj` has our `status`. The Stamp of the previous record is carried over."""
+        """Record in the history that `obj` has our `status`.
+
+        The previous record's Stamp, which tracks our writes of observedGeneration, is carried over.
+        """
         last = self._last_apply(resource, obj)
         fields = _narrow_to_own_conditions(fields or _status_fields(status), status)
         self.history.record(resource, digest(status), obj, fields).stamp = (
@@ -209,11 +214,12 @@ class StatusWriter:
             return bool(_conditions_by_type(result.at("status")))
 
         if (is_atomic := self._is_known_atomic(resource)) is None:
-            # Let a manager that owns nothing apply an empty list. That empties only an atomic list.
+            # Find out by a dry run, in which a field manager that owns nothing applies an empty list. That
+            # erases the stored conditions only if the list is atomic.
             is_atomic = not await keeps_conditions({"conditions": []}, "kube-informer-dry-run")
             self._atomic_lists[resource] = is_atomic, clock.after(_SCHEMA_TRUSTED_FOR)
-        # If `status` has no conditions, the apply removes the stored list only if we own that list. If we
-        # do not, sending the list along would make us its owner for no reason.
+        # If `status` has no conditions, the apply removes the stored list only if we own that list. If we do
+        # not own it, sending the list along would make us its owner for no reason.
         if not is_atomic or (
             "conditions" not in status and await keeps_conditions(status, self._field_manager)
         ):
@@ -391,7 +397,8 @@ def _status_fields(status: Status) -> FieldSet:
     def fields_of(value: Any) -> FieldSet:
         return {f"f:{key}": fields_of(each) for key, each in value.items()} if isinstance(value, dict) else {}
 
-    # An empty FieldSet would stand for the whole object. So an empty status names a field that never changes.
+    # An empty FieldSet would stand for the whole object. So for an empty status, return the field `kind`,
+    # which never changes.
     return {"f:status": fields_of(status)} if status else {"f:kind": {}}
 
 

@@ -1,8 +1,8 @@
 """Triggers: decides when a delta queues its key, and at which priority. It owns the KeyRecords.
 
-An echo is the watch event of a write that the key's own reconcile made. Only somebody else's change is queued
-as fresh work, and only such a change cuts a failure's backoff short. An echo can arrive before the reply to
-its write, so the deltas that arrive during a reconcile are classified when the reconcile ends.
+An "echo" is the watch event of a write that the key's own reconcile made. An echo is queued at a lower
+priority than somebody else's change, and does not cut a failure's backoff short. An echo can arrive before
+the reply to its write, so the deltas that arrive during a reconcile are classified when the reconcile ends.
 
 _lock guards _records, their fields and _echoes_due. The locks of the queue and of HotLoops are taken under
 it.
@@ -20,13 +20,14 @@ from informer._model.body import echo_mark
 from informer._model.delta import DELETED, Cause, Delta
 from informer._runtime import clock, fork
 
-# Limits on what is remembered. Past them an echo is taken for somebody else's change, which costs one early
-# reconcile.
+# Limits on what is remembered in order to recognise the watch events of a reconcile's own writes. Past a
+# limit, such an event is taken for somebody else's change, which costs one early reconcile.
 _MOST_ARRIVALS = 1000
 _MOST_FAILED_WRITES = 64
 _MOST_ECHOES_DUE = 4096
-# Writes through another library cannot be recognised, so their echoes look like others' changes.
-# After many failures in a row, a key therefore waits a little even if its object changes.
+# Writes through another library cannot be recognised, so their watch events look like somebody else's
+# changes, and would cut every backoff short. So after _MANY_FAILURES failures in a row, a key waits at least
+# _LEAST_BACKOFF seconds, even if its object changes.
 _MANY_FAILURES, _LEAST_BACKOFF = 10, 1.0
 
 
@@ -37,8 +38,9 @@ class Triggers:
         self._debounce = debounce
         self._lock = fork.lock()
         self._records: dict[str, KeyRecord] = {}  # A key that is idle and healthy has no record.
-        # The echoes that successful reconciles have yet to get, each with the round of a hot loop that it
-        # would begin. They are hashes in one bounded table, because an echo may never come.
+        # The watch events that are expected for the writes of successful reconciles. Each maps to how many
+        # times in a row the key's own writes will then have woken it. An event may never come, so the table
+        # is bounded, and holds only a hash for each event.
         self._echoes_due: OrderedDict[int, int] = OrderedDict()
 
     def on_delta(self, key: str, delta: Delta, is_own: bool) -> None:
@@ -69,8 +71,8 @@ class Triggers:
 
     def end(self, work: Work, outcome: Outcome) -> None:
         key, record = work.key, work.record
-        # A write that changes nothing gets the same reply as the write before it. Reversing keeps the
-        # earlier.
+        # Index the writes by `mark`, which matches a write to its watch event. A write that changes nothing
+        # has the same mark as the write before it. The list is reversed so that the earlier write is kept.
         writes = work.writes_elsewhere + work.writes
         own = {each.mark: each for each in reversed(writes)} if writes else {}
         with self._lock:
@@ -80,12 +82,14 @@ class Triggers:
             record.not_before = clock.after(_LEAST_BACKOFF) if keeps_failing else 0.0
             if own:
                 self._hot_loops.wrote(key, own.values())
-            # A key with a TerminalError and no object may never come again, so keep it only if echoes are
-            # due.
+            # Remember the writes of a failed reconcile, so that their watch events do not cut the backoff
+            # short. A key with a TerminalError and no object may never be queued again, so it is remembered
+            # only if it has written something.
             if outcome.failed and (outcome is Outcome.ERROR or work.object or own):
                 record.failed_writes = dict(list(earlier.items())[-_MOST_FAILED_WRITES:]) | own
             elif own or earlier:
-                # A key that has asked to run again at once is a workflow of many steps, and no hot loop.
+                # A reconcile that returns Requeue() is one step of a longer workflow. So start again at
+                # counting how often the key's own writes have woken it.
                 before = None if outcome is Outcome.REQUEUE else work.echo_rounds
                 next_round = 1 if before is None else before + 1
                 self._echoes_due.update({hash((key, mark)): next_round for mark in (*earlier, *own)})
@@ -125,10 +129,11 @@ class Triggers:
                 self._queue.add_at(key, priority, moment)
 
     def _classify(self, key: str, record: KeyRecord, delta: Delta) -> tuple[Priority | None, int]:
-        """The priority at which `delta` queues the key, and the round of a hot loop that it would begin.
+        """Return the priority at which `delta` queues `key`, and a count that is used to detect hot loops.
 
-        The priority is None for the echo of a key that has failed. The round is 0 unless the delta is an
-        echo.
+        The priority is None, so the key is not queued, if the key has failed and `delta` is the event of its
+        own write. The count is 0 unless `delta` is the event of a successful reconcile's own write. Then it
+        says how many times in a row such events will have woken the key.
         """
         if delta.cause is not Cause.WATCH:  # After a relist, one delta may stand for several writes.
             return Priority.FRESH, 0

@@ -21,16 +21,17 @@ from informer._runtime import clock
 from informer._runtime.leadership import TermSource
 from informer._runtime.term import Fence, Term, current_fence
 
-_FIRST_DELAY, _LONGEST_DELAY = 0.25, 60.0  # of a hot loop
+# The first and the longest delay, in seconds, for a key that its own writes keep waking.
+_FIRST_DELAY, _LONGEST_DELAY = 0.25, 60.0
 
 Place: TypeAlias = tuple[tuple[str, str], str]  # an object's group and kind, and its key
 
 
 @dataclass
 class LoopRounds:
-    """How many rounds a key's hot loop has gone, and how long the next event of that loop is delayed."""
+    """Counts how often in a row a key's own writes have woken it, and gives the delay for the next time."""
 
-    limit: int  # the first round that is delayed
+    limit: int  # the count from which the key is delayed
     rounds: int = 0
     hold_until: float = 0.0
 
@@ -61,18 +62,22 @@ class FailureStreak:
 
 @dataclass(eq=False, slots=True)
 class KeyRecord:
-    """Triggers keeps one for each key that is being reconciled, is failing, or was queued by an echo."""
+    """What is remembered of a key from one reconcile to the next.
 
-    # During a reconcile: each delta that has arrived, whether it is about the key's own object, and when it
-    # came.
+    Triggers keeps a record while the key is being reconciled, is failing, or is queued by the watch event of
+    its own write.
+    """
+
+    # The deltas that have arrived during the running reconcile, or None between reconciles. Each comes with
+    # whether it is about the key's own object, and the moment when it arrived.
     arrivals: list[tuple[Delta, bool, float]] | None = None
-    # None unless the last reconcile failed. Then it has the key's latest writes, by the marks of their
-    # echoes.
+    # None unless the last reconcile failed. Then it has the key's latest writes, by the `echo_mark` that
+    # matches a write to its watch event.
     failed_writes: dict[Hashable, Write] | None = None
     is_terminal: bool = False  # The last reconcile raised TerminalError, so no retry is coming.
     not_before: float = 0.0  # Even a change does not queue the key before this moment.
     streak: FailureStreak | None = None  # Only the key's worker touches this.
-    echo_loop: LoopRounds | None = None  # set while the key is queued by an echo
+    echo_loop: LoopRounds | None = None  # set while the watch event of its own write has the key queued
 
     def is_empty(self) -> bool:
         return self.failed_writes is None and self.streak is None and self.echo_loop is None
@@ -81,41 +86,53 @@ class KeyRecord:
 class PendingPrune(NamedTuple):
     """A call of `prune` that waits for its reconcile to return."""
 
-    unwanted: Callable[[], list[Object]]  # what it would delete, going by what was ensured so far
+    # Returns the children that the prune would delete, leaving out those that were ensured so far.
+    unwanted: Callable[[], list[Object]]
     take_effect: Callable[[], Awaitable[None]]
 
 
 @dataclass(eq=False, slots=True)
 class Work(Fence):
-    """One reconcile. While the user's code runs it is the `current_fence`, so it hears of every write."""
+    """One reconcile of one key.
+
+    While the user's code runs, this Work is in the context variable `current_fence`. Every Client then asks
+    it before a write, and tells it of the result.
+    """
 
     key: str
     term: Term
     began: float
     record: KeyRecord = field(default_factory=KeyRecord)
     host: str = ""  # the API server of the controller's informers
-    caches: Sequence[AnyCache] = ()  # those informers' caches, for which the key has waited already
-    # Whether one of those caches is stale in a namespace. The key has waited only for its own namespace.
+    # The caches of the controller's informers. Before the reconcile began, they were checked not to be stale
+    # for this key.
+    caches: Sequence[AnyCache] = ()
+    # Tells whether one of the controller's caches is stale in a namespace. The check before the reconcile
+    # covered only the key's own namespace.
     is_stale_in: Callable[[AnyCache, str], bool] = lambda cache, namespace: False
-    checked_reads: frozenset[tuple[AnyCache, str]] = frozenset()  # other caches found current, by namespace
-    deadline: float = math.inf  # on the clock, by reconcile_timeout
+    # The reads of other caches that were found not to be stale, each as a cache and a namespace.
+    checked_reads: frozenset[tuple[AnyCache, str]] = frozenset()
+    deadline: float = math.inf  # when reconcile_timeout runs out, on the library's clock
     object: Object | None = None  # what reconcile or finalize was last given
     in_callback: bool = False
-    finished: bool = False  # A task that the reconcile started may live on, and is still held to its Term.
-    # Each write to that server, in order. The last write to an object would not be enough: an object that
-    # was created and then deleted is also absent from a cache that has seen neither write.
+    # True once the reconcile has ended. A task that it started may live on, and may still write only while
+    # `term` lasts.
+    finished: bool = False
+    # Each write to the server at `host`, in order. The last write to an object would not be enough: an object
+    # that was created and then deleted is also absent from a cache that has seen neither write.
     writes: list[Write] = field(default_factory=list)
-    # Where an object may have been created, under a name that we were never told.
+    # The resource and namespace of each create with `generateName` that got no reply. An object of unknown
+    # name may exist there.
     unanswered: set[tuple[Resource, str | None]] = field(default_factory=set)
-    # The children that it has passed to `ensure`. Each is None until the server has replied.
+    # The children that the reconcile has passed to `ensure`. Each value is None until the server has replied.
     ensured: dict[Place, Object | None] = field(default_factory=dict)
-    # How many times in a row the events of its own writes, and nothing else, have woken the key.
+    # How many times in a row the key has been woken by nothing but the watch events of its own writes. It is
     # None if the reconcile has enqueued its own key, which counts as a Requeue.
     echo_rounds: int | None = 0
-    is_reconciling: bool = False  # `reconcile` is running, as against `finalize`
+    is_reconciling: bool = False  # True while `reconcile` runs. It is False while `finalize` runs.
     pending_prunes: list[PendingPrune] = field(default_factory=list)
-    # Its writes to other server addresses. The key does not wait for them. Their events are still recognised
-    # as its own, since two addresses may lead to one cluster.
+    # The reconcile's writes to servers other than `host`. The key does not wait for the caches to show them.
+    # Their watch events are still recognised as the key's own, since two addresses may lead to one cluster.
     writes_elsewhere: list[Write] = field(default_factory=list)
 
     def drop_objects(self) -> None:
@@ -126,7 +143,11 @@ class Work(Fence):
         self.pending_prunes.clear()
 
     def before_read(self, cache: AnyCache, namespace: str | None) -> None:
-        """Wait or raise if the reconcile reads a stale cache for which the StaleGate has not held its key."""
+        """Wait or raise if the reconcile is about to read a stale cache.
+
+        The controller's own caches were checked for the key's namespace before the reconcile began. So only
+        reads of other caches, or of other namespaces, are checked here.
+        """
         if self.finished:
             return
         if cache not in self.caches:
@@ -156,10 +177,11 @@ def current_work() -> Work | None:
 
 
 class ControllerFence(Fence):
-    """The Fence of `Controller.client`. It enforces reconcile_timeout, and covers threads that have no Fence.
+    """Checks each request of `Controller.client` against reconcile_timeout and the loss of leadership.
 
-    Such a thread may have been started by any of the running reconciles, so all their Fences must allow its
-    write. If no reconcile is running, it may write only while the controller holds a Term.
+    A thread that a reconcile starts does not inherit that reconcile's Fence. The thread could belong to any
+    running reconcile, so all of them must allow its write. If no reconcile is running, the thread may write
+    only while the controller leads, or holds a shard.
     """
 
     def __init__(self, running: Callable[[], list[Work]], terms: TermSource) -> None:

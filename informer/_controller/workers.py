@@ -51,7 +51,7 @@ def run_on_this_thread(reconciler: Reconciler, work: Work, watchdog: Watchdog, f
     except StopIteration as end:
         result: Result = end.value
     except BaseException as error:
-        # Python wraps a StopIteration that passes through a coroutine.
+        # Python wraps a StopIteration that passes through a coroutine in a RuntimeError, so unwrap it.
         result = error.__cause__ if isinstance(error.__cause__, StopIteration) else error
     watchdog.stop()
     current_fence.reset(token)
@@ -64,7 +64,8 @@ class _AsyncReconcile:
     watchdog: Watchdog
     coroutine: Coroutine[Any, Any, None] | None = None
     task: concurrent.futures.Future[None] | None = None
-    on_thread: concurrent.futures.Future[Any] | None = None  # its latest call of a plain method
+    # The latest call of a method that is not async, which runs on a thread.
+    on_thread: concurrent.futures.Future[Any] | None = None
     begun: bool = False
 
 
@@ -90,7 +91,8 @@ class LoopRunner:
         self._lock = fork.lock()
         self._reconciles: dict[Work, _AsyncReconcile] = {}
         self._unfinished = 0
-        self._watchdogs: list[Watchdog] = []  # the free ones, which are reused to spare their timers
+        # The idle Watchdogs. They are reused to avoid setting new timers.
+        self._watchdogs: list[Watchdog] = []
 
     def begin(self, work: Work) -> None:
         with self._lock:
@@ -99,7 +101,8 @@ class LoopRunner:
                 self._watchdogs.pop() if self._watchdogs else self._new_watchdog()
             )
         reconcile.coroutine = self._run(work, reconcile)
-        reconcile.watchdog.start(work.key)  # Watch it from now, as a blocked loop never begins the task.
+        # Start the watchdog now, because a blocked event loop would never begin the task.
+        reconcile.watchdog.start(work.key)
         try:
             reconcile.task = asyncio.run_coroutine_threadsafe(reconcile.coroutine, self.loop)
         except RuntimeError:
@@ -124,7 +127,8 @@ class LoopRunner:
     def abandon_if_halted(self, *, stopping: bool) -> None:
         """Give up the running reconciles if their event loop is closed.
 
-        A loop that is not running, but not closed either, may be run again. Only a stop gives up on that.
+        A loop that is neither running nor closed may be run again. So its reconciles are given up only if the
+        controller is `stopping`.
         """
         closed = self.loop.is_closed()
         if closed or (stopping and not self.loop.is_running()):
@@ -196,7 +200,8 @@ class LoopRunner:
 
         if reconcile.on_thread is None:
             finish()
-        else:  # A thread cannot be cancelled, so the key is not free until the plain method has returned.
+        else:
+            # A thread cannot be cancelled, so finish only when the method on that thread has returned.
             reconcile.on_thread.add_done_callback(finish)
 
 
@@ -207,14 +212,14 @@ def _wrapped(error: BaseException) -> Exception:
     return wrapper
 
 
-STUCK_AFTER = 60.0  # seconds past the deadline
+STUCK_AFTER = 60.0  # A reconcile counts as stuck this many seconds after its reconcile_timeout.
 
 
 class TimeLimit:
     """Enforces `reconcile_timeout`: sets `Work.deadline`, cancels an async reconcile, and fails a late one.
 
-    There is no lock. Each entry of _alarms is made before its reconcile begins, and removed when that has
-    ended.
+    There is no lock. Each entry of _alarms is made before its reconcile begins, and is removed after that
+    reconcile has ended.
     """
 
     def __init__(
@@ -249,7 +254,9 @@ class TimeLimit:
         """Return `result`, or a TimeoutError in its place if it has come after the deadline."""
         self._timers.clear(self._alarms.pop(work))
         if clock.now() < work.deadline:
-            work.deadline = math.inf  # A task that the reconcile has left running may go on making requests.
+            # Lift the deadline, so that a task which the reconcile has left running may go on making
+            # requests.
+            work.deadline = math.inf
             return result
         if isinstance(result, Cancelled | NotLeader):
             return result

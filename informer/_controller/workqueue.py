@@ -26,7 +26,7 @@ from informer._model import validation
 from informer._runtime import clock, fork
 from informer._runtime.waiting import Wakeup
 
-# The bounds that controller-runtime uses, so that its dashboards show the same quantiles.
+# The histogram buckets that controller-runtime uses, so that its dashboards show the same quantiles.
 QUEUE_BOUNDS = tuple(10.0**power for power in range(-8, 4))
 RECONCILE_BOUNDS = (
     *(0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9),
@@ -60,21 +60,22 @@ class QueueMetrics:
 
 Key = TypeVar("Key", bound=Hashable)
 
-_IN_A_ROW = 10  # After so many keys of one priority, one of a lower priority is served, so none starves.
+# After this many keys of one priority in a row, a key of a lower priority is served, so that no key starves.
+_IN_A_ROW = 10
 
 
 class Priority(IntEnum):
     FRESH = 0  # somebody has changed something
-    REQUEUE = 1  # retries, requeues, and the echoes of a reconcile's own writes
-    BACKGROUND = 2  # replays and resyncs
+    REQUEUE = 1  # retries, requeues, and the watch events of a reconcile's own writes
+    BACKGROUND = 2  # resyncs, and the pass over all keys at a start or by a new leader
 
 
 class WorkQueue(Generic[Key]):
     """A thread-safe queue of keys. Workers call `get()`, do the work, and call `done(key)`.
 
-    A key has one entry, however often it is added. One that is added while a worker has it comes out again
-    after `done`. `retry` waits `first_delay`, and twice as long each time, up to `max_delay`. Fresh keys come
-    before those whose delay is over, and those before the rest; none starves.
+    A key has one entry, however often it is added. A key that is added while a worker has it comes out again
+    after `done`. `retry` waits `first_delay`, and twice as long each time, up to `max_delay`. Keys from `add`
+    come out first, then keys whose delay is over, and then keys added with `fresh=False`. No key starves.
     """
 
     def __init__(self, *, first_delay: float = 0.005, max_delay: float = 300) -> None:
@@ -92,26 +93,27 @@ class WorkQueue(Generic[Key]):
         self._due: dict[Key, float] = {}
         self._timers: list[
             tuple[float, int, Key]
-        ] = []  # a heap, in which an entry counts only if _due agrees
+        ] = []  # a heap, in which an entry is obsolete unless _due has the same moment for its key
         self._tiebreak = itertools.count()
         self._failures: dict[Key, int] = {}
-        self._debounced: dict[Key, Priority] = {}  # the keys of _due that have a change waiting
+        # The delayed keys for which `add_at` was called, each with the priority that it will get.
+        self._debounced: dict[Key, Priority] = {}
         self._interval = 0.0  # the least time between two keys that get() returns
         self._last_taken = -math.inf
         self._shut_down = False
 
     def add(self, key: Key, *, fresh: bool = True) -> None:
-        """Make `key` ready now. With `fresh=False` it yields to fresh keys, but never starves."""
+        """Make `key` ready now. With `fresh=False`, other keys come out first, but `key` never starves."""
         with self._lock:
             self._add(_checked(key), Priority.FRESH if fresh else Priority.BACKGROUND)
 
     def add_after(self, key: Key, delay: float) -> None:
-        """Make `key` ready in `delay` seconds, unless it is or will be sooner."""
+        """Make `key` ready in `delay` seconds, unless it is ready already or is due sooner."""
         with self._lock:
             self._add_after(_checked(key), validation.seconds("delay", delay, zero=True))
 
     def retry(self, key: Key) -> float:
-        """Count a failure, and add `key` after its backoff, which is returned."""
+        """Count a failure of `key`, and make the key ready after its backoff. Returns that delay."""
         with self._lock:
             failures = self._failures.get(_checked(key), 0)
             self._failures[key] = failures + 1
@@ -133,7 +135,10 @@ class WorkQueue(Generic[Key]):
             return self._failures.get(key, 0)
 
     def get(self, timeout: float | None = None) -> Key | None:
-        """The next key, which is yours until `done`. None if the time runs out or the queue is shut down."""
+        """Wait for the next key, and return it. No other worker gets that key until you call `done`.
+
+        Returns None if the time runs out or the queue is shut down.
+        """
         deadline = (
             math.inf if timeout is None else clock.after(validation.seconds("timeout", timeout, zero=True))
         )
@@ -155,7 +160,7 @@ class WorkQueue(Generic[Key]):
                     self._idle_workers.discard(wakeup)
                     if (
                         self._ready or self._due
-                    ):  # This worker may have been woken for those, so pass that on.
+                    ):  # This worker may have been woken for the remaining keys, so wake another.
                         self._wake_one()
 
     def done(self, key: Key) -> None:
@@ -281,7 +286,10 @@ class ControllerQueue(WorkQueue[str]):
             self._add(key, priority)
 
     def add_at(self, key: str, priority: Priority, moment: float) -> None:
-        """Make `key` ready at that moment, unless it is or will be sooner. Until then it counts as work."""
+        """Make `key` ready at `moment`, unless it is ready already or is due sooner.
+
+        Unlike a key from `add_after`, the waiting key keeps the queue from counting as idle.
+        """
         with self._lock:
             if moment <= clock.now() or key in self._ready or key in self._dirty:
                 self._add(key, priority)
@@ -308,9 +316,11 @@ class ControllerQueue(WorkQueue[str]):
                 self._wake_one()
 
     def adds_if_idle(self, ignore_debounced: bool) -> int | None:
-        """None if any key is ready, working, debounced or waiting for a retry. Else the count of adds so far.
+        """Return how many adds there have been so far, or None if the queue is not idle.
 
-        Two equal counts show that the queue has been idle for the whole time between them.
+        The queue is not idle while a key is ready, in a worker, or waiting for a retry. A key that waits for
+        its moment from `add_at` counts too, unless `ignore_debounced` is true. Two equal results show that
+        the queue has been idle for the whole time between the two calls.
         """
         with self._lock:
             self._release_due()

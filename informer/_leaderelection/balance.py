@@ -1,6 +1,6 @@
 """Decides which shards a replica should claim, and how many it should give up. It does no I/O.
 
-1. Every member that has asked for a share gets an even one.
+1. Every member (a live replica) that has asked for a share of the shards gets an even share.
 2. The free shards are offered to the members that are below their share, in the order of their names.
 3. A member that leaves an offered shard unclaimed is "passed over": it is offered nothing until it asks
    again. Otherwise shards would be released again and again for a member that lives but cannot claim.
@@ -45,17 +45,20 @@ class Balancer:
         self._response_time = response_time
         self._free_since: dict[int, float] = {}
         self._offered_since: dict[tuple[int, str], float] = {}  # by the shard and the member
-        # For each member that was passed over: its ask at that time, and how many shards it held.
+        # For each member that left an offered shard unclaimed, and so gets no more offers: its value in
+        # `asks` at that time, and how many shards it held.
         self._passed_over: dict[str, tuple[object, int]] = {}
 
     def plan(self, now: float, asks: Mapping[str, object], holders: Iterable[str], free: list[int]) -> Plan:
-        """`asks` has each member that wants a share, with a value that changes when the member asks again.
+        """Decide which free shards this replica should claim, and how many shards it has too many.
 
+        `asks` has each replica that wants a share, with a value that changes when the replica asks again.
         `holders` names the holder of each shard that is not `free`.
         """
         me, held = self._identity, Counter(holders)
         self._free_since = {shard: self._free_since.get(shard, now) for shard in free}
-        # A member is no longer passed over once it has asked again, or has gained a shard.
+        # A member that left an offered shard unclaimed gets offers again once it has asked for a share again,
+        # or has gained a shard.
         self._passed_over = {
             member: (ask, held_then)
             for member, (ask, held_then) in self._passed_over.items()
@@ -76,9 +79,10 @@ class Balancer:
     ) -> tuple[list[tuple[int, str]], dict[str, int]]:
         """Returns the offers, each a free shard with the member that should claim it, and the shares.
 
-        A passed-over member that is below its share keeps the shards that it has, and the other members
-        divide the rest. A passed-over member that is above its share is still expected to give up the excess.
-        If it could keep the excess, the member that lacks those shards might never see a reason to ask again.
+        A member is "passed over" if it has left an offered shard unclaimed. If such a member is below its
+        share, it keeps the shards that it has, and the other members divide the rest. If it is above its
+        share, it is still expected to give up the excess. Otherwise the member that lacks those shards might
+        never see a reason to ask for a share again.
         """
         left_out: set[str] = set()
         while True:

@@ -22,7 +22,7 @@ Subscriber: TypeAlias = Callable[[Term | None], None]
 # on_stopped_leading waits only this long for on_started_leading to return. The wait must be short, because
 # on_started_leading may run until on_stopped_leading tells it to end.
 _WAIT_FOR_ON_STARTED = 0.25
-# If the system has no thread to give, the start of a callback is tried again after this long.
+# If the system cannot start a thread for a callback, the start is tried again after this many seconds.
 _RETRY_START_AFTER = 0.25
 
 
@@ -44,7 +44,10 @@ class CallbackThreads:
         self._lacks_a_thread = False
 
     def call(self, callback: Callback | None, term: Term | None) -> None:
-        """Pass on_started_leading with its Term, or on_stopped_leading with None."""
+        """Have `callback` called on a new thread.
+
+        `term` is the new Term for on_started_leading, and None for on_stopped_leading.
+        """
         if callback is not None:
             self._unstarted.append((callback, term))
             self._start_threads()
@@ -86,7 +89,8 @@ class CallbackThreads:
         def run() -> None:
             if earlier:
                 earlier[-1].join(_WAIT_FOR_ON_STARTED if term is None else None)
-            current_fence.set(Fence(term))  # A Fence with no Term lets the callback write at any time.
+            # The Fence refuses the callback's writes once `term` is over. With no Term it refuses nothing.
+            current_fence.set(Fence(term))
             try:
                 if term is None:
                     watchdog.start()

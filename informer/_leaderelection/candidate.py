@@ -50,7 +50,8 @@ from informer._runtime.waiting import Notifier, Wakeup
 
 # stop() waits this much longer than its timeout, so that the Leases can be released after the work has ended.
 _TIME_TO_RELEASE = 2.0
-# A refusal makes the process unready only after this long. A starting API server briefly refuses everyone.
+# Refused requests for a Lease make the process unready only after this many seconds, because an API server
+# that is starting briefly refuses everyone.
 _LASTING_REFUSAL = 5.0
 
 
@@ -105,7 +106,10 @@ class LeaseErrors:
 
 
 class _LeaseEvents:
-    """A Sink of a cache of Leases. It calls `on_event(lease, is_deleted)` for each Lease and each change."""
+    """Receives the contents and the changes of a cache of Leases, as a Sink of that cache's store.
+
+    It calls `on_event(lease, is_deleted)` for each cached Lease, and then for each change.
+    """
 
     def __init__(self, on_event: Callable[[LeaseBody, bool], object]) -> None:
         self._on_event = on_event
@@ -123,7 +127,7 @@ class _LeaseEvents:
 
 
 class Campaign:
-    """One run of a Candidate, from a start to a stop. A subclass supplies the protocol."""
+    """One run of a LeaderElector or of Shards, from a start to a stop. A subclass supplies the protocol."""
 
     thread_name: ClassVar[str]
     errors: LeaseErrors
@@ -189,7 +193,10 @@ class Campaign:
     # What each protocol supplies
 
     def terms(self) -> Mapping[int, Term]:
-        """The Term of each shard that is held, where a leader holds shard 0. A Term may have run out."""
+        """Return the Term of each shard that is held. A Term in the result may have expired.
+
+        A LeaderElector counts as holding shard 0 while it leads.
+        """
         raise NotImplementedError
 
     def _open(self) -> None:
@@ -201,7 +208,7 @@ class Campaign:
         raise NotImplementedError
 
     def _on_stop(self, stop_by: float) -> None:
-        """Close the Terms to new work, and wake the protocol. Any thread may call this."""
+        """Make the Terms refuse new work, and wake the Campaign's thread. Any thread may call this."""
         raise NotImplementedError
 
     def _end_terms(self) -> None:
@@ -262,7 +269,10 @@ class Candidate:
             return self.campaign
 
     def after_fork(self) -> None:
-        """End the inherited Terms, because only the parent renews the Leases. Generate a new identity."""
+        """End the inherited Terms, because only the parent renews the Leases.
+
+        The child also gets a new identity, unless the program gave one.
+        """
         campaign, self.campaign, self.config = self.campaign, None, self._given_config.with_identity()
         if campaign is not None:
             self._fork_error = InformerError("this process was forked, and only the parent holds the Leases")
@@ -292,7 +302,9 @@ class Candidate:
 
     def warn_if_not_started(self) -> None:
         if self.needs_start():
-            elector_is_missing.notify()  # If run() is active, this makes it set `expects_start`.
+            # If run() is active, it reacts by taking on the start of this Candidate, and sets
+            # `expects_start`.
+            elector_is_missing.notify()
         if self.needs_start() and not self._has_warned:
             self._has_warned = True
             log.warning(self.not_started_warning, lease=self.config.key)

@@ -58,7 +58,7 @@ class LeaderCampaign(Campaign):
         self._cancel = CancelScope()  # This cancels the requests of the attempt that is under way.
         self._held_until = 0.0  # No rival can take the Lease before this moment.
         self._terms_with_work: list[_LeaderTerm] = []  # the latest Term, and earlier ones that still had work
-        # The Lease's resourceVersion as the watch last showed it, and as we last looked at it.
+        # The Lease's resourceVersion as the watch last showed it, and as `_watch_shows_a_change` last saw it.
         self._watched_version: str | None = None
         self._checked_version: str | None = None
 
@@ -94,7 +94,10 @@ class LeaderCampaign(Campaign):
                 self._wakeup.wait_until(wake_at)
 
     def _watch_shows_a_change(self) -> bool:
-        """Whether the watch has shown a change since the last call that our own requests have not shown."""
+        """Whether the watch has shown a change to the Lease since the last call of this method.
+
+        A change does not count if a reply to one of our own requests has shown it already.
+        """
         version = self._watched_version
         has_changed, self._checked_version = version != self._checked_version, version
         return has_changed and (version is None or not is_at_least(self.lease.version, version))
@@ -157,7 +160,8 @@ class LeaderCampaign(Campaign):
     def _on_stop(self, stop_by: float) -> None:
         if (term := self.term) is not None:
             term.close()
-        if term is None or term.wait_idle(0):  # No work needs a renewal, so do not wait for a slow request.
+        # No running work needs the Lease renewed, so cancel any request under way, which may be slow.
+        if term is None or term.wait_idle(0):
             self._cancel.cancel()
         self._wakeup.wake()
 
@@ -166,7 +170,10 @@ class LeaderCampaign(Campaign):
             self._wakeup.wake()
 
     def _may_finish_stop(self, stop_by: float) -> bool:
-        """End the Term if its work has ended. Returns True once all callbacks have too, or at `stop_by`."""
+        """During a stop, end the Term if its work has ended, and return whether the stop may finish.
+
+        It may finish once the Term and all callbacks have ended, or when the moment `stop_by` has come.
+        """
         if self.term is not None:
             self.term.close()  # The thread that asked for the stop may not have closed the Term yet.
         if not self._has_work():
@@ -186,8 +193,8 @@ class LeaderCampaign(Campaign):
         if not self.lease.maybe_ours:
             return
         if self.errors.fatal is not None:
-            # The protocol has crashed without waiting for the work, so wait here. Nobody renews the Lease
-            # now, so there is no point in waiting longer than the Lease lasts.
+            # The election loop has crashed without waiting for the running work, so wait here. Nobody renews
+            # the Lease now, so there is no point in waiting longer than the Lease lasts.
             Wait(endings, self._is_idle, min(self._config.lease_duration, STOP_TIMEOUT)).block()
         if not self._is_idle():
             log.warning("work outlasted the stop, so the Lease is left to expire", lease=self._config.key)
@@ -214,7 +221,8 @@ class LeaderCandidate(Candidate):
         self.subscribers = Subscribers(config.key)
 
     def _new_campaign(self) -> LeaderCampaign:
-        # Reuse the previous Campaign's Lease, so that a claim which was left to expire still counts as ours.
+        # Reuse the previous run's Lease object. If that run left its claim to expire, the claim then still
+        # counts as ours.
         previous = self.campaign
         lease = Lease(self.config, self.config.name) if previous is None else previous.lease
         return LeaderCampaign(self, lease)
@@ -304,11 +312,11 @@ class LeaderElector(LeaseHolder):
         return None if campaign is None or campaign.lease.ours else campaign.lease.holder
 
     def current(self) -> Term | None:
-        """The Term that this process leads in, or None."""
+        """The Term (the period of leadership) that is in progress, or None if this process does not lead."""
         return self._candidate.current()
 
     def subscribe(self, callback: Callable[[Term | None], None], /) -> Callable[[], None]:
-        """Call `callback` with the new Term after each win, and with None after each loss.
+        """Call `callback` with the new Term when leadership is gained, and with None when it is lost.
 
         Returns the function that unsubscribes. An elector's subscribers run one at a time, on a thread that
         does not renew the Lease.

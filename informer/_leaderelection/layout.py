@@ -1,7 +1,8 @@
 """The layout's Lease, which all the replicas with the same `count` and `by` hold together.
 
-While they hold it, a LeaderElector of the same name does no work. Nor do replicas with another layout, which
-would map the same key to another shard.
+A "layout" is a `count` and a `by`, which together map keys to shards. While the replicas hold this Lease, a
+LeaderElector of the same name does no work. Nor do replicas with another layout, which would map the same key
+to another shard.
 
 1. Any replica acquires the Lease when it is free, and writes the layout as its holder.
 2. Each replica reads the Lease in every round, and renews it unless another replica has just done so.
@@ -28,7 +29,10 @@ _TRIES = 4
 
 
 class Layout:
-    """One replica's use of the layout's Lease. Each `working` says whether that replica has any Terms."""
+    """One replica's use of the Lease that all replicas with the same `count` and `by` hold together.
+
+    In each method, `working` says whether this replica is working on any shard.
+    """
 
     def __init__(self, config: ShardsConfig) -> None:
         self.lease = Lease(config, config.name, shared_identity=config.layout)
@@ -38,20 +42,23 @@ class Layout:
         self._last_seen: tuple[Mapping[str, Any], float] = {}, -math.inf
 
     def keep(self, cancel: CancelScope, *, working: bool, may_acquire: bool) -> None:
-        """Acquire the Lease if it is free. If it is ours, renew it, unless another replica just has."""
+        """Acquire the Lease if it is free. If it is ours, renew it, unless another replica just did."""
         for _ in range(_TRIES):
             self._read(cancel, working)
             if self.lease.ours:
                 if self._was_just_renewed():
                     return
-            # A replica that is working must end its Terms first, as a Term may not span a gap in the Lease.
+            # The Lease is not ours. A replica that is working must end its shards' Terms before it acquires
+            # the Lease again, because somebody else may have held the Lease in between.
             elif working or not may_acquire or not self.lease.is_free:
                 return
             if self._claim(cancel, working):
                 return
 
     def write(self, cancel: CancelScope, *, working: bool) -> bool:
-        """Renew the Lease with a write of our own, so that a release which is under way gets a conflict.
+        """Renew the Lease with a write of our own.
+
+        If another replica is just releasing the Lease, this write makes that release fail with a conflict.
 
         Returns False if the Lease is no longer ours, or every try has conflicted.
         """
@@ -76,7 +83,10 @@ class Layout:
                 return
 
     def _was_just_renewed(self) -> bool:
-        """Whether this round can skip the renewal, and still leave three rounds before the deadline."""
+        """Whether the Lease was renewed so recently that this replica can skip its own renewal.
+
+        A renewal is skipped only if at least three more retry periods remain before the deadline.
+        """
         config = self._config
         age = clock.now() - (self.held_until - config.renew_deadline)
         max_age = min(1.5 * config.retry_period, config.renew_deadline - 3 * config.retry_period)
@@ -91,7 +101,8 @@ class Layout:
         if not lease.ours:
             self.held_until = 0.0
         elif lease.record != previous_record and lasts_long_enough:
-            # We know only that the renewal came after our previous request, so count from that request.
+            # Another replica has renewed the Lease. We know only that it did so after our previous request
+            # was sent, so count from that request.
             self.held_until = max(self.held_until, previous_sent_at + self._config.renew_deadline)
 
     def _claim(self, cancel: CancelScope, working: bool) -> bool:

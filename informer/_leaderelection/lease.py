@@ -115,7 +115,8 @@ class Lease:
         self._duration = math.ceil(config.lease_duration)
         self._body: LeaseBody | None = None  # None if the Lease does not exist, or has not been read
         self._changed_at = 0.0  # when we last saw the record change
-        # The acquireTime of each of our latest claims. These tell us from a process with the same identity.
+        # The acquireTime of each of our latest claims. They distinguish our claims from those of another
+        # process with the same identity.
         self._acquire_times: list[str] = []
 
     @property
@@ -170,7 +171,8 @@ class Lease:
         if record != self.record:
             self._changed_at, self.record = seen_at, record
             if not self.ours:
-                # Forget our claims, so that a restored backup which shows one does not make the Lease ours.
+                # Forget our earlier claims. Otherwise the Lease would count as ours if etcd were restored
+                # from a backup that shows one of them.
                 self._acquire_times = []
         self._body = body
 
@@ -196,7 +198,10 @@ class Lease:
     # Requests
 
     def read(self, deadline: float, cancel: CancelScope | None, *, holding: bool = False) -> None:
-        """`holding` says that our last renewal is so recent that no rival can have taken the Lease."""
+        """Read the Lease from the server.
+
+        `holding` says that our last renewal is so recent that no rival can have taken the Lease.
+        """
         try:
             self.observe(self._fetch_lease("GET", None, deadline, cancel), clock.now())
         except NotFound:
@@ -255,7 +260,7 @@ class Lease:
         return self._write(record, deadline, None)
 
     def delete(self, deadline: float, cancel: CancelScope | None) -> bool:
-        """Returns False, and deletes nothing, if the Lease has changed since we last saw it."""
+        """Delete the Lease. Returns False, and deletes nothing, if it has changed since we last saw it."""
         options = {"preconditions": {"resourceVersion": self.version}}
         try:
             with suppress(NotFound):

@@ -26,10 +26,13 @@ class LeaseView:
     def __init__(self, config: ShardsConfig, wake: Callable[[], object]) -> None:
         self.shards = [Shard(config, number) for number in range(config.count)]
         self.membership = Membership(config)
-        self.layout_has_changed = False  # If true, the replica reads the layout's Lease in its next sync.
+        # True if the watch has shown a change to the Lease that all replicas hold together. The replica then
+        # reads that Lease in its next sync.
+        self.layout_has_changed = False
         self._config = config
         self._wake = wake
-        # Our own shards by number, and also any higher ones that a layout with a greater count has made.
+        # All shards by number. This includes any with numbers beyond our `count`, whose Leases were made by
+        # replicas with a greater `count`.
         self._all_shards = dict(enumerate(self.shards))
         # For each Lease, the latest event not yet applied: the Lease, whether it was deleted, and the time.
         self._pending: dict[str, tuple[LeaseBody, bool, float]] = {}
@@ -76,7 +79,7 @@ class LeaseView:
         return ours_was_deleted
 
     def watch_is_behind(self) -> bool:
-        """Whether the watch has yet to show the last renewal of our own member Lease."""
+        """Whether the watch has yet to show the last renewal of the Lease that says this replica is alive."""
         version, _ = self._last_watched.get(self.membership.own_name, (None, None))
         return not is_at_least(version, self.membership.own_lease.version or "")
 

@@ -1,10 +1,11 @@
 """The members' Leases, which say which replicas are alive and want shards.
 
 1. A replica joins by creating a Lease of its own, which it renews in every round.
-2. It first waits through a probation, so that a replica in a crash loop does not keep moving shards.
+2. It first waits for a while, called its probation, so that a replica in a crash loop does not keep moving
+   shards.
 3. It then asks for a share, by raising the counter in the `asks` annotation of its Lease.
-4. The others pass over a member that does not claim the shards they offer it (see balance.py). So a member
-   that stays below its share asks again, at growing intervals.
+4. The others offer no more shards to a member that does not claim those it was offered (see balance.py). So a
+   member that stays below its share asks again, at growing intervals.
 5. A replica that stops deletes its Lease. The others delete a crashed replica's Lease, much later.
 
 These Leases affect only the balance, and never safety. Only the replica's own thread uses this module.
@@ -33,10 +34,12 @@ from informer._runtime.retry import is_transient
 
 # The times below are multiples of lease_duration.
 _LONGEST_PROBATION = 8
-# An expired member's Lease is kept this long, because it tells the restarted replica how long it had lived.
-# By default that is more than the 5 minutes that a kubelet waits between restarts.
+# The member Lease of a crashed replica is kept for this many lease durations after it expires. It tells the
+# restarted replica how long it had run before the crash. By default the time is more than the 5 minutes that
+# a kubelet waits between restarts.
 _KEEP_EXPIRED_FOR = 24
-# A member that is below its share waits at least and at most this long before it asks again.
+# A replica that has fewer shards than its share waits at least and at most this many lease durations before
+# it asks the others for its share again.
 _FIRST_ASK_DELAY, _LONGEST_ASK_DELAY = 1, 16
 
 
@@ -50,7 +53,10 @@ class _Peer:
 
     @property
     def ask(self) -> object:
-        """A value that changes each time that the replica asks for a share. It is None before the first."""
+        """A value that changes each time that the replica asks for a share of the shards.
+
+        It is None until the replica has asked for the first time.
+        """
         count = self.lease.annotations.get(ASKS_ANNOTATION, "0")
         return None if count == "0" else (self.lease.record.get("acquireTime"), count)
 
@@ -93,9 +99,10 @@ class Membership:
         self._has_listed = True
 
     def live_peers(self, shard_holders: Container[str]) -> dict[str, object]:
-        """The other live members that have our layout, by identity.
+        """The other live replicas that have the same `count` and `by` as we do, by identity.
 
-        Each value is the member's latest ask for a share, or None if the member has not asked yet.
+        Each value changes whenever that replica asks for a share of the shards. It is None if the replica has
+        not asked yet.
         """
         now, layout = clock.now(), self._config.layout
         return {
@@ -175,10 +182,11 @@ class Membership:
         return self._ask_count if self.is_member and self._ask_count else None
 
     def should_ask(self, others_have_asked: bool, is_below_share: bool) -> bool:
-        """Whether it is time to ask for a share, for the first time or again.
+        """Whether it is time to ask for a share of the shards, for the first time or again.
 
-        The first ask waits for the probation to end, unless no other member wants the shards. A further ask
-        is due once we have been below our share for a while, because the others may have passed us over.
+        A replica that has just joined first waits for `_probation()` seconds, unless no other replica wants
+        the shards. It asks again once it has been below its share for a while, because the others may have
+        stopped offering it shards.
         """
         config, now = self._config, clock.now()
         if not self._ask_count:
@@ -206,12 +214,14 @@ class Membership:
     def _probation(self) -> float:
         """How many seconds after joining this replica may first ask for a share.
 
-        If the replica has crashed lately, the probation is twice as long as it had lived before that crash.
-        So a replica that keeps crashing after the same time never gets shards.
+        If the replica has crashed lately, the wait is twice as long as the replica had run before that crash,
+        up to a limit. So a replica that keeps crashing soon after its start never gets shards.
         """
         config, own_host = self._config, without_random_suffix(self._config.identity)
         if clock.now() < self._joined_at + config.response_time:
-            return config.response_time  # Until every live member has renewed, we cannot tell who is dead.
+            # Wait until every live replica has had time to renew its Lease. Before then we cannot tell which
+            # Leases belong to crashed processes.
+            return config.response_time
         crashed = [
             peer.lease.record
             for peer in self._peers.values()

@@ -62,7 +62,8 @@ class Replica:
 
         - `run_all(jobs)` runs the jobs in any order or concurrently, and returns when all have ended.
         - `wake()` makes the caller call `sync()` soon.
-        - `announce()` tells handlers and controllers that `terms` has changed, or that a pause has ended.
+        - `announce()` tells handlers and controllers that `terms` has changed, or that calls which were held
+          back for a handover may begin again.
         - `pending_deletes(shard)` gives the deletes in a shard that have yet to be handled.
         """
         self.terms: Mapping[int, ShardTerm] = {}  # This is replaced whole, because other threads read it.
@@ -122,7 +123,7 @@ class Replica:
         return self._schedule_next_sync(now)
 
     def _schedule_next_sync(self, sync_began: float) -> float:
-        """Returns the first moment at which a request is due, a Term runs out, or the stop times out."""
+        """Return the first moment at which a request is due, a Term runs out, or the stop times out."""
         leases = [self._layout.lease, *self._membership.leases(), *(shard.lease for shard in self._shards)]
         expiries = (lease.free_at for lease in leases)
         self._next_expiry = min((each for each in expiries if each > sync_began), default=math.inf)
@@ -149,7 +150,8 @@ class Replica:
 
     def _sync_while_running(self, is_new_round: bool) -> None:
         if not self.has_rights:
-            # Check first. A replica that lacks a right must not keep the layout's Lease from those that work.
+            # Check the account's rights before any write. Otherwise a replica that lacks a right could hold
+            # the shared Lease, and so block a leader or other replicas that are able to work.
             self._relist()
             self._config.check_rights(self._cancel)
             self.has_rights = True
@@ -187,7 +189,7 @@ class Replica:
         self._listed_at = clock.now()
 
     def _keep_layout(self) -> None:
-        """Acquire or renew the layout's Lease. If that Lease is no longer ours, end all Terms."""
+        """Acquire or renew the Lease that all replicas hold together. If it is lost, end all Terms."""
         self.view.layout_has_changed, was_working = False, bool(self.terms)
         self._layout.keep(self._cancel, working=was_working, may_acquire=self._stop_by is None)
         self._update_terms()
@@ -219,7 +221,9 @@ class Replica:
         own = self._own_shards()
         for shard in own:
             if shard.giving_up and shard.has_work_of_a_lost_term and shard.term is None:
-                shard.giving_up = False  # Old work prevents the release, so let the shard have a new Term.
+                # Work from an earlier Term prevents the release of the Lease. So keep the shard, and let it
+                # have a new Term.
+                shard.giving_up = False
         kept = [shard for shard in own if not shard.giving_up]
         movable = []
         if (excess := plan.surplus - (len(own) - len(kept))) > 0:
@@ -230,7 +234,10 @@ class Replica:
         return [self._shards[number] for number in plan.claim]
 
     def _plan(self) -> tuple[Plan, bool]:
-        """Update `members`. Returns our plan, and whether any other member has asked for a share."""
+        """Update `members`, and work out which shards to claim and how many to give up.
+
+        Returns that Plan, and whether any other replica has asked for a share of the shards.
+        """
         now, me = clock.now(), self._config.identity
         free, holders = [], []
         for shard in self._shards:
@@ -267,7 +274,8 @@ class Replica:
         """Release the shards that we have given up, renew our other shards, and claim those in `to_claim`.
 
         A request that cannot begin within one `retry_period` is left for the next sync. Otherwise slow
-        requests for many shards could delay the renewal of the layout's Lease, on which every Term depends.
+        requests for many shards could delay the renewal of the Lease that all replicas hold together, without
+        which no shard may be worked on.
         """
         begin_by = clock.after(self._config.retry_period)
 
@@ -282,7 +290,7 @@ class Replica:
             shard.release(self._config.request_deadline())
 
         def may_try(shard: Shard) -> bool:
-            """A shard whose request has failed is not tried again until the next round."""
+            """A shard whose request has failed is not tried again until the next `retry_period` begins."""
             return not shard.has_failed or shard.last_round < self._round_began
 
         requests: list[tuple[Shard, Callable[[], None]]] = []
@@ -301,14 +309,19 @@ class Replica:
         return min(shard.held_until, self._layout.held_until)
 
     def _begin_terms(self) -> None:
-        """Write the layout's Lease, and then begin a Term for each shard that we hold without one."""
+        """Begin a Term for each shard that we have claimed, and that has no Term yet.
+
+        The Lease that all replicas hold together is written first, so that no other replica can release it.
+        """
         claimed = [shard for shard in self._shards if shard.needs_a_term]
         if not claimed or self._stop_by is not None:
             return
         if not self._layout.write(self._cancel, working=bool(self.terms)):
             self._sync_again = self.view.layout_has_changed = True
             return
-        win = Term()  # Shards that are gained together share this object, so that a cache catches up once.
+        # The shards that are gained together share this object. A cache is then checked against the server
+        # once for all of them, and not once for each.
+        win = Term()
         for shard in claimed:
             shard.begin_term(ShardTerm(self._term_deadline(shard), win, self._wake))
         log.info("gained shards", lease=self._config.key, shards=_numbers(claimed))
@@ -317,7 +330,10 @@ class Replica:
             self._give_up(claimed)
 
     def _update_terms(self) -> None:
-        """Extend each Term as far as its two Leases allow. End the Terms that are lost or handed over."""
+        """Extend each shard's Term, and end the Terms of the shards that are lost or handed over.
+
+        A Term lasts only while both its shard's Lease and the Lease that all replicas share are ours.
+        """
         handed_over, lost = [], []
         for shard in self._shards:
             if not shard.lease.ours:
@@ -369,7 +385,8 @@ class Replica:
             for term in terms:
                 term.close()
             if all(term.is_idle for term in terms):
-                self._cancel.cancel()  # No work needs a renewal, so do not wait for a slow request.
+                # No running work needs a Lease renewed, so cancel any request under way, which may be slow.
+                self._cancel.cancel()
             self._wake()
 
     def _sync_while_stopping(self, is_new_round: bool, stop_by: float) -> None:

@@ -31,10 +31,12 @@ class Shard:
         self.term: ShardTerm | None = None
         self.held_until = 0.0  # No other replica can take the Lease before this moment.
         self.giving_up = False  # If true, no new work starts, and the Lease is released when the work ends.
-        # The start of the round in which we last sent a request for the Lease, and whether it failed.
+        # `last_round` is the start of the retry period in which we last sent a request for the Lease.
+        # `has_failed` says whether that request failed.
         self.last_round = -1.0
         self.has_failed = False
-        # The unhandled deletes that the next holder may not have seen. They delay a handover.
+        # The delete events in this shard that have not been handled yet, and that the shard's next holder may
+        # not have seen. They delay a handover.
         self.blocking_deletes: set[Hashable] = set()
         self._deletes_block_until = 0.0
         self._known_members: list[str] = []  # the members at the time when `blocking_deletes` was filled
@@ -68,11 +70,12 @@ class Shard:
     # Handing over
 
     def may_move(self, pending_deletes: set[Hashable], members: list[str]) -> bool:
-        """Whether a handover may begin, or must wait for deletes that the next holder would not replay.
+        """Whether a handover may begin, or must wait until this replica has handled some delete events.
 
-        A new member has not seen the deletes from before its start. So when the members change, the deletes
-        that are pending at that moment block the handover, for a limited time. Other members also forget a
-        delete that waits here behind a long call, so that limit starts again for as long as such a call runs.
+        A new replica has not seen the deletes from before its start, so it could not handle them. So when the
+        list of replicas in `members` changes, the deletes that are pending at that moment block the handover,
+        for a limited time. The other replicas also forget a delete after a while. So while a long-running
+        call keeps deletes waiting here, they block the handover too, and the time limit starts again.
         """
         if members != self._known_members or (self.term is not None and self.term.has_long_call):
             self.blocking_deletes, self._known_members = pending_deletes, members

@@ -19,8 +19,10 @@ from informer._runtime import clock
 from informer._runtime.cancelling import CancelScope
 
 GROUP_LABEL = "kube-informer/shards"  # The Leases of shards and of members have this label.
-LAYOUT_ANNOTATION = "kube-informer/layout"  # On a member's Lease, this names the member's layout.
-# On a member's Lease, this counts how often the member has asked for a share. At "0" it is given no shards.
+# On a replica's member Lease, this gives the replica's `count` and `by`, in the form "shards:16:key".
+LAYOUT_ANNOTATION = "kube-informer/layout"
+# On a replica's member Lease, this counts how often the replica has asked for a share of the shards. At "0"
+# the replica is given no shards.
 ASKS_ANNOTATION = "kube-informer/asks"
 
 MOST_SHARDS = 256
@@ -58,7 +60,7 @@ def is_member_lease(name: str, lease: str) -> bool:
 
 
 def group_label(name: str) -> str:
-    """`name` as the value of a label. A name is cut and given a digest if it exceeds the limit of 63."""
+    """Return `name` as the value of a label. A name of over 63 characters is cut, and given a digest."""
     return name if len(name) <= 63 else f"{name[:46]}-{_digest(name)}"
 
 
@@ -77,7 +79,10 @@ class ShardsConfig(LeaseConfig):
 
     @property
     def layout(self) -> str:
-        """How keys are mapped to shards, in the form that is written as the holder of the layout's Lease."""
+        """How keys are mapped to shards, such as "shards:16:key".
+
+        The replicas write this as the holder of the Lease that they all hold together.
+        """
         return f"shards:{self.count}:{self.by}"
 
     @property

@@ -48,7 +48,8 @@ class ShardCampaign(Campaign):
     def _open(self) -> None:
         self._resources.callback(self._executor.close)
         self._executor.start_threads()
-        # The layout's Lease needs a watch of its own, because it lacks the label that the other Leases have.
+        # The Lease that all replicas hold together needs a watch of its own, because it lacks the label that
+        # the other Leases have.
         self._watch_main_lease(self.replica.view.on_event)
         labelled = Selection.of(self._config.namespace, shard_leases.group_selector(self._config.name), None)
         self._labelled_leases = self._watch(labelled, self.replica.view.on_event)
@@ -96,7 +97,7 @@ class ShardCampaign(Campaign):
 
 
 class ShardCandidate(Candidate, Sharding):
-    """The state behind Shards. It is also the Sharding that handlers, streams and controllers follow."""
+    """The state behind Shards. As a Sharding, it tells handlers and controllers which shards are held."""
 
     public_name = "Shards"
     not_running_message = "the shards of the Lease {} are not running"
@@ -137,7 +138,10 @@ class ShardCandidate(Candidate, Sharding):
         return campaign is not None and campaign.has_tried
 
     def problem(self) -> str | None:
-        """Shards also make the process unready until the account's rights to the Leases have been checked."""
+        """Why the Shards make this process unready, or None.
+
+        Besides the reasons of any Candidate, they do so until the account's rights to the Leases are checked.
+        """
         problem, campaign = super().problem(), self.campaign
         if problem is not None or campaign is None or campaign.replica.has_rights:
             return problem
@@ -198,7 +202,10 @@ class Shards(LeaseHolder):
 
     @property
     def members(self) -> list[str]:
-        """The identities of the replicas that share the work, sorted. Empty while this replica stands by."""
+        """The identities of the replicas that share the work, sorted.
+
+        The list is empty while this replica takes no part, as when a LeaderElector holds the Lease.
+        """
         return self._candidate.members()
 
     def shard_of(self, key_or_obj: str | Body) -> int:

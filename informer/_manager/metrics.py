@@ -35,7 +35,7 @@ class PartsCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         engines = sorted(running_engines(), key=lambda each: (each.name, each.cache.scope.name, id(each)))
-        # Controllers that share a name, as those of for_each do, get their kind added to the label.
+        # Controllers that share a name, such as those made by `for_each`, get their kind added to the label.
         names = Counter(each.name for each in engines)
         labelled = [(e.name if names[e.name] == 1 else f"{e.name}:{e.cache.scope.name}", e) for e in engines]
         yield from _queue_metrics(_distinct(labelled))
@@ -71,7 +71,10 @@ def _distinct(labelled: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
 
 
 class _Families(Generic[T]):
-    """Makes metrics with one series for each part. Every one of `label_names` gets that part's label."""
+    """Makes metrics with one series for each of `parts`, which are pairs of a label value and a part.
+
+    In a part's series, every label in `label_names` has that same value.
+    """
 
     def __init__(self, label_names: Sequence[str], parts: list[tuple[str, T]]) -> None:
         self._label_names = label_names

@@ -66,12 +66,12 @@ class Parts:
         return _leaders_among([*(each.leader for each in listeners), *(each.leader for each in engines)])
 
     def _all_caches(self) -> dict[AnyCache, None]:
-        """`caches()`, and also the caches of the listeners and of the informers inside each set."""
+        """`caches()`, and also the caches of the listeners and of the informers inside each InformerSet."""
         caches = [*self.caches(), *(each.cache for each in self.listeners if not each.closed)]
         return dict.fromkeys([*caches, *(origin for cache in caches for origin in cache.scope.origins())])
 
     def failures(self) -> Iterator[InformerError]:
-        """An error for each controller, elector and listener that has stopped unasked."""
+        """An error for each controller, elector, handler and stream that has stopped by itself."""
         for engine in self.engines:
             if (cause := _why_failed(engine)) is not None:
                 yield _stopped(f"the controller {engine.name}", cause)
@@ -84,7 +84,10 @@ class Parts:
                 yield _stopped(repr(listener), listener.error)
 
     def cache_failures(self) -> Iterator[InformerError]:
-        """An error for each informer and set that has stopped unasked. This is slow with many reflectors."""
+        """An error for each informer and InformerSet that has stopped without being asked to.
+
+        This looks at every watch, so it is slow with many namespaces or kinds.
+        """
         for cache in self._all_caches():
             died = (each.error for each in cache.statuses() if each.state is State.STOPPED)
             if (cause := cache.error or next(died, None)) is not None:
@@ -99,8 +102,8 @@ class Parts:
     def problems(self) -> list[str]:
         """A sentence for each part that keeps the process from being ready.
 
-        An outage of the API server does not count. Every replica would see it, and the cache can still be
-        read.
+        An outage of the API server does not count, because every replica would see the outage, and the cache
+        can still be read.
         """
         found = [f"{each!r} is stopped" for each in self.factories if each.closed]
         for cache in self.caches():
@@ -120,10 +123,10 @@ def _leaders_among(candidates: Iterable[object]) -> list[Leader]:
 
 
 def _why_failed(engine: Engine) -> Exception | None:
-    """Why a controller has stopped unasked, or is about to. None if it has not.
+    """Why a controller has stopped, or is about to stop, without being asked to. Otherwise None.
 
-    This also looks for removed informers itself. The engine notices those only after its start, and a moment
-    late.
+    An informer of the controller that was stopped counts as a cause. That is checked here because the Engine
+    notices a stopped informer only once the controller has started, and then a moment late.
     """
     removed = [cache for cache in engine.caches() if cache.stopped and not cache.factory_is_stopped]
     if engine.stopped or not removed:

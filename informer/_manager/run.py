@@ -1,7 +1,7 @@
 """run(): start the parts of a process in order, wait for a signal or a failure, and stop them in order.
 
 1. Serve the probes, and take over SIGTERM and SIGINT.
-2. Enter the factories and the sets, and wait until their caches have synced.
+2. Enter the factories and the InformerSets, and wait until their caches have synced.
 3. Enter the controllers and the other context managers, and then the electors.
 4. Wait for a signal, or for a part to stop unasked.
 5. Tell all controllers and electors to stop, and then exit the parts in reverse order.
@@ -72,7 +72,8 @@ class Signals(ExitStack):
             self.push(undo.pop_all())
         self._forked = False
         self.push(self._restore)
-        # If an event loop has set a wakeup socket already, keep that one. It wakes the main thread too.
+        # If an event loop has set a wakeup socket already, keep the loop's socket, which also wakes the main
+        # thread.
         if (other := signal.set_wakeup_fd(writer.fileno())) != -1:
             signal.set_wakeup_fd(other)
         self._restore.callback(_unset_wakeup, writer.fileno())
@@ -81,7 +82,10 @@ class Signals(ExitStack):
         fork.register(self)
 
     def after_fork(self) -> None:
-        """Restore the earlier signal handlers. The child has no run(), so it would ignore SIGTERM."""
+        """Restore the earlier signal handlers in a forked child.
+
+        run() is not running in the child, so with our handlers the child would ignore SIGTERM.
+        """
         self._forked = True
         self._restore.close()
 
@@ -99,13 +103,14 @@ def _unset_wakeup(ours: int) -> None:
 def run(*parts: Part, port: int | None = None, host: str = "") -> None:
     """Sync the caches, start the controllers, and stand for election. Returns after SIGTERM or SIGINT.
 
-    It then lets running work finish, releases the Lease, and stops everything. The parts are factories,
-    controllers, electors and other context managers, in any order; the elector of a controller or a handler
-    need not be named. With `port` it serves /healthz, /readyz and /metrics, on every interface unless `host`
-    names one.
+    After the signal it lets running work finish, releases the Lease, and stops everything. The parts are
+    factories, controllers, electors and other context managers, in any order. The elector of a controller or
+    a handler need not be passed. With `port` it serves /healthz, /readyz and /metrics, on every interface
+    unless `host` names one.
 
-    Raises `SyncError` if a cache does not sync within its factory's `sync_timeout`. If a part stops unasked,
-    it stops the other parts in the same way, and raises an `InformerError` that names the part and the cause.
+    Raises `SyncError` if a cache does not sync within its factory's `sync_timeout`. If a part stops without
+    being asked to, `run` stops the other parts as after a signal, and raises an `InformerError` that names
+    the part and the cause.
     """
     process = _Process(parts)
     if on_event_loop():
@@ -172,7 +177,8 @@ class _Process:
         self._began = clock.now()
         self._ready = False
         self._changes = Notifier()
-        # The parts that own caches are entered before the sync, and _starters after it.
+        # The parts that own caches are entered before run() waits for the caches to sync. The parts in
+        # _starters are entered after that wait.
         self.owners: list[Any] = [
             *(part for part in parts if isinstance(part, InformerFactory)),
             *(part for part in parts if isinstance(part, InformerSet)),
@@ -184,7 +190,8 @@ class _Process:
         ]
         self._starters: list[Any] = [*others, *self.parts.leaders()]
         self._stopped_before = [engine for engine in self.parts.engines if engine.stopped]
-        self._unstarted: deque[Leader] = deque()  # electors that a handler waits for, and run() was not given
+        # The electors that a handler waits for, but that were not passed to run() and have not been started.
+        self._unstarted: deque[Leader] = deque()
         for candidate in self.parts.candidates():
             candidate.expects_start = True
 
@@ -208,8 +215,8 @@ class _Process:
     def _on_ending(self) -> None:
         """A thread or a task of the library has ended, so wake run() to look for a failure.
 
-        Checking the caches is slow, and every async reconcile ends here too. So the caches are checked only
-        if the thread that has ended was filling one.
+        Checking the caches is slow, and this is also called at the end of every async reconcile. So the
+        caches are checked only if the thread that has ended was filling a cache.
         """
         if this_thread.fills_cache:
             self._must_check_caches = True
@@ -228,13 +235,17 @@ class _Process:
 
     def _on_signal(self, number: int, frame: object) -> None:
         if self.signalled and number == signal.SIGINT:  # A second Ctrl-C does not wait for running work.
-            this_thread.runs_callbacks = True  # Every stop on the way out then returns without waiting.
+            # A stop does not wait on a thread that has this flag, so every remaining stop returns at once.
+            this_thread.runs_callbacks = True
             raise KeyboardInterrupt
         self.signalled = True
         self._changes.notify()
 
     def is_over(self) -> bool:
-        """Whether to stop. This sets `failure`, unless a signal came or a factory was stopped first."""
+        """Whether run() should stop.
+
+        If a part has failed, this also sets `failure`, unless a signal came or the program stopped a factory.
+        """
         if self.signalled or self.failure is not None:
             return True
         failure = None
@@ -248,9 +259,10 @@ class _Process:
         return self.signalled or failure is not None
 
     def parts_to_start(self) -> Iterator[Any]:
-        """The parts to enter now. The first call gives all of them.
+        """Yield the parts that run() should enter now.
 
-        Every call also gives the electors that a handler has turned out to need, and that nobody has started.
+        The first call yields the controllers, the other context managers and the electors. Every call also
+        yields the electors that a handler has turned out to need, and that nobody has started.
         """
         if not self._has_started_parts:
             self._has_started_parts = True
@@ -265,8 +277,8 @@ class _Process:
     def _was_stopped_meanwhile(self, part: Part) -> bool:
         """Whether `part` is a controller that the program stopped while run() was waiting for the sync.
 
-        run() skips such a controller. One that was stopped before run() was called is not skipped, so that
-        its start raises an error.
+        run() skips such a controller. A controller that was stopped before run() was called is not skipped,
+        so that starting it raises an error.
         """
         if not isinstance(part, Controller):
             return False
@@ -307,7 +319,10 @@ class _Process:
         return Wait(self._changes, lambda: self.is_over() or bool(self._unstarted))
 
     def begin_stop(self) -> None:
-        """Tell all electors and controllers to stop, so that none begins work while another is waited for."""
+        """Tell all electors and controllers to stop, without waiting for any of them.
+
+        Otherwise one of them could begin new work while run() is waiting for another to end.
+        """
         self._ready = False
         for candidate in self.parts.candidates():
             candidate.begin_stop()

@@ -24,7 +24,7 @@ class Cancelled(Exception):
 
 
 class CancelScope:
-    """A scope is cancelled by its own `cancel()`, or by that of its `parent`.
+    """Cancels a piece of work. A scope is cancelled by its own `cancel()`, or by that of its `parent`.
 
     `seconds` is the time limit of a request, which `left`, `wait_for` and `enforced` obey. It is real time,
     like the timeout of a socket, so a test that moves the library's clock does not end requests.
@@ -37,7 +37,7 @@ class CancelScope:
         self._end = time.monotonic() + seconds
         self._parent = parent
         self._is_cancelled = False
-        # The Notifier of this scope, and then those of the scopes round it.
+        # The Notifier of this scope, followed by those of its parent and all further ancestors.
         self._cancels: tuple[Notifier, ...] = (Notifier(), *(parent._cancels if parent else ()))  # noqa: SLF001
 
     @property
@@ -69,7 +69,7 @@ class CancelScope:
     # Sleeping, by the library's clock
 
     def wait(self, until: float = math.inf) -> None:
-        """Return when the scope is cancelled, or at that moment on the clock."""
+        """Block until this CancelScope is cancelled, or until the library's clock reaches `until`."""
         Wait(self._cancels, lambda: self.cancelled, until - clock.now()).block()
 
     def sleep(self, seconds: float) -> None:
@@ -87,14 +87,20 @@ class CancelScope:
         return self._end - time.monotonic() <= seconds
 
     def left(self) -> float:
-        """The seconds that remain, up to a day. Raises Cancelled or TimeoutError when none remain."""
+        """Return the seconds left of the time limit, capped at a day.
+
+        Raises Cancelled after a cancel, and TimeoutError if the time is up.
+        """
         self.check()
         if (left := self._end - time.monotonic()) <= 0:
             raise TimeoutError(f"timed out after {self.seconds:g} s")
         return min(left, _LONGEST_WAIT)
 
     def wait_for(self, done: Callable[[], bool], changes: Notifier) -> None:
-        """Block until `done()` is true, testing it at each change. Raises Cancelled or TimeoutError."""
+        """Block until `done()` is true, testing it whenever `changes` is notified.
+
+        Raises Cancelled after a cancel, and TimeoutError at the time limit.
+        """
         wakeup = Wakeup()
         with changes.listening(wakeup.wake), self.on_cancel(wakeup.wake):
             while not done():

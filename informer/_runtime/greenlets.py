@@ -19,7 +19,8 @@ from collections.abc import Callable
 from typing import Any
 
 _ours: weakref.WeakSet[Any] = weakref.WeakSet()
-# The parent's greenlets, in a forked child. If they were garbage collected, they would run `finally` blocks.
+# In a forked child, this keeps the parent's greenlets alive. If they were garbage collected, they would run
+# their `finally` blocks.
 _inherited: set[Any] = set()
 _loops: weakref.WeakKeyDictionary[Any, asyncio.AbstractEventLoop] = weakref.WeakKeyDictionary()
 _traced_hubs: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -54,7 +55,10 @@ def spawn(target: Callable[[], object]) -> Any:
 
 
 def _trace_switches(hub: Any) -> None:
-    """At each switch, restore the target's running event loop, and never let an inherited greenlet run."""
+    """Hook gevent's switches, so that each greenlet sees only its own running event loop.
+
+    In a forked child, the hook also keeps the library's greenlets from the parent from ever running.
+    """
 
     def on_switch(event: str, greenlets: tuple[Any, Any]) -> None:
         origin, target = greenlets

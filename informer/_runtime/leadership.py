@@ -20,7 +20,8 @@ from informer._runtime.waiting import Notifier
 Terms: TypeAlias = Mapping[int, Term]
 _ALWAYS_HELD: Terms = {0: ENDLESS_TERM}
 
-# How long something waits for an elector before it asks whether anybody means to start that elector.
+# A handler, controller or caller that has waited this many seconds for an elector checks whether that elector
+# has been started.
 START_GRACE_SECONDS = 5.0
 # Notified when something waits for an elector that nobody has started, so that run() can start that elector.
 elector_is_missing = Notifier()
@@ -28,19 +29,25 @@ elector_is_missing = Notifier()
 
 @runtime_checkable
 class Leadership(Protocol):
-    """What `leader=` takes. `LeaderElector` is one; implement these two methods to bring your own."""
+    """What `leader=` takes. `LeaderElector` implements it, and so can a class of your own."""
 
     def current(self) -> Term | None:
-        """The Term that this process leads in, or None on a standby."""
+        """The Term (the period of leadership) that is in progress, or None if this process does not lead."""
         ...
 
     def subscribe(self, callback: Callable[[Term | None], None], /) -> Callable[[], None]:
-        """Call `callback(current())` after each change, one call at a time. Returns what unsubscribes."""
+        """Call `callback(current())` after each change of leadership, one call at a time.
+
+        Returns the function that unsubscribes.
+        """
         ...
 
 
 class NonBlockingSubscriber:
-    """Marks a subscriber of the library's own. An elector may call it on the thread that renews its Lease."""
+    """Wraps a callback of the library's own, to tell a LeaderElector that the callback never blocks.
+
+    The elector may then call it directly, on the thread that renews the Lease.
+    """
 
     def __init__(self, callback: Callable[[], object]) -> None:
         self._callback = callback
@@ -50,20 +57,25 @@ class NonBlockingSubscriber:
 
 
 class TermSource:
-    """Says which shards this process holds. This base class is the case of no leader."""
+    """Says which shards this process holds.
+
+    This base class serves when there is no `leader=`. There is then one shard, which is always held.
+    """
 
     count = 1  # how many shards there are
     is_sharded = False
 
     def __init__(self) -> None:
-        # Handlers and controllers add a function here. Given a shard, it names the deletes that they have yet
-        # to handle there. A replica asks these functions, on any thread, before it hands that shard over.
+        # Each handler and controller adds a function here. Given a shard's number, the function returns the
+        # delete events in that shard that have yet to be handled. A replica calls these functions, on any
+        # thread, before it hands the shard over to another replica.
         self.pending_deletes: dict[Callable[[int], Iterable[Hashable]], None] = {}
 
     def terms(self) -> Terms:
-        """The Term of each shard that is held. The result never changes, and a Term in it may have run out.
+        """Return the Term (the period of leadership) of each shard that this process holds.
 
-        This can call a user's Leadership, so hold no lock.
+        The returned mapping is never modified, so a Term in it may have expired. This method can call a
+        user's Leadership object, so the caller must hold no lock.
         """
         return _ALWAYS_HELD
 
@@ -79,7 +91,11 @@ class TermSource:
         return lambda: None
 
     def win_of(self, term: Term) -> Term | None:
-        """The win with which `term` began. A cache catches up once for each win. None if there was no win."""
+        """Return the Term that stands for the election win in which `term` began.
+
+        A cache is checked against the server once for each win, and shards that were gained together share a
+        win. The result is None if there is no election.
+        """
         return None
 
     def begin_call(self, term: Term, call: Call) -> bool:
@@ -87,7 +103,11 @@ class TermSource:
         return term.enter()
 
     def pause_end(self, term: Term) -> float | None:
-        """When a Term that has refused a call will admit calls again. None if it never will."""
+        """Return the moment at which `term`, which has refused a call, will admit calls again.
+
+        A shard's Term refuses calls for a while when the shard is to be handed over. The result is None if
+        `term` will never admit another call.
+        """
         return None
 
     def is_starting(self) -> bool:
@@ -98,9 +118,10 @@ class TermSource:
         """Log a warning if nobody has started the elector or the Shards."""
 
     def expect_a_start(self, timers: Timers, has_synced: Callable[[], bool]) -> Callable[[], None]:
-        """Call `warn_if_not_started` in a few seconds. Returns what calls that off.
+        """Call `warn_if_not_started` in a few seconds. Returns a function that cancels this check.
 
-        Programs often wait for the sync before they start their elector, so the check waits for that too.
+        Programs often wait for their caches to sync before they start their elector. So the check is put off
+        until `has_synced()` is true.
         """
 
         def check() -> None:
@@ -129,7 +150,9 @@ class _LeaderTerms(TermSource):
             nonlocal has_changed
             terms = self.terms()  # Read before locking, as the Leadership may hold a lock of its own.
             with lock:
-                if of_a_change or not has_changed:  # Otherwise these first terms may be out of date already.
+                # Skip the initial call if a change has been reported already, because the terms that the
+                # initial call has read may be out of date.
+                if of_a_change or not has_changed:
                     has_changed |= of_a_change
                     callback(terms)
 
@@ -147,14 +170,15 @@ class _LeaderTerms(TermSource):
 
 
 class Sharding(TermSource):
-    """The TermSource of `Shards`. The layers below leader election know `Shards` only as this."""
+    """The TermSource of `Shards`. Packages that may not import `Shards` use this base class instead."""
 
     is_sharded = True
 
     def __init__(self, count: int) -> None:
         super().__init__()
         self.count = count
-        # Notified after `terms` or `is_starting` has changed, or the pause of a Term was cut short.
+        # Notified after the result of `terms()` or `is_starting()` has changed. It is also notified when a
+        # handover is cancelled, so that a shard admits calls again.
         self.changes = Notifier()
 
     def terms(self) -> Mapping[int, ShardTerm]:
@@ -189,7 +213,7 @@ class Sharding(TermSource):
 
 
 class Sharded(Protocol):
-    """Stands for `Shards` in the annotations of the layers below leader election."""
+    """Stands for `Shards` in the type annotations of packages that may not import `_leaderelection`."""
 
     @property
     def _candidate(self) -> Sharding: ...

@@ -21,7 +21,10 @@ _render_fields = structlog.processors.LogfmtRenderer(bool_as_flag=False)
 
 
 def _add_reconcile(logger: Any, method: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-    """Inside a reconcile, add `controller` and `key`. A key of some other object moves to `object`."""
+    """Inside a reconcile, add its `controller` and `key` to the log record.
+
+    If the record already has a different `key`, that value moves to the field `object`.
+    """
     if (reconcile := current_reconcile.get()) is not None:
         controller, key = reconcile
         if event.setdefault("controller", controller) == controller:
@@ -68,7 +71,7 @@ log = structlog.stdlib.BoundLogger(
 def log_user_error(message: str, **fields: object) -> None:
     """Log the exception that a user's function has just raised. Call this inside `except BaseException`.
 
-    A KeyboardInterrupt on the main thread is a Ctrl-C, so that is raised again instead.
+    A KeyboardInterrupt on the main thread is the user's Ctrl-C, so it is raised again and is not logged.
     """
     error = sys.exception()
     if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
@@ -77,5 +80,8 @@ def log_user_error(message: str, **fields: object) -> None:
 
 
 def fall_silent() -> None:
-    """Drop the records of daemon threads. Python aborts if it exits while such a thread writes to stderr."""
+    """From now on, drop the log records of daemon threads.
+
+    Python aborts if it exits while a daemon thread is writing to stderr.
+    """
     _logger.addFilter(lambda record: not threading.current_thread().daemon)

@@ -33,13 +33,13 @@ from informer._runtime.waiting import Wakeup
 
 T = TypeVar("T")
 
-# In a forked child, the parent's loops and tasks. If they were garbage collected, they would close the
-# parent's connections.
+# In a forked child, this keeps the parent's loops and tasks alive. If they were garbage collected, they would
+# close the parent's connections.
 _inherited: list[object] = []
 
 
 class _Exit(Exception):
-    """Carries a SystemExit or a KeyboardInterrupt out of a task. asyncio would end the loop for either."""
+    """Wraps a task's SystemExit or KeyboardInterrupt, either of which would make asyncio end the loop."""
 
 
 async def _contained(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -120,7 +120,9 @@ class Job(Generic[T]):
         return self._result()
 
     def _result(self) -> T:
-        outcomes, self._outcome = [self._outcome], None  # so that an error's traceback makes no cycle
+        # Keep no reference to the outcome, or an error's traceback would form a reference cycle with this
+        # Job.
+        outcomes, self._outcome = [self._outcome], None
         try:
             return outcomes.pop()()  # type: ignore[misc]  # it is set once the Job is done
         except _Exit as carrier:
@@ -136,8 +138,8 @@ class _RunningLoop:
         self.shared: dict[Callable[[], Any], Any] = {}
         self.selector = selectors.DefaultSelector()
         self.loop = asyncio.SelectorEventLoop(self.selector)
-        # Guards nothing. Whoever acquires it first closes the loop: the thread, or a start that was
-        # interrupted.
+        # This lock guards no data. It decides who closes the loop: the new thread, or this constructor if it
+        # is interrupted. Whichever acquires the lock first does so.
         self._claim = threading.Lock()
         try:
             # A log handler that blocked on this thread would hold up every watch and request.
@@ -155,8 +157,8 @@ class _RunningLoop:
         if not self._claim.acquire(blocking=False):
             return
         try:
-            # aiofastnet keeps the GIL while it decrypts, but each of its handshakes writes a temporary file.
-            # In a container with no writable folder, asyncio's own TLS has to do.
+            # aiofastnet's TLS is preferred because it keeps the GIL while it decrypts. But each of its
+            # handshakes writes a temporary file, so asyncio's own TLS is used if no such file can be made.
             with suppress(OSError), tempfile.TemporaryFile():
                 aiofastnet.patch_loop(self.loop)
             self.loop.run_forever()
@@ -188,7 +190,7 @@ class LoopThread:
             self._unfinished.pop().fail_after_fork()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Job[T]:
-        """Raises RuntimeError if the thread has to be started, and cannot be."""
+        """Run `coroutine` on the loop. Raises RuntimeError if the loop's thread cannot be started."""
         if sys.is_finalizing():  # A `__del__` is calling. No other thread will run again.
             coroutine.close()
             refused: Job[T] = Job(None)
@@ -218,12 +220,16 @@ class LoopThread:
             job: Job[T] = Job(running.loop)
             running.users.add(job)
             self._unfinished.add(job)
-            # An empty context, or a reflector would keep the fence of the reconcile that started it.
+            # Run in an empty context. Otherwise a long-lived task, such as a watch, would inherit the context
+            # variables of the reconcile that happened to start it, and with them its leadership check.
             running.loop.call_soon_threadsafe(begin, context=contextvars.Context())
         return job
 
     def _leave_behind(self, running: _RunningLoop) -> None:
-        """Stop using a real thread that began before gevent's patch. It ends when its connections close."""
+        """Stop using a loop whose real thread began before gevent patched the process.
+
+        That thread ends when its connections close. Raises ConfigError if the loop still runs a Job.
+        """
         if any(isinstance(each, Job) for each in running.users):
             raise ConfigError(
                 "gevent has patched this process while an informer or a call was running: "
@@ -236,7 +242,7 @@ class LoopThread:
             return self._current is not None and any(isinstance(each, Job) for each in self._current.users)
 
     def is_ending(self) -> bool:
-        """Whether a thread has lost its last user, and has yet to end."""
+        """Whether the thread of a loop that is no longer in use has yet to end."""
         if sys.is_finalizing():
             return False
         with self._lock:
@@ -246,7 +252,7 @@ class LoopThread:
     # For code that runs on the loop
 
     def hold(self, user: object) -> Callable[[], None]:
-        """Keep the loop running until the result is called."""
+        """Keep the loop running on behalf of `user`, until the returned function is called."""
         running = self._running()
         with self._lock:
             running.users.add(user)

@@ -24,7 +24,7 @@ def _jittered(first: float, longest: float) -> Callable[[tenacity.RetryCallState
 
 
 class Backoff:
-    """The delays of a loop that never gives up."""
+    """Gives the growing delays between the retries of an operation that is retried for ever."""
 
     def __init__(self, first: float = 0.25, longest: float = 30.0) -> None:
         self._bounds = first, longest
@@ -65,8 +65,8 @@ async def with_retries(
     """Await `call()` up to `tries` times, for as long as `when` is true of its error.
 
     `timeout` is the caller's time limit in seconds, and `deadline` is the moment on the clock at which that
-    limit ends. With a timeout, a reply with `Retry-After` does not count as a try, and is obeyed as long as
-    the wait ends before the deadline.
+    limit ends. With a timeout, an error that carries `Retry-After` does not count as a try. The wait that the
+    server asks for is then obeyed, as long as it ends before the deadline.
     """
     try:
         return await call()
@@ -138,9 +138,10 @@ def drop_locals(error: BaseException | None) -> None:
 
 
 class FailureTracker:
-    """Counts a loop's failures in a row, gives the backoff for each, and logs each kind of failure once.
+    """Counts a retry loop's failures in a row, gives the backoff, and logs each kind of failure once.
 
-    With `quiet`, it logs only errors that are no InformerError, which are bugs. It is not thread-safe.
+    With `quiet`, only bugs are logged, which are errors of any class other than InformerError. A
+    FailureTracker is not thread-safe.
     """
 
     def __init__(

@@ -29,7 +29,8 @@ from informer._runtime.waiting import Wait, Wakeup, on_event_loop
 
 STOP_TIMEOUT = 30.0
 _EXIT_TIMEOUT = 1.0
-# An event loop that halts in the middle of a callback notifies nobody, so a stop also looks this often.
+# A stop that is waiting for callbacks to end checks again at this interval, even if it was not notified. That
+# is because an event loop that halts in the middle of a callback notifies nobody.
 RECHECK_SECONDS = 0.25
 
 
@@ -38,14 +39,17 @@ class Stoppable(Protocol):
         """Ask everything to end. This does not block, and may be called again."""
 
     def is_running(self) -> bool:
-        """Whether a thread or a callback has yet to end. Whoever makes this false notifies `endings`."""
+        """Whether a thread or a callback of this part has yet to end.
+
+        The code that makes the answer false must notify the `endings` Notifier, which wakes a waiting stop.
+        """
 
 
 class Runnable:
     """The base of the public classes that work in `with` and in `async with`.
 
-    A subclass defines `__exit__` as a call of its public `stop`, `cancel` or `close`. `async with` makes the
-    same call, which on an event loop only begins the stop, and then awaits the end.
+    A subclass defines `__exit__` as a call of its public `stop`, `cancel` or `close`. `async with` calls
+    `__exit__` too. On an event loop that call only begins the stop, so `__aexit__` then awaits the end.
     """
 
     def __init__(self, part: Stoppable) -> None:
@@ -88,15 +92,18 @@ class Startable(Runnable):
 
 @contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    """Raise the KeyboardInterrupt of a Ctrl-C only after the block, which must not wait for anything slow.
+    """Put off the KeyboardInterrupt of a Ctrl-C until the block has ended.
 
-    Otherwise it could fall between starting a thread and recording that thread for the stop.
+    Otherwise the interrupt could come after a thread has been started, but before that thread has been
+    recorded for `stop()` to find. The block must not wait for anything slow.
     """
     interrupts: list[int] = []
     is_deferring = False
     try:
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            with suppress(ValueError):  # This is not the main thread, which alone gets a KeyboardInterrupt.
+            # signal() raises ValueError off the main thread. Only the main thread gets a KeyboardInterrupt,
+            # so there is then nothing to defer.
+            with suppress(ValueError):
                 signal.signal(signal.SIGINT, lambda number, frame: interrupts.append(number))
                 is_deferring = True
         yield
@@ -182,7 +189,7 @@ P = TypeVar("P", bound=Stoppable)
 
 
 class RefCounted(Generic[P]):
-    """A shared part that is started by its first holder, and stopped by its last.
+    """A shared part that runs while any `hold()` block is open. The first starts it, and the last stops it.
 
     _lock guards `running` and _holders.
     """
@@ -199,7 +206,7 @@ class RefCounted(Generic[P]):
 
     @contextmanager
     def hold(self) -> Iterator[P]:
-        """Keep the part running during the block. The last holder to leave waits for the part to stop."""
+        """Keep the part running during the block. The last block to end stops the part, and waits for it."""
         part = self._add_holder()
         try:
             yield part
@@ -232,7 +239,8 @@ class RefCounted(Generic[P]):
             return not self._holders
 
 
-# After each pass a ControlLoop pauses, so that wake-ups are batched and its passes do not use all the CPU.
+# A ControlLoop pauses after each call of its `sync` function, in proportion to how long the call took. So
+# wake-ups are batched, and the loop does not use all the CPU.
 _PAUSE_PER_SECOND_OF_WORK = 4.0
 _LONGEST_PAUSE = 0.1
 
@@ -241,7 +249,7 @@ class ControlLoop:
     """A thread that calls a `sync` function whenever it is woken, and retries with backoff if that raises."""
 
     def __init__(self, activity: str, **log_fields: object) -> None:
-        self.error: Exception | None = None  # what the latest pass raised
+        self.error: Exception | None = None  # what the latest call of `sync` raised, if anything
         self.cancel = CancelScope()
         self._log_fields = log_fields
         self._wakeup = Wakeup()
@@ -256,10 +264,10 @@ class ControlLoop:
         on_death: Callable[[Exception], object],
         clean_up: Callable[[], object] = lambda: None,
     ) -> LibraryThread:
-        """Call `sync` again and again until `end()`. It returns the latest moment for its next call.
+        """Start a thread that calls `sync` again and again, until `end()` is called.
 
-        At its end the thread calls `clean_up`, and then exits the contexts that are `held`. If the thread
-        cannot start, those contexts stay with the caller.
+        `sync` returns the moment by which it must be called again. When the thread ends, it calls `clean_up`
+        and then exits the contexts in `held`. If the thread cannot start, those contexts stay in `held`.
         """
         taken_over = held.pop_all()
 

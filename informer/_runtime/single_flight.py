@@ -40,7 +40,10 @@ class SingleFlight(Generic[T]):
         self._waiters: set[object] = set()
 
     async def run(self, key: Hashable, job: Callable[[CancelScope], T]) -> T:
-        """Await the job for `key`, and start `job` if none is running. `job` is given a scope to obey."""
+        """Await the result of the job that is running for `key`. If none is running, start `job`.
+
+        `job` is passed a CancelScope, and should end when that is cancelled.
+        """
         with self._joined(key, job) as future:
             await future.wait().suspend()
         return _outcome(future)
@@ -52,7 +55,7 @@ class SingleFlight(Generic[T]):
         return _outcome(future)
 
     def cancel_if_unwanted(self) -> None:
-        """Cancel the scope of every job, unless a caller is still waiting for any of the jobs."""
+        """If no caller is waiting for any job, cancel the CancelScope of every job."""
         with self._lock:
             if self._waiters or not self._flights:
                 return

@@ -23,9 +23,10 @@ from informer._runtime.waiting import Notifier, Wait
 
 
 class Term:
-    """One unbroken period of leadership. Once over, it is over for good: a new win makes a new Term.
+    """One unbroken period of leadership. It never resumes: winning the election again makes a new Term.
 
-    With a `deadline` on `time.monotonic()`, it ends by itself unless it is extended in time.
+    If a `deadline` is given, as a value of `time.monotonic()`, the Term ends at that moment unless `extend()`
+    has moved the deadline.
     """
 
     def __init__(self, deadline: float | None = None) -> None:
@@ -37,7 +38,7 @@ class Term:
 
     @property
     def active(self) -> bool:
-        """Whether work that has entered may still write."""
+        """Whether the Term has not ended yet, so that work which began in it may still write."""
         with self._lock:
             return clock.now() < self._deadline
 
@@ -65,7 +66,7 @@ class Term:
             return True
 
     def close(self) -> None:
-        """Refuse new work, and let what has entered go on."""
+        """Make `enter()` refuse new work. Work that has already begun may go on."""
         with self._lock:
             self._closed = True
 
@@ -75,12 +76,12 @@ class Term:
             self._deadline = -math.inf
 
     def wait_idle(self, timeout: float | None = None) -> bool:
-        """Wait until all work has left. False if the time ran out."""
+        """Wait until every successful `enter()` has had its `leave()`. Returns False on a timeout."""
         return Wait(self._idle, lambda: self._work == 0, timeout).block()
 
 
 class _EndlessTerm(Term):
-    """The Term of work that has no leader. It takes no lock, because nobody ever waits for it."""
+    """The Term of work that has no `leader=`. It never ends, so it counts no work and takes no lock."""
 
     @property
     def active(self) -> bool:
@@ -95,10 +96,12 @@ class _EndlessTerm(Term):
 
 ENDLESS_TERM: Term = _EndlessTerm()
 
-# How long a handover may hold back a shard's new calls. A call that has run this long is a long call.
-# The rest of the ten seconds that a key may wait is left for the next holder to take the shard.
+# To hand a shard over, its holder may hold back new calls of handlers and reconciles for this many seconds. A
+# key may wait ten seconds in all, and the remainder is left for the next holder to take the shard. A call
+# that has already run this long counts as a "long call".
 _HANDOVER_PAUSE = 7.0
-# After a pause that ended without a handover, the shard works at least this long before the next pause.
+# If a shard's calls were held back for a handover that did not happen, the shard works for at least this many
+# seconds before its calls are held back again.
 _WORK_BETWEEN_PAUSES = 10.0
 
 
@@ -110,16 +113,22 @@ class Call(Protocol):
 
 
 class ShardTerm(Term):
-    """The Term of one shard. Shards that were gained together have the same `win`, and share one catch-up.
+    """The Term of one shard: one unbroken period in which this replica holds the shard.
+
+    Shards that were gained together have the same `win` object, so that a cache is checked against the server
+    only once for all of them.
 
     A shard can be handed over only when no work runs in it. After `hand_over()`:
 
     1. The Term closes itself at the first moment at which it is idle.
-    2. To bring that moment about it pauses: `begin_call()` refuses, and the callers keep their work.
-    3. A pause that runs out changes nothing. The Term is the same, and the callers go on where they were.
-    4. No pause begins while a long call runs, because that pause would most likely be in vain.
+    2. To become idle, the Term pauses: `begin_call()` refuses new calls, and the callers keep their work
+       queued.
+    3. If the pause runs out before the Term is idle, the same Term goes on, and admits calls again.
+    4. No pause begins while a call has been running for longer than a pause lasts, because the pause would
+       most likely be in vain.
 
-    `enter()` ignores a pause. A program that calls it takes False to mean that the shard has gone.
+    `enter()` ignores a pause, because a program that calls `enter()` takes False to mean that the shard is
+    lost.
     """
 
     def __init__(self, deadline: float, win: Term, on_leave: Callable[[], object]) -> None:
@@ -129,12 +138,13 @@ class ShardTerm(Term):
         self.is_to_move = False
         self.paused_until = -math.inf  # the end of the present pause, or of the last one
         self._on_leave = on_leave
-        self._calls: list[Call] = []  # those that are running, oldest first
+        self._calls: list[Call] = []  # the calls that are running, oldest first
 
     def begin_call(self, call: Call) -> bool:
-        """`enter()` for a handler or a reconcile. After True, call `leave()`.
+        """Like `enter()`, but it also refuses while calls are paused for a handover of the shard.
 
-        If the Term still `is_open` after a refusal, try again at `paused_until` or when the shards change.
+        After True, call `leave()`. If the Term still `is_open` after a refusal, try again at `paused_until`
+        or when the shards change.
         """
         with self._lock:
             now = clock.now()
@@ -166,7 +176,10 @@ class ShardTerm(Term):
             self._closed |= self._work == 0
 
     def keep(self) -> bool:
-        """Cancel `hand_over()`, unless the Term has closed already. Returns True if this ends a pause."""
+        """Cancel `hand_over()`, unless the Term has closed already.
+
+        Returns True if new calls were being held back for the handover, and may now begin again.
+        """
         with self._lock:
             if self._closed:
                 return False
@@ -177,7 +190,7 @@ class ShardTerm(Term):
 
     @property
     def is_open(self) -> bool:
-        """Whether the Term will admit calls, now or after a pause. Once false, it stays false."""
+        """Whether the Term admits calls, or will after a pause for a handover. Once false, it stays false."""
         with self._lock:
             return not self._closed and clock.now() < self._deadline
 
@@ -192,7 +205,7 @@ class ShardTerm(Term):
 
     @property
     def can_drain(self) -> bool:
-        """Whether the Term is paused for a handover, or could pause now."""
+        """Whether new calls are being held back for a handover, or could be held back from now on."""
         with self._lock:
             now = clock.now()
             return now < self.paused_until or self._may_pause(now)
@@ -205,12 +218,15 @@ class ShardTerm(Term):
 
 
 class Fence:
-    """Decides whether a piece of work may still write, and hears of what it reads and writes."""
+    """A guard that a Client consults before each write, to stop work whose leadership has ended.
+
+    A Fence is also told what the work reads and writes.
+    """
 
     __slots__ = ("term",)
 
     def __init__(self, term: Term | None = None) -> None:
-        """A Fence with no term refuses nothing."""
+        """`term` is the period of leadership that the work belongs to. With None, no write is refused."""
         self.term = ENDLESS_TERM if term is None else term
 
     def time_left(self) -> float | None:
@@ -226,7 +242,10 @@ class Fence:
             raise NotLeader(f"{request} was not sent: the term in which this work began is over")
 
     def before_send(self, request: str) -> None:
-        """Called again once the write has its connection. This is on the I/O thread, so it must not block."""
+        """Repeats the check of `before_write` once the request has a connection.
+
+        This runs on the I/O thread, so it must not block.
+        """
         self.before_write(request)
 
     def wrote(self, host: str, write: Write) -> None:
@@ -236,7 +255,8 @@ class Fence:
         """Called when a create with `generateName` got no reply, so an object of unknown name may exist."""
 
 
-# For callbacks such as on_shard_lost, which run after their term and may still write.
+# A Fence that allows every write. It is for callbacks such as on_shard_lost, which run after leadership has
+# ended.
 NO_FENCE = Fence(None)
 
 current_fence: ContextVar[Fence | None] = ContextVar("informer_fence", default=None)

@@ -49,7 +49,8 @@ class PerThread:
 class _ThisThread(PerThread):
     # True on a thread that calls users' code. A stop() from there must not wait, or it could wait for itself.
     runs_callbacks: bool
-    # True on a thread that fills a cache. It must not wait for a cache to sync, which could be its own.
+    # True on a thread that fills a cache. Such a thread must not wait for any cache to sync, because it could
+    # be waiting for the very cache that it fills.
     fills_cache: bool
     # The parts that this thread has asked to stop, and could not wait for.
     unawaited_stops: weakref.WeakSet[Any]
@@ -72,9 +73,9 @@ def report_death(name: str, error: BaseException, on_death: Callable[[Exception]
 class LibraryThread:
     """A daemon thread that starts at once.
 
-    If starting the thread raises, `target` never runs. That is a RuntimeError when the system has no thread
-    to give. If `target` raises, `report_death` is called. With `must_not_block`, another thread runs the log
-    handlers for this thread's records, because a handler may block.
+    If the constructor raises, `target` never runs. The error is a RuntimeError if the system cannot start
+    another thread. If `target` raises, `report_death` is called. With `must_not_block`, another thread runs
+    the log handlers for this thread's records, because a handler may block.
     """
 
     def __init__(
@@ -114,7 +115,8 @@ class LibraryThread:
         def run_if_started() -> None:
             start_is_over.wait_until()
             if has_started:
-                # An empty context, as some Pythons would copy that of the reconcile which starts the thread.
+                # Run in an empty context. Some versions of Python give a new thread a copy of its starter's
+                # context variables, which may be those of a reconcile.
                 contextvars.Context().run(run)
 
         self._thread = threading.Thread(target=run_if_started, name=f"informer {name}", daemon=True)
@@ -129,7 +131,10 @@ class LibraryThread:
         return self._thread is greenlets.current()
 
     def is_running(self) -> bool:
-        """Whether the thread has yet to end. To the thread itself it says False, to prevent a deadlock."""
+        """Whether the thread has yet to end.
+
+        A call from the thread itself returns False, so that the thread never waits for its own end.
+        """
         if self.is_current:
             return False
         if self._is_greenlet:
@@ -205,20 +210,20 @@ class Executor:
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
-        # None tells a thread to look at once whether it is still needed.
+        # A None in this queue wakes a thread, so that it checks at once whether it is still needed.
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._threads: list[LibraryThread] = []
         self._thread_count = 0  # the threads that will still take a job
         self._unfinished = 0  # the jobs that are waiting or running
 
     def start_threads(self) -> None:
-        """Start all `max_threads` now, for jobs that must not fail later for want of a thread."""
+        """Start all `max_threads` threads now, so that no later job fails because a thread cannot start."""
         with self._lock:
             while self._thread_count < self._max_threads:
                 self._add_thread()
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
-        """Raises RuntimeError, and keeps nothing, if the executor has no thread and cannot start one."""
+        """Queue `job`. If no thread is running and none can be started, raise RuntimeError instead."""
         future: Future[T] = Future()
         with self._lock:
             if self._thread_count <= self._unfinished and self._thread_count < self._max_threads:
@@ -232,7 +237,7 @@ class Executor:
         return future
 
     def submit_or_run(self, job: Callable[[], T]) -> Future[T]:
-        """Like `submit`, but the caller runs the job itself if there is no thread to be had."""
+        """Like `submit`, but if no thread can be started, the job runs on the caller's thread."""
         try:
             return self.submit(job)
         except RuntimeError:
@@ -246,10 +251,10 @@ class Executor:
         self.submit(lambda: self._run_and_log(job))
 
     def hand_off(self, job: Callable[[], object]) -> None:
-        """Run users' code for a caller that must not block for long, such as the thread that renews a Lease.
+        """Run users' code on the executor, for a caller that must not block for long.
 
-        The caller waits a moment for the job to end, so that a quick job seems to be an ordinary call. It
-        does not wait at all while an earlier job is unfinished.
+        The thread that renews a Lease is such a caller. This waits a moment for `job` to end, so that a quick
+        job seems to be an ordinary call. It does not wait at all while an earlier job is unfinished.
         """
         is_next, ended = not self._unfinished, Wakeup()
         future = self.submit_or_run(lambda: self._run_and_log(job))
@@ -293,7 +298,10 @@ class Executor:
                         return
 
     def _run_next_job(self) -> bool:
-        """Returns False if no job came within `idle_seconds`."""
+        """Run one queued job.
+
+        Returns False if no job came within `idle_seconds`, or `close` woke the thread.
+        """
         try:
             if (entry := self._jobs.get(self._idle_seconds > 0, self._idle_seconds)) is None:
                 return False
@@ -302,7 +310,9 @@ class Executor:
         job, future = entry
         future.run(job)
         with self._lock:
-            self._unfinished -= 1  # Do this before waking the caller, so that its next job finds this thread.
+            # Count the job as finished before waking its submitter. A job that is submitted next then reuses
+            # this thread, and does not start another.
+            self._unfinished -= 1
         future.finish()
         return True
 

@@ -111,9 +111,9 @@ FIRST_WARNING = 60.0
 class Watchdog:
     """Warns of a call that has not returned after a minute, and again whenever its age has doubled.
 
-    It watches one call at a time, and the warning shows that call's stack. There is no lock. `start` sets
-    _call before it reads _armed, and the timer clears _armed before it reads _call. So one of the two always
-    sets the timer for a new call.
+    A Watchdog watches one call at a time, and the warning shows that call's stack. There is no lock. `start`
+    sets _call before it reads _armed, and the timer's callback `_look` clears _armed before it reads _call.
+    So either `start` or `_look` always sets the timer for a new call.
     """
 
     def __init__(self, timers: Timers, what: str, **fields: object) -> None:
@@ -128,7 +128,7 @@ class Watchdog:
         self._armed = False
 
     def start(self, subject: object = None) -> None:
-        """`subject` is the key or the Delta that the call is about, if any."""
+        """Begin to watch a call. `subject` is the key or the Delta that the call is about, if any."""
         self._call = call = subject, clock.now(), threading.get_ident()
         if not self._armed:
             self._armed = True
@@ -147,7 +147,7 @@ class Watchdog:
 
     @property
     def overdue(self) -> str | None:
-        """A sentence for a status if the present call has been warned of, and otherwise None."""
+        """A message for the owner's status if the running call has been logged as overdue. Otherwise None."""
         call = self._call
         if call is None or call is not self._overdue:
             return None
@@ -165,7 +165,9 @@ class Watchdog:
             self._overdue = call
             self.on_overdue_change()
             log.warning(f"{self._what} has not returned", **self._about(call), stack=self._stack(thread))
-            if self._call is not call:  # The call has just returned. The next must get the short wait.
+            # The call has just returned. Check again now, so that the next call is warned of after the first
+            # interval, and not after the doubled one.
+            if self._call is not call:
                 self._timers.set(self._look, clock.now())
 
     def _about(self, call: tuple[object, float, int]) -> dict[str, object]:

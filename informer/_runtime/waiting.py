@@ -21,7 +21,7 @@ from informer._runtime import clock
 
 
 class Default(Enum):
-    """The default of a `timeout` argument. None cannot be that, because None means no limit."""
+    """The default of a `timeout` argument. None cannot serve as the default, because None means no limit."""
 
     TIMEOUT = "the factory's sync_timeout"
 
