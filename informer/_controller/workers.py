@@ -216,10 +216,10 @@ STUCK_AFTER = 60.0  # A reconcile counts as stuck this many seconds after its re
 
 
 class TimeLimit:
-    """Enforces `reconcile_timeout`: sets `Work.deadline`, cancels an async reconcile, and fails a late one.
+    """Enforces `reconcile_timeout`. Any reconcile that ends after its deadline counts as failed.
 
-    There is no lock. Each entry of _alarms is made before its reconcile begins, and is removed after that
-    reconcile has ended.
+    An async reconcile is also cancelled at its deadline. _alarms has one timer for each running reconcile. It
+    needs no lock, because an entry is added before its reconcile begins and removed after that has ended.
     """
 
     def __init__(

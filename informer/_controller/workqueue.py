@@ -249,7 +249,11 @@ class WorkQueue(Generic[Key]):
         return math.inf
 
     def _take(self) -> Key:
-        """Move the next ready key to _working. Higher priorities come first, up to _IN_A_ROW at a time."""
+        """Move the next ready key to _working, and return it.
+
+        Higher priorities come first. After _IN_A_ROW keys of one priority, one key of a lower priority is
+        taken.
+        """
         behind = len(self._ready)  # the ready keys of lower priorities
         for number, keys in enumerate(self._by_priority):
             behind -= len(keys)

@@ -208,7 +208,10 @@ class Campaign:
         raise NotImplementedError
 
     def _on_stop(self, stop_by: float) -> None:
-        """Make the Terms refuse new work, and wake the Campaign's thread. Any thread may call this."""
+        """Let no new leader-only work begin, and wake the thread that renews the Leases.
+
+        Any thread may call this.
+        """
         raise NotImplementedError
 
     def _end_terms(self) -> None:

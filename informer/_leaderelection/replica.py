@@ -151,7 +151,7 @@ class Replica:
     def _sync_while_running(self, is_new_round: bool) -> None:
         if not self.has_rights:
             # Check the account's rights before any write. Otherwise a replica that lacks a right could hold
-            # the shared Lease, and so block a leader or other replicas that are able to work.
+            # the shared Lease, and so block the other replicas, or a LeaderElector of the same name.
             self._relist()
             self._config.check_rights(self._cancel)
             self.has_rights = True

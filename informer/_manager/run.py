@@ -190,7 +190,7 @@ class _Process:
         ]
         self._starters: list[Any] = [*others, *self.parts.leaders()]
         self._stopped_before = [engine for engine in self.parts.engines if engine.stopped]
-        # The electors that a handler waits for, but that were not passed to run() and have not been started.
+        # The electors that were given to add_handler() as `leader=`, but that nobody has started.
         self._unstarted: deque[Leader] = deque()
         for candidate in self.parts.candidates():
             candidate.expects_start = True

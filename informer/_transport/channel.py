@@ -115,7 +115,7 @@ class Channel(ABC):
 
     @abstractmethod
     async def wait_for(self, job: Job[T]) -> T:
-        """Wait for a Job on the library's loop, and return its result."""
+        """Wait here until `job`, a coroutine that runs on the I/O thread, has ended. Return its result."""
 
     @abstractmethod
     async def work_through(self, steps: Iterator[None], *, is_light: bool) -> None:
