@@ -21,6 +21,7 @@ from informer._model.resource import Resource, ResourceName
 from informer._model.selectors import LabelSelector, Selection
 from informer._runtime import fork
 from informer._runtime.cancelling import CancelScope
+from informer._runtime.heap import trim_heap_if_due
 from informer._runtime.log import log
 from informer._runtime.loop_thread import Job
 from informer._runtime.threads import Executor
@@ -230,8 +231,13 @@ class CacheTasks:
 
     async def run_on_worker(self, work: Callable[[], T]) -> T:
         """Run `work` on a worker thread, and return its result. Call this on the reflectors' loop."""
+
+        def job() -> T:
+            trim_heap_if_due()  # Workers handle the lists, whose buffers are what fragments the heap.
+            return work()
+
         async with self._own_worker if self.runs_user_code() else REFLECTOR_THREAD.shared(_shared_workers):
-            future = REFLECTOR_THREAD.shared(_cache_workers).submit(work)
+            future = REFLECTOR_THREAD.shared(_cache_workers).submit(job)
             try:
                 await future.wait().suspend()
             except asyncio.CancelledError:  # A thread cannot be interrupted, so wait for its job.
