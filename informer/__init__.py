@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         Conflict,
         Forbidden,
         InformerError,
+        Invalid,
         NotFound,
         NotLeader,
         NotOwned,
@@ -71,8 +72,8 @@ else:
         "_controller.workqueue": "WorkQueue",
         "_model.body": "adopt set_condition",
         "_model.delta": "Cause Delta DeltaType",
-        "_model.errors": "AlreadyExists ApiError ConfigError Conflict Forbidden InformerError NotFound "
-        "NotLeader NotOwned StreamClosed SyncError TerminalError UnknownResource Unreachable",
+        "_model.errors": "AlreadyExists ApiError ConfigError Conflict Forbidden InformerError Invalid "
+        "NotFound NotLeader NotOwned StreamClosed SyncError TerminalError UnknownResource Unreachable",
         "_model.object": "Object",
         "_model.resource": "Resource",
     }
@@ -109,6 +110,7 @@ __all__ = [
     "InformerError",
     "InformerFactory",
     "InformerSet",
+    "Invalid",
     "InformerStatus",
     "LeaderElector",
     "Leadership",

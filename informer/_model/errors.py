@@ -98,6 +98,10 @@ class Forbidden(ApiError):
     """403: the account lacks the right, or admission refused the request."""
 
 
+class Invalid(ApiError):
+    """422: the object would not be valid. `details["causes"]` names the fields, if the server does."""
+
+
 def api_error(
     message: str,
     status: int,
@@ -107,7 +111,8 @@ def api_error(
     retry_after: float | None = None,
 ) -> ApiError:
     """Make an error of the most specific ApiError class for this HTTP status and reason."""
-    by_status = {403: Forbidden, 404: NotFound, 409: AlreadyExists if reason == "AlreadyExists" else Conflict}
+    conflict = AlreadyExists if reason == "AlreadyExists" else Conflict
+    by_status = {403: Forbidden, 404: NotFound, 409: conflict, 422: Invalid}
     return by_status.get(status, ApiError)(message, status, reason, details=details, retry_after=retry_after)
 
 
