@@ -91,7 +91,7 @@ def normalised(transcript):
 def _without_wording(status):
     status = {key: value for key, value in status.items() if key != "message"}
     if causes := status.get("details", {}).get("causes"):
-        causes = sorted({(cause["reason"], cause.get("field", "")) for cause in causes})
+        causes = sorted({(cause.get("reason", ""), cause.get("field", "")) for cause in causes})
         status["details"] = {**status["details"], "causes": causes}
     return status
 

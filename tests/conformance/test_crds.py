@@ -195,3 +195,31 @@ def test_a_malformed_crd_is_refused(api):
     api.post(CRDS, api.definition("widgets", {}, {"name": "V2"}), expect=422)
     untyped = {"type": "object", "properties": {"spec": {"description": "no type"}}}
     api.post(CRDS, api.definition("widgets", {"schema": {"openAPIV3Schema": untyped}}), expect=422)
+
+
+@on_both
+def test_a_crd_whose_default_does_not_fit_its_schema_is_refused(api):
+    size = {"type": "integer", "default": 3}
+    holder = {"type": "object", "properties": {"size": size}}
+    for expect, field in (
+        (422, {**size, "default": "3"}),
+        (422, {**size, "default": 1.5}),
+        (422, {**size, "maximum": 2}),
+        (422, {"type": "string", "enum": ["a"], "default": "b"}),
+        (422, {"type": "string", "pattern": "^a$", "default": ""}),
+        (422, {"type": "boolean", "default": "false"}),
+        (201, {"x-kubernetes-int-or-string": True, "default": True}),
+        (422, {"type": "array", "items": {**size, "default": "3"}}),
+        (422, {"type": "array", "items": size, "default": ["3"]}),
+        (422, {**holder, "default": {"size": "3"}}),
+        (422, {**holder, "default": {"kind": "unknown"}}),
+        (422, {**holder, "required": ["size"], "default": {}}),
+        (201, {**holder, "default": {}}),
+        (201, {**size, "default": 3.0}),
+        (201, {**size, "default": None}),
+        (201, {"type": "object", "x-kubernetes-preserve-unknown-fields": True, "default": {"any": 1}}),
+        (201, {"type": "object", "additionalProperties": {**size, "default": "3"}}),
+    ):
+        schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": field}}}
+        crd = api.definition("widgets", {"schema": schema})
+        api.post(CRDS, crd, expect=expect, view=lambda _: None, dryRun="All")

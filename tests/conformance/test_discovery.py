@@ -47,8 +47,12 @@ def test_aggregated_discovery_describes_the_built_in_kinds(api):
     for api_version, plurals in APIS.items():
         for plural in plurals.split():
             resource = found[api_version][plural]
-            status = [entry for entry in resource.pop("subresources", ()) if entry["subresource"] == "status"]
-            api.note(plural, {**resource, "status": status})
+            served = [
+                each
+                for each in resource.pop("subresources", ())
+                if each["subresource"] in ("status", "scale")
+            ]
+            api.note(plural, {**resource, "subresources": served})
 
 
 @on_both
@@ -60,7 +64,7 @@ def test_legacy_discovery_describes_the_built_in_kinds(api):
     for api_version, plurals in APIS.items():
         found = legacy(api, api_version)
         for plural in plurals.split():
-            api.note(plural, [found[plural], found.get(f"{plural}/status")])
+            api.note(plural, [found[plural], found.get(f"{plural}/status"), found.get(f"{plural}/scale")])
 
 
 @on_both
@@ -73,7 +77,8 @@ def test_the_server_tells_its_version_and_health(api):
 @on_both
 def test_a_crd_appears_with_its_served_versions_in_order_of_preference(api):
     versions = [{"name": name} for name in ("v1beta1", "v2alpha1", "v1", "odd", "v1beta2")]
-    versions[2]["subresources"] = {"status": {}}
+    scale = {"specReplicasPath": ".spec.size", "statusReplicasPath": ".status.size"}
+    versions[2]["subresources"] = {"status": {}, "scale": scale}
     unserved = {"name": "v3", "served": False}
     api.install(api.definition("widgets", *versions, unserved, shortNames=["wd"], categories=["toys"]))
 

@@ -23,7 +23,7 @@ def assert_refused(answer, what):
         ("POST", "/api/v1/namespaces", {"content_type": "application/vnd.kubernetes.protobuf"}, "protobuf"),
         ("GET", "/api/v1/pods", {"accept": "application/json;as=Table;v=v1;g=meta.k8s.io"}, "Table"),
         ("GET", "/api/v1/namespaces/default/pods/a/log", {}, "pods/log"),
-        ("GET", "/apis/apps/v1/namespaces/default/deployments/a/scale", {}, "deployments/scale"),
+        ("GET", "/api/v1/namespaces/default/pods/a/resize", {}, "pods/resize"),
         ("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", {}, "selfsubjectaccessreviews"),
         ("GET", "/apis/autoscaling/v1", {}, "autoscaling/v1"),
         ("GET", "/api/v1/watch/pods", {}, "/watch/"),

@@ -12,10 +12,10 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 
-from informer.testing._fake import ownership, writes
+from informer.testing._fake import ownership, scale, writes
 from informer.testing._fake.controllers import DefinitionController, GarbageCollector, NamespaceController
 from informer.testing._fake.decoding import Undecodable, decode, to_served
 from informer.testing._fake.discovery import describe, subresources
@@ -24,6 +24,7 @@ from informer.testing._fake.kinds import (
     DEFINITIONS,
     NAME_LABEL,
     NAMESPACES,
+    SCALE,
     Document,
     Kind,
     is_lacking,
@@ -97,7 +98,7 @@ class Fault:
 _MAX_BODY = 3 * 1024 * 1024
 _BUILT_IN_APIS = {kind.api_version for kind in BUILT_IN}
 _LACKING_SUBRESOURCES = {
-    *("scale", "binding", "eviction", "ephemeralcontainers", "resize", "token"),
+    *("binding", "eviction", "ephemeralcontainers", "resize", "token"),
     *("log", "exec", "attach", "portforward", "proxy"),
 }
 
@@ -189,10 +190,16 @@ class Api:
             return describe(request, self._store.served.values())
         kind = self._kind_for(request, request.resource)
         if not _allows(kind, request):
-            raise Failure(405, "the server does not allow this method on the requested resource", details={})
+            details = (
+                status_details("", kind.group, kind.plural) if kind.custom and request.subresource else {}
+            )
+            raise Failure(
+                405, "the server does not allow this method on the requested resource", details=details
+            )
         if len(request.body) > _MAX_BODY:
             raise Failure(413, f"Request entity too large: limit is {_MAX_BODY}")
-        reply: ApiReply = getattr(ResourceHandler(self._store, kind, request), request.verb)()
+        handler = ScaleHandler if request.subresource == "scale" else ResourceHandler
+        reply: ApiReply = getattr(handler(self._store, kind, request), request.verb)()
         return reply
 
     def _kind_for(self, request: ApiRequest, resource: str) -> Kind:
@@ -240,6 +247,7 @@ class ResourceHandler:
 
     def __init__(self, store: Store, kind: Kind, request: ApiRequest) -> None:
         self._store, self._kind, self._request = store, kind, request
+        self._resource = kind  # The kind that the path names. `_kind` is that of the bodies.
         self._query = request.query
         self._metadata_only = request.wants_metadata_only()
         self._dry_run = "dryRun" in request.query
@@ -279,10 +287,10 @@ class ResourceHandler:
         return self._reply(200, self._update(old, new))
 
     def patch(self) -> ApiReply:
-        content_type, accepted = self._request.content_type, patch_types(self._kind)
+        content_type, accepted = self._request.content_type, patch_types(self._resource)
         if content_type not in accepted:
             message = f"the patch is of an unknown type; accepted are {', '.join(accepted)}"
-            raise Failure(415, message, details=None if self._kind.custom else {})
+            raise Failure(415, message, details=None if self._resource.custom else {})
         self._check_options("PatchOptions")
         if content_type == APPLY:
             return self._apply()
@@ -323,7 +331,7 @@ class ResourceHandler:
         if old is None and subresource:
             raise not_found(kind, self._request.name)
         wanted = self._apply_body()
-        if subresource:
+        if subresource == "status":
             wanted = {
                 key: wanted[key] for key in ("apiVersion", "kind", "metadata", "status") if key in wanted
             }
@@ -429,7 +437,7 @@ class ResourceHandler:
         wanted, actual = new["metadata"].get("uid"), dig(old, "metadata", "uid")
         if wanted not in (None, actual):
             why = f"Precondition failed: UID in precondition: {wanted}, UID in object meta: {actual or ''}"
-            raise conflict(self._kind, self._request.name, why)
+            raise conflict(self._resource, self._request.name, why)
 
     def _check_options(self, options: str) -> None:
         """Check the query of a write. `options`, such as "CreateOptions", is the kind that a 422 names."""
@@ -454,3 +462,50 @@ class ResourceHandler:
         quoted = (text.encode("unicode_escape").decode().replace('"', '\\"') for text in self._warnings[:20])
         headers = tuple(("Warning", f'299 - "{text}"') for text in quoted)
         return ApiReply(code, to_served(self._kind, obj, metadata_only=self._metadata_only), headers=headers)
+
+
+_CUSTOM_SCALE_APPLY = (
+    "as on a real server, an apply to the scale of a custom object fails if it changes the replicas, or if "
+    "no manager owns them: use a patch"
+)
+
+
+class ScaleHandler(ResourceHandler):
+    """Serves the scale subresource. The inherited verbs work on a Scale that stands for the stored object."""
+
+    def __init__(self, store: Store, kind: Kind, request: ApiRequest) -> None:
+        super().__init__(store, kind, request)
+        self._kind = replace(SCALE, namespaced=kind.namespaced)
+
+    def get(self) -> ApiReply:
+        if self._existing()["spec"].get("replicas") == scale.UNSET:
+            path = ".".join(self._resource.scale["specReplicasPath"])
+            message = f'the spec replicas field ".{path}" does not exist'
+            raise Failure(
+                500, f"Internal error occurred: {message}", details={"causes": [{"message": message}]}
+            )
+        return super().get()
+
+    def _apply(self) -> ApiReply:
+        if self._resource.custom and "managedFields" not in self._existing()["metadata"]:
+            raise Failure(500, _CUSTOM_SCALE_APPLY, reason="")
+        return super()._apply()
+
+    def _stored(self) -> Document:
+        obj = self._store.find(self._resource, self._request.namespace, self._request.name)
+        if obj is None:
+            raise not_found(self._resource, self._request.name)
+        return obj
+
+    def _find(self) -> Document:
+        return scale.to_scale(self._resource, self._stored())
+
+    def _update(self, old: Document, new: Document) -> Document:
+        kind, stored = self._resource, self._stored()
+        if kind.custom and self._request.content_type == APPLY and new["spec"] != old["spec"]:
+            raise Failure(500, _CUSTOM_SCALE_APPLY, reason="")
+        scaled = scale.from_scale(kind, stored, new)
+        return scale.to_scale(kind, writes.update(self._store, kind, stored, scaled, dry_run=self._dry_run))
+
+    def _reply(self, code: int, obj: Document) -> ApiReply:
+        return super()._reply(code, with_metadata(obj, managedFields=None))

@@ -12,12 +12,20 @@ from __future__ import annotations
 import base64
 import re
 from datetime import UTC, datetime
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import msgspec
 
 from informer._model import models
-from informer.testing._fake.kinds import DEFINITIONS, NAME_LABEL, NAMESPACES, NEW_EVENTS, Document, Kind
+from informer.testing._fake.kinds import (
+    DEFINITIONS,
+    NAME_LABEL,
+    NAMESPACES,
+    NEW_EVENTS,
+    SCALE,
+    Document,
+    Kind,
+)
 from informer.testing._fake.messages import Failure, bad_value, invalid
 from informer.testing._fake.schema import prune_and_default
 from informer.testing._fake.storage import without
@@ -152,6 +160,10 @@ class _LeaseSpec(TypedDict, total=False):
 
 class _NamespaceSpec(TypedDict, total=False):
     finalizers: list[str]
+
+
+class _ScaleSpec(TypedDict, total=False):
+    replicas: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
 
 
 class _Names(TypedDict, total=False):
@@ -359,6 +371,10 @@ def _finish_namespace(kind: Kind, obj: Document) -> None:
         obj["metadata"].setdefault("labels", {})[NAME_LABEL] = name
 
 
+def _finish_scale(kind: Kind, obj: Document) -> None:
+    obj["spec"] = {key: value for key, value in _typed(kind, obj["spec"], _ScaleSpec).items() if value}
+
+
 def _finish_crd(kind: Kind, obj: Document) -> None:
     given = {key: value for key, value in obj["spec"].items() if value is not None}
     spec = obj["spec"] = _typed(kind, given, _DefinitionSpec)
@@ -379,5 +395,6 @@ _FINISH_BY_TABLE = {
     "events": _finish_event,
     "leases.coordination.k8s.io": _finish_lease,
     NAMESPACES.table: _finish_namespace,
+    SCALE.table: _finish_scale,
     DEFINITIONS.table: _finish_crd,
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from informer.testing._fake.kinds import NAMESPACES, Document, Kind, is_lacking
+from informer.testing._fake.kinds import NAMESPACES, SCALE, Document, Kind, is_lacking
 from informer.testing._fake.messages import ApiReply, ApiRequest, Failure, NoSuchPath, cannot_imitate
 from informer.testing._fake.patching import patch_types
 
@@ -21,6 +21,7 @@ _VERSION = {
     "compiler": "",
     "platform": "fake",
 }
+_SCALE_BODY = {"group": SCALE.group, "version": SCALE.version, "kind": SCALE.kind}
 
 # Kinds by group and then by version. A group's preferred version is first.
 Groups = dict[str, dict[str, list[Kind]]]
@@ -79,7 +80,10 @@ def describe(request: ApiRequest, served: Iterable[Kind]) -> ApiReply:
 def subresources(kind: Kind) -> dict[str, list[str]]:
     """Return the verbs of each subresource that the fake serves for a kind."""
     found = {"finalize": ["update"]} if kind is NAMESPACES else {}
-    return {**found, "status": ["get", "patch", "update"]} if kind.has_status else found
+    served = {"status": kind.has_status, "scale": bool(kind.scale)}
+    # The real server sorts the subresources of built-in kinds only.
+    names = served if kind.custom else sorted(served)
+    return found | {name: ["get", "patch", "update"] for name in names if served[name]}
 
 
 def _grouped(served: Iterable[Kind]) -> Groups:
@@ -128,7 +132,8 @@ def _resource_list(kinds: list[Kind]) -> Document:
             | _aliases(kind)
         )
         for name, verbs in subresources(kind).items():
-            resources.append({"name": f"{kind.plural}/{name}", "singularName": "", "verbs": verbs, **common})
+            entry = {"name": f"{kind.plural}/{name}", "singularName": "", "verbs": verbs, **common}
+            resources.append(entry | _SCALE_BODY if name == "scale" else entry)
     return {
         "kind": "APIResourceList",
         "apiVersion": "v1",
@@ -172,7 +177,12 @@ def _resource(kind: Kind) -> Document:
     }
     if found := subresources(kind):
         resource["subresources"] = [
-            {"subresource": name, "responseKind": response, "verbs": verbs} for name, verbs in found.items()
+            {
+                "subresource": name,
+                "responseKind": _SCALE_BODY if name == "scale" else response,
+                "verbs": verbs,
+            }
+            for name, verbs in found.items()
         ]
     return resource
 

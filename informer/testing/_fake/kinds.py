@@ -25,6 +25,9 @@ class Kind:
     short_names: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
     has_status: bool = False  # True if the kind has a status subresource.
+    # The steps to each field that the scale subresource reads, under the names that a CRD gives them, such
+    # as "specReplicasPath". It is empty if the kind has no such subresource.
+    scale: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     has_generation: bool = False
     fields: tuple[str, ...] = ()  # The top-level fields of a built-in kind. All others are dropped.
     # Maps each field name that a field selector may use to the field's dotted path in the object.
@@ -118,7 +121,13 @@ def _rbac(kind: str, fields: str) -> Kind:
 
 NAME_LABEL = "kubernetes.io/metadata.name"  # Every Namespace has its name in this label.
 _REFERENCE = ("kind", "namespace", "name", "uid", "apiVersion", "resourceVersion", "fieldPath")
+_SCALABLE = {
+    "specReplicasPath": ("spec", "replicas"),
+    "statusReplicasPath": ("status", "replicas"),
+    "labelSelectorPath": ("spec", "selector"),
+}
 
+SCALE = _kind("autoscaling/v1", "Scale", "scale")  # This is only the body of a subresource.
 NAMESPACES = _kind(
     "v1", "Namespace", "namespaces", "ns", select="status.phase", namespaced=False, name_rule="label"
 )
@@ -180,7 +189,8 @@ BUILT_IN = (
     PODS,
     _kind("v1", "PodTemplate", "podtemplates", fields="template", has_generation=True,
           delete_returns_object=True),
-    _workload("v1", "ReplicationController", "rc", select="status.replicas", orphans_by_default=True),
+    _workload("v1", "ReplicationController", "rc", select="status.replicas", orphans_by_default=True,
+              scale=_SCALABLE),
     _kind("v1", "ResourceQuota", "resourcequotas", "quota", delete_returns_object=True),
     _kind("v1", "Secret", "secrets", fields="data stringData type immutable", select="type"),
     _kind("v1", "ServiceAccount", "serviceaccounts", "sa", delete_returns_object=True,
@@ -189,9 +199,9 @@ BUILT_IN = (
           name_rule="service", put_creates=True, delete_returns_object=True),
     _kind("apps/v1", "ControllerRevision", "controllerrevisions", fields="data revision"),
     _workload("apps/v1", "DaemonSet", "ds"),
-    _workload("apps/v1", "Deployment", "deploy"),
-    _workload("apps/v1", "ReplicaSet", "rs", select="status.replicas"),
-    _workload("apps/v1", "StatefulSet", "sts", name_rule="label"),
+    _workload("apps/v1", "Deployment", "deploy", scale=_SCALABLE),
+    _workload("apps/v1", "ReplicaSet", "rs", select="status.replicas", scale=_SCALABLE),
+    _workload("apps/v1", "StatefulSet", "sts", name_rule="label", scale=_SCALABLE),
     NEW_EVENTS,
     _kind("autoscaling/v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers", "hpa",
           categories=("all",)),
@@ -260,6 +270,11 @@ def kinds_defined_by(crd: Document) -> list[Kind]:
             short_names=tuple(names.get("shortNames", ())),
             categories=tuple(names.get("categories", ())),
             has_status="status" in version.get("subresources", {}),
+            scale={
+                name: tuple(path.split(".")[1:])
+                for name, path in version.get("subresources", {}).get("scale", {}).items()
+                if path
+            },
             has_generation=True,
             selectable={
                 entry["jsonPath"][1:]: entry["jsonPath"][1:] for entry in version.get("selectableFields", ())

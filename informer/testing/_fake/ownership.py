@@ -117,6 +117,36 @@ def apply(
     return with_metadata(result, managedFields=_encode(entries))
 
 
+def owners_of_view(obj: Document, names: tuple[str, ...], in_view: tuple[str, ...]) -> list[Document]:
+    """Return the managedFields of a view, such as a Scale, that shows the field `names` at `in_view`."""
+    path, shown = _path_of(names), frozenset({_path_of(in_view)})
+    entries = _decode(obj["metadata"].get("managedFields"))
+    return _encode(
+        {who: entry._replace(paths=shown) for who, entry in entries.items() if path in entry.paths}
+    )
+
+
+def owners_from_view(
+    kind: Kind, obj: Document, names: tuple[str, ...], view: Document, in_view: tuple[str, ...]
+) -> list[Document]:
+    """Return the managedFields of `obj`, with the field `names` given to the owners of `in_view`."""
+    path = frozenset({_path_of(names)})
+    before = _decode(obj["metadata"].get("managedFields"))
+    owners, entries = {who for who in before if path <= before[who].paths}, _disown(before, path)
+    for who, entry in _decode(view["metadata"].get("managedFields")).items():
+        # As on the real server, an owner keeps the field for as long as it owns anything in the view.
+        if _path_of(in_view) in entry.paths or who in owners:
+            if who.subresource == "scale":  # Its entry names the object's apiVersion, and not the view's.
+                who = who._replace(update_version=who.update_version and kind.api_version)
+                entry = entry._replace(api_version=kind.api_version)
+            entries[who] = entry._replace(paths=entries[who].paths | path if who in entries else path)
+    return _encode(entries)
+
+
+def _path_of(names: tuple[str, ...]) -> Path:
+    return tuple(f"f:{name}" for name in names)
+
+
 def without_times(obj: Document) -> Document:
     """Return `obj` in a form that compares equal if only the times in its managedFields differ."""
     entries = (without(entry, "time") for entry in obj["metadata"].get("managedFields", ()))

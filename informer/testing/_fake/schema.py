@@ -14,6 +14,7 @@ from informer.testing._fake.storage import clone
 UNCHECKED_RULES = "FakeCluster does not run this CRD's x-kubernetes-validations; real_cluster does"
 
 _ANYTHING: Document = {"x-kubernetes-preserve-unknown-fields": True, "nullable": True}
+_INT_OR_STRING = "integer,string"
 _TYPES: dict[str, tuple[type, ...]] = {
     "object": (dict,),
     "array": (list,),
@@ -106,7 +107,7 @@ def violations(schema: Document, value: Any, old: Any = None, path: str = "") ->
         return
     types = (int, str) if schema.get("x-kubernetes-int-or-string") else _TYPES.get(schema.get("type", ""))
     if types and type(value) not in types:
-        expected = schema.get("type", "integer,string")
+        expected = schema.get("type", _INT_OR_STRING)
         yield StatusCause(
             "FieldValueTypeInvalid", path, f"Invalid value: {path} in body must be of type {expected}"
         )
@@ -141,6 +142,29 @@ def untyped_parts(schema: Document, path: str) -> Iterator[str]:
     for key in ("items", "additionalProperties"):
         if isinstance(schema.get(key), dict):
             yield from untyped_parts(schema[key], f"{path}.{key}")
+
+
+def unfit_defaults(schema: Document, path: str) -> Iterator[StatusCause]:
+    """Yield each way in which a `default` in a schema breaks the part of the schema that it belongs to.
+
+    Like the real server, this does not look below `additionalProperties`, and accepts a value of any type
+    for `x-kubernetes-int-or-string`.
+    """
+    if (default := schema.get("default")) is not None:
+        unknown: list[str] = []
+        # The default is wrapped, because at the top level `kind` and `metadata` would count as known fields.
+        wrapper = {"properties": {"default": schema}}
+        pruned = prune_and_default(wrapper, {"default": default}, unknown, defaults=False, keep_nulls=True)
+        if unknown:
+            yield bad_value(f"{path}.default", "must not have unknown fields")
+        for cause in violations(schema, pruned["default"], None, f"{path}.default"):
+            if not cause.message.endswith(_INT_OR_STRING):
+                # The real server puts a dot before the index of an item in a default.
+                yield cause._replace(field=cause.field.replace(f"{path}.default[", f"{path}.default.["))
+    for key, child in schema.get("properties", {}).items():
+        yield from unfit_defaults(child, f"{path}.properties[{key}]")
+    if isinstance(schema.get("items"), dict):
+        yield from unfit_defaults(schema["items"], f"{path}.items")
 
 
 def has_unchecked_rules(part: Any) -> bool:

@@ -21,7 +21,7 @@ from informer.testing._fake.messages import (
     required,
     too_long,
 )
-from informer.testing._fake.schema import untyped_parts, violations
+from informer.testing._fake.schema import unfit_defaults, untyped_parts, violations
 from informer.testing._fake.storage import dig, finalizers_of, is_deleting, owners_of, without
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
@@ -56,6 +56,7 @@ def validate(kind: Kind, obj: Document, old: Document | None = None) -> None:
     if kind.schema is not None:
         typed = {"apiVersion": kind.api_version, "kind": kind.kind}
         causes += violations(kind.schema, typed | obj, old and typed | old)
+        causes += _check_scaled_fields(kind, obj)
     elif check := _BODY_CHECKS.get(kind.name):
         causes += check(obj, old)
     if causes:
@@ -278,8 +279,13 @@ def _check_definition(obj: Document, old: Document | None) -> Iterator[StatusCau
         if all(other.get("schema") == version["schema"] for other in versions):
             # The real server reports this path if all versions have the same schema.
             place = "spec.validation"
-        for part in untyped_parts(schema, f"{place}.openAPIV3Schema"):
-            yield required(f"{part}.type", "must not be empty")
+        untyped = list(untyped_parts(schema, f"{place}.openAPIV3Schema"))
+        yield from (required(f"{part}.type", "must not be empty") for part in untyped)
+        if not untyped:
+            yield from unfit_defaults(schema, f"{place}.openAPIV3Schema")
+        if (paths := dig(version, "subresources", "scale")) is not None:
+            alike = all(other.get("subresources") == version["subresources"] for other in versions)
+            yield from _check_scale_paths(paths, "spec" if alike else f"spec.versions[{index}]")
     listed = [version.get("name") for version in versions]
     if len(set(listed)) != len(listed):
         yield bad_value("spec.versions", "must contain unique version names")
@@ -289,6 +295,31 @@ def _check_definition(obj: Document, old: Document | None) -> Iterator[StatusCau
         if name not in listed:
             why = f"{name} was once the storage version, so it must stay in spec.versions"
             yield bad_value(f"status.storedVersions[{index}]", why)
+
+
+def _check_scale_paths(paths: Document, place: str) -> Iterator[StatusCause]:
+    """Check the paths with which a CRD declares its scale subresource."""
+    for name, roots in (
+        ("specReplicasPath", (".spec.",)),
+        ("statusReplicasPath", (".status.",)),
+        ("labelSelectorPath", (".spec.", ".status.")),
+    ):
+        field = f"{place}.subresources.scale.{name}"
+        if paths.get(name) and not paths[name].startswith(roots):
+            yield bad_value(field, f"should be a json path under {' or '.join(roots)}")
+        elif not paths.get(name) and name != "labelSelectorPath":
+            yield required(field)
+
+
+def _check_scaled_fields(kind: Kind, obj: Document) -> Iterator[StatusCause]:
+    """Check the fields of a custom object that its scale subresource reads."""
+    for name, path in kind.scale.items():
+        value, field = dig(obj, *path), "." + ".".join(path)
+        if name == "labelSelectorPath":
+            if not isinstance(value, str | None):
+                yield bad_value(field, "should be a string")
+        elif value is not None and not (type(value) is int and 0 <= value < 2**31):
+            yield bad_value(field, "should be a non-negative integer of 32 bits")
 
 
 _BODY_CHECKS = {
