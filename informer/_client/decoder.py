@@ -29,6 +29,7 @@ from informer._model.object import (
     raw_labels,
     to_wire_json,
 )
+from informer._model.owner_label import OWNER_ANNOTATION, OWNER_LABEL
 from informer._model.rawjson import Malformed, Members, Mended, repair
 from informer._model.resource import Resource
 from informer._runtime.log import log, log_user_error
@@ -170,16 +171,22 @@ def _apply_transform(source: Object, transform: Transform, cached: Object | None
 
 
 def _fields_after(transform: Transform, source: Object, text: bytes) -> Members:
-    """Run the transform. Of the metadata, it may change only the labels and the annotations."""
+    """Run the transform. Of the metadata, it may change only the labels and the annotations.
+
+    The label and the annotation that name a child's owner stay as they are, just as owner references do.
+    """
     result = transform(rawjson.decode(text))
     if not isinstance(result, dict):
         raise TypeError(f"a transform returns a dict, not {type(result).__name__}")
     metadata, edited = dict(source["metadata"]), result.get("metadata")
     if edited is not None:
-        for field in ("labels", "annotations"):
-            metadata.pop(field, None)
-            if edited.get(field):
-                metadata[field] = msgspec.convert(dict(edited[field]), dict[str, str])
+        for field, name in (("labels", OWNER_LABEL), ("annotations", OWNER_ANNOTATION)):
+            before = metadata.pop(field, None) or {}
+            after = msgspec.convert(dict(edited.get(field) or {}), dict[str, str])
+            if name in before:
+                after[name] = before[name]
+            if after:
+                metadata[field] = after
     return rawjson.members(to_wire_json({**result, "metadata": metadata}))
 
 
@@ -191,7 +198,8 @@ def as_if_transform_failed(obj: Object) -> Object:
     """Return what would have been cached for `obj` if its transform had raised.
 
     That is the metadata, with the labels that the server sent. Annotations and managedFields are left out,
-    because removing those is often the purpose of a transform.
+    because removing those is often the purpose of a transform. Only the annotation that names a child's owner
+    stays.
     """
     metadata = rawjson.members(rawjson.members(obj.to_json(partial=True))["metadata"])
     for field in ("annotations", "managedFields", "labels"):
@@ -199,6 +207,8 @@ def as_if_transform_failed(obj: Object) -> Object:
     labels = obj._source_labels if isinstance(obj, _Transformed) else raw_labels(obj)  # noqa: SLF001 - our class
     if labels != b"{}":
         metadata["labels"] = msgspec.Raw(labels)
+    if OWNER_LABEL.encode() in labels and (owner := obj.annotations.get(OWNER_ANNOTATION)):
+        metadata["annotations"] = msgspec.Raw(to_wire_json({OWNER_ANNOTATION: owner}))
     return build({"metadata": _join(metadata)}, object_type(obj.api_version, obj.kind, Extent.METADATA))
 
 

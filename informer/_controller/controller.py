@@ -5,6 +5,7 @@ The private attributes of Controller have mangled names, so that they cannot cla
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Literal, Self
 
@@ -13,8 +14,9 @@ from informer._cache.shared_cache import AnyCache
 from informer._client.api_call import ApiCall
 from informer._client.client import Client
 from informer._controller.applied import FieldManager
-from informer._controller.children import Children, Pruner
+from informer._controller.children import Children
 from informer._controller.engine import ControllerOptions, Engine
+from informer._controller.prune import Pruner
 from informer._controller.reconciler import Requeue
 from informer._controller.sources import References, Source
 from informer._controller.status import StatusWriter
@@ -26,6 +28,7 @@ from informer._model.body import Body, as_object
 from informer._model.delta import Delta
 from informer._model.errors import SyncError
 from informer._model.object import Object
+from informer._model.owner_label import labelled_owner
 from informer._model.resource import ResourceLike
 from informer._model.validation import object_key, split_api_version
 from informer._runtime import fork
@@ -83,8 +86,6 @@ class Controller(Startable):
             finalizer is None or own.finalize is Controller.finalize
         ):
             raise TypeError(f"{own.__name__} does not override reconcile(self, key, obj): check the spelling")
-        if finalizer is not None and own.finalize is Controller.finalize:
-            raise TypeError(f"{own.__name__} has a finalizer but does not override finalize(self, obj)")
         if finalizer is None and own.finalize is not Controller.finalize:
             raise TypeError(
                 f'{own.__name__}.finalize would never be called: pass finalizer="your.domain/name" too. '
@@ -96,10 +97,17 @@ class Controller(Startable):
         manager = FieldManager(
             engine.name, bool(name), engine.cache, leader, lambda: engine.started and not engine.stopped
         )
-        self.__children = Children(manager, engine.running_work)
+        self.__children = Children(manager, engine.running_work, engine.finalizer)
         self.__pruner = Pruner(manager, self.__children, engine.client._rest)
         self.__status = StatusWriter(manager, engine.caches)
         keeper = engine.finalizer
+        if keeper is not None:
+            lacks_finalize = own.finalize is Controller.finalize
+            keeper.delete_children = functools.partial(
+                self.__pruner.delete_labelled, is_sole_purpose=lacks_finalize
+            )
+            if lacks_finalize:
+                engine.check_setup = self.__check_owns_something
 
         def own_key(delta: Delta) -> Iterable[str]:
             if keeper is not None:
@@ -113,6 +121,13 @@ class Controller(Startable):
         engine.add_source(
             Source(engine.cache, own_key, filters, resync, replay_leaves=keeper is not None, is_own=True)
         )
+
+    def __check_owns_something(self) -> None:
+        if not self.__children.caches:
+            raise TypeError(
+                f"{type(self).__name__} has a finalizer but does not override finalize(self, obj). If the "
+                "finalizer is only for children in other namespaces, call owns() before the start"
+            )
 
     def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
         """Make the world match `obj`, which is None if the object is not in the cache. May be `async def`.
@@ -154,6 +169,10 @@ class Controller(Startable):
 
         def owner_keys(child: Object) -> Iterator[str]:
             resource = kind.resource
+            if resource and resource.namespaced and (labelled := labelled_owner(child)):
+                group, _ = split_api_version(labelled.api_version)
+                if (group, labelled.kind) == (resource.group, resource.kind):
+                    yield labelled.key
             for owner in child.owner_references:
                 group, _ = split_api_version(owner.get("apiVersion", ""))
                 if (
@@ -224,19 +243,41 @@ class Controller(Startable):
         engine.add_source(Source(cache, references.keys_of, predicate, close=references.close))
         return self
 
-    def ensure(self, body: Body, owner: Body, *, take_over: bool = False) -> Object:
+    def ensure(
+        self,
+        body: Body,
+        owner: Body,
+        *,
+        take_over: bool = False,
+        if_exists: Literal["apply", "keep", "recreate"] = "apply",
+    ) -> Object:
         """Make `body` exist as a child of `owner`, by a forced server-side apply, and return it.
 
         Fields that an earlier `body` had and this one lacks are removed, and others' changes to the fields in
         `body` are undone. Nothing is sent if the informers given to `owns` show that nothing would change. An
         existing object that `owner` does not control is left alone, and `NotOwned` is raised. With
         `take_over`, an existing object that has no controlling owner is adopted instead.
-        """
-        return run_inline(self.__children.ensure(self.__call(BlockingChannel), body, owner, take_over))
 
-    async def ensure_async(self, body: Body, owner: Body, *, take_over: bool = False) -> Object:
+        With `if_exists="keep"`, the child is created once and never changed. With `"recreate"`, it is deleted
+        and created again if the server refuses to change an immutable field.
+
+        A child outside the namespace of `owner` needs the controller's `finalizer` on `owner`, and an
+        informer given to `owns` that holds the child. The controller then deletes the child with `owner`.
+        """
+        return run_inline(
+            self.__children.ensure(self.__call(BlockingChannel), body, owner, take_over, if_exists)
+        )
+
+    async def ensure_async(
+        self,
+        body: Body,
+        owner: Body,
+        *,
+        take_over: bool = False,
+        if_exists: Literal["apply", "keep", "recreate"] = "apply",
+    ) -> Object:
         """`ensure` for a coroutine."""
-        return await self.__children.ensure(self.__call(AsyncChannel), body, owner, take_over)
+        return await self.__children.ensure(self.__call(AsyncChannel), body, owner, take_over, if_exists)
 
     def children(self, owner: Body, resource: ResourceLike | None = None) -> list[Object]:
         """The objects that `owner` controls in the informers given to `owns`, of all kinds or of one."""
@@ -253,7 +294,8 @@ class Controller(Startable):
         far.
 
         Returns the children that were deleted, or are due to be. A child that is due to be deleted is still
-        spared if the reconcile ensures it later.
+        spared if the reconcile ensures it later. Raises ValueError, and deletes nothing, if a Namespace or a
+        CRD would take a child that is kept with it.
         """
         return run_inline(self.__pruner.prune(self.__call(BlockingChannel), owner, keep, resource, now))
 

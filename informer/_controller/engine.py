@@ -22,6 +22,7 @@ import math
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -108,6 +109,7 @@ class Engine:
         self.started = self.stopped = False
         self.error: Exception | None = None  # why the controller stopped, unless it was asked to stop
         self.on_loop: LoopRunner | None = None  # set at the start, if the controller has async methods
+        self.check_setup: Callable[[], None] = lambda: None  # raises if the controller may not start yet
         self._terms = term_source_of(options.leader)
         self._has_warned_of_a_foreign_key = self._has_lost_an_informer = False
         self._lock = threading.RLock()
@@ -185,6 +187,7 @@ class Engine:
                 raise RuntimeError(f"the controller {self.name} has been stopped: make a new one")
             if self.started:
                 return
+            self.check_setup()
             if self.reconciler.is_async and running_loop() is None:
                 raise NeedsEventLoop(
                     f"{self.name} has async methods: use `async with`, or `await run_async(...)`"

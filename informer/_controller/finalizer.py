@@ -4,7 +4,8 @@ The Reconciler calls a FinalizerKeeper at these points:
 
 1. Before `reconcile`, `put_on` adds the finalizer to an object that needs it.
 2. After `reconcile`, `release` removes the finalizer from an object that no longer needs it.
-3. After `finalize`, `remove_after_finalize` removes the finalizer, so that the deletion can finish.
+3. After `finalize`, `remove_after_finalize` deletes the children that Kubernetes would leave behind. It then
+   removes the finalizer, so that the deletion can finish.
 4. An object can stop matching the informer's selector and still exist. No reconcile would then remove its
    finalizer. So `notice` remembers each such departed object, and `stranded` asks the server whether it still
    exists.
@@ -18,6 +19,7 @@ _lock guards _departed.
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Awaitable, Callable
 
 from informer._cache.shared_cache import SharedCache
 from informer._client.api_call import ApiCall
@@ -43,6 +45,8 @@ def mark_for(finalizer: str) -> str:
 class FinalizerKeeper:
     def __init__(self, name: str, restore: bool, cache: SharedCache[OneKind], client: Client) -> None:
         self.on_loop = False  # True if reconciles run on an event loop, where requests must not block.
+        # Deletes the children of an object that no owner reference can reach. The Controller sets this.
+        self.delete_children: Callable[[ApiCall, Object], Awaitable[None]] | None = None
         self._name = name
         self._mark = mark_for(name)
         self._restore = restore
@@ -84,6 +88,8 @@ class FinalizerKeeper:
         return await self._edit_unless_deleting(obj, self._removal) if self.is_on(obj) else obj
 
     async def remove_after_finalize(self, obj: Object) -> None:
+        if self.delete_children is not None:
+            await self.delete_children(self._call(), obj)
         await self._edit(obj, self._removal)
 
     def _addition(self, obj: Object) -> Edit | None:

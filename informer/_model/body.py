@@ -79,6 +79,16 @@ def spelling_of(body: Body, api_version: str | None, kind: str | None) -> Resour
 # Owner references
 
 
+def as_owner(owner: Body) -> Object:
+    """Return `owner` as an Object, or raise if it lacks something by which a child must refer to it."""
+    parent = as_object(owner)
+    if not parent.uid:
+        raise ValueError(f"the owner {parent.key} has no UID: pass it as the server returned it")
+    if not parent.api_version or not parent.kind:
+        raise ValueError(f"the owner {parent.key} needs its apiVersion and kind")
+    return parent
+
+
 def adopt(body: Body, owner: Body) -> dict[str, Any]:
     """Return a copy of `body` with an owner reference that makes `owner` its controller.
 
@@ -89,12 +99,8 @@ def adopt(body: Body, owner: Body) -> dict[str, Any]:
     Pass the result to `create`. `Client.apply` refuses the result, because an apply would take over any
     existing object of the same name. To apply a child, use `Controller.ensure`.
     """
-    parent, child = as_object(owner), wire_dict(body)
+    parent, child = as_owner(owner), wire_dict(body)
     metadata = child["metadata"]
-    if not parent.uid:
-        raise ValueError(f"the owner {parent.key} has no UID: pass it as the server returned it")
-    if not parent.api_version or not parent.kind:
-        raise ValueError(f"the owner {parent.key} needs its apiVersion and kind")
     if parent.namespace is not None:
         if not metadata.get("namespace") and metadata.get("uid"):
             raise ValueError(f"a cluster-scoped object cannot belong to {parent!r}: use a finalizer instead")

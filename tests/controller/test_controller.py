@@ -341,7 +341,7 @@ class WithoutFinalize(Controller):
         (lambda maps: Scripted(maps, finalizer="not a name"), ValueError, "example.com/cleanup"),
         (lambda maps: Scripted(maps, name=7), TypeError, "name"),
         (lambda maps: Misspelled(maps), TypeError, "spelling"),
-        (lambda maps: WithoutFinalize(maps, finalizer=FINALIZER), TypeError, "finalize"),
+        (lambda maps: WithoutFinalize(maps, finalizer=FINALIZER).start(), TypeError, "finalize"),
         (lambda maps: Scripted(maps).owns("secrets"), TypeError, "factory.informer"),
         (lambda maps: Scripted(maps).watches(maps, None), TypeError, "to_keys"),
         (lambda maps: Scripted(maps).enqueue(("default", "a")), TypeError, "namespace/name"),
