@@ -204,10 +204,10 @@ class Applied:
             return True
         content = obj.to_dict(partial=True)
         unchanged = digest(_pick(content, self.fields)) == self.values
-        if not unchanged and obj.partial and self.fields and "f:status" not in self.fields:
+        if not unchanged and obj.partial and self.fields and self.fields.keys() <= {"f:metadata", "f:spec"}:
             # A partial Object, such as one with only metadata, may lack the fields that the apply owns. But
-            # any change outside the metadata and the status raises the generation. So it is enough to compare
-            # the generation and the owned fields of the metadata.
+            # any change to the spec raises the generation. So it is enough to compare the generation and the
+            # owned fields of the metadata. Other fields, such as a PriorityClass's, may not raise it.
             same_spec = obj.generation is not None and obj.generation == self.generation
             unchanged = same_spec and _metadata_digest(content, self.fields) == self.metadata
         if unchanged:
@@ -302,14 +302,20 @@ def _shared_field_set(text: bytes) -> FieldSet:
     return fields
 
 
-def owned_fields(reply_metadata: Any, manager: str) -> FieldSet:
+def is_apply_by(entry: dict[str, Any], manager: str, subresource: str | None = None) -> bool:
+    """Whether this entry of managedFields records what `manager` applied to the object or `subresource`."""
+    found = entry.get("manager"), entry.get("operation"), entry.get("subresource") or None
+    return found == (manager, "Apply", subresource)
+
+
+def owned_fields(reply_metadata: Any, manager: str, subresource: str | None = None) -> FieldSet:
     """Return the fields that `manager` owns by apply, as the reply's managedFields list them.
 
     The result is empty if the reply has no such entry. An empty FieldSet stands for the whole object, so
     any later change to the object then leads to another apply.
     """
     for entry in rawjson.decode(reply_metadata).get("managedFields") or ():
-        if (entry.get("manager"), entry.get("operation")) == (manager, "Apply") and entry.get("fieldsV1"):
+        if is_apply_by(entry, manager, subresource) and entry.get("fieldsV1"):
             fields: FieldSet = entry["fieldsV1"]
             return fields
     return {}
@@ -329,25 +335,27 @@ def _pick(value: Any, fields: FieldSet) -> Any:
     if fields and isinstance(value, dict):
         return {name: _pick(value.get(name[2:]), inside) for name, inside in fields.items() if name != "."}
     if fields and isinstance(value, list):
-        wanted = [
-            (name[0], rawjson.decode(name[2:].encode()), inside)
-            for name, inside in fields.items()
-            if name != "."
-        ]
+        wanted = [(item_matcher(name), inside) for name, inside in fields.items() if name != "."]
         return [
             _pick(item, inside)
             for position, item in enumerate(value)
-            for prefix, identity, inside in wanted
-            if _is_item(prefix, identity, position, item)
+            for matches, inside in wanted
+            if matches(position, item)
         ]
     return value
 
 
-def _is_item(prefix: str, identity: Any, position: int, item: Any) -> bool:
-    """Whether a managedFields entry names this list item, by keys ("k"), value ("v") or position ("i")."""
-    if prefix == "k":
+def item_matcher(name: str) -> Callable[[int, Any], bool]:
+    """Return a test of whether a list item, given with its position, is the one that a FieldSet calls `name`.
+
+    A FieldSet names an item by its keys ("k:"), its value ("v:") or its position ("i:").
+    """
+    if name.startswith("f:"):  # The value was a map when the FieldSet was made, and is now a list.
+        return lambda position, item: False
+    identity = rawjson.decode(name[2:].encode())
+    if name.startswith("k:"):
         # managedFields fill in the default of a key that the item omits, so a missing key matches.
-        return isinstance(item, dict) and all(
-            item.get(key, value) == value for key, value in identity.items()
+        return lambda position, item: (
+            isinstance(item, dict) and all(item.get(key, value) == value for key, value in identity.items())
         )
-    return bool(identity == (item if prefix == "v" else position))
+    return lambda position, item: bool(identity == (item if name.startswith("v:") else position))

@@ -28,6 +28,7 @@ from informer._cache.index import Index
 from informer._cache.shared_cache import AnyCache, SharedCache
 from informer._client import guarded, verbs
 from informer._client.api_call import ApiCall, Outdated
+from informer._controller import repair
 from informer._controller.applied import (
     ApplyHistory,
     CacheReader,
@@ -37,6 +38,7 @@ from informer._controller.applied import (
     owned_fields,
 )
 from informer._controller.finalizer import FinalizerKeeper
+from informer._controller.ownership import MARK_PREFIX
 from informer._controller.recreate import NAMESPACE, delete_to_recreate
 from informer._controller.work import Place, Work, current_work
 from informer._informers.one_kind import OneKind
@@ -81,7 +83,7 @@ class Children:
         self._finalizer = finalizer
         # The annotation that `ensure` puts on each child. Its name is a stored format. Each controller has
         # its own annotation, so that two controllers can set different fields of one child.
-        self.mark = f"kube-informer/ensured-by-{hashlib.sha256(manager.name.encode()).hexdigest()[:8]}"
+        self.mark = MARK_PREFIX + hashlib.sha256(manager.name.encode()).hexdigest()[:8]
         self.caches: list[AnyCache] = []  # The caches of the informers that were given to owns().
         self._indexed: set[AnyCache] = set()
         # The group and kind of each child that was seen to name its owner by label.
@@ -150,10 +152,11 @@ class Children:
                 others = manager.writers_with_same_name(Children)
                 if any(each.history.has_applied_to(resource, current) for each in others):
                     raise manager.same_name_error(f"erase each other's fields of {resource.kind} {key}")
+            last = self.history.get(resource, key)
             # Forget the last apply first, because the new apply may change the child and still raise.
             self.history.forget(resource, key)
             try:
-                child = await guarded.apply(call, resource, key, current, wire, manager.name)
+                child = await repair.apply(call, resource, key, current, wire, manager.name, last)
             except Invalid as refusal:
                 if if_exists != "recreate" or current is None:
                     raise

@@ -308,7 +308,7 @@ class StatusWriter:
         except BaseException:
             self.history.record_unknown_outcome(resource, current)
             raise
-        self._record(resource, result, status, owned_fields(call.written_metadata, manager))
+        self._record(resource, result, status, owned_fields(call.written_metadata, manager, subresource))
         return result
 
     async def _has_subresource(self, call: ApiCall, resource: Resource, *, afresh: bool = False) -> bool:

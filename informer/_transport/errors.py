@@ -36,6 +36,9 @@ _PHRASES_WITHOUT_VALUES = re.compile(
     r'User "[^"]*" cannot \w+ resource "[\w/]+" in API group ""'
     r'(?: in the namespace "[\w-]+"| at the cluster scope)'
     r"|unable to create new content in namespace [\w-]+ because it is being terminated"
+    r"|cannot set blockOwnerDeletion if an ownerReference refers to a resource you can't set finalizers on"
+    r"|cannot set blockOwnerDeletion in this case because cannot find RESTMapping"
+    r"|cannot set an ownerRef on a resource you can't delete"
     r"|exceeded quota|field is immutable|illegal base64 data|field label not supported"
     r"|unable to parse requirement|the server rejected our request due to an error in our request"
 )
