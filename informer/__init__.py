@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from informer._cache.subscription import Subscription
     from informer._client.client import Client
     from informer._controller.controller import Controller
-    from informer._controller.reconciler import Requeue
+    from informer._controller.results import Requeue
     from informer._controller.workqueue import WorkQueue
     from informer._informers.factory import InformerFactory
     from informer._informers.informer import Informer
@@ -65,7 +65,7 @@ else:
         "_cache.stream": "DeltaStream",
         "_cache.subscription": "Subscription",
         "_controller.controller": "Controller",
-        "_controller.reconciler": "Requeue",
+        "_controller.results": "Requeue",
         "_leaderelection.elector": "LeaderElector",
         "_leaderelection.shards": "Shards",
         "_manager.run": "run run_async",

@@ -17,9 +17,9 @@ from informer._controller.applied import FieldManager
 from informer._controller.children import Children
 from informer._controller.engine import ControllerOptions, Engine
 from informer._controller.prune import Pruner
-from informer._controller.reconciler import Requeue
+from informer._controller.results import Requeue
 from informer._controller.sources import References, Source
-from informer._controller.status import StatusWriter
+from informer._controller.status import StatusWriter, check_controller_name
 from informer._controller.work import current_work
 from informer._informers.informer import Informer
 from informer._informers.informer_set import InformerSet
@@ -53,6 +53,9 @@ class Controller(Startable):
 
     A reconcile that takes longer than `reconcile_timeout` has failed. A changed key waits `debounce` seconds
     from its first change. At most `max_per_second` reconciles begin each second.
+
+    With a `condition` such as "Ready", the controller keeps a condition of that type on each object, which
+    shows how the object's last reconcile ended.
     """
 
     def __init__(
@@ -69,17 +72,26 @@ class Controller(Startable):
         reconcile_timeout: float | None = None,
         debounce: float = 0,
         max_per_second: float | None = None,
+        condition: str | None = None,
     ) -> None:
         if not isinstance(informer, Informer):
             raise TypeError(f"a Controller takes factory.informer(...), not {type(informer).__name__}")
         options = ControllerOptions(
-            workers, leader, finalizer, restore_finalizer, reconcile_timeout, debounce, max_per_second
+            workers,
+            leader,
+            finalizer,
+            restore_finalizer,
+            reconcile_timeout,
+            debounce,
+            max_per_second,
+            condition,
         )
         validation.plain_function("predicate", predicate)
         validation.plain_function("needs_finalizer", self.needs_finalizer)
         validation.optional_seconds("resync", resync)
         if not isinstance(name, str | None):
             raise TypeError(f"name is a string, not {type(name).__name__}")
+        check_controller_name(name or "")
         own = type(self)
         validation.callback_names(own, Controller, _CALLBACKS)
         if own.reconcile is Controller.reconcile and (
@@ -99,7 +111,7 @@ class Controller(Startable):
         )
         self.__children = Children(manager, engine.running_work, engine.finalizer)
         self.__pruner = Pruner(manager, self.__children, engine.client._rest)
-        self.__status = StatusWriter(manager, engine.caches)
+        self.__status = StatusWriter(manager, engine.caches, condition)
         keeper = engine.finalizer
         if keeper is not None:
             lacks_finalize = own.finalize is Controller.finalize
@@ -132,8 +144,8 @@ class Controller(Startable):
     def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
         """Make the world match `obj`, which is None if the object is not in the cache. May be `async def`.
 
-        Return None or a `Requeue`. An exception is logged, and the key is retried with backoff, unless it is
-        a `TerminalError`.
+        Return None, or return or raise a `Requeue`. Any other exception is logged, and the key is retried
+        with backoff, unless the exception is a `TerminalError`.
         """
         return None
 

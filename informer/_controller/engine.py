@@ -3,7 +3,8 @@
 1. gate.py maps a delta to keys, and triggers.py queues each of them.
 2. A worker takes the key from the queue. The key waits in stale_gate.py if a cache that it depends on is
    stale, and in gate.py if this replica does not lead, or does not hold the key's shard.
-3. workers.py runs reconciler.py for the key, on the worker's thread or on the event loop.
+3. workers.py runs reconciler.py for the key, on the worker's thread or on the event loop. condition.py
+   writes the result to the object, if the controller keeps a condition.
 4. outcomes.py decides from the result whether and when the key comes again.
 5. expectations.py holds the key until the caches show what the reconcile wrote. Only then is the queue told
    that the key is done.
@@ -19,6 +20,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import threading
 import weakref
 from collections import Counter
@@ -30,6 +32,7 @@ from informer._cache.catch_up import CatchUpRequest, Purpose
 from informer._cache.listener import Listener
 from informer._cache.shared_cache import AnyCache
 from informer._client.client import client_over
+from informer._controller.condition import ConditionKeeper
 from informer._controller.expectations import Expectations
 from informer._controller.finalizer import FinalizerKeeper
 from informer._controller.gate import TermGate
@@ -37,11 +40,12 @@ from informer._controller.hot_loops import HotLoops
 from informer._controller.outcomes import Outcomes
 from informer._controller.reconciler import Methods, Reconciler
 from informer._controller.recorder import EventRecorder
+from informer._controller.results import Result
 from informer._controller.sources import Source
 from informer._controller.stale_gate import StaleGate
 from informer._controller.triggers import Triggers
 from informer._controller.work import ControllerFence, Work
-from informer._controller.workers import LoopEnded, LoopRunner, Result, TimeLimit, run_on_this_thread
+from informer._controller.workers import LoopEnded, LoopRunner, TimeLimit, run_on_this_thread
 from informer._controller.workqueue import RECONCILE_BOUNDS, ControllerQueue, Histogram
 from informer._informers.informer import Informer
 from informer._model import validation
@@ -56,9 +60,14 @@ from informer._runtime.threads import Executor, LibraryThread, endings, this_thr
 from informer._runtime.timers import Timers, Watchdog
 from informer._runtime.waiting import NeedsEventLoop, Notifier, Wait, running_loop
 
-# When a controller stops, its requests for finalizers and Events may go on for this many seconds after the
-# last reconcile has ended.
+# When a controller stops, its requests for finalizers, conditions and Events may go on for this many seconds
+# after the last reconcile has ended.
 _GRACE_SECONDS = 0.5
+
+# What Kubernetes accepts as the type of a standard condition.
+_CONDITION_TYPE = re.compile(
+    r"([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", re.ASCII
+)
 
 _running_lock = fork.lock()  # guards _running_engines
 _running_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -78,6 +87,7 @@ class ControllerOptions:
     reconcile_timeout: float | None
     debounce: float
     max_per_second: float | None
+    condition: str | None
 
     def __post_init__(self) -> None:
         validation.count("workers", self.workers)
@@ -86,6 +96,12 @@ class ControllerOptions:
             validation.check_finalizer(self.finalizer)
         validation.optional_seconds("reconcile_timeout", self.reconcile_timeout)
         validation.seconds("debounce", self.debounce, zero=True)
+        if not isinstance(self.condition, str | None):
+            raise TypeError(f"condition is a type such as 'Ready', not {type(self.condition).__name__}")
+        if self.condition is not None and not _CONDITION_TYPE.fullmatch(self.condition):
+            raise ValueError(
+                f"condition is a type such as 'Ready' or 'example.com/Ready', not {self.condition!r}"
+            )
         rate = self.max_per_second
         if isinstance(rate, bool) or not isinstance(rate, int | float | None):
             raise TypeError(f"max_per_second is a number, or None for no limit, not {type(rate).__name__}")
@@ -139,9 +155,16 @@ class Engine:
         background_client = client_over(replace(client, cancel=self._abort, fence=NO_FENCE))
         self.events = EventRecorder(background_client, name, self._note_progress)
 
-        self.reconciler = Reconciler(name, methods, self.cache.store, self.finalizer, self._stale_gate.holds)
+        condition = None
+        if options.condition is not None:
+            condition = ConditionKeeper(
+                options.condition, name, self.cache, replace(client, cancel=self._abort, fence=None)
+            )
+        self.reconciler = Reconciler(
+            name, methods, self.cache.store, self.finalizer, condition, self._stale_gate.holds
+        )
         self._hot_loops = HotLoops(name, background_client, options.debounce, self._supervisor.wake)
-        self._outcomes = Outcomes(name, self.queue, self.events)
+        self._outcomes = Outcomes(name, self.queue, self.events, self.cache.store)
         self._triggers = Triggers(self.queue, self._hot_loops, options.debounce)
         self._gate = self._new_gate()
         fork.register(self)

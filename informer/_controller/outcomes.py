@@ -1,4 +1,4 @@
-"""Outcomes: decides from a reconcile's result when its key is reconciled again, and what is logged.
+"""Outcomes: decides from a reconcile's result when its key is reconciled again, and what is reported.
 
 There is no lock. A key is in one worker at a time, and only that worker touches its FailureStreak.
 """
@@ -9,16 +9,25 @@ import re
 import traceback
 from enum import Enum, auto
 
-from informer._controller.reconciler import NOT_RECONCILED_YET, Requeue
+from informer._cache.indexer import Indexer
 from informer._controller.recorder import EventRecorder
+from informer._controller.results import (
+    NOT_RECONCILED_YET,
+    RECONCILE_FAILED,
+    Requeue,
+    Result,
+    describe,
+    terminal_in,
+)
 from informer._controller.work import FailureStreak, Work
-from informer._controller.workers import Interrupted, Result
+from informer._controller.workers import Interrupted
 from informer._controller.workqueue import ControllerQueue, Priority
 from informer._model.errors import NotLeader, TerminalError
 from informer._runtime import clock
 from informer._runtime.cancelling import Cancelled
 from informer._runtime.log import log
 
+_FIRST_EVENT = 3  # From this many failures in a row, each failure is recorded as a Warning Event.
 _FIRST_SUMMARY = 8  # "keeps failing" is logged at this many failures in a row, and then at each doubling.
 # At most this many different tracebacks are logged for one key, until its reconcile succeeds again.
 _MOST_TRACEBACKS = 5
@@ -40,13 +49,30 @@ class Outcome(Enum):
 
 
 class Outcomes:
-    def __init__(self, controller: str, queue: ControllerQueue, events: EventRecorder) -> None:
+    def __init__(
+        self, controller: str, queue: ControllerQueue, events: EventRecorder, store: Indexer
+    ) -> None:
+        self._store = store
         self._controller = controller
         self._queue = queue
         self._events = events
 
     def settle(self, work: Work, result: Result) -> Outcome:
         """Queue the key again if `result` calls for that. Call this while the key is still in its worker."""
+        outcome = self._settle(work, result)
+        if work.record.unshown is not None:
+            if outcome is Outcome.ERROR:
+                work.record.unshown = None  # The retry of the reconcile will write the condition.
+            else:
+                self._queue.retry(work.key)
+        return outcome
+
+    def _reset_backoff(self, work: Work) -> None:
+        """Reset the key's backoff, unless it is counting failed writes of the condition."""
+        if work.unshown is None or work.record.unshown is None:
+            self._queue.forget(work.key)
+
+    def _settle(self, work: Work, result: Result) -> Outcome:
         key = work.key
         if result is NOT_RECONCILED_YET:
             self._queue.forget(key)
@@ -54,7 +80,7 @@ class Outcomes:
             self._queue.add_now(key, self._queue.priority_of(key))
             return Outcome.REQUEUE
         if result is None or isinstance(result, Requeue):
-            self._queue.forget(key)
+            self._reset_backoff(work)
             if (streak := work.record.streak) is not None:
                 work.record.streak = None
                 log.info("reconcile works again", **self._about(key, streak))
@@ -62,9 +88,10 @@ class Outcomes:
                 return Outcome.SUCCESS
             self._queue.add_after(key, result.after)
             return Outcome.REQUEUE_AFTER if result.after else Outcome.REQUEUE
-        if (terminal := _terminal_in(result)) is not None:
-            self._queue.forget(key)
-            self._give_up(work, terminal)
+        if (terminal := terminal_in(result)) is not None:
+            self._reset_backoff(work)
+            if work.unshown is None:  # Otherwise the error is an earlier one, and has been reported.
+                self._give_up(work, terminal)
             return Outcome.TERMINAL
         if not isinstance(result, Cancelled):
             retry_in = self._queue.retry(key)
@@ -82,6 +109,8 @@ class Outcomes:
         key, about_prune = work.key, _about_dropped_prune(work)
         streak = _count_failure(work)
         streak.terminal = None
+        if streak.failures >= _FIRST_EVENT and (obj := work.object or self._store.get(key)) is not None:
+            self._events.record(obj, "Warning", RECONCILE_FAILED, describe(error))
         text = "".join(traceback.format_exception_only(error)).strip()
         # The signature decides whether this failure has been logged before. Numbers and IDs are left out of
         # it, since they differ between tries of the same failure.
@@ -153,15 +182,3 @@ def _about_dropped_prune(work: Work) -> dict[str, str]:
     if not any(each.unwanted() for each in work.pending_prunes):
         return {}
     return {"prune": "it deleted nothing, as the reconcile failed; to make room first, pass now=True"}
-
-
-def _terminal_in(error: BaseException) -> TerminalError | None:
-    """Return `error` if it is a TerminalError, and otherwise None.
-
-    For an exception group, return its first TerminalError, but only if all its errors are terminal. If the
-    group holds any other error, a retry may still help.
-    """
-    if isinstance(error, BaseExceptionGroup):
-        found = [_terminal_in(each) for each in error.exceptions]
-        return None if None in found else found[0]
-    return error if isinstance(error, TerminalError) else None

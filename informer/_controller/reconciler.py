@@ -1,18 +1,25 @@
 """Reconciler: processes one key. It takes the finalizer's steps, and calls `reconcile` or `finalize`.
 
+If the controller keeps a condition, the result is then written to the object, while the key is still in its
+worker. If that write fails, the key is queued again, and only the write is repeated.
+
 This is written once, as a coroutine. On an event loop it runs as a task. On a worker's thread nothing in it
 ever suspends, so it runs straight through.
 """
 
 from __future__ import annotations
 
+import asyncio
+import math
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Protocol, TypeAlias
 
 from informer._cache.indexer import Indexer
+from informer._controller.condition import ConditionKeeper
 from informer._controller.finalizer import FinalizerKeeper
-from informer._controller.work import Work
+from informer._controller.results import NOT_RECONCILED_YET, Requeue, Result, requeue_in
+from informer._controller.work import UnshownResult, Work
 from informer._model import validation
 from informer._model.errors import ApiError, NotLeader
 from informer._model.object import Object
@@ -22,24 +29,6 @@ from informer._runtime.cancelling import Cancelled
 # Calls a function that may block. On a worker's thread the call is direct. On an event loop the function is
 # run on another thread.
 Blocking: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
-
-
-@dataclass(frozen=True)
-class Requeue:
-    """Return this from `reconcile` or `finalize` to be called again in `after` seconds.
-
-    The call comes sooner if the object changes.
-    """
-
-    after: float = 0
-
-    def __post_init__(self) -> None:
-        validation.seconds("after", self.after, zero=True)
-
-
-# The result when the user's method was not called, because only the finalizer was changed, or a cache went
-# stale first. The key is queued again at the same priority.
-NOT_RECONCILED_YET = Requeue()
 
 
 class Methods(Protocol):
@@ -55,6 +44,7 @@ class Reconciler:
         methods: Methods,
         store: Indexer,
         finalizer: FinalizerKeeper | None,
+        condition: ConditionKeeper | None,
         is_held: Callable[[str], bool],
     ) -> None:
         """`is_held` tells whether a key must wait for a stale cache."""
@@ -64,18 +54,56 @@ class Reconciler:
         self._methods = methods
         self._store = store
         self._finalizer = finalizer
+        self._condition = condition
         self._last_asked: tuple[object, bool] = None, False
 
     @property
     def is_async(self) -> bool:
         return validation.is_async(self._methods.reconcile) or validation.is_async(self._methods.finalize)
 
-    async def process(self, work: Work, blocking: Blocking) -> Requeue | None:
+    async def process(self, work: Work, blocking: Blocking) -> Result:
+        """Process the key, and return the result. An error of the reconcile may be returned or raised."""
+        if (earlier := work.unshown) is not None:
+            work.object, result = earlier.object, earlier.result
+            if isinstance(result, Requeue):
+                result = replace(result, after=max(earlier.due - clock.now(), 0))
+            await self._show(work, earlier.object, result)
+            return result
+        # The cached object may change before `_take_steps` reads it. `work.object` is then the newer one.
+        cached = None if self._condition is None else self._store.get(work.key)
+        try:
+            result = await self._take_steps(work, blocking)
+        except (GeneratorExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            if (result := requeue_in(error)) is None:
+                # A cancelled task has failed only if reconcile_timeout cancelled it.
+                if not isinstance(error, asyncio.CancelledError) or clock.now() >= work.deadline:
+                    await self._show(work, work.object or cached, error)
+                raise
+        if self._condition is not None:
+            await self._show(work, work.object or cached, result)
+        return result
+
+    async def _show(self, work: Work, obj: Object | None, result: Result) -> None:
+        """Write `result` to the condition of `obj`. The time for that is not part of reconcile_timeout."""
+        if self._condition is None or obj is None:
+            return
+        now = work.returned_at = clock.now()
+        if now >= work.deadline and not isinstance(result, Cancelled | NotLeader):
+            result = TimeoutError()
+        if not await self._condition.show(work, obj, result):
+            due = now + result.after if isinstance(result, Requeue) else math.inf
+            work.record.unshown = UnshownResult(obj, result, due, work.term)
+
+    async def _take_steps(self, work: Work, blocking: Blocking) -> Requeue | None:
         if (keeper := self._finalizer) is None:
             return await self._reconcile(work, blocking, self._store.get(work.key))
         unfinished = await self._release_departed(work, blocking, keeper)
         obj = self._store.get(work.key)
         if obj is not None and obj.deleting:
+            if self._condition is not None:
+                obj = await self._condition.before_finalize(work, obj)
             again = await self._finalize(work, blocking, keeper, obj) if keeper.is_on(obj) else None
             return unfinished or again
         needed = obj is not None and self._methods.needs_finalizer(obj)
@@ -101,7 +129,12 @@ class Reconciler:
     async def _finalize(
         self, work: Work, blocking: Blocking, keeper: FinalizerKeeper, obj: Object
     ) -> Requeue | None:
-        if (again := await self._call(work, blocking, self._methods.finalize, obj)) is None:
+        try:
+            again = await self._call(work, blocking, self._methods.finalize, obj)
+        except Exception as error:
+            if (again := requeue_in(error)) is None:
+                raise
+        if again is None:
             await keeper.remove_after_finalize(obj)
         return again
 

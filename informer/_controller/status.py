@@ -47,21 +47,58 @@ Status: TypeAlias = dict[str, Any]
 
 # What we have learned about a schema, such as whether `conditions` is an atomic list, expires after this many
 # seconds, because a CRD can be upgraded.
-_SCHEMA_TRUSTED_FOR = 60.0
+SCHEMA_TRUSTED_FOR = 60.0
 _MAX_OWN_TYPES = 1000
+_MANAGER_SUFFIX = "-status"
+_MAX_MANAGER_BYTES = 128  # The server refuses a longer field manager.
 
 _next_number = itertools.count(1).__next__
 
 
+def check_controller_name(name: str) -> None:
+    """Raise unless the server accepts every field manager that is derived from a controller's `name`."""
+    most = _MAX_MANAGER_BYTES - len(_MANAGER_SUFFIX)
+    if not name.isprintable() or len(name.encode()) > most:
+        raise ValueError(
+            f"a controller's name is part of its field managers, so it must be printable text of at most "
+            f"{most} bytes: choose a shorter or plainer name than {name!r}"
+        )
+
+
+class StatusSubresources:
+    """Remembers which resources have a status subresource."""
+
+    def __init__(self) -> None:
+        self._known: dict[Resource, bool] = {}
+
+    async def has(self, call: ApiCall, resource: Resource, *, afresh: bool = False) -> bool:
+        """Whether the resource has a status subresource. With `afresh`, discovery is read from the server."""
+        if not afresh and (known := self._known.get(resource)) is not None:
+            return known
+        mapper = call.discovery.cached()
+        if afresh or mapper is None or resource not in mapper.resources:
+            mapper = await call.discovery.refresh_through(call.channel)
+        found = self._known[resource] = "status" in mapper.subresources_of(resource)
+        return found
+
+    def forget(self, resource: Resource) -> None:
+        self._known.pop(resource, None)
+
+
 class StatusWriter:
-    def __init__(self, manager: FieldManager, caches: Callable[[], Sequence[AnyCache]]) -> None:
+    def __init__(
+        self, manager: FieldManager, caches: Callable[[], Sequence[AnyCache]], condition: str | None
+    ) -> None:
+        """`condition` is the type of the condition that condition.py keeps for the controller, if any."""
+        self._condition = condition
         self.manager = manager
         # Writers are numbered in the order of their first use. The number is 0 before that use.
         self.first_use = 0
         self._reader = CacheReader(caches)
+        self._own_reader = CacheReader(lambda: [manager.cache])
         self.history = ApplyHistory(self._reader)
-        self._field_manager = f"{manager.name}-status"
-        self._subresources: dict[Resource, bool] = {}  # Whether each resource has a status subresource.
+        self._field_manager = manager.name + _MANAGER_SUFFIX
+        self._subresources = StatusSubresources()
         # For each resource: whether `conditions` is an atomic list, and the time at which the answer expires.
         self._atomic_lists: dict[Resource, tuple[bool, float]] = {}
         self._own_types: set[str] = set()  # The types of the conditions that this controller has changed.
@@ -81,7 +118,10 @@ class StatusWriter:
             if target.uid not in ("", current.uid):
                 raise verbs.replaced_error(resource.kind, key)
             self._check_for_same_name(resource, current)
-            return await self._write(call, resource, given, current, wanted)
+            if self._keeps_condition_of(resource):
+                self._check_condition_is_a_copy(wanted, target, current)
+            own_part = self._without_kept_condition(resource, wanted)
+            return await self._write(call, resource, given, current, own_part)
 
         seen = self._reader.latest(resource, key, *([given] if given and given.uid else []))
         read_first = seen is None or not seen.resource_version or target.uid not in ("", seen.uid)
@@ -108,7 +148,7 @@ class StatusWriter:
         """
         if self._is_stored(resource, current, wanted):
             return current
-        has_subresource = await self._has_subresource(call, resource)
+        has_subresource = await self._subresources.has(call, resource)
         # A partial Object may lack the spec and the conditions. Read the whole object if either matters.
         if current.partial and (not has_subresource or self._is_known_atomic(resource) is not False):
             whole = await call.find(resource, current.key)
@@ -125,8 +165,38 @@ class StatusWriter:
             return await self._apply(call, resource, current, wanted, "status")
         except NotFound:
             # The 404 may mean that the CRD has lost its status subresource, so look that up again next time.
-            self._subresources.pop(resource, None)
+            self._subresources.forget(resource)
             raise
+
+    # Leaving the condition of `Controller(condition=...)` alone
+
+    def _keeps_condition_of(self, resource: Resource) -> bool:
+        return self._condition is not None and bool(self._own_reader.informers_of(resource))
+
+    def _check_condition_is_a_copy(self, status: Status, *read: Object) -> None:
+        """Raise if `status` has the controller's own condition, unless as a copy from an Object in `read`."""
+        name = self._condition or ""
+        if (passed := _conditions_by_type(status).get(name)) is None or any(each.partial for each in read):
+            return
+        if not any(
+            all(
+                passed.get(field) == (each.condition(name) or {}).get(field) for field in ("status", "reason")
+            )
+            for each in read
+        ):
+            raise ValueError(
+                f"set_status cannot set the condition {name}, because the controller keeps it: to make it "
+                "False, use Requeue(reason=...) or TerminalError. To set it yourself, leave out condition="
+            )
+
+    def _without_kept_condition(self, resource: Resource, status: Status) -> Status:
+        """Return `status` without the controller's own condition. A list that this empties is left out."""
+        if not self._keeps_condition_of(resource) or self._condition not in _conditions_by_type(status):
+            return status
+        rest = {name: value for name, value in status.items() if name != "conditions"}
+        ours = _conditions_by_type(status)[self._condition]
+        others = [each for each in status["conditions"] if each is not ours]
+        return {**rest, "conditions": others} if others else rest
 
     # Skipping a write that would change nothing
 
@@ -142,7 +212,7 @@ class StatusWriter:
         if (
             current.partial
             or not _includes_last_apply(current, last)
-            or digest(current.at("status") or {}) != wanted
+            or digest(self._without_kept_condition(resource, current.at("status") or {})) != wanted
         ):
             return False
         # Record the status as if we had applied it. The next call can then skip its request even if other
@@ -217,7 +287,7 @@ class StatusWriter:
             # Find out by a dry run, in which a field manager that owns nothing applies an empty list. That
             # erases the stored conditions only if the list is atomic.
             is_atomic = not await keeps_conditions({"conditions": []}, "kube-informer-dry-run")
-            self._atomic_lists[resource] = is_atomic, clock.after(_SCHEMA_TRUSTED_FOR)
+            self._atomic_lists[resource] = is_atomic, clock.after(SCHEMA_TRUSTED_FOR)
         # If `status` has no conditions, the apply removes the stored list only if we own that list. If we do
         # not own it, sending the list along would make us its owner for no reason.
         if not is_atomic or (
@@ -242,20 +312,20 @@ class StatusWriter:
         If the caller's observedGeneration is a generation that had the current spec, it is replaced with the
         generation that the object will have after this write. The status then reads as up to date.
         """
-        last, spec = self._last_apply(resource, current), _spec_digest(current)
+        last, spec = self._last_apply(resource, current), spec_digest(current)
         generation = current.generation or 0
         stamp = last.stamp if last and last.stamp and last.stamp.spec == spec else None
         # Find the earliest generation that is known to have had the current spec.
         since = generation if stamp is None else min(stamp.since, generation)
-        if given is not None and not given.partial and _spec_digest(given) == spec:
+        if given is not None and not given.partial and spec_digest(given) == spec:
             since = min(given.generation or since, since)
         up_to_date = range(since, generation + 1)
 
         stored = current.at("status")
-        for_this_generation = _with_observed_generation(wanted, up_to_date, generation)
+        for_this_generation = with_observed_generation(wanted, up_to_date, generation)
         if self._is_stored(resource, current, for_this_generation):
             return current
-        without_generation = _with_observed_generation(wanted, up_to_date, None)
+        without_generation = with_observed_generation(wanted, up_to_date, None)
         has_generation, content = for_this_generation != without_generation, digest(without_generation)
         # A repeat is a write that would change only observedGeneration. A second repeat in a row is skipped.
         is_repeat = (
@@ -274,7 +344,7 @@ class StatusWriter:
         if _contains(stored, for_this_generation) or not has_generation:
             result = await self._apply(call, resource, current, for_this_generation)
         if has_generation and (result.generation != generation or not _contains(stored, for_this_generation)):
-            for_next_generation = _with_observed_generation(wanted, up_to_date, (result.generation or 0) + 1)
+            for_next_generation = with_observed_generation(wanted, up_to_date, (result.generation or 0) + 1)
             result = await self._apply(call, resource, result, for_next_generation)
         if (applied := self._last_apply(resource, result)) is not None:
             applied.stamp = Stamp(spec, since, content, is_repeat and result.generation != generation)
@@ -283,7 +353,7 @@ class StatusWriter:
         was_ignored = result.generation == current.generation and not _contains(
             result.at("status"), for_this_generation
         )
-        if was_ignored and await self._has_subresource(call, resource, afresh=True):
+        if was_ignored and await self._subresources.has(call, resource, afresh=True):
             self.history.forget(resource, current.key)
             raise Outdated("its kind has gained a status subresource")
         return result
@@ -311,16 +381,6 @@ class StatusWriter:
         self._record(resource, result, status, owned_fields(call.written_metadata, manager, subresource))
         return result
 
-    async def _has_subresource(self, call: ApiCall, resource: Resource, *, afresh: bool = False) -> bool:
-        """Whether the resource has a status subresource. With `afresh`, discovery is read from the server."""
-        if not afresh and (known := self._subresources.get(resource)) is not None:
-            return known
-        mapper = call.discovery.cached()
-        if afresh or mapper is None or resource not in mapper.resources:
-            mapper = await call.discovery.refresh_through(call.channel)
-        found = self._subresources[resource] = "status" in mapper.subresources_of(resource)
-        return found
-
 
 def _body(resource: Resource, obj: Object, status: Status) -> dict[str, Any]:
     metadata = {"name": obj.name, **({"namespace": obj.namespace} if obj.namespace else {})}
@@ -343,7 +403,7 @@ def _conditions_by_type(status: Any) -> dict[str, dict[str, Any]]:
     }
 
 
-def _with_observed_generation(status: Status, replaceable: range, generation: int | None) -> Status:
+def with_observed_generation(status: Status, replaceable: range, generation: int | None) -> Status:
     """Return a copy of `status` in which each observedGeneration within `replaceable` is set to `generation`.
 
     If `generation` is None, those fields are removed. Only the status itself and its conditions are changed,
@@ -379,7 +439,7 @@ def _contains(stored: Any, wanted: Any) -> bool:
     )
 
 
-def _spec_digest(obj: Object) -> bytes:
+def spec_digest(obj: Object) -> bytes:
     """Return a digest of everything that raises the generation when it changes, apart from the status.
 
     The start of a deletion also raises the generation, so it is part of the digest.

@@ -3,14 +3,17 @@
 An "echo" is the watch event of a write that the key's own reconcile made. An echo is queued at a lower
 priority than somebody else's change, and does not cut a failure's backoff short. An echo can arrive before
 the reply to its write, so the deltas that arrive during a reconcile are classified when the reconcile ends.
+The echo of a write of the controller's condition does not queue the key at all.
 
-_lock guards _records, their fields and _echoes_due. The locks of the queue and of HotLoops are taken under
-it.
+_lock guards _records, their fields, _echoes_due and _condition_echoes. The locks of the queue and of HotLoops
+are taken under it.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
+
+from cachetools import LRUCache
 
 from informer._controller.hot_loops import HotLoops, changed_nothing
 from informer._controller.outcomes import Outcome
@@ -42,6 +45,9 @@ class Triggers:
         # times in a row the key's own writes will then have woken it. An event may never come, so the table
         # is bounded, and holds only a hash for each event.
         self._echoes_due: OrderedDict[int, int] = OrderedDict()
+        # The watch events that are expected for writes of the controller's condition. Each is a hash of the
+        # key, and of the object's resourceVersions before and after the write.
+        self._condition_echoes: LRUCache[int, bool] = LRUCache(_MOST_ECHOES_DUE)
 
     def on_delta(self, key: str, delta: Delta, is_own: bool) -> None:
         """Queue `key` for a delta. `is_own` says that the delta is about the key's own object."""
@@ -57,6 +63,9 @@ class Triggers:
         is_requeue = work is not None and work.key == key
         if work is not None and is_requeue:
             work.echo_rounds = None
+        with self._lock:
+            if (record := self._records.get(key)) is not None:
+                record.is_woken = True
         self._queue.add_at(
             key, Priority.REQUEUE if is_requeue else Priority.FRESH, clock.after(self._debounce)
         )
@@ -66,6 +75,13 @@ class Triggers:
             record = self._records.setdefault(work.key, work.record)
             work.record, record.arrivals = record, []
             echo_loop, record.echo_loop = record.echo_loop, None
+            is_woken, record.is_woken = record.is_woken, False
+            unshown, record.unshown = record.unshown, None
+        if unshown is not None:
+            if is_woken or work.term is not unshown.term or clock.now() >= unshown.due:
+                self._queue.forget(work.key)  # The failed writes of the condition were not failed reconciles.
+            else:
+                work.unshown = unshown
         if echo_loop is not None and self._queue.priority_of(work.key) is not Priority.FRESH:
             work.echo_rounds = echo_loop.rounds
 
@@ -80,6 +96,8 @@ class Triggers:
             record.is_terminal = outcome is Outcome.TERMINAL
             keeps_failing = outcome.failed and self._queue.failures(key) >= _MANY_FAILURES
             record.not_before = clock.after(_LEAST_BACKOFF) if keeps_failing else 0.0
+            for versions in work.condition_writes:
+                self._condition_echoes[hash((key, *versions))] = True
             if own:
                 self._hot_loops.wrote(key, own.values())
             # Remember the writes of a failed reconcile, so that their watch events do not cut the backoff
@@ -110,14 +128,16 @@ class Triggers:
         """Drop the record of a key that this replica no longer works on. Its writes may hold Secret data."""
         with self._lock:
             if (record := self._records.pop(key, None)) is not None:
-                record.failed_writes = None  # A finished Work may still refer to the record.
+                record.failed_writes = record.unshown = None  # A finished Work may still refer to the record.
 
     def _queue_for(self, key: str, delta: Delta, is_own: bool, arrived_at: float) -> None:
         record = self._records.get(key) or KeyRecord()
         if delta.cause is Cause.REPLAY:
+            record.is_woken = True
             self._queue.add_now(key, Priority.BACKGROUND)
         elif delta.cause is Cause.RESYNC:
             if record.failed_writes is None or record.is_terminal:  # A resync does not cut a backoff short.
+                record.is_woken = True
                 self._queue.add_unless_debounced(key, Priority.BACKGROUND)
         else:
             priority, echo_round = self._classify(key, record, delta)
@@ -125,6 +145,7 @@ class Triggers:
             if record.echo_loop is not None:
                 self._records[key] = record
             if priority is not None:
+                record.is_woken = True
                 moment = max(arrived_at + self._debounce, held_until, record.not_before)
                 self._queue.add_at(key, priority, moment)
 
@@ -132,11 +153,16 @@ class Triggers:
         """Return the priority at which `delta` queues `key`, and a count that is used to detect hot loops.
 
         The priority is None, so the key is not queued, if the key has failed and `delta` is the event of its
-        own write. The count is 0 unless `delta` is the event of a successful reconcile's own write. Then it
-        says how many times in a row such events will have woken the key.
+        own write, or if `delta` holds only our write of the condition. The count is 0 unless `delta` is the
+        event of a successful reconcile's own write. Then it says how many times in a row such events will
+        have woken the key.
         """
         if delta.cause is not Cause.WATCH:  # After a relist, one delta may stand for several writes.
             return Priority.FRESH, 0
+        if self._condition_echoes and delta.old is not None and delta.object.key == key:
+            versions = delta.old.resource_version, delta.object.resource_version
+            if hash((key, *versions)) in self._condition_echoes:
+                return None, 0
         mark, failed_writes = echo_mark(delta.object, delta.type is DELETED), record.failed_writes
         if failed_writes is not None and mark in failed_writes:
             return Priority.FRESH if changed_nothing(failed_writes[mark], delta.old) else None, 0

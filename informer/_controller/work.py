@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from informer._cache.shared_cache import AnyCache
+from informer._controller.results import Result
 from informer._model.body import Write
 from informer._model.delta import Delta
 from informer._model.errors import NotLeader, TimedOut
@@ -60,12 +61,21 @@ class FailureStreak:
     terminal: Hashable = None  # a signature of the last TerminalError that was logged
 
 
+class UnshownResult(NamedTuple):
+    """The result of a reconcile, kept because writing it to the object's condition has failed."""
+
+    object: Object  # what the reconcile was given
+    result: Result
+    due: float  # when the result itself asks for the next reconcile
+    term: Term
+
+
 @dataclass(eq=False, slots=True)
 class KeyRecord:
     """What is remembered of a key from one reconcile to the next.
 
-    Triggers keeps a record while the key is being reconciled, is failing, or is queued by the watch event of
-    its own write.
+    Triggers keeps a record while the key is being reconciled, is failing, is queued by the watch event of its
+    own write, or waits for another try at writing its condition.
     """
 
     # The deltas that have arrived during the running reconcile, or None between reconciles. Each comes with
@@ -78,9 +88,11 @@ class KeyRecord:
     not_before: float = 0.0  # Even a change does not queue the key before this moment.
     streak: FailureStreak | None = None  # Only the key's worker touches this.
     echo_loop: LoopRounds | None = None  # set while the watch event of its own write has the key queued
+    unshown: UnshownResult | None = None  # Only the key's worker touches this.
+    is_woken: bool = False  # A delta or `enqueue` has queued the key since its last reconcile began.
 
     def is_empty(self) -> bool:
-        return self.failed_writes is None and self.streak is None and self.echo_loop is None
+        return not (self.failed_writes is not None or self.streak or self.echo_loop or self.unshown)
 
 
 class PendingPrune(NamedTuple):
@@ -134,10 +146,16 @@ class Work(Fence):
     # The reconcile's writes to servers other than `host`. The key does not wait for the caches to show them.
     # Their watch events are still recognised as the key's own, since two addresses may lead to one cluster.
     writes_elsewhere: list[Write] = field(default_factory=list)
+    # When the reconcile ended and the write of the controller's condition began, if there is such a write.
+    returned_at: float = math.inf
+    # The object's resourceVersion before and after each write of the controller's condition.
+    condition_writes: list[tuple[str, str]] = field(default_factory=list)
+    # If this is set, the key is not reconciled. Only the condition for this earlier result is written.
+    unshown: UnshownResult | None = None
 
     def drop_objects(self) -> None:
         """Free the objects of a finished reconcile, since a task that it started can keep this Work alive."""
-        self.object = None
+        self.object = self.unshown = None
         self.writes_elsewhere.clear()
         self.ensured.clear()
         self.pending_prunes.clear()

@@ -14,7 +14,8 @@ from typing import Any, TypeAlias
 
 from structlog.contextvars import bind_contextvars
 
-from informer._controller.reconciler import Reconciler, Requeue
+from informer._controller.reconciler import Reconciler
+from informer._controller.results import Result
 from informer._controller.work import Work
 from informer._model.errors import NotLeader
 from informer._runtime import clock, fork
@@ -24,7 +25,6 @@ from informer._runtime.term import current_fence
 from informer._runtime.threads import Executor, endings
 from informer._runtime.timers import Timers, Watchdog
 
-Result: TypeAlias = Requeue | BaseException | None
 Finish: TypeAlias = Callable[[Work, Result], None]
 
 
@@ -115,7 +115,7 @@ class LoopRunner:
     def cancel(self, work: Work) -> None:
         def on_the_loop() -> None:
             reconcile = self._reconciles.get(work)
-            if reconcile is not None and reconcile.watchdog.task is not None:
+            if reconcile is not None and reconcile.watchdog.task is not None and work.returned_at == math.inf:
                 reconcile.watchdog.task.cancel()
 
         with suppress(RuntimeError):  # The loop is closed, and the supervisor will abandon its reconciles.
@@ -235,7 +235,7 @@ class TimeLimit:
         deadline = work.deadline = work.began + self._seconds
 
         def on_time_up() -> None:
-            if work.finished:
+            if work.finished or work.returned_at < deadline:
                 return
             self._cancel(work)
             if clock.now() < deadline + STUCK_AFTER:
@@ -253,7 +253,7 @@ class TimeLimit:
     def end(self, work: Work, result: Result) -> Result:
         """Return `result`, or a TimeoutError in its place if it has come after the deadline."""
         self._timers.clear(self._alarms.pop(work))
-        if clock.now() < work.deadline:
+        if min(clock.now(), work.returned_at) < work.deadline:
             # Lift the deadline, so that a task which the reconcile has left running may go on making
             # requests.
             work.deadline = math.inf
@@ -267,4 +267,8 @@ class TimeLimit:
 
     def stuck(self) -> list[str]:
         now = clock.now()
-        return [work.key for work in list(self._alarms) if now >= work.deadline + STUCK_AFTER]
+        return [
+            work.key
+            for work in list(self._alarms)
+            if min(now, work.returned_at) >= work.deadline + STUCK_AFTER
+        ]

@@ -7,6 +7,7 @@ import pytest
 
 from informer import InformerFactory, LeaderElector
 from tests.support.controllers import Scripted
+from tests.support.objects import Widgets
 from tests.support.waiting import eventually
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "stored"
@@ -68,3 +69,19 @@ def test_a_mark_still_keeps_off_a_finalizer_that_a_person_took_off(real_cluster,
 
     assert (obj.key, marked) in controller.calls
     assert client.get("configmaps", obj.name, namespace) == marked
+
+
+def test_a_stored_condition_is_not_written_again(fake_cluster):
+    client, widgets = fake_cluster.client, Widgets()
+    fake_cluster.install_crd(widgets.crd)
+    status = json.loads((FIXTURES / "condition.json").read_text())
+    stored = client.patch(client.create(widgets.body("a", "default")), status, subresource="status")
+
+    with (
+        InformerFactory(client) as factory,
+        Scripted(factory.informer(widgets.name), condition="Ready") as controller,
+    ):
+        controller.wait_idle()
+
+    assert controller.calls == [(stored.key, stored)]
+    assert client.get(widgets.name, "a") == stored
