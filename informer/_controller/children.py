@@ -141,13 +141,16 @@ class Children:
             if current is None and is_labelled:
                 await self._confirm_finalizer(call, parent)
             if current is not None:
-                if controller_uid(current) != parent.uid:
+                is_ours = controller_uid(current) == parent.uid
+                if not is_ours:
                     await _check_take_over(call, current, parent, take_over)
-                    if if_exists == "keep":
-                        return await self._adopt_unchanged(call, current, wire["metadata"])
-                elif if_exists == "keep" or (
-                    (last := self.history.get(resource, key)) and last.would_change_nothing(wanted, current)
-                ):
+                if if_exists == "keep":
+                    # Another program may have given the child a reference that Kubernetes does not honour.
+                    if is_ours and (not is_labelled or labelled_owner(current)):
+                        return current
+                    return await self._adopt_unchanged(call, current, wire["metadata"])
+                last = self.history.get(resource, key)
+                if is_ours and last and last.would_change_nothing(wanted, current):
                     return current
                 others = manager.writers_with_same_name(Children)
                 if any(each.history.has_applied_to(resource, current) for each in others):
@@ -438,7 +441,7 @@ def _index_values(obj: Object) -> list[object]:
     """Index a child by its owner's UID. A child that names its owner by label is also indexed by kind."""
     if (uid := controller_uid(obj)) is None:
         return []
-    return [uid] if controller_of(obj) else [uid, group_kind(obj)]
+    return [uid, group_kind(obj)] if labelled_owner(obj) else [uid]
 
 
 def _is_cached_in(cache: AnyCache, obj: Object) -> bool:

@@ -17,12 +17,13 @@ from informer._controller.results import (
     Requeue,
     Result,
     describe,
+    leaves_of,
     terminal_in,
 )
 from informer._controller.work import FailureStreak, Work
 from informer._controller.workers import Interrupted
 from informer._controller.workqueue import ControllerQueue, Priority
-from informer._model.errors import NotLeader, TerminalError
+from informer._model.errors import NotLeader, TerminalError, is_namespace_terminating
 from informer._runtime import clock
 from informer._runtime.cancelling import Cancelled
 from informer._runtime.log import log
@@ -31,6 +32,8 @@ _FIRST_EVENT = 3  # From this many failures in a row, each failure is recorded a
 _FIRST_SUMMARY = 8  # "keeps failing" is logged at this many failures in a row, and then at each doubling.
 # At most this many different tracebacks are logged for one key, until its reconcile succeeds again.
 _MOST_TRACEBACKS = 5
+# A namespace that is being deleted never accepts a new object again, so a quick retry cannot help.
+_RETRY_IN_TERMINATING_NAMESPACE = 300.0
 _WORD_WITH_A_DIGIT = re.compile(r"\b(?=[^\W\d]*\d)\w+")
 
 
@@ -83,7 +86,8 @@ class Outcomes:
             self._reset_backoff(work)
             if (streak := work.record.streak) is not None:
                 work.record.streak = None
-                log.info("reconcile works again", **self._about(key, streak))
+                if streak.failures:
+                    log.info("reconcile works again", **self._about(key, streak))
             if result is None:
                 return Outcome.SUCCESS
             self._queue.add_after(key, result.after)
@@ -93,7 +97,9 @@ class Outcomes:
             if work.unshown is None:  # Otherwise the error is an earlier one, and has been reported.
                 self._give_up(work, terminal)
             return Outcome.TERMINAL
-        if not isinstance(result, Cancelled):
+        if all(map(is_namespace_terminating, leaves_of(result))):
+            self._wait_for_namespace(work, result)
+        elif not isinstance(result, Cancelled):
             retry_in = self._queue.retry(key)
             if isinstance(result, NotLeader):
                 log.info("leadership was lost during a reconcile", controller=self._controller, key=key)
@@ -104,6 +110,21 @@ class Outcomes:
             else:
                 self._log_failure(work, result, retry_in)
         return Outcome.ERROR
+
+    def _wait_for_namespace(self, work: Work, error: BaseException) -> None:
+        """Retry much later, and log once. The deletion of a namespace is no fault of the controller's."""
+        self._queue.forget(work.key)
+        self._queue.add_after(work.key, _RETRY_IN_TERMINATING_NAMESPACE)
+        streak = _streak_of(work)
+        if not streak.has_logged_namespace:
+            streak.has_logged_namespace = True
+            log.info(
+                "a reconcile cannot create an object, because its namespace is being deleted",
+                controller=self._controller,
+                key=work.key,
+                error=str(leaves_of(error)[0]),
+                retry_in=_RETRY_IN_TERMINATING_NAMESPACE,
+            )
 
     def _log_failure(self, work: Work, error: BaseException, retry_in: float) -> None:
         key, about_prune = work.key, _about_dropped_prune(work)
@@ -167,8 +188,13 @@ class Outcomes:
         return {"controller": self._controller, "key": key, "failures": streak.failures, "seconds": seconds}
 
 
+def _streak_of(work: Work) -> FailureStreak:
+    work.record.streak = work.record.streak or FailureStreak(clock.now(), _FIRST_SUMMARY)
+    return work.record.streak
+
+
 def _count_failure(work: Work) -> FailureStreak:
-    streak = work.record.streak = work.record.streak or FailureStreak(clock.now(), _FIRST_SUMMARY)
+    streak = _streak_of(work)
     streak.failures += 1
     return streak
 

@@ -23,7 +23,7 @@ from cachetools import LRUCache, TTLCache
 from informer._client.api_call import MERGE_PATCH
 from informer._client.client import Client
 from informer._model.body import timestamp
-from informer._model.errors import Forbidden, NotFound
+from informer._model.errors import NotFound, is_namespace_terminating
 from informer._model.object import Object
 from informer._model.resource import Resource, url_path
 from informer._model.validation import object_key
@@ -163,7 +163,8 @@ class EventRecorder:
                     dropped=dropped,
                 )
             except Exception as error:
-                if not _is_for_a_terminating_namespace(error):
+                # It is normal for `finalize` to record an Event during the deletion of a namespace.
+                if not is_namespace_terminating(error):
                     self._failures.failed(error, controller=self._component)
         self._on_idle()
 
@@ -221,12 +222,3 @@ class EventRecorder:
 def _cut(message: str) -> str:
     """Shorten `message` to the server's limit, which is in bytes and not in characters."""
     return message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-
-
-def _is_for_a_terminating_namespace(error: Exception) -> bool:
-    """Whether the server refused an Event because its namespace is being deleted.
-
-    That refusal is not worth a warning. It is normal when `finalize` runs during the deletion of a namespace.
-    """
-    causes = error.details.get("causes") or () if isinstance(error, Forbidden) else ()
-    return any(cause.get("reason") == "NamespaceTerminating" for cause in causes)

@@ -16,6 +16,8 @@ from typing import Any
 
 from informer._client import verbs
 from informer._client.api_call import ApiCall, Outdated
+from informer._controller.results import Requeue
+from informer._controller.work import current_work
 from informer._model.errors import AlreadyExists, ApiError, Conflict, Invalid, NotFound
 from informer._model.object import Object, group_kind
 from informer._model.resource import Resource
@@ -45,12 +47,11 @@ async def delete_to_recreate(
     if old.deleting:
         if list(old.finalizers) == ["orphan"]:  # The garbage collector removes this finalizer in a moment.
             raise Outdated(refusal)
-        raise Conflict(
-            f"{old.kind} {old.key} is still being deleted, and can be created again once it has gone. "
-            f"It waits for {', '.join(old.finalizers) or 'its grace period'}",
-            409,
-            "Conflict",
-        )
+        holders = ", ".join(old.finalizers) or "its grace period"
+        message = f"{old.kind} {old.key} is still being deleted, and waits for {holders}"
+        if current_work() is not None:  # This is no failure, and the child's delete event will wake the key.
+            raise Requeue(after=30, reason="Recreating", message=message)
+        raise Conflict(f"{message}: call ensure again once it has gone", 409, "Conflict")
     await _check_could_create(replace(call, dry_run=True, fence=None), body, old)
     try:
         await verbs.delete(call, old, _propagation(old, body, refusal), None, False, if_unchanged=True)

@@ -59,6 +59,7 @@ class FailureStreak:
     failures: int = 0
     tracebacks: set[Hashable] = field(default_factory=set)  # a signature of each traceback that was logged
     terminal: Hashable = None  # a signature of the last TerminalError that was logged
+    has_logged_namespace: bool = False  # whether a refusal by a terminating namespace was logged
 
 
 class UnshownResult(NamedTuple):

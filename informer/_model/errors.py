@@ -116,6 +116,12 @@ def api_error(
     return by_status.get(status, ApiError)(message, status, reason, details=details, retry_after=retry_after)
 
 
+def is_namespace_terminating(error: BaseException) -> bool:
+    """Whether the server refused to create an object because its namespace is being deleted."""
+    causes = error.details.get("causes") or () if isinstance(error, Forbidden) else ()
+    return any(isinstance(each, dict) and each.get("reason") == "NamespaceTerminating" for each in causes)
+
+
 def printable(text: str, limit: int) -> str:
     """Return `text` as one line with no control characters, cut off after `limit` characters.
 

@@ -49,9 +49,10 @@ def labelled_owner(obj: Object) -> OwnerAnnotation | None:
     """Return the owner that the label and the annotation of `obj` name.
 
     The result is None if either is missing or malformed, if they were copied from another object, or if a
-    controlling owner reference overrules them.
+    controlling owner reference names another owner.
     """
-    if not obj.labels.get(OWNER_LABEL) or controller_of(obj) is not None:
+    uid = obj.labels.get(OWNER_LABEL)
+    if not uid or (controller_of(obj) or {}).get("uid", uid) != uid:
         return None
     try:
         found = msgspec.json.decode(obj.annotations.get(OWNER_ANNOTATION, ""), type=OwnerAnnotation)

@@ -7,7 +7,8 @@ import pytest
 
 from informer import InformerFactory, LeaderElector
 from tests.support.controllers import Scripted
-from tests.support.objects import Widgets
+from tests.support.objects import Widgets, config_map
+from tests.support.operators import Plain, secret
 from tests.support.waiting import eventually
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "stored"
@@ -85,3 +86,22 @@ def test_a_stored_condition_is_not_written_again(fake_cluster):
 
     assert controller.calls == [(stored.key, stored)]
     assert client.get(widgets.name, "a") == stored
+
+
+def test_a_labelled_child_is_recognised_written_in_the_same_form_and_deleted_with_its_owner(fake_cluster):
+    client = fake_cluster.client
+    owner, text = client.create(config_map("blog")), (FIXTURES / "labelled-child.json").read_text()
+    stored = client.create(json.loads(text.replace("3d0c5a52-7c1e-4b8f-9a46-1f2e8b7d6c90", owner.uid)))
+    body = {**secret("blog-tls"), "metadata": {"name": "blog-tls", "namespace": "kube-public"}}
+
+    with InformerFactory(client) as factory:
+        operator = Plain(factory.informer("configmaps"), None, finalizer="example.com/sites")
+        with operator.owns(factory.informer("secrets")):
+            operator.wait_idle()
+            assert operator.children(owner) == [stored]
+            written = operator.ensure(body, owner)
+            client.delete(owner)
+            operator.wait_idle()
+
+    assert (written.labels, written.annotations) == (stored.labels, stored.annotations)
+    assert client.list("secrets", "kube-public") == []

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from informer import Controller, NotFound, NotOwned, Requeue, Shards, finalizers
+from informer import Controller, NotFound, NotOwned, Requeue, Shards, adopt, finalizers
 from tests.support.controllers import FINALIZER, Scripted, problems
 from tests.support.objects import new_namespace
 from tests.support.operators import Plain, Stage, secret
@@ -111,6 +111,24 @@ def test_a_cluster_scoped_child_goes_with_its_namespaced_owner_however_that_is_d
     eventually(lambda: stage.names("configmaps") == [])
     with pytest.raises(NotFound):
         stage.client.get("clusterroles", stage.namespace)
+
+
+@pytest.mark.parametrize("if_exists", ["apply", "keep"])
+def test_a_child_to_which_a_previous_operator_gave_a_useless_reference_goes_with_its_owner(simple, if_exists):
+    stage, owner = simple.stage, simple.stage.owner()
+    role = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "metadata": {"name": "x"}}
+    references = adopt(role, owner)["metadata"]["ownerReferences"]
+    stage.client.create({**role, "metadata": {"name": "x", "ownerReferences": references}})
+    operator = simple.start(
+        lambda self, obj: self.do("ensure", role, obj, if_exists=if_exists),
+        stage.factory.informer("clusterroles"),
+    )
+    assert [each.key for each in operator.children(owner)] == ["x"]
+
+    stage.client.delete(owner)
+    operator.wait_idle()
+
+    assert ("DELETE", "x") in stage.writes()
 
 
 def test_a_tenants_object_and_another_owners_child_are_neither_changed_nor_deleted(abroad):
@@ -304,3 +322,31 @@ def test_under_shards_a_child_reaches_the_replica_that_holds_its_owner(abroad):
         stage.client.delete(each)
     eventually(lambda: stage.names("configmaps") == [])
     assert abroad.names() == []
+
+
+def test_a_terminating_namespace_costs_one_line_at_info_and_a_long_backoff(clock, abroad, caplog):
+    caplog.set_level("INFO", "informer")
+    stage, hold = abroad.stage, abroad.secret("hold")
+    hold["metadata"]["finalizers"] = ["example.com/hold"]
+    stage.client.create(hold)
+    stage.client.delete(stage.client.get("namespaces", abroad.namespace))
+    operator = abroad.start(abroad.publish)
+    owner = stage.owner(x="")
+
+    def tries():
+        operator.wait_idle()
+        return stage.writes().count(("PATCH", "x"))
+
+    def lines():
+        return [each.levelname for each in caplog.records if f"key={owner.key}" in each.getMessage()]
+
+    before = tries()
+    clock.advance(200)
+    assert tries() == before
+    clock.advance(100)
+    eventually(lambda: tries() == before + 1)
+
+    stage.client.delete(owner)
+    operator.wait_idle()
+    assert (lines(), problems(caplog)) == (["INFO"], [])
+    finalizers.remove(stage.client, abroad.get("hold"), "example.com/hold")

@@ -6,7 +6,7 @@ import pytest
 
 from informer import Controller, Forbidden, Requeue, TerminalError
 from tests.support.controllers import FINALIZER, Scripted, problems
-from tests.support.objects import config_map
+from tests.support.objects import Widgets, config_map
 from tests.support.operators import secret
 from tests.support.waiting import eventually
 
@@ -197,3 +197,45 @@ def test_an_owner_whose_children_no_informer_could_hold_does_not_seem_childless(
         controller.children(owner)
 
     assert controller.owns(factory.informer("secrets", namespace="kube-public")).children(owner) == []
+
+
+@pytest.mark.parametrize("container", ["Namespace", "CRD"])
+@pytest.mark.parametrize("how", ["kept", "ensured later"])
+def test_a_namespace_or_a_crd_is_not_pruned_from_under_a_child_that_is_wanted(stage, container, how, caplog):
+    name, widgets, labels = f"{stage.namespace}-t", Widgets(), {"of": stage.namespace}
+    if container == "Namespace":
+        outer, resource = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}, "namespaces"
+        inner, inner_resource = {**secret("x"), "metadata": {"name": "x", "namespace": name}}, "secrets"
+    else:
+        outer, resource, inner, inner_resource = (
+            widgets.crd,
+            "crds",
+            widgets.body("x", stage.namespace),
+            widgets.name,
+        )
+        widgets.install(stage.client)
+    spare = secret("spare")
+    for each in (outer, inner, spare):
+        each["metadata"]["labels"] = labels
+
+    async def script(self, obj):
+        if obj.get("data"):
+            await self.do("prune", obj, keep=[inner] if how == "kept" else [])
+            if how == "ensured later":
+                await self.do("ensure", inner, obj)
+
+    owned = [
+        stage.factory.informer(each, label_selector=labels, metadata_only=True)
+        for each in {resource, inner_resource, "secrets"}
+    ]
+    owner, operator = stage.owner(), stage.start(script, *owned, finalizer=FINALIZER)
+    operator.wait_idle()
+    for each in (outer, inner, spare):
+        operator.call("ensure", each, owner, take_over=True)
+    operator.wait_idle()
+
+    stage.client.patch(owner, {"data": {"go": "yes"}})
+
+    eventually(lambda: problems(caplog))
+    assert "ValueError: prune deleted nothing, because deleting" in caplog.text
+    assert deletes(stage) == []
