@@ -20,11 +20,14 @@ rules:
   - apiGroups: [example.com]
     resources: [websites/finalizers]
     verbs: [update]
-  # The pages and the directory.
+  # The children. Only the directory's entries are ever deleted by the operator, as the Role below allows.
   - apiGroups: [""]
-    resources: [configmaps]
+    resources: [configmaps, services]
     verbs: [list, watch, get, create, patch]
-  # For record().
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [list, watch, get, create, patch]
+  # For the Events about a Website whose reconcile keeps failing.
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
@@ -43,6 +46,10 @@ metadata:
   name: website-operator
   namespace: website-operator
 rules:
+  # The directory's entries.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [delete]
   # RBAC cannot limit a create by name.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

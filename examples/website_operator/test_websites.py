@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from websites import FINALIZER, MANAGED, Websites, config_map
+from websites import MANAGED, Websites
 
 from informer import InformerFactory
 
@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 @pytest.fixture
 def client(fake_cluster):
     fake_cluster.install_crd(HERE / "crd.yaml")
-    fake_cluster.client.create(config_map({}, name="website-directory"))
+    fake_cluster.client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "shop"}})
     return fake_cluster.client
 
 
@@ -26,56 +26,92 @@ def operator(client):
 
 @pytest.fixture
 def site(client, operator):
-    client.create(yaml.safe_load((HERE / "website.yaml").read_text()))
+    site = client.create(website("hello"))
     operator.wait_idle()
-    return client.get("websites", "hello")
+    return site
 
 
-def pages(client):
-    return client.list("configmaps", label_selector=MANAGED)
+def website(name):
+    body = yaml.safe_load((HERE / "website.yaml").read_text())
+    return {**body, "metadata": {"name": name, "namespace": "shop"}}
+
+
+def web(client):
+    return client.get("deployments", "hello", "shop")
 
 
 def directory(client):
-    return client.get("configmaps", "website-directory").get("data", {})
+    entries = client.list("configmaps", client.namespace, label_selector=MANAGED)
+    return {entry.name: entry.at("data.website") for entry in entries}
 
 
-def test_a_website_gets_a_page_an_entry_and_a_status(client, site):
-    [page] = pages(client)
-
-    assert page["data"] == {"index.html": "<h1>Hello</h1>"}
-    assert directory(client) == {"default.hello": "hello.example.com"}
-    assert site.at("status.page") == page.name
-    assert site.at("status.conditions[0].status") == "True"
-    assert list(site.finalizers) == [FINALIZER]
+def reason(client, name="hello"):
+    return client.get("websites", name, "shop").condition("Ready")["reason"]
 
 
-def test_a_changed_website_keeps_its_page(client, operator, site):
+def finish_rollout(client, operator):
+    """Does the work of Kubernetes' Deployment controller, which the fake lacks."""
+    counts = dict.fromkeys(("replicas", "updatedReplicas", "readyReplicas", "availableReplicas"), 1)
+    status = {"observedGeneration": web(client).generation, **counts}
+    client.patch(web(client), {"status": status}, subresource="status")
+    operator.wait_idle()
+
+
+def test_a_website_gets_its_children_and_is_ready_once_its_pods_are(client, operator, site):
+    assert client.get("configmaps", "hello-page", "shop")["data"] == {"index.html": "<h1>Hello</h1>"}
+    selector = client.get("services", "hello", "shop").at("spec.selector")
+    assert selector == web(client).at("spec.template.metadata.labels")
+    assert directory(client) == {"hello.example.com": "shop/hello"}
+    assert reason(client) == "RollingOut"
+
+    finish_rollout(client, operator)
+
+    assert reason(client) == "Reconciled"
+    assert client.get("websites", "hello", "shop").at("status.availableReplicas") == 1
+
+
+def test_a_new_page_rolls_the_pods(client, operator, site):
+    finish_rollout(client, operator)
+    old_template = web(client).at("spec.template")
+
     client.patch(site, {"spec": {"html": "new"}})
     operator.wait_idle()
 
-    assert [(page.name, page["data"]) for page in pages(client)] == [
-        (site.at("status.page"), {"index.html": "new"})
-    ]
-    assert client.get("websites", "hello").at("status.observedGeneration") == 2
+    assert client.get("configmaps", "hello-page", "shop")["data"] == {"index.html": "new"}
+    assert web(client).at("spec.template") != old_template
+    assert reason(client) == "RollingOut"
 
 
-def test_a_deleted_page_is_made_again(client, operator, site):
-    [old] = pages(client)
+def test_a_deleted_child_is_made_again(client, operator, site):
+    old = web(client)
     client.delete(old)
     operator.wait_idle()
 
-    [page] = pages(client)
-    assert (page.name, page["data"]) == (old.name, old["data"])
-    assert page.uid != old.uid
+    assert web(client).uid != old.uid
+
+
+def test_a_host_name_belongs_to_one_website_until_that_gives_it_up(client, operator, site):
+    rival = client.create(website("rival"))
+    operator.wait_idle()
+    assert (reason(client, "rival"), directory(client)) == ("HostTaken", {"hello.example.com": "shop/hello"})
+
+    client.patch(site, {"spec": {"host": "new.example.com"}})
+    operator.wait_idle()
+    operator.enqueue(rival)  # Do not wait 30 s for its next try.
+    operator.wait_idle()
+
+    assert directory(client) == {"hello.example.com": "shop/rival", "new.example.com": "shop/hello"}
 
 
 def test_a_deleted_website_leaves_nothing_even_if_the_clean_up_fails_at_first(
     fake_cluster, client, operator, site
 ):
-    fake_cluster.fail_next(500, times=2, method="PATCH", resource="configmaps")
+    fake_cluster.fail_next(500, times=2, method="DELETE", resource="configmaps")
 
     client.delete(site)
     operator.wait_idle()
     fake_cluster.settle()
 
-    assert (client.list("websites"), pages(client), directory(client)) == ([], [], {})
+    assert directory(client) == {}
+    for kind in ("websites", "configmaps", "deployments", "services"):
+        assert client.list(kind, "shop") == []

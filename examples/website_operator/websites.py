@@ -1,11 +1,9 @@
-"""An operator for Websites. See README.md beside this file.
-
-A Website's page goes into a ConfigMap beside it, which Kubernetes deletes with it. Its host name goes into
-a directory in the operator's own namespace. No owner reference reaches there, so that takes a finalizer.
-"""
+"""An operator for Websites. See README.md beside this file."""
 
 import argparse
+import hashlib
 import logging
+from dataclasses import dataclass
 from typing import Any
 
 from informer import (
@@ -13,47 +11,86 @@ from informer import (
     InformerFactory,
     LeaderElector,
     Leadership,
+    NotOwned,
     Object,
+    Requeue,
     Shards,
     run,
-    set_condition,
 )
 
+NAME = "website-operator"
 FINALIZER = "example.com/directory"
-MANAGED = {"app.kubernetes.io/managed-by": "website-operator"}
+MANAGED = {"app.kubernetes.io/managed-by": NAME}
+
+
+@dataclass
+class Spec:
+    host: str
+    html: str
+    replicas: int = 1
+    image: str = "nginxinc/nginx-unprivileged:1.27"
+
+
+@dataclass
+class Website:
+    spec: Spec
 
 
 class Websites(Controller):
     def __init__(self, factory: InformerFactory, leader: Leadership | Shards | None = None) -> None:
         sites = factory.informer("websites.example.com")
-        super().__init__(sites, name="website-operator", workers=4, leader=leader, finalizer=FINALIZER)
-        self.owns(factory.informer("configmaps", label_selector=MANAGED))
+        super().__init__(sites, name=NAME, workers=4, leader=leader, finalizer=FINALIZER, condition="Ready")
+        for kind in ("configmaps", "deployments", "services"):
+            self.owns(factory.informer(kind, label_selector=MANAGED))
 
-    def reconcile(self, key: str, site: Object | None) -> None:
+    def reconcile(self, key: str, site: Object | None) -> Requeue | None:
         if site is None:
-            return
-        data = {"index.html": site.at("spec.html")}
-        page = self.ensure(config_map(data, name=f"{site.name}-page", labels=MANAGED), site)
-        self.set_entry(site, site.at("spec.host"))
-        if site.at("status.observedGeneration") != site.generation:
-            self.record(site, "Published", f"The page is in {page.name}")
-        ours = [each for each in site.at("status.conditions", []) if each["type"] == "Ready"]
-        conditions = set_condition(ours, "Ready", True, "Published")
-        self.set_status(
-            site, {"page": page.name, "observedGeneration": site.generation, "conditions": conditions}
-        )
+            return None
+        spec = site.to_model(Website).spec
+        # The directory has one ConfigMap for each host name, so only one Website can hold that name.
+        entry = child("v1", "ConfigMap", spec.host, data={"website": key})
+        entry["metadata"]["namespace"] = self.client.namespace
+        try:
+            self.ensure(entry, site)
+        except NotOwned:
+            return Requeue(after=30, reason="HostTaken", message=f"{spec.host} is already in use")
+        self.ensure(child("v1", "ConfigMap", f"{site.name}-page", data={"index.html": spec.html}), site)
+        self.ensure(service(site.name), site)
+        web = self.ensure(deployment(site.name, spec), site)
+        self.prune(site, keep=[])  # This spares what was ensured, and so deletes the entry of an old host.
+        self.set_status(site, {"availableReplicas": web.at("status.availableReplicas", 0)})
+        counts = {
+            web.at(f"status.{each}", 0) for each in ("replicas", "updatedReplicas", "availableReplicas")
+        }
+        if web.at("status.observedGeneration") != web.generation or counts != {spec.replicas}:
+            return Requeue(after=60, reason="RollingOut", message="Not every Pod serves the page yet")
+        return None
 
-    def finalize(self, site: Object) -> None:
-        self.set_entry(site, None)
 
-    def set_entry(self, site: Object, host: str | None) -> None:
-        """Put the site in the directory, or with None take it out. Doing either twice does no harm."""
-        directory = config_map({}, name="website-directory")
-        self.client.patch(directory, {"data": {f"{site.namespace}.{site.name}": host}})
+def child(api_version: str, kind: str, name: str, **fields: object) -> dict[str, Any]:
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name, "labels": MANAGED}, **fields}
 
 
-def config_map(data: dict[str, str], **metadata: object) -> dict[str, Any]:
-    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+def service(name: str) -> dict[str, Any]:
+    ports = [{"name": "http", "port": 80, "targetPort": "http"}]
+    return child("v1", "Service", name, spec={"selector": {"example.com/website": name}, "ports": ports})
+
+
+def deployment(name: str, spec: Spec) -> dict[str, Any]:
+    labels = {"example.com/website": name}
+    # A new page changes this annotation of the Pods, which makes the Deployment replace them.
+    annotations = {"example.com/page": hashlib.sha256(spec.html.encode()).hexdigest()}
+    container = {
+        "name": "web",
+        "image": spec.image,
+        "ports": [{"name": "http", "containerPort": 8080}],
+        "readinessProbe": {"httpGet": {"port": "http"}},
+        "volumeMounts": [{"name": "page", "mountPath": "/usr/share/nginx/html"}],
+    }
+    pod = {"containers": [container], "volumes": [{"name": "page", "configMap": {"name": f"{name}-page"}}]}
+    template = {"metadata": {"labels": labels, "annotations": annotations}, "spec": pod}
+    fields = {"replicas": spec.replicas, "selector": {"matchLabels": labels}, "template": template}
+    return child("apps/v1", "Deployment", name, spec=fields)
 
 
 def main() -> None:
@@ -61,23 +98,13 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8080, help="for probes and metrics")
     parser.add_argument("--host", default="127.0.0.1", help="where to serve them; '' is every interface")
     parser.add_argument("--lease", type=float, default=15, help="seconds until a dead leader is replaced")
-    parser.add_argument(
-        "--shards", type=int, help="share the work in so many shards, instead of electing a leader"
-    )
+    parser.add_argument("--shards", type=int, help="share the work in so many shards, with no leader")
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
 
-    factory = InformerFactory()
-    timings = {
-        "lease_duration": options.lease,
-        "renew_deadline": options.lease * 2 / 3,
-        "retry_period": options.lease / 7.5,
-    }
-    leader = (
-        LeaderElector("website-operator", **timings)
-        if options.shards is None
-        else Shards("website-operator", count=options.shards, **timings)
-    )
+    factory, lease, shards = InformerFactory(), options.lease, options.shards
+    timings = {"lease_duration": lease, "renew_deadline": lease * 2 / 3, "retry_period": lease / 7.5}
+    leader = Shards(NAME, count=shards, **timings) if shards else LeaderElector(NAME, **timings)
     run(factory, Websites(factory, leader), port=options.port, host=options.host)
 
 

@@ -41,7 +41,7 @@ def start(real_cluster, client, tmp_path):
 
 
 def website(name, namespace):
-    metadata, spec = {"name": name, "namespace": namespace}, {"host": "a.test", "html": "hi"}
+    metadata, spec = {"name": name, "namespace": namespace}, {"host": f"{name}.test", "html": "hi"}
     return {"apiVersion": "example.com/v1", "kind": "Website", "metadata": metadata, "spec": spec}
 
 
@@ -55,7 +55,9 @@ def leads(replica):
 
 
 @pytest.mark.timeout(400)
-def test_sigterm_and_sigkill_both_hand_over_with_every_website_published_once(client, namespace, start):
+def test_sigterm_and_sigkill_both_hand_over_with_every_website_published_once(
+    real_cluster, client, namespace, start
+):
     def wait_until_ready(replica):
         container = client.get("deployments", NAME, NAME).at("spec.template.spec.containers[0]")
         paths = [
@@ -67,14 +69,14 @@ def test_sigterm_and_sigkill_both_hand_over_with_every_website_published_once(cl
         return client.get("leases", NAME, NAME)["spec"]
 
     def pages():
-        return sorted((page.owner_references[0]["name"], page.name) for page in client.list("cm", namespace))
+        return sorted(page.owner_references[0]["name"] for page in client.list("cm", namespace))
 
     def published():
         sites = client.list("websites.example.com", namespace)
-        return sorted((site.name, site.at("status.page")) for site in sites if site.at("status.page"))
+        return sorted(site.name for site in sites if site.get("status"))
 
     def directory():
-        return client.get("configmaps", "website-directory", NAME).get("data", {})
+        return client.list("configmaps", NAME)
 
     def create_a_burst_for(leader, prefix):
         """Returns as soon as the leader has begun on it."""
@@ -110,12 +112,19 @@ def test_sigterm_and_sigkill_both_hand_over_with_every_website_published_once(cl
     assert waited.total_seconds() >= LEASE_SECONDS
     assert pages() == published()
     assert len(directory()) == 40
-    assert {event["reason"] for event in client.list("events", namespace)} == {"Published"}
+    assert len(client.list("deployments", namespace)) == len(client.list("services", namespace)) == 40
+    assert "Website" not in {event.at("involvedObject.kind") for event in client.list("events", namespace)}
+
+    # This control plane runs no Pods, so report the rollout as the Deployment controller would.
+    counts = dict.fromkeys(("replicas", "updatedReplicas", "readyReplicas", "availableReplicas"), 1)
+    web = client.get("deployments", "a0", namespace)
+    client.patch(web, {"status": {"observedGeneration": web.generation, **counts}}, subresource="status")
+    real_cluster.kubectl("wait", "--for=condition=Ready", "website/a0", f"--namespace={namespace}")
 
     for site in client.list("websites.example.com", namespace):
         client.delete(site)
     third.wait_for(lambda: not client.list("websites.example.com", namespace))
-    assert directory() == {}
+    assert directory() == []
     assert third.terminate() == 0
     output = first.output + second.output + third.output
     assert "Traceback" not in output
@@ -125,7 +134,7 @@ def test_sigterm_and_sigkill_both_hand_over_with_every_website_published_once(cl
 @pytest.mark.timeout(400)
 def test_it_goes_from_a_leader_to_shards_in_which_both_replicas_work(client, namespace, start):
     def published():
-        return sum(bool(site.at("status.page")) for site in client.list("websites.example.com", namespace))
+        return sum(bool(site.condition("Ready")) for site in client.list("websites.example.com", namespace))
 
     def holds(replica, shards):
         return f'informer_shards_held{{name="{NAME}"}} {shards}.0' in get(replica, "/metrics")[1]
