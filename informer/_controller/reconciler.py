@@ -69,10 +69,13 @@ class Reconciler:
                 result = replace(result, after=max(earlier.due - clock.now(), 0))
             await self._show(work, earlier.object, result)
             return result
-        # The cached object may change before `_take_steps` reads it. `work.object` is then the newer one.
-        cached = None if self._condition is None else self._store.get(work.key)
+        # With a finalizer, the cache is read again before the call. `work.object` is then the newer state.
+        cached = self._store.get(work.key)
         try:
-            result = await self._take_steps(work, blocking)
+            if self._finalizer is None:
+                result = await self._reconcile(work, blocking, cached)
+            else:
+                result = await self._process_with_finalizer(work, blocking, self._finalizer)
         except (GeneratorExit, KeyboardInterrupt):
             raise
         except BaseException as error:
@@ -96,9 +99,9 @@ class Reconciler:
             due = now + result.after if isinstance(result, Requeue) else math.inf
             work.record.unshown = UnshownResult(obj, result, due, work.term)
 
-    async def _take_steps(self, work: Work, blocking: Blocking) -> Requeue | None:
-        if (keeper := self._finalizer) is None:
-            return await self._reconcile(work, blocking, self._store.get(work.key))
+    async def _process_with_finalizer(
+        self, work: Work, blocking: Blocking, keeper: FinalizerKeeper
+    ) -> Requeue | None:
         unfinished = await self._release_departed(work, blocking, keeper)
         obj = self._store.get(work.key)
         if obj is not None and obj.deleting:
