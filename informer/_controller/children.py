@@ -20,14 +20,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Literal, TypeAlias, get_args
 
 from informer._cache.catch_up import CatchUpRequest, Purpose
 from informer._cache.index import Index
 from informer._cache.shared_cache import AnyCache, SharedCache
 from informer._client import guarded, verbs
-from informer._client.api_call import ApiCall, Outdated
+from informer._client.api_call import ApiCall
 from informer._controller import repair
 from informer._controller.applied import (
     ApplyHistory,
@@ -40,6 +39,7 @@ from informer._controller.applied import (
 from informer._controller.finalizer import FinalizerKeeper
 from informer._controller.ownership import MARK_PREFIX
 from informer._controller.recreate import NAMESPACE, delete_to_recreate
+from informer._controller.take_over import adopt_unchanged, check_take_over
 from informer._controller.work import Place, Work, current_work
 from informer._informers.one_kind import OneKind
 from informer._model.body import (
@@ -47,22 +47,20 @@ from informer._model.body import (
     adopt,
     as_object,
     as_owner,
-    controller_of,
     spelling_of,
     wire_dict,
 )
-from informer._model.errors import Conflict, Forbidden, Invalid, NotFound, NotOwned, UnknownResource
+from informer._model.errors import Invalid
 from informer._model.object import Object, group_kind
 from informer._model.owner_label import (
     OWNER_ANNOTATION,
     OWNER_LABEL,
-    OwnerAnnotation,
     controller_uid,
     label_as_child,
     labelled_owner,
 )
 from informer._model.resource import Resource, ResourceLike, ResourceName
-from informer._model.validation import object_key, path_segment, split_api_version
+from informer._model.validation import object_key, path_segment
 from informer._runtime.log import log
 
 IfExists: TypeAlias = Literal["apply", "keep", "recreate"]
@@ -143,12 +141,12 @@ class Children:
             if current is not None:
                 is_ours = controller_uid(current) == parent.uid
                 if not is_ours:
-                    await _check_take_over(call, current, parent, take_over)
+                    await check_take_over(call, current, parent, take_over)
                 if if_exists == "keep":
                     # Another program may have given the child a reference that Kubernetes does not honour.
                     if is_ours and (not is_labelled or labelled_owner(current)):
                         return current
-                    return await self._adopt_unchanged(call, current, wire["metadata"])
+                    return await adopt_unchanged(call, current, wire["metadata"], self.mark)
                 last = self.history.get(resource, key)
                 if is_ours and last and last.would_change_nothing(wanted, current):
                     return current
@@ -217,29 +215,6 @@ class Children:
             del wire["status"]
         if str(resource) == "secrets":
             verbs.fold_string_data(wire)
-
-    async def _adopt_unchanged(self, call: ApiCall, child: Object, wanted: dict[str, Any]) -> Object:
-        """Give `child` the owner, our annotation and the labels in the metadata `wanted`, and nothing else.
-
-        The labels are included because the informers given to owns() may select by them.
-        """
-        ours = {
-            name: value
-            for name, value in wanted["annotations"].items()
-            if name in (self.mark, OWNER_ANNOTATION)
-        }
-        references = {
-            each["uid"]: each for each in (*child.owner_references, *wanted.get("ownerReferences", ()))
-        }
-        metadata = {
-            "labels": {OWNER_LABEL: None, **(wanted.get("labels") or {})},
-            "annotations": {OWNER_ANNOTATION: None, **ours},
-            "ownerReferences": list(references.values()) or None,
-        }
-        try:
-            return await verbs.patch(call, child, {"metadata": metadata}, if_unchanged=True)
-        except (NotFound, Conflict) as error:
-            raise Outdated(error) from None
 
     def _check_can_clean_up(self, resource: Resource, wire: dict[str, Any], owner: Object) -> None:
         """Raise unless this controller would delete the child `wire` with `owner`, as Kubernetes will not."""
@@ -389,48 +364,6 @@ class Children:
                 f'no informer given to owns() holds {spelling}: add owns(factory.informer("{spelling}"))'
             )
         return {(each.group, each.kind) for each in matches}
-
-
-async def _check_take_over(call: ApiCall, child: Object, owner: Object, take_over: bool) -> None:
-    """Raise NotOwned unless `owner` may adopt `child`, an existing object that `owner` does not control."""
-    if (holder := controller_of(child)) is not None:
-        same_name = (holder.get("kind"), holder.get("name")) == (owner.kind, owner.name)
-        why = f"it belongs to {'another ' * same_name}{holder.get('kind')} {holder.get('name')}"
-        why += f" (UID {holder.get('uid')})" if same_name else ". Give each owner's child a name of its own"
-    elif (labelled := labelled_owner(child)) and await _may_exist(call, labelled, controller_uid(child)):
-        why = f"it belongs to {labelled.kind} {labelled.key}. Give each owner's child a name of its own"
-    elif not take_over:
-        why = (
-            f"its owner {labelled.kind} {labelled.key} is gone"
-            if labelled
-            else "it exists and has no controller"
-        )
-        why += ". Choose another name, delete it, or pass take_over=True"
-    elif child.deleting:
-        why = "it is being deleted"
-    else:
-        # Check that the owner still exists. Otherwise the garbage collector would delete the adopted child.
-        live = await guarded.read_again(call, owner)
-        if live is not None and not live.deleting:
-            return
-        why = "that owner is gone or being deleted"
-    raise NotOwned(
-        f"{child.kind} {child.key} was not made a child of {owner.kind} {owner.key}: {why}", 409, "Conflict"
-    )
-
-
-async def _may_exist(call: ApiCall, owner: OwnerAnnotation, uid: str | None) -> bool:
-    """Whether the owner with this UID may still exist. It does, unless the server shows otherwise."""
-    group, _ = split_api_version(owner.api_version)
-    # The version in which the owner was recorded may no longer be served, so the kind alone is tried too.
-    for name in (
-        ResourceName.of_kind(owner.api_version, owner.kind),
-        ResourceName(owner.kind, group, means="kind"),
-    ):
-        with suppress(UnknownResource, Forbidden, ValueError):
-            live = await call.find(await call.resolve(name), owner.key)
-            return live is not None and live.uid == uid
-    return True
 
 
 def place_of(child: Object) -> Place:
