@@ -89,10 +89,10 @@ class Server:
         """The names of the Pods in the first namespace: a tenth of all."""
         return [p["metadata"]["name"] for p in self.pods if p["metadata"]["namespace"] == data.NAMESPACES[0]]
 
-    def load_secrets(self) -> None:
+    def load_secrets(self, count: int) -> None:
         self.fill(
             "Secrets",
-            self._sizes.others,
+            count,
             lambda n: self._create("/api/v1", "secrets", data.secret(n), "helm"),
         )
 

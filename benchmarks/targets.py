@@ -78,6 +78,12 @@ def verdicts(results: Results) -> Iterator[Verdict]:
             lambda: max(median("waiters", key) for key in ("cache", "write", "list")),
         ),
         ("A steady operator's requests", 0, alone("operator", "steady requests")),
+        (
+            "Memory of an operator that uses `fetch` ÷ with a whole informer",
+            1 / 3,
+            to_row("fetch", "memory fetch", "memory whole"),
+        ),
+        ("A steady operator's requests, with `fetch`", 0, alone("fetch", "steady requests")),
         ("Clean handover, ms", 100, alone("handover", "handover")),
         *(
             (

@@ -10,9 +10,11 @@ from benchmarks.contenders.protocol import Contender, serve
 from informer import Client, Controller, InformerFactory, Object
 
 
-class Parts(Controller):
+class Counted(Controller):
     tally: Callable[[], object]
 
+
+class Parts(Counted):
     def reconcile(self, key: str, obj: Object | None) -> None:
         assert obj is not None
         bodies = (
@@ -29,11 +31,13 @@ class Parts(Controller):
 
 
 class Operator(Contender):
+    controller: Counted
+
     def connect(self, kubeconfig: str, kind: str) -> None:
         self.client = Client.from_kubeconfig(kubeconfig)
         self.client.list(kind, "kube-public")
 
-    def prepare(self, namespace: str) -> None:
+    def keep_children(self, namespace: str) -> None:
         factory = InformerFactory(self.client)
         self.owners, secrets = (
             factory.informer(kind, namespace=namespace) for kind in ("configmaps", "secrets")

@@ -37,6 +37,7 @@ PARTS: dict[str, Callable[[Lab], Table]] = {
     "pages": transfer.pages,
     "streaming": transfer.streaming,
     "operator": operators.children,
+    "fetch": operators.fetch,
     "namespaces": namespaces.many,
     "crds": crds.many,
     "handover": startup.handover,

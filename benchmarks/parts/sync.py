@@ -52,7 +52,7 @@ def pods(lab: Lab) -> Table:
 
 
 def secrets(lab: Lab) -> Table:
-    lab.server.load_secrets()
+    lab.server.load_secrets(lab.sizes.others)
     table = Table(f"Sync of {lab.sizes.others:,} Secrets", "Their data is random.")
     for _ in lab.rounds():
         _one_round(lab, table, "secrets", lab.sizes.others)

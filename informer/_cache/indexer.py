@@ -51,10 +51,10 @@ class Indexer:
     def __init__(self, identity: Identity) -> None:
         """`identity` gives the key under which an object is stored."""
         self.identity = identity
-        self._lock = fork.lock()
+        self._lock = self.read_lock = fork.lock()  # A Sink may guard its own state with read_lock.
         self.write_lock = threading.RLock()
         self._objects: dict[Hashable, Object] = {}
-        self.objects: Mapping[Hashable, Object] = self._objects  # Only a holder of write_lock may use this.
+        self.objects: Mapping[Hashable, Object] = self._objects  # Hold either lock to use this.
         self._indexes: dict[str, Index] = {}
         self._sinks: tuple[Sink, ...] = ()
         self._followers: tuple[Follower, ...] = ()

@@ -77,9 +77,11 @@ class ApiCall:
     async def resolve(self, spelling: ResourceName) -> Resource:
         return await self.discovery.resolve_through(self.channel, spelling)
 
-    async def get(self, resource: Resource, name: str, namespace: str | None) -> Object:
+    async def get(
+        self, resource: Resource, name: str, namespace: str | None, reader: ObjectReader | None = None
+    ) -> Object:
         path = url_path(resource, self.namespace if namespace is None else namespace, name)
-        return self.decode(resource, await self.send("GET", resource, path))
+        return self.decode(resource, await self.send("GET", resource, path), reader)
 
     async def find(self, resource: Resource, key: str) -> Object | None:
         """Read the object with this key from the server. Return None if there is no such object."""
@@ -233,9 +235,9 @@ class ApiCall:
         except Outdated as error:
             raise Conflict(f"{failure}: {error}", 409, "Conflict") from None
 
-    def decode(self, resource: Resource, reply: Members) -> Object:
+    def decode(self, resource: Resource, reply: Members, reader: ObjectReader | None = None) -> Object:
         try:
-            return ObjectReader(resource).read(reply)
+            return (reader or ObjectReader(resource)).read(reply)
         except rawjson.Malformed as error:
             raise self._bad_reply(resource, error) from None
 

@@ -24,6 +24,7 @@ from informer._model.object import Object
 from informer._model.resource import Resource
 from informer._model.selectors import Selector
 from informer._runtime.waiting import Default, Timeout, Wait
+from informer._transport.channel import run_inline
 
 
 class Informer(CacheView):
@@ -75,6 +76,32 @@ class Informer(CacheView):
         """
         key = self._cache.scope.key_of(name_or_key, namespace)
         return self._cache.read(key.rpartition("/")[0] or None).get(key)
+
+    def fetch(self, key: str, namespace: str | None = None) -> Object | None:
+        """Return the whole object, or None, even if the informer is `metadata_only`. Takes what `get` takes.
+
+        A `metadata_only` informer reads the object from the server once for each version, however many
+        callers ask, and needs the right to `get` it. The result is never older than the cached metadata. It
+        is kept until the object changes or goes, within a limit of 64 MiB for each informer. A failed request
+        raises as in `Client.get`. On any other informer, this is `get`.
+        """
+        cached, fetcher = self.get(key, namespace), self._cache.scope.fetcher
+        if cached is None or fetcher is None:
+            return cached
+
+        async def block(wait: Wait) -> None:
+            self._cache.block(wait)
+
+        return run_inline(fetcher.fetch(cached.key, block))
+
+    async def fetch_async(self, key: str, namespace: str | None = None) -> Object | None:
+        """`fetch` for a coroutine. It awaits the first sync if need be."""
+        if not self.synced:
+            await self.wait_for_sync_async()
+        cached, fetcher = self.get(key, namespace), self._cache.scope.fetcher
+        if cached is None or fetcher is None:
+            return cached
+        return await fetcher.fetch(cached.key, Wait.suspend)
 
     def list(
         self,

@@ -19,6 +19,7 @@ from informer._cache.reflector import Reflector
 from informer._cache.reflector_context import CacheSpec, CacheTasks, ReflectorConfig, ServedKind, Settings
 from informer._cache.reflector_state import ReflectorStatus, State
 from informer._cache.shared_cache import JOINING, AnyCache, SharedCache, StalePart
+from informer._informers.fetcher import Fetcher
 from informer._informers.members import MemberLoop, Wanted
 from informer._model.delta import Cause
 from informer._model.errors import ApiError
@@ -69,6 +70,7 @@ class OneKind:
             self, attrgetter("key"), settings.sync_timeout, "Informer"
         )
         self._waiter = waiter
+        self.fetcher = Fetcher(self.cache, settings.client, kind, spec) if spec.metadata_only else None
         # A cache with no `waiter` is one that the library keeps for itself. Its transform is not user code,
         # so it needs no worker thread.
         has_transform = spec.transform is not None and waiter is not None
@@ -232,10 +234,11 @@ class OneKind:
         return None
 
     def begin_stop(self) -> None:
-        pass
+        if self.fetcher is not None:
+            self.fetcher.begin_stop()
 
     def is_running(self) -> bool:
-        return self._tasks.is_running()
+        return self._tasks.is_running() or (self.fetcher is not None and self.fetcher.is_running())
 
 
 class SelectedNamespaces(OneKind):
@@ -404,6 +407,7 @@ class SelectedNamespaces(OneKind):
         return [status._replace(is_auxiliary=True)]
 
     def begin_stop(self) -> None:
+        super().begin_stop()
         self._loop.begin_stop()
 
     def is_running(self) -> bool:
