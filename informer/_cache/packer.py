@@ -6,8 +6,8 @@
 3. That object is then packed alone. In a shared block, its body would stay in memory after its next change,
    until every other object of the block had changed too.
 
-A block is freed with the last Object that uses it. A Secret is always packed alone and with no dictionary, so
-that nothing of it outlives its Object.
+A block is freed with the last Object that uses it. A Secret is packed alone and with no dictionary, so that
+nothing of it outlives its Object. A very small Secret is not packed at all.
 
 There is no lock, because only one reflector uses a Packer.
 """
@@ -23,6 +23,9 @@ from informer._model.object import Object, held_body, move_into
 # If a reflector's objects take fewer bytes than this, none is compressed. The compressor would take more
 # memory than it saves.
 _MIN_BYTES_TO_COMPRESS = 96 * 1024
+# With no neighbours and no dictionary, compressing a body smaller than this saves less memory than its block
+# takes. The metadata of a Secret is usually that small.
+_MIN_BYTES_ALONE = 512
 # Blocks are kept small, because reading one body decompresses its whole block.
 _BLOCK_OBJECTS = 12
 _BLOCK_BYTES = 64 * 1024
@@ -99,6 +102,8 @@ class Packer:
         if self._codec is None:
             median = sorted(bodies.values(), key=len)[len(bodies) // 2]
             self._codec = Codec(None if self._confidential else median)
+        if self._confidential:
+            bodies = {owner: body for owner, body in bodies.items() if len(body) >= _MIN_BYTES_ALONE}
         owners = {id(obj): obj for obj in objects}
         groups = _group(bodies, 1 if self._confidential else per_block)
         in_oversized_blocks: list[Object] = []

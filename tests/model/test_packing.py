@@ -242,6 +242,16 @@ def test_an_informer_packs_what_it_lists_and_what_it_watches(kind, most):
         assert informer.get("default/n00080")["data"] == body(80)["data"]
 
 
+def test_the_metadata_of_secrets_is_not_packed_because_that_would_take_more_memory():
+    with FakeCluster() as cluster, InformerFactory(cluster.client) as factory:
+        for number in range(300):
+            metadata = {"name": f"n{number}", "annotations": {"note": "x" * (1000 if number < 10 else 200)}}
+            cluster.client.create({"apiVersion": "v1", "kind": "Secret", "metadata": metadata})
+        secrets = factory.informer("secrets", metadata_only=True).list()
+
+    assert {obj.name for obj in secrets if isinstance(held_body(obj), Block)} == {f"n{n}" for n in range(10)}
+
+
 def test_a_small_store_gets_no_compressor_however_long_it_is_watched():
     store = PackedStore([made(n) for n in range(3)])
 
