@@ -33,10 +33,10 @@ from informer._model.delta import Delta
 from informer._model.errors import Forbidden, NotFound, SyncError, TimedOut
 from informer._model.object import Object
 from informer._model.validation import is_at_least, is_before
-from informer._runtime import fork
+from informer._runtime import clock, fork
 from informer._runtime.cancelling import Cancelled, CancelScope
 from informer._runtime.loop_thread import Job
-from informer._runtime.term import current_fence
+from informer._runtime.term import NO_FENCE, current_fence
 from informer._runtime.waiting import Notifier, Wait
 from informer._transport.channel import AsyncChannel
 from informer._transport.connections import IO_THREAD
@@ -144,8 +144,13 @@ class Fetcher:
 
         Return None at once if no request is needed any more.
         """
-        cache, fence, caller = self._cache, current_fence.get(), object()
-        seconds = fence.time_left() if fence else None
+
+        def too_late() -> Exception:
+            return TimedOut(f"{self._kind} {key} was not fetched within this reconcile's reconcile_timeout")
+
+        cache, caller = self._cache, object()
+        if (seconds := (current_fence.get() or NO_FENCE).deadline - clock.now()) <= 0:
+            raise too_late()
         with self._lock:
             if (cached := cache.store.objects.get(key)) is None or key in self._held:
                 return None
@@ -159,9 +164,6 @@ class Fetcher:
         def is_over() -> bool:
             cache.check_running()
             return flight.done
-
-        def too_late() -> Exception:
-            return TimedOut(f"{self._kind} {key} was not fetched within this reconcile's reconcile_timeout")
 
         try:
             if flight is not joined:

@@ -225,6 +225,8 @@ class Fence:
 
     __slots__ = ("term",)
 
+    deadline: float = math.inf  # when the work has to end, on the library's clock
+
     def __init__(self, term: Term | None = None) -> None:
         """`term` is the period of leadership that the work belongs to. With None, no write is refused."""
         self.term = ENDLESS_TERM if term is None else term

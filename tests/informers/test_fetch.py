@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import functools
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,10 @@ from tests.support.controllers import Scripted
 from tests.support.objects import Gate, config_map, grant, new_namespace
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
+
+
+def on_a_loop(test):
+    return functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
 
 
 def is_get(request):
@@ -145,6 +150,7 @@ def test_threads_and_event_loops_share_one_request(scene, pool):
     assert scene.gets() == 1
 
 
+@on_a_loop
 async def test_a_blocking_call_can_join_the_request_of_a_task_on_its_own_loop(scene):
     gate = scene.hold_next_get()
     task = asyncio.create_task(scene.secrets.fetch_async("a"))
@@ -154,6 +160,7 @@ async def test_a_blocking_call_can_join_the_request_of_a_task_on_its_own_loop(sc
     assert scene.gets() == 1
 
 
+@on_a_loop
 async def test_a_request_outlives_a_cancelled_caller_but_not_the_last_one(scene):
     gate = scene.hold_next_get()
     first, second = (asyncio.create_task(scene.secrets.fetch_async("a")) for _ in range(2))
@@ -342,7 +349,7 @@ def test_a_reconcile_does_not_get_a_fetched_object_from_a_stale_cache(scene):
     scene.secrets.fetch("a")
     scene.proxy.fail_next(500, times=1000, match=lambda request: "/secrets" in request.path)
     scene.proxy.cut_watches()
-    eventually(lambda: scene.secrets.status.error)
+    eventually(lambda: scene.secrets.status.last_error)
     assert password(scene.secrets.fetch("a")) == "one"
     scene.client.create(config_map("user", scene.namespace))
     with Scripted(scene.factory.informer("configmaps", namespace=scene.namespace), reconcile):
@@ -350,6 +357,7 @@ def test_a_reconcile_does_not_get_a_fetched_object_from_a_stale_cache(scene):
 
 
 @pytest.mark.parametrize("style", ["plain", "async"])
+@on_a_loop
 async def test_an_operator_follows_the_secret_that_its_object_names(cluster, style):
     seen = []
 
