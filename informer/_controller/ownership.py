@@ -91,10 +91,10 @@ async def read_with_owners(call: ApiCall, resource: Resource, seen: Object) -> D
     return live.to_dict()
 
 
-async def patch_if_unchanged(call: ApiCall, live: Document, operations: list[Document]) -> Object:
-    """Send a JSON patch, or raise Outdated if the server's object is no longer exactly `live`."""
+async def patch_if_unchanged(call: ApiCall, seen: Object, operations: list[Document]) -> Object:
+    """Send a JSON patch, or raise Outdated if the server's object is no longer exactly `seen`."""
     try:
-        return await verbs.patch(call, Object.from_dict(live), operations, if_unchanged=True)
+        return await verbs.patch(call, seen, operations, if_unchanged=True)
     except (Conflict, NotFound) as error:
         raise Outdated(error) from None
 
@@ -124,7 +124,7 @@ async def release_dropped(
         return Object.from_dict(live)
     value = [each for each in edited if each.get("fieldsV1")]
     return await patch_if_unchanged(
-        call, live, [{"op": "add", "path": "/metadata/managedFields", "value": value}]
+        call, Object.from_dict(live), [{"op": "add", "path": "/metadata/managedFields", "value": value}]
     )
 
 

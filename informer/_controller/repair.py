@@ -1,13 +1,13 @@
 """The apply that `ensure` sends, and the repair of a child whose other fields collide with the body.
 
 An apply merges the body into the stored object, and the result can be invalid although both are valid. If
-somebody changes a Service's port from 80 to 81, the merge has two ports of one name. The server answers 422,
+somebody changes a Service's port from 80 to 81, the merge has two ports of one name. The server refuses that,
 and would do so for ever. The repair knows nothing about kinds, and lets the server judge:
 
 1. The child is read, and the merge is worked out here (see merging.py). Its "extras" are the values that the
    body does not set. Only extras are ever removed.
 2. Dry runs show which extras have to go, so that the server accepts the merge. If no choice of extras helps,
-   the body itself is at fault: nothing is written, and the 422 is raised.
+   the body itself is at fault: nothing is written, and the server's error is raised.
 3. One patch stores the merge without those extras. It is guarded by the resourceVersion.
 4. The body is applied again, which makes us the owner of its fields.
 
@@ -40,6 +40,10 @@ Complaints: TypeAlias = Counter[tuple[str, ...]]
 
 # Putting extras back in pairs takes many dry runs, so it is tried only among at most this many extras.
 _MOST_FOR_PAIRS = 8
+_KEYLESS_ITEM = re.compile(
+    r"failed to create (?:manager for existing fields|typed live object).*?: (?P<list>(?:\.\w+)+): "
+    r"element (?P<position>\d+): associative list with keys has an element that omits"
+)
 
 
 async def apply(
@@ -60,22 +64,30 @@ async def apply(
         current = await ownership.release_dropped(call, resource, current, body, manager)
     try:
         return await guarded.apply(call, resource, key, current, body, manager)
-    except Invalid as error:
-        repaired = None if current is None else await _repair(call, resource, current, body, manager, error)
-        if repaired is None:
+    except ApiError as error:
+        if current is None or not _may_be_collision(error):
+            raise
+        await _remove_keyless_item(call, current, error)
+        if (repaired := await _repair(call, resource, current, body, manager, error)) is None:
             raise
     return await guarded.apply(call, resource, key, repaired, body, manager)
 
 
+async def _remove_keyless_item(call: ApiCall, current: Object, refusal: ApiError) -> None:
+    """If the stored object has a list item with no key, remove that item and raise Outdated.
+
+    An update can store such an item, and the server then refuses every apply to the object.
+    """
+    if found := _KEYLESS_ITEM.search(str(refusal)):
+        pointer = f"{found['list'].replace('.', '/')}/{found['position']}"
+        await ownership.patch_if_unchanged(call, current, [{"op": "remove", "path": pointer}])
+        raise Outdated(refusal)
+
+
 async def _repair(
-    call: ApiCall, resource: Resource, current: Object, body: Document, manager: str, refusal: Invalid
+    call: ApiCall, resource: Resource, current: Object, body: Document, manager: str, refusal: ApiError
 ) -> Object | None:
     """Store the values of `body` in place of what collides with them. Return None if that cannot be done."""
-    causes = _causes(refusal)
-    # A refusal by an admission policy has no such causes, and must not be evaded by removing what the policy
-    # looks for. Nor is another writer's data removed to make room in an object that has grown too large.
-    if not causes or any(each.get("reason") == "FieldValueTooLong" for each in causes):
-        return None
     live = await ownership.read_with_owners(call, resource, current)
     dry_run = replace(call, dry_run=True, fence=None)
     merge = Merge(live, await _managed_fields(dry_run, live, manager), body, manager)
@@ -87,12 +99,13 @@ async def _repair(
         except NotFound as error:
             raise Outdated(error) from None
         except ApiError as error:
-            if error.status not in (400, 403, 422):  # An admission webhook can refuse with any of these.
+            # An admission webhook can refuse with any of these codes.
+            if error.status not in (400, 403, 422) and not _may_be_collision(error):
                 raise
             return _complaints(error)
         return Counter()
 
-    suspects = _suspects(merge.extras, [str(each.get("field", "")) for each in causes])
+    suspects = _suspects(merge.extras, [str(each.get("field", "")) for each in _causes(refusal)])
     removed = await _Search(try_without, merge.parts_of).run(suspects)
     # The search takes a while, in which a busy object's status may change. That does not affect the result.
     latest = await ownership.read_with_owners(call, resource, current)
@@ -100,7 +113,9 @@ async def _repair(
         raise Outdated("it has changed")
     if removed is None:
         return None
-    repaired = await ownership.patch_if_unchanged(call, latest, _patch(live, merge.without(removed)))
+    repaired = await ownership.patch_if_unchanged(
+        call, Object.from_dict(latest), _patch(live, merge.without(removed))
+    )
     log.info(
         "repaired a child whose other fields collided with its body",
         kind=resource.kind,
@@ -141,6 +156,17 @@ def _patch(live: Document, result: Document) -> list[Document]:
 # Reading the server's refusal
 
 
+def _may_be_collision(error: ApiError) -> bool:
+    if error.status == 500:
+        # A few checks, such as that for a repeated node port, answer with a 500 whose Status has no reason.
+        # The error's reason is then the name of the HTTP code.
+        return error.reason == "InternalServerError"
+    # A refusal by an admission policy has no such causes, and must not be evaded by removing what the policy
+    # looks for. Nor is another writer's data removed to make room in an object that has grown too large.
+    reasons = [each.get("reason") for each in _causes(error)]
+    return isinstance(error, Invalid) and bool(reasons) and "FieldValueTooLong" not in reasons
+
+
 def _causes(error: ApiError) -> list[dict[str, Any]]:
     """Return the causes of `error` that come from validating the object's fields."""
     causes = error.details.get("causes") or ()
@@ -155,7 +181,7 @@ def _complaints(error: ApiError) -> Complaints:
             str(each.get("reason")),
             str(each.get("message")).rpartition(": ")[2],
         )
-        for each in _causes(error) or [{"reason": error.reason}]
+        for each in _causes(error) or [{"message": error}]
     )
 
 
@@ -172,7 +198,8 @@ def _suspects(extras: list[Path], fields: list[str]) -> list[Path]:
 
     def distance(path: Path) -> int:
         names = [step for step in path if isinstance(step, str)]
-        return -max(sum(names[:end] == each[:end] for end in range(1, len(names) + 1)) for each in refused)
+        shared = [end for each in refused for end in range(1, len(names) + 1) if names[:end] == each[:end]]
+        return -max(shared, default=0)
 
     return sorted((each for each in extras if each[0] != "metadata" or each[:2] in in_metadata), key=distance)
 
@@ -199,8 +226,12 @@ class _Search:
             return []
         if original & await self._complaints(extras):
             return None  # A complaint that remains when all extras are gone is about the body.
-        enough = await self._find_enough(extras, original)
-        return None if enough is None else await self._narrow([], enough)
+        if (enough := await self._find_enough(extras, original)) is None:
+            return None
+        needed = await self._narrow([], enough)
+        # Ask once more whether each is needed, so that a passing failure of a dry run costs nobody a field.
+        self._answers.clear()
+        return await self._put_back([], needed)
 
     async def _complaints(self, removed: list[Path]) -> Complaints:
         if (key := frozenset(removed)) not in self._answers:

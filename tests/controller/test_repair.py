@@ -3,6 +3,7 @@
 import pytest
 
 from informer import Client, Forbidden, InformerFactory, Invalid
+from informer.testing import FakeCluster
 from tests.support.objects import Widgets, grant, new_namespace
 from tests.support.operators import Async, Plain, Stage, secret
 from tests.support.waiting import eventually
@@ -11,10 +12,19 @@ HTTP, METRICS = {"name": "http", "port": 80}, {"name": "metrics", "port": 9090}
 ANYTHING = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 
 
-@pytest.fixture(params=[Plain, Async], ids=["plain", "async"])
+both_ways = pytest.mark.parametrize("real", [Plain, Async], ids=["plain", "async"], indirect=True)
+
+
+@pytest.fixture
+def stage(cluster):
+    with Stage(cluster, Async if isinstance(cluster, FakeCluster) else Plain) as stage:
+        yield stage
+
+
+@pytest.fixture
 def real(request, real_cluster):
     """A stage on the real server, for collisions, which the fake's validation does not know."""
-    with Stage(real_cluster, request.param) as stage:
+    with Stage(real_cluster, getattr(request, "param", Plain)) as stage:
         yield stage
 
 
@@ -74,6 +84,40 @@ def test_an_edited_port_is_restored_and_an_added_port_stays(real, owners):
     assert ports_of(ensure(operator, service(HTTP | {"port": 82}), owner)) == {"http": 82, "metrics": 9090}
 
 
+@pytest.mark.parametrize("edit", [{"port": 81}, {"protocol": "UDP"}])
+def test_an_edited_port_gives_its_node_port_back(real, edit):
+    owner, operator = real.owner(), real.start(None, "services")
+    body = service(HTTP)
+    body["spec"]["type"] = "NodePort"
+    child = ensure(operator, body, owner)
+    body["spec"]["ports"] = [port] = child.at("spec.ports")
+    real.client.patch(ensure(operator, body, owner), {"spec": {"ports": [port | edit]}})
+
+    assert ensure(operator, body, owner).at("spec.ports") == [port]
+
+
+def test_a_list_item_with_no_key_does_not_block_every_apply(real):
+    owner, operator = real.owner(), real.start(None, "serviceaccounts")
+    body = real.body("ServiceAccount", "web", secrets=[{"name": "ours"}])
+    real.client.patch(ensure(operator, body, owner), {"secrets": [{"name": "theirs"}, {}]})
+
+    assert sorted(ensure(operator, body, owner).at("secrets[*].name")) == ["ours", "theirs"]
+
+
+def test_a_dry_run_that_fails_by_chance_costs_nobody_a_field(real):
+    owner, operator = real.owner(), real.start(None, "services")
+    child = ensure(operator, service(HTTP), owner)
+    real.client.patch(child, {"spec": {"ports": [METRICS, HTTP | {"port": 81}]}})
+
+    def spares_only_their_port(request):
+        return "dryRun" in request.query and b"9090" in request.body and b":81" not in request.body
+
+    real.proxy.fail_next(403, match=spares_only_their_port)
+
+    assert ports_of(ensure(operator, service(HTTP), owner)) == {"http": 80, "metrics": 9090}
+
+
+@both_ways
 def test_a_repair_never_undoes_a_change_that_races_it(real):
     owner, operator = real.owner(), real.start(None, "services")
     child = ensure(operator, service(HTTP), owner)
@@ -101,6 +145,7 @@ def test_a_default_that_collides_with_the_new_body_goes(real, kind, field, wante
     assert (child.at(f"spec.{field}"), child.generation) == ({"type": wanted}, 2)
 
 
+@both_ways
 def test_several_collisions_are_repaired_at_once_and_only_the_colliding_parts_go(real):
     owner, operator = real.owner(), real.start(None, "deployments")
     ours = {
@@ -166,6 +211,19 @@ def test_a_body_that_is_itself_at_fault_raises_invalid_and_changes_nothing(real,
 
     with pytest.raises(Invalid, match=r"spec\.(sessionAffinity|clusterIP)"):
         ensure(operator, body, owner)
+
+    assert real.get("services", "web") == child
+
+
+def test_a_refusal_by_an_admission_policy_is_not_evaded(real):
+    owner, operator = real.owner(), real.start(None, "services")
+    child = real.client.patch(ensure(operator, service(HTTP), owner), {"spec": {"ports": [HTTP, METRICS]}})
+    details = {"causes": [{"message": "ValidatingAdmissionPolicy 'frozen' denied request"}]}
+    refusal = {"kind": "Status", "reason": "Invalid", "details": details}
+    real.proxy.fail_next(422, match=lambda request: request.method == "PATCH", body=refusal)
+
+    with pytest.raises(Invalid):
+        ensure(operator, service(HTTP | {"port": 81}), owner)
 
     assert real.get("services", "web") == child
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from informer import ApiError, Invalid
+from informer import ApiError
 from informer._model.resource import ResourceName, url_path
 from informer._transport.channel import BlockingChannel, run_inline
 from tests.support.operators import Async, Plain, Stage
@@ -167,8 +167,14 @@ def surviving(value, stored):
     return value if value == stored else None
 
 
-@pytest.mark.parametrize("way", [Plain, Async], ids=["plain", "async"])
-@pytest.mark.parametrize("case", CASES, ids=[each["body"]["kind"] for each in CASES])
+def runs():
+    """The whole sweep tries each kind both ways. A sample alternates between the two ways."""
+    for number, case in enumerate(CASES):
+        for way in (Plain, Async) if EDITS == "all" else [(Plain, Async)[number % 2]]:
+            yield pytest.param(case, way, id=f"{case['body']['kind']}-{number}-{way.__name__.lower()}")
+
+
+@pytest.mark.parametrize(("case", "way"), list(runs()))
 def test_one_ensure_undoes_an_edit_keeps_what_others_added_and_then_sends_nothing(real_cluster, case, way):
     template, client = case["body"], real_cluster.client
     edits = list(edits_of(template))
@@ -182,7 +188,9 @@ def test_one_ensure_undoes_an_edit_keeps_what_others_added_and_then_sends_nothin
         operator, owner = stage.start(None, children), client.get("namespaces", stage.namespace)
 
         def ensure_once_cache_shows(obj, body):
-            eventually(lambda: children.get(obj.key) == obj)
+            eventually(
+                lambda: (cached := children.get(obj.key)) and cached.resource_version == obj.resource_version
+            )
             return operator.call("ensure", body, owner)
 
         def fault_after(edit, body, child):
@@ -190,7 +198,7 @@ def test_one_ensure_undoes_an_edit_keeps_what_others_added_and_then_sends_nothin
             before = client.update(edited(child.to_dict(), body, *edit))
             try:
                 after = ensure_once_cache_shows(before, body)
-            except Invalid as error:
+            except ApiError as error:
                 return str(error)
             stored = client.get(resource, after.name, after.namespace)
             if not contains(stored.to_dict(), template):
@@ -223,6 +231,5 @@ def test_one_ensure_undoes_an_edit_keeps_what_others_added_and_then_sends_nothin
         if child is not None:
             client.delete(child)
 
-    print(f"{tried} of {len(edits)} edits were accepted")
     assert tried > 0
     assert not faults, "\n".join(faults)
