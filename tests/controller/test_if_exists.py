@@ -228,6 +228,24 @@ def test_the_dry_run_may_collide_with_the_ports_of_the_old_child_but_with_nothin
     )
 
 
+def test_recreate_works_however_the_server_words_its_refusal(real):
+    def bodies(version):
+        pod = {"restartPolicy": "Never", "containers": [{"name": "a", "image": "a", "args": [version]}]}
+        role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": version}
+        return [
+            real.body("Job", "x", apiVersion="batch/v1", spec={"template": {"spec": pod}}),
+            real.body("Pod", "x", spec=pod),
+            real.body("RoleBinding", "x", apiVersion="rbac.authorization.k8s.io/v1", roleRef=role),
+            real.body("Secret", "x", type=f"example.com/{version}"),
+        ]
+
+    owner, operator = real.owner(), real.start(None, "jobs", "pods", "rolebindings", "secrets")
+    old, new = ([operator.ensure(each, owner, if_exists="recreate") for each in bodies(v)] for v in "12")
+
+    assert [after.kind for before, after in zip(old, new, strict=True) if after.uid == before.uid] == []
+    assert deletes(real) == ["x"] * 4
+
+
 def test_an_unknown_if_exists_is_refused(fake_cluster):
     with (
         Stage(fake_cluster, Plain) as stage,
