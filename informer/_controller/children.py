@@ -42,14 +42,7 @@ from informer._controller.recreate import NAMESPACE, delete_to_recreate
 from informer._controller.take_over import adopt_unchanged, check_take_over
 from informer._controller.work import Place, Work, current_work
 from informer._informers.one_kind import OneKind
-from informer._model.body import (
-    Body,
-    adopt,
-    as_object,
-    as_owner,
-    spelling_of,
-    wire_dict,
-)
+from informer._model.body import Body, adopt, as_object, as_owner, spelling_of, wire_dict
 from informer._model.errors import Invalid
 from informer._model.object import Object, group_kind
 from informer._model.owner_label import (

@@ -310,6 +310,7 @@ class TermGate:
             except BaseException:
                 log_user_error("to_keys failed", controller=self._controller, key=delta.object.key)
             watchdog.stop()
+        self._triggers.note_woken(keys)
         numbers = [self._terms.shard_of(key) for key in keys]
         with self._lock:
             for number, key in zip(numbers, keys, strict=True):

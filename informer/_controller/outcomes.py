@@ -46,9 +46,8 @@ class Outcome(Enum):
 
     def __init__(self, value: int) -> None:
         self.failed = self.name in ("ERROR", "TERMINAL")
-        self.label = (
-            "error" if self.failed else self.name.lower()
-        )  # the label in controller-runtime's metrics
+        # This is the value of the label "result" in controller-runtime's metrics.
+        self.label = "error" if self.failed else self.name.lower()
 
 
 class Outcomes:

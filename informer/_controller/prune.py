@@ -28,26 +28,15 @@ from informer._client import guarded, verbs
 from informer._client.api_call import ApiCall, Outdated
 from informer._client.client import RestClient
 from informer._client.decoder import ObjectReader
-from informer._controller.applied import (
-    FieldManager,
-)
+from informer._controller.applied import FieldManager
 from informer._controller.children import Children, place_of
 from informer._controller.recreate import CRD, NAMESPACE
 from informer._controller.work import PendingPrune, Place, Work, current_work
 from informer._informers.one_kind import OneKind
-from informer._model.body import (
-    Body,
-    as_object,
-    spelling_of,
-    wire_dict,
-)
+from informer._model.body import Body, as_object, spelling_of, wire_dict
 from informer._model.errors import ApiError, Conflict, Forbidden, NotFound, UnknownResource
 from informer._model.object import Object, group_kind
-from informer._model.owner_label import (
-    OWNER_LABEL,
-    controller_uid,
-    labelled_owner,
-)
+from informer._model.owner_label import OWNER_LABEL, controller_uid, labelled_owner
 from informer._model.resource import Resource, ResourceLike, ResourceName
 from informer._model.selectors import Selection
 from informer._runtime import fork

@@ -7,9 +7,7 @@ from typing import Any
 
 from informer._client import guarded, verbs
 from informer._client.api_call import ApiCall, Outdated
-from informer._model.body import (
-    controller_of,
-)
+from informer._model.body import controller_of
 from informer._model.errors import Conflict, Forbidden, NotFound, NotOwned, UnknownResource
 from informer._model.object import Object
 from informer._model.owner_label import (

@@ -63,12 +63,16 @@ class Triggers:
         is_requeue = work is not None and work.key == key
         if work is not None and is_requeue:
             work.echo_rounds = None
-        with self._lock:
-            if (record := self._records.get(key)) is not None:
-                record.is_woken = True
+        self.note_woken([key])
         self._queue.add_at(
             key, Priority.REQUEUE if is_requeue else Priority.FRESH, clock.after(self._debounce)
         )
+
+    def note_woken(self, keys: list[str]) -> None:
+        """Note that these keys need a whole reconcile, and not only a retry of writing their condition."""
+        with self._lock:
+            for key in self._records.keys() & keys:
+                self._records[key].is_woken = True
 
     def begin(self, work: Work) -> None:
         with self._lock:

@@ -229,7 +229,7 @@ def test_an_operator_ends_with_exactly_the_wanted_children_and_status(cluster, w
     examples = int(os.environ.get("INFORMER_MODEL_EXAMPLES", 0))
 
     @settings(
-        max_examples=examples or 4, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+        max_examples=examples or 6, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )
     @given(st.lists(STEPS, min_size=8, max_size=16))
     def play(story):
