@@ -123,11 +123,13 @@ def test_a_repair_never_undoes_a_change_that_races_it(real):
     child = ensure(operator, service(HTTP), owner)
     real.client.patch(child, {"spec": {"ports": [HTTP | {"port": 81}]}})
 
-    def add_port():
-        real.client.patch(child, [{"op": "add", "path": "/spec/ports/-", "value": METRICS}])
+    pending = [[{"op": "add", "path": "/spec/ports/-", "value": METRICS}]]
 
-    # The first PATCH is the refused apply, and the second is the repair.
-    real.before_next("PATCH", lambda: real.before_next("PATCH", add_port))
+    def add_port_before_the_repair(request):
+        if request.body.startswith(b"[") and "dryRun" not in request.query and pending:
+            real.client.patch(child, pending.pop())
+
+    real.proxy.fail_next(500, match=add_port_before_the_repair)
 
     assert ports_of(ensure(operator, service(HTTP), owner)) == {"http": 80, "metrics": 9090}
 
