@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import sys
+import threading
 import warnings
 from itertools import groupby
 
@@ -48,10 +49,14 @@ def test_the_finalizers_steps_take_no_thread(client, maps, monkeypatch):
     async def nothing(self, obj):
         pass
 
-    monkeypatch.setattr("informer._controller.workers.LoopRunner._on_thread", lambda *_: 1 / 0)
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(
+        threading.Thread, "start", lambda thread: started.append(thread.name) or start(thread)
+    )
     run_until_idle(Async(maps, delete, nothing, finalizer=FINALIZER))
 
     assert client.list("configmaps") == []
+    assert sum(name.startswith("informer worker") for name in started) == 1  # It only starts the tasks.
 
 
 def test_reconcile_and_finalize_run_on_the_loop_that_entered(client, maps):
