@@ -59,16 +59,16 @@ _LASTING_CONFLICT = 8
 _FIELDS = ("status", "reason", "message", "observedGeneration")
 
 
-class _Wanted(NamedTuple):
+class _ConditionValue(NamedTuple):
     status: bool
     reason: str
     message: str = ""
 
 
-_DELETING = _Wanted(False, "Deleting", "The object is being deleted")
+_DELETING = _ConditionValue(False, "Deleting", "The object is being deleted")
 
 
-def _wanted_after(result: Result, failures: int) -> _Wanted | None:
+def _wanted_after(result: Result, failures: int) -> _ConditionValue | None:
     """Return the condition for `result`, or None if the result says nothing about the object.
 
     `failures` is how many reconciles in a row had failed before this one.
@@ -76,18 +76,18 @@ def _wanted_after(result: Result, failures: int) -> _Wanted | None:
     if result is NOT_RECONCILED_YET or isinstance(result, Cancelled):
         return None
     if result is None:
-        return _Wanted(True, "Reconciled")
+        return _ConditionValue(True, "Reconciled")
     if isinstance(result, Requeue):
-        return _Wanted(result.reason is None, result.reason or "Reconciled", result.message)
+        return _ConditionValue(result.reason is None, result.reason or "Reconciled", result.message)
     if (terminal := terminal_in(result)) is not None:
-        return _Wanted(False, _as_reason(terminal.reason), str(terminal))
+        return _ConditionValue(False, _as_reason(terminal.reason), str(terminal))
     may_pass = all(
         isinstance(each, Conflict | NotLeader | Requeue) and not isinstance(each, NotOwned)
         for each in leaves_of(result)
     )
     if may_pass and failures + 1 < _LASTING_CONFLICT:
         return None
-    return _Wanted(False, RECONCILE_FAILED, describe(result))
+    return _ConditionValue(False, RECONCILE_FAILED, describe(result))
 
 
 def _as_reason(text: str) -> str:
@@ -131,7 +131,7 @@ class ConditionKeeper:
         return written if written.uid == obj.uid and not obj.partial else obj
 
     async def _try_to_set(
-        self, work: Work, seen: Object, wanted: _Wanted, only_if_true: bool = False
+        self, work: Work, seen: Object, wanted: _ConditionValue, only_if_true: bool = False
     ) -> bool:
         try:
             await self._set(work, seen, wanted, only_if_true)
@@ -142,7 +142,7 @@ class ConditionKeeper:
             return False
         return True
 
-    async def _set(self, work: Work, seen: Object, wanted: _Wanted, only_if_true: bool) -> None:
+    async def _set(self, work: Work, seen: Object, wanted: _ConditionValue, only_if_true: bool) -> None:
         resource = self._cache.scope.kind.resource
         if resource is None or (latest := self._reader.latest(resource, seen.key)) is None:
             return
@@ -170,7 +170,13 @@ class ConditionKeeper:
         await guarded.decide_and_write(call, resource, seen.key, latest, write, read_first=latest.partial)
 
     async def _write(
-        self, call: ApiCall, work: Work, resource: Resource, seen: Object, current: Object, wanted: _Wanted
+        self,
+        call: ApiCall,
+        work: Work,
+        resource: Resource,
+        seen: Object,
+        current: Object,
+        wanted: _ConditionValue,
     ) -> Object:
         """Give the condition to `current`, which is `seen` or a later state, and return the stored object."""
         is_current = seen.generation == current.generation or (
@@ -207,7 +213,7 @@ class ConditionKeeper:
         self._note_dropped(resource, frozenset(differences - (stored.condition(self._type) or {}).keys()))
         return stored
 
-    def _status_with(self, obj: Object, wanted: _Wanted, generation: int | None) -> Status:
+    def _status_with(self, obj: Object, wanted: _ConditionValue, generation: int | None) -> Status:
         """Return a status that holds only the conditions of `obj`, with ours set to `wanted`."""
         conditions = obj.at("status.conditions")
         return {"conditions": set_condition(conditions, self._type, *wanted, observed_generation=generation)}

@@ -48,7 +48,7 @@ _BYTES_BESIDE_THE_BODY = 600  # about what a reply's key, UID, version and place
 _MAX_REQUESTS = 3
 
 
-class _Reply(NamedTuple):
+class _Fetched(NamedTuple):
     """What the server answered when it was asked for one key."""
 
     obj: Object | None  # None if the object is gone, or no longer matches the informer's selectors.
@@ -77,7 +77,7 @@ class _Flight:
     callers: set[object] = field(default_factory=set)
     finished: Notifier = field(default_factory=Notifier)
     done: bool = False
-    reply: _Reply | None = None  # This and `error` both stay None if the request is cancelled.
+    reply: _Fetched | None = None  # This and `error` both stay None if the request is cancelled.
     error: Exception | None = None
 
 
@@ -88,7 +88,7 @@ class Fetcher:
         self._client = client
         self._kind = kind
         self._spec = spec
-        self._held: OrderedDict[str, _Reply] = OrderedDict()  # The reply that was used last is at the end.
+        self._held: OrderedDict[str, _Fetched] = OrderedDict()  # The reply that was used last is at the end.
         self._held_bytes = 0
         self._flights: dict[str, _Flight] = {}
         self._jobs: list[Job[None]] = []  # A stop waits for these. The list may include finished ones.
@@ -124,7 +124,7 @@ class Fetcher:
                 "etcd is restored from a backup: try again once the informer has relisted, or call relist()"
             )
 
-    def _held_reply(self, key: str, cached: Object) -> _Reply | None:
+    def _held_reply(self, key: str, cached: Object) -> _Fetched | None:
         """Return the reply that is held for `key`, and mark it as the one that was used last."""
         with self._lock:
             if (reply := self._held.get(key)) is None:
@@ -202,7 +202,7 @@ class Fetcher:
         finally:
             self._finish(key, flight)
 
-    async def _read(self, flight: _Flight) -> _Reply:
+    async def _read(self, flight: _Flight) -> _Fetched:
         resource, asked, relists = self._kind.resource, flight.asked, self._cache.relists()
         assert resource is not None  # The cache has an object of this kind.
         call = replace(self._client, cancel=flight.scope).call(AsyncChannel)
@@ -212,9 +212,9 @@ class Fetcher:
         except NotFound as error:
             if not error.details:  # The path is not served, which says nothing about the object.
                 raise
-            return _Reply(None, None, relists)
+            return _Fetched(None, None, relists)
         is_selected = obj.resource_version == asked.resource_version or self._spec.selection.includes(obj)
-        return _Reply(obj if is_selected else None, obj.resource_version, relists)
+        return _Fetched(obj if is_selected else None, obj.resource_version, relists)
 
     def _finish(self, key: str, flight: _Flight) -> None:
         """Hold the flight's reply if it is still current, and wake the callers."""
@@ -229,7 +229,7 @@ class Fetcher:
 
     # Under _lock
 
-    def _hold(self, key: str, reply: _Reply) -> None:
+    def _hold(self, key: str, reply: _Fetched) -> None:
         self._held[key] = reply
         self._held_bytes += reply.size
         while self._held_bytes > _MAX_HELD_BYTES:

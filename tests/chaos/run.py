@@ -132,6 +132,7 @@ class Run:
         assert not figures["faults"], f"faults of order after {self._unchecked}: {figures['faults'][:20]}"
         # These come and go with the work: one for each informer with an index function, and two for the rest.
         assert figures["cache workers"] <= len(KINDS) + bool(self.hail) + 2
+        assert figures["idle connections"] <= (150 if self.hail else 50)
         assert not figures["sweeps"]["violations"], (
             f"reconciles began on a stale cache after {self._unchecked}: {figures['sweeps']}"
         )

@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from informer import Client, Controller, InformerFactory, LeaderElector, Shards, adopt
+from informer._transport.connections import IO_THREAD, REFLECTOR_THREAD, ConnectionPool
 from tests.chaos.sweeper import Sweeper, SweeperOnALoop
 from tests.support.objects import Recorder
 from tests.support.waiting import eventually
@@ -35,6 +36,14 @@ def start_module(module, *args, **options):
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     command = [sys.executable, "-m", module, *map(str, args)]
     return subprocess.Popen(command, cwd=Path(__file__).parents[2], env=env, text=True, **options)
+
+
+def idle_connections():
+    """A pool keeps these for 50 s, so their number shows the latest burst of requests, and no leak."""
+    loops = filter(None, (IO_THREAD._current, REFLECTOR_THREAD._current))
+    return sum(
+        len(user._idle) for loop in loops for user in list(loop.users) if isinstance(user, ConnectionPool)
+    )
 
 
 def serial(obj):
@@ -237,7 +246,8 @@ class Commands:
             "heap blocks": sys.getallocatedblocks(),
             "threads": threading.active_count() - workers,
             "cache workers": workers,
-            "sockets and files": process.num_fds(),
+            "sockets and files": process.num_fds() - (idle := idle_connections()),
+            "idle connections": idle,
         }
 
     def relist(self, kind):
