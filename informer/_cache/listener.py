@@ -378,7 +378,6 @@ class Listener:
     def put(self, deltas: list[Delta]) -> None:
         if (shard := self._only_shard) is not None:
             shard.queue.put(deltas)
-            self._mark_ready(shard)
             return
         by_shard = defaultdict(list)
         for delta in deltas:
@@ -424,17 +423,19 @@ class Listener:
         This runs `where` and `predicate`. Only one consumer may be between `take` and `finish`.
         """
         shard = self._only_shard
-        if shard is None or not shard.queue.outgoing:
+        if shard is None:
             with self._lock:
                 if self._lost:
                     self.shard, self._delivering = self._lost.popleft(), Marker.SHARD_LOST
                     return Marker.SHARD_LOST
                 shard = self._next_ready_shard()
-            if shard is None:
-                if self._has_warned_of_merging:
-                    self._merged_when_last_empty, self._has_warned_of_merging = self.merged, False
-                self.progress.notify()
-                return None
+        elif not shard.queue.outgoing and not self._refill(shard):
+            shard = None
+        if shard is None:
+            if self._has_warned_of_merging:
+                self._merged_when_last_empty, self._has_warned_of_merging = self.merged, False
+            self.progress.notify()
+            return None
         outgoing = shard.queue.outgoing
         item = self._as_seen(shard, outgoing[0]) if shard.next_item is None else shard.next_item
         if item is not HIDDEN:
@@ -445,6 +446,15 @@ class Listener:
             self._delivering = shard
         outgoing.popleft()
         return item
+
+    def _refill(self, shard: _ShardQueue) -> bool:
+        """Refill the empty queue of the only shard, or queue a resync. Returns whether it now has items."""
+        if self._options.resync and clock.now() >= self._next_resync:
+            with self._lock:
+                self._resync()
+        elif shard.is_replayed:  # Otherwise the first sync has yet to come, and the replay with it.
+            shard.queue.refill()
+        return bool(shard.queue.outgoing)
 
     def _take_in_term(self, shard: _ShardQueue, item: Delta | Marker | Hidden) -> Delta | Marker | Hidden:
         """Register a call in the shard's Term (period of ownership), and then take `item` off the queue.

@@ -243,7 +243,7 @@ class Engine:
         for _ in range(1 if self.on_loop else self.workers):
             work = functools.partial(self._work, timers, new_watchdog())
             self._threads.append(LibraryThread(f"worker {self.name}", work, self._fail))
-        self._threads.append(self._gate.start(timers, self._fail))
+        self._gate.start(timers)
         clean_up = functools.partial(self._clean_up, list(self._threads))
         self._threads.append(
             self._supervisor.start(
@@ -267,7 +267,13 @@ class Engine:
 
     def _new_gate(self) -> TermGate:
         return TermGate(
-            self.name, self._terms, self.queue, self._triggers, self._stale_gate, self._note_progress
+            self.name,
+            self._terms,
+            self.queue,
+            self._triggers,
+            self._stale_gate,
+            self._supervisor.wake,
+            self._note_progress,
         )
 
     def _listen_to(self, source: Source) -> None:
@@ -393,7 +399,12 @@ class Engine:
                 self.begin_stop()
             elif listener.closed:
                 self._fail(listener.error or InformerError(f"{listener.cache!r} was stopped"))
-        due = min(self._expectations.sweep(), self._stale_gate.sweep(self._put_back), self._hot_loops.sweep())
+        due = min(
+            self._expectations.sweep(),
+            self._stale_gate.sweep(self._put_back),
+            self._hot_loops.sweep(),
+            self._gate.sweep(),
+        )
         if self.on_loop is not None and self._running:
             self.on_loop.abandon_if_halted(stopping=False)
             return min(due, clock.after(RECHECK_SECONDS))
@@ -491,7 +502,7 @@ class Engine:
                 abort_at = math.inf
             elif clock.now() >= (abort_at := min(abort_at, clock.after(_GRACE_SECONDS))):
                 self._abort.cancel()
-            background = self.on_loop, self.events, self._hot_loops
+            background = self.on_loop, self.events, self._hot_loops, self._gate
             return not any(each is not None and each.is_running() for each in (*workers, *background))
 
         self.begin_stop()

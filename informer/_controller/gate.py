@@ -7,8 +7,8 @@ An object in any shard may map to a key in a shard that this replica holds. So t
 of every change, and the keys are sorted into shards after the mapping.
 
 1. A shard is gained. Each informer catches up with the server.
-2. The gate's thread scans each informer: it maps every cached object, and every recent delete, to keys. From
-   the start of that scan on, the informer's listener maps its changes for the shard too.
+2. A thread of the gate's scans each informer: it maps every cached object, and every recent delete, to keys.
+   From the start of that scan on, the informer's listener maps its changes for the shard too.
 3. When all informers are scanned, the shard is "open". Its keys are queued, and `admit` lets them be
    reconciled.
 4. A key that `admit` refuses is "parked": it is kept outside the queue. It is queued again when its shard
@@ -20,10 +20,10 @@ No user code runs under it.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -41,9 +41,8 @@ from informer._model.delta import ADDED, DELETED, Cause, Delta
 from informer._runtime import clock, fork
 from informer._runtime.leadership import Terms, TermSource
 from informer._runtime.log import log_user_error
-from informer._runtime.runnable import ControlLoop
 from informer._runtime.term import Term
-from informer._runtime.threads import LibraryThread, this_thread
+from informer._runtime.threads import Executor, Future
 from informer._runtime.timers import Timers, Watchdog
 
 # A new leader also reconciles the keys of objects that were deleted within this many seconds. The value
@@ -66,6 +65,7 @@ class _GatedSource:
         self.shards: frozenset[int] = frozenset()  # the shards whose keys the listener queues
         # After this moment, a scan of the cache no longer waits for the listener to finish its backlog.
         self.scan_by = math.inf
+        self.scan: Future[None] | None = None  # the latest scan
         self.deletes = RecentDeletes(
             cache.store.identity, _DELETES_WITHIN, cache.timers, with_leaves=source.replay_leaves
         )
@@ -102,9 +102,10 @@ class TermGate:
         queue: ControllerQueue,
         triggers: Triggers,
         stale_gate: StaleGate,
+        wake: Callable[[], None],
         on_progress: Callable[[], None],
     ) -> None:
-        """`on_progress` is called whenever `is_idle` may have become true."""
+        """`wake` asks for a call of `sweep`. `on_progress` is called when `is_idle` may have become true."""
         self._controller = controller
         self._terms = terms
         self._queue = queue
@@ -115,10 +116,15 @@ class TermGate:
         self._sources: list[_GatedSource] = []
         self._held: dict[int, _HeldShard] = {}
         self._parked: defaultdict[int, dict[str, Priority]] = defaultdict(dict)
-        self._lost: set[int] = set()  # the shards that were lost since the last pass of the gate's thread
+        self._lost: set[int] = set()  # the shards that were lost since the last sweep
         # True while any held shard is waiting for a source's cached objects to be mapped to keys.
         self._is_scanning = False
-        self._loop = ControlLoop("a controller's gate", controller=controller)
+        self._ask_for_sweep = wake
+        self._must_sweep = self._is_stopped = False
+        self._sweep_at = math.inf
+        self._undo_start: list[Callable[[], object]] = []
+        # Scans run the user's to_keys, which may be slow. So they get a thread, for as long as they last.
+        self._scans = Executor(f"scan {controller}", 1)
 
     def add_source(self, source: Source) -> Listener:
         """Begin to listen to `source`. No reconcile begins until its cached objects are mapped to keys."""
@@ -129,23 +135,28 @@ class TermGate:
             self._sources.append(gated)
             for shard in self._held.values():
                 self._request_scan(shard, gated)
-        self._loop.wake()
+        self._wake()
         return gated.listener
 
-    def start(self, timers: Timers, on_death: Callable[[Exception], object]) -> LibraryThread:
-        terms, watchdog = self._terms, Watchdog(timers, "to_keys", controller=self._controller)
-        with ExitStack() as held:
-            terms.pending_deletes[self._deleted_keys] = None
-            held.callback(terms.pending_deletes.pop, self._deleted_keys, None)
-            held.callback(terms.expect_a_start(timers, self._has_synced))
-            held.callback(terms.subscribe(self._follow_terms))
-            return self._loop.start(f"gate {self._controller}", lambda: self._sync(watchdog), held, on_death)
+    def start(self, timers: Timers) -> None:
+        terms = self._terms
+        terms.pending_deletes[self._deleted_keys] = None
+        self._undo_start.append(terms.expect_a_start(timers, self._has_synced))
+        self._undo_start.append(terms.subscribe(self._follow_terms))
 
     def begin_stop(self) -> None:
+        with self._lock:
+            self._is_stopped = True
+            undo, self._undo_start = self._undo_start, []
         for source in self._sources:
             source.listener.begin_stop()
             source.cache.state_changes.remove(self._wake_if_scanning)
-        self._loop.end()
+        self._terms.pending_deletes.pop(self._deleted_keys, None)
+        for step in undo:
+            step()
+
+    def is_running(self) -> bool:
+        return self._scans.is_running()
 
     def admit(self, key: str) -> Work | None:
         """Return the Work for a reconcile of `key`, if this replica may work in the key's shard now.
@@ -162,7 +173,7 @@ class TermGate:
                     shard.has_refused = True
                     # The shard's work may only be paused for a handover. Wake the gate's thread, so that it
                     # queues the key again when that pause ends.
-                    self._loop.wake()
+                    self._wake()
             self._park(number, key, self._queue.priority_of(key))
         return None
 
@@ -236,7 +247,7 @@ class TermGate:
                 self._held[number] = shard = _HeldShard(terms[number])
                 for source in self._sources:
                     self._request_scan(shard, source)
-        self._loop.wake()
+        self._wake()
 
     def _request_scan(self, shard: _HeldShard, source: _GatedSource) -> None:
         self._is_scanning = True
@@ -244,28 +255,37 @@ class TermGate:
         win = self._terms.win_of(shard.term)
         shard.unscanned[source] = already_done if win is None else source.cache.catch_up_for(win)
 
+    def _wake(self) -> None:
+        self._must_sweep = True
+        self._ask_for_sweep()
+
     def _wake_if_scanning(self) -> None:
         if self._is_scanning:
-            self._loop.wake()
+            self._wake()
 
-    def _sync(self, watchdog: Watchdog) -> float:
-        """Find the keys of newly gained shards, and queue the keys that were waiting for their shard.
+    def sweep(self) -> float:
+        """Begin to find the keys of newly gained shards, and queue the keys that waited for their shard.
 
-        The gate's thread calls this repeatedly. Returns the moment by which it must be called again.
+        The controller's supervisor thread calls this. Returns the moment by which it must be called again.
         """
-        this_thread.fills_cache = False  # A user's to_keys may read a cache, and wait for its sync.
+        if self._is_stopped or not (self._must_sweep or clock.now() >= self._sweep_at):
+            return math.inf if self._is_stopped else self._sweep_at
+        self._must_sweep, self._sweep_at = False, -math.inf  # If this raises, the next call sweeps again.
         self._drop_retries_of_lost_shards()
         for source in list(self._sources):
-            if shards := self._ready_to_scan(source):
-                self._scan(source, shards, watchdog)
+            if (source.scan is None or source.scan.done) and (shards := self._ready_to_scan(source)):
+                source.scan = self._scans.run_in_background(functools.partial(self._scan, source, shards))
+                source.scan.finished.add(self._wake)
+                if source.scan.done:  # The scan has ended too soon to call that listener.
+                    self._wake()
         with self._lock:
             unscanned = {source for shard in self._held.values() for source in shard.unscanned}
             self._is_scanning = bool(unscanned)
             for source in set(self._sources) - unscanned:
                 source.deletes.freeze(False)
-            due = min([self._queue_parked_keys(), *(source.scan_by for source in self._sources)])
+            self._sweep_at = min([self._queue_parked_keys(), *(source.scan_by for source in self._sources)])
         self._on_progress()
-        return due
+        return self._sweep_at
 
     def _drop_retries_of_lost_shards(self) -> None:
         """Queue the failing keys of lost shards now, so that a worker takes them and sets them aside.
@@ -290,7 +310,7 @@ class TermGate:
         source.scan_by = math.inf
         return shards if source.cache.store.synced else {}
 
-    def _scan(self, source: _GatedSource, shards: dict[int, _HeldShard], watchdog: Watchdog) -> None:
+    def _scan(self, source: _GatedSource, shards: dict[int, _HeldShard]) -> None:
         """Map the source's cached objects and recent deletes to the keys that belong to `shards`.
 
         The keys are set aside, and are queued once every source has been scanned for their shard.
@@ -301,8 +321,9 @@ class TermGate:
         deletes = source.deletes.take(()) if self._terms.count == 1 else source.deletes.peek()
         adds = (Delta(ADDED, obj, None, Cause.REPLAY) for obj in source.cache.store.snapshot())
         keys: list[str] = []
+        watchdog = Watchdog(source.cache.timers, "to_keys", controller=self._controller)
         for delta in chain(deletes, adds):
-            if self._loop.cancel.cancelled:
+            if self._is_stopped:
                 break
             watchdog.start(delta)
             try:
@@ -310,6 +331,7 @@ class TermGate:
             except BaseException:
                 log_user_error("to_keys failed", controller=self._controller, key=delta.object.key)
             watchdog.stop()
+        watchdog.close()
         self._triggers.note_woken(keys)
         numbers = [self._terms.shard_of(key) for key in keys]
         with self._lock:

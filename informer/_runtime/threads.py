@@ -246,9 +246,9 @@ class Executor:
         future.finish()
         return future
 
-    def run_in_background(self, job: Callable[[], object]) -> None:
+    def run_in_background(self, job: Callable[[], object]) -> Future[None]:
         """Like `submit`, for a job whose outcome nobody reads. An exception in it is logged."""
-        self.submit(lambda: self._run_and_log(job))
+        return self.submit(lambda: self._run_and_log(job))
 
     def hand_off(self, job: Callable[[], object]) -> None:
         """Run users' code on the executor, for a caller that must not block for long.
