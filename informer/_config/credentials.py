@@ -205,6 +205,6 @@ class CredentialCache:
 
 def _no_credentials(seconds: float) -> ConfigError:
     return ConfigError(
-        f"No credentials came within {seconds:g} s. If the kubeconfig names a credential "
-        "plugin, run it by hand: it may be waiting for you to log in."
+        f"No credentials came within {seconds:g} s, so the request timed out. If the kubeconfig names a "
+        "credential plugin, run it by hand: it may be waiting for you to log in."
     )

@@ -168,6 +168,10 @@ class TermGate:
             if (shard := self._held.get(number)) is not None and not shard.unscanned:
                 if self._terms.begin_call(shard.term, work := Work(key, shard.term, clock.now())):
                     shard.deleted_keys.discard(key)
+                    # A scan may have found this key too. The reconcile that begins now answers that as well.
+                    if parked := self._parked.get(number):
+                        parked.pop(key, None)
+                    self._queue.drop_background_add(key)
                     return work
                 if not shard.has_refused:
                     shard.has_refused = True

@@ -307,6 +307,13 @@ class ControllerQueue(WorkQueue[str]):
             if key not in self._debounced:
                 self._add(key, priority)
 
+    def drop_background_add(self, key: str) -> None:
+        """Undo an add at the lowest priority that has come since a worker took `key`."""
+        if key in self._dirty:
+            with self._lock:
+                if self._dirty.get(key) is Priority.BACKGROUND:
+                    del self._dirty[key]
+
     def priority_of(self, key: str) -> Priority:
         """The priority that a key had when its worker took it."""
         with self._lock:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import logging
 import threading
@@ -60,6 +61,15 @@ def ordinary_account(cluster):
     return Client.from_kubeconfig(cluster.kubeconfig_for("default", "operator"))
 
 
+@pytest.fixture
+def _small_heap():
+    """A garbage collection over all earlier tests' objects can stop this process for longer than a Term."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("_small_heap")
 @pytest.mark.parametrize("style", ["threads", "async"])
 def test_a_controllers_own_slow_writes_do_not_cost_it_the_lease(own_cluster, serve, ca, style):
     cluster = own_cluster()
