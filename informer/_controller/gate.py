@@ -7,7 +7,7 @@ An object in any shard may map to a key in a shard that this replica holds. So t
 of every change, and the keys are sorted into shards after the mapping.
 
 1. A shard is gained. Each informer catches up with the server.
-2. A thread of the gate's scans each informer: it maps every cached object, and every recent delete, to keys.
+2. A separate thread scans each informer, which maps every cached object and every recent delete to keys.
    From the start of that scan on, the informer's listener maps its changes for the shard too.
 3. When all informers are scanned, the shard is "open". Its keys are queued, and `admit` lets them be
    reconciled.
@@ -175,7 +175,7 @@ class TermGate:
                     return work
                 if not shard.has_refused:
                     shard.has_refused = True
-                    # The shard's work may only be paused for a handover. Wake the gate's thread, so that it
+                    # The shard's work may only be paused for a handover. Ask for a call of `sweep`, which
                     # queues the key again when that pause ends.
                     self._wake()
             self._park(number, key, self._queue.priority_of(key))
@@ -272,15 +272,17 @@ class TermGate:
 
         The controller's supervisor thread calls this. Returns the moment by which it must be called again.
         """
-        if self._is_stopped or not (self._must_sweep or clock.now() >= self._sweep_at):
-            return math.inf if self._is_stopped else self._sweep_at
+        if self._is_stopped:
+            return math.inf
+        if not self._must_sweep and clock.now() < self._sweep_at:
+            return self._sweep_at
         self._must_sweep, self._sweep_at = False, -math.inf  # If this raises, the next call sweeps again.
         self._drop_retries_of_lost_shards()
         for source in list(self._sources):
             if (source.scan is None or source.scan.done) and (shards := self._ready_to_scan(source)):
                 source.scan = self._scans.run_in_background(functools.partial(self._scan, source, shards))
                 source.scan.finished.add(self._wake)
-                if source.scan.done:  # The scan has ended too soon to call that listener.
+                if source.scan.done:  # The scan may have ended before `_wake` was added above.
                     self._wake()
         with self._lock:
             unscanned = {source for shard in self._held.values() for source in shard.unscanned}
