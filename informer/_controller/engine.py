@@ -37,7 +37,7 @@ from informer._controller.expectations import Expectations
 from informer._controller.finalizer import FinalizerKeeper
 from informer._controller.gate import TermGate
 from informer._controller.hot_loops import HotLoops
-from informer._controller.outcomes import Outcomes
+from informer._controller.outcomes import Outcome, Outcomes
 from informer._controller.reconciler import Methods, Reconciler
 from informer._controller.recorder import EventRecorder
 from informer._controller.results import Result
@@ -121,6 +121,7 @@ class Engine:
         self.cache = informer._cache
         self.queue = ControllerQueue(1 / options.max_per_second if options.max_per_second else 0)
         self.results: Counter[str] = Counter()
+        self.terminal_errors = self.timeouts = 0  # how many reconciles have ended in each of these ways
         self.durations = Histogram(RECONCILE_BOUNDS)
         self.started = self.stopped = False
         self.error: Exception | None = None  # why the controller stopped, unless it was asked to stop
@@ -361,10 +362,14 @@ class Engine:
         if isinstance(result, LoopEnded):
             self._fail(InformerError("its event loop has ended"))
         outcome = self._outcomes.settle(work, result)
+        # If only the condition was written again, the error is an earlier one and has been counted.
+        is_terminal = outcome is Outcome.TERMINAL and work.unshown is None
         self._triggers.end(work, outcome)
         work.drop_objects()
         with self._lock:
             self.results[outcome.label] += 1
+            self.terminal_errors += is_terminal
+            self.timeouts += work.deadline < math.inf  # A reconcile that ends in time loses its deadline.
             self.durations.observe(clock.now() - work.began)
         self._leave_term(work)
         self._expectations.hold(work)

@@ -64,6 +64,7 @@ class Request:
     before_send: Callable[[], object] | None = None
     # The replies' Warning headers. The caller logs them, because no log handler may run on the I/O thread.
     warnings: bytes = b""
+    status: int = 0  # the status of the reply, or 0 while no reply has come
 
     def __str__(self) -> str:
         return f"{self.method} {self.path}"

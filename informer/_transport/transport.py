@@ -30,6 +30,7 @@ from informer._runtime.loop_thread import Job, LoopThread
 from informer._transport.admission import FileBudget, admissions_by_server
 from informer._transport.connections import CONNECTION_ERRORS, IO_THREAD, Attempt, ConnectionPool, cause_of
 from informer._transport.errors import BadReply, is_certificate_refusal, reply_error
+from informer._transport.observing import count_request
 from informer._transport.request import (
     MAX_REFUSAL_BYTES,
     Request,
@@ -222,17 +223,27 @@ class Transport:
         self.check_allowed()
         cache = self._login.credentials
         credentials = cache.cached() or await cache.fetch(request.login_scope())
-        outcome = await self._send(thread, request, credentials)
+        outcome = await self._send_and_count(thread, request, credentials)
         if isinstance(outcome, _FailedAttempt) and outcome.refuses_credentials:
             renewed = await cache.fetch(request.login_scope(), refused=credentials)
             if not renewed.same_as(credentials):
-                outcome = await self._send(thread, request, renewed)
+                outcome = await self._send_and_count(thread, request, renewed)
         if isinstance(outcome, Reply):
             return outcome
         if outcome.refuses_credentials:
             cache.pause_renewals()
         # The error is raised here, outside any `except`, so that it has no chained exception with a token.
         raise outcome.error
+
+    async def _send_and_count(
+        self, thread: LoopThread, request: Request, credentials: Credentials
+    ) -> Reply | _FailedAttempt:
+        """Send the request, and count it for /metrics unless its caller cancelled it before the reply."""
+        request.status = 0
+        outcome = await self._send(thread, request, credentials)
+        if request.status or not request.scope.cancelled:
+            count_request(request.status, request.method, self.host)
+        return outcome
 
     async def _send(
         self, thread: LoopThread, request: Request, credentials: Credentials
@@ -251,6 +262,7 @@ class Transport:
                     pool = self._pool_for(thread, route)
                     reply = Reply(pool, attempt, scope, cleanup)
                     await reply.begin(target, headers)
+                    request.status = reply.status
                     request.warnings += reply.headers.get(b"warning", b"")
                     if reply.status >= 300:
                         return _refusal(request, reply, await _read_refusal(reply), credentials)
