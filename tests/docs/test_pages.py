@@ -1,8 +1,9 @@
+import inspect
 import re
 
 import pytest
 
-from tests.docs import pages, reference
+from tests.docs import pages, reference, surface
 
 EVERY_PAGE = [*sorted(pages.ROOT.glob("*.md")), *pages.MANUAL, *sorted(pages.ROOT.glob("examples/**/*.md"))]
 EVERY_PAGE = [page for page in EVERY_PAGE if ".pytest_cache" not in page.parts]
@@ -34,6 +35,16 @@ def test_the_readme_lists_every_page():
 
 def test_the_reference_is_current():
     assert pages.read(reference.PAGE) == reference.render(), "run `make docs`"
+
+
+def test_the_reference_shows_each_docstring_whole_with_its_paragraphs():
+    things = [thing for module in surface.MODULES for thing in surface.names(module).values()]
+    docs = [surface.doc_of(thing) for thing in things if inspect.isclass(thing) or inspect.isfunction(thing)]
+    for cls in filter(inspect.isclass, things):
+        docs += [member.doc for member in surface.members(cls) if not member.name.endswith("_async")]
+    page = reference.render()
+
+    assert [doc for doc in docs if doc not in page] == []
 
 
 def test_the_reference_shows_no_private_name():
