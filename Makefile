@@ -34,3 +34,4 @@ bench: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m tests.docs.reference
+	$(BIN)/python -m tests.docs.rights

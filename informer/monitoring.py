@@ -1,16 +1,17 @@
-"""Readiness and metrics, for a service that has its own probes and its own Prometheus registry."""
+"""Readiness and metrics for a service that has its own probes and registry, and the rights that it needs."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from informer._manager import parts as _parts
+from informer._manager import rbac as _rbac
 from informer._model import errors
 
 if TYPE_CHECKING:
     from informer._manager.metrics import PartsCollector as Collector
 
-__all__ = ["collector", "problems"]
+__all__ = ["collector", "problems", "rbac_rules"]
 
 
 def problems(*parts: _parts.Part) -> list[str]:
@@ -32,3 +33,22 @@ def collector(*parts: _parts.Part) -> Collector:
     except ImportError:
         raise errors.ConfigError("metrics need prometheus-client: install kube-informer[metrics]") from None
     return PartsCollector(sorted_parts)
+
+
+def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
+    """Return the `rules` of a Role or ClusterRole that `parts` need, merged and sorted.
+
+    The rules cover the informers, Leases, finalizers, conditions and Events of `parts`. They also cover every
+    call made so far through the parts' clients, including the requests that such a call sends only in a race
+    or after a failure. Call this at the end of a test, and compare the result with your manifest. The parts
+    may have stopped by then.
+
+    A part is anything that `run` takes, including a `Client`. A factory covers its informers, the controllers
+    on those informers, and `factory.client`. A controller covers its informers, its leader and its own
+    `client`. A context manager of your own adds no rules.
+
+    A set of `EVERYTHING` or with `crd_selector` gives the kinds that have matched so far, so this call waits
+    until such a set knows its kinds. Raises `UnknownResource` if a kind is not installed and its name does
+    not show its plural and its group.
+    """
+    return _rbac.rules_for(parts)

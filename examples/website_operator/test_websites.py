@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from websites import MANAGED, Websites
+from websites import MANAGED, NAME, Websites
 
-from informer import InformerFactory
+from informer import InformerFactory, LeaderElector, Shards, monitoring
 
 HERE = Path(__file__).parent
 
@@ -19,8 +19,15 @@ def client(fake_cluster):
 
 
 @pytest.fixture
-def operator(client):
-    with InformerFactory(client) as factory, Websites(factory) as operator:
+def factory(client):
+    # The factory makes a client of its own, so the tests' calls do not count towards the operator's rights.
+    with InformerFactory() as factory:
+        yield factory
+
+
+@pytest.fixture
+def operator(factory):
+    with Websites(factory) as operator:
         yield operator
 
 
@@ -115,3 +122,25 @@ def test_a_deleted_website_leaves_nothing_even_if_the_clean_up_fails_at_first(
     assert directory(client) == {}
     for kind in ("websites", "configmaps", "deployments", "services"):
         assert client.list(kind, "shop") == []
+
+
+def rights(rules):
+    """Lists each right in `rules` by itself, so that their order and grouping do not matter."""
+    return {
+        (group, resource, name, verb)
+        for rule in rules
+        for group in rule["apiGroups"]
+        for resource in rule["resources"]
+        for name in rule.get("resourceNames", ["*"])
+        for verb in rule["verbs"]
+    }
+
+
+def test_the_manifest_grants_exactly_the_rights_that_the_operator_needs(factory, site):
+    manifests = yaml.safe_load_all((HERE / "rbac.yaml").read_text())
+    granted = rights(rule for each in manifests for rule in each.get("rules", ()))
+
+    with_a_leader = rights(monitoring.rbac_rules(factory, LeaderElector(NAME)))
+    with_shards = rights(monitoring.rbac_rules(factory, Shards(NAME, count=16)))
+
+    assert granted == with_a_leader | with_shards

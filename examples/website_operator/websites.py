@@ -57,7 +57,8 @@ class Websites(Controller):
         self.ensure(child("v1", "ConfigMap", f"{site.name}-page", data={"index.html": spec.html}), site)
         self.ensure(service(site.name), site)
         web = self.ensure(deployment(site.name, spec), site)
-        self.prune(site, keep=[])  # This spares what was ensured, and so deletes the entry of an old host.
+        # This spares what was ensured above, and so deletes only the entry of an old host name.
+        self.prune(site, keep=[], resource="configmaps")
         self.set_status(site, {"availableReplicas": web.at("status.availableReplicas", 0)})
         counts = {
             web.at(f"status.{each}", 0) for each in ("replicas", "updatedReplicas", "availableReplicas")

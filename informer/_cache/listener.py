@@ -127,6 +127,7 @@ class Listener:
         self.cache = cache
         self.name = name
         self.leader = options.leader
+        cache.rights.note_leader(options.leader)
         self.is_running = is_running
         self.closed = False
         self.error: Exception | None = None  # the failure that closed the listener, or None if there was none

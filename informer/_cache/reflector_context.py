@@ -95,6 +95,11 @@ class ServedKind:
         self._reported_gone = False
         self._read_at = 0.0  # when the read of discovery that chose the present version began
 
+    @property
+    def best_name(self) -> Resource | ResourceName:
+        """The resource if it has been found, and otherwise the kind's name as the caller wrote it."""
+        return self.resource or self.spelling
+
     def share(self, spelling: ResourceName, resource: Resource | None) -> bool:
         """Whether another caller means this same kind and version, and so can share the informer.
 

@@ -22,6 +22,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck, Purpose, already_done
 from informer._cache.indexer import Identity, Indexer
 from informer._cache.reflector_state import CATCHING_UP, InformerStatus, ReflectorStatus, State
+from informer._client.rights import RightsRecord
 from informer._model.delta import Cause
 from informer._model.errors import Forbidden, SyncError
 from informer._model.object import Object, group_kind
@@ -204,10 +205,18 @@ L = TypeVar("L", bound=Subscriber)
 
 
 class SharedCache(Generic[S]):
-    def __init__(self, scope: S, identity: Identity, sync_timeout: float | None, title: str) -> None:
+    def __init__(
+        self,
+        scope: S,
+        identity: Identity,
+        sync_timeout: float | None,
+        title: str,
+        rights: RightsRecord | None = None,
+    ) -> None:
         """Raises RuntimeError if the thread for timers cannot be started. `title` is the name in the repr."""
         self.scope = scope
         self.sync_timeout = sync_timeout
+        self.rights = rights or RightsRecord()  # what this cache and its handlers need, for `rbac_rules`
         self.store = Indexer(identity)
         self.changes = Notifier()  # Notified after each batch of events, and with each state change.
         # Notified only when the cache syncs, catches up with the server, fails, recovers or stops.

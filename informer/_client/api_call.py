@@ -26,6 +26,7 @@ from typing import Any, TypeVar
 from informer._client.decoder import ObjectReader
 from informer._client.discovery import Discovery
 from informer._client.list_watch import ListerWatcher, Pager, Take
+from informer._client.rights import RightsRecord
 from informer._model import rawjson
 from informer._model.body import Write
 from informer._model.errors import (
@@ -66,6 +67,7 @@ class Outdated(Exception):
 class ApiCall:
     channel: Channel
     discovery: Discovery
+    rights: RightsRecord
     namespace: str  # The namespace to use if an object or a request names none.
     fence: Fence | None = None
     dry_run: bool = False

@@ -19,6 +19,7 @@ from typing import Any, Literal, Self, TypeAlias
 from informer._client import verbs
 from informer._client.api_call import ApiCall
 from informer._client.discovery import Discovery
+from informer._client.rights import RightsRecord
 from informer._config.login import Login, api_client_login, default_login, kubeconfig_login
 from informer._model import validation
 from informer._model.body import Body
@@ -44,6 +45,7 @@ class RestClient:
     login: Login
     transport: Transport
     discovery: Discovery
+    rights: RightsRecord  # Each call notes here which rights it may need.
     cancel: CancelScope | None = None  # Cancelling this CancelScope ends every call in flight.
     # A Fence refuses writes once leadership is lost. If this field is None, each call uses the Fence in the
     # context variable `current_fence`.
@@ -54,15 +56,17 @@ class RestClient:
     @classmethod
     def of(cls, login: Login, strict: bool = True) -> Self:
         transport = Transport(login)
-        return cls(login, transport, Discovery(transport), strict=strict)
+        discovery = Discovery(transport)
+        return cls(login, transport, discovery, RightsRecord(discovery), strict=strict)
 
     def sibling(self, *, for_leases: bool = False) -> Self:
-        """Return a copy that has connections of its own, and no `fence` to tie its writes to a leader.
+        """Return a copy that has its own connections and `rights`, and no `fence` to tie it to a leader.
 
         An InformerFactory or a LeaderElector uses such a copy, so that stopping it does not close the
         connections of the user's Client.
         """
-        return replace(self, transport=self.transport.sibling(for_leases=for_leases), fence=None)
+        transport = self.transport.sibling(for_leases=for_leases)
+        return replace(self, transport=transport, rights=RightsRecord(self.discovery), fence=None)
 
     def call(self, channel: type[Channel], timeout: float | None = None, dry_run: bool = False) -> ApiCall:
         """Begin one call. The class `channel` decides whether its requests block or are awaited.
@@ -76,6 +80,7 @@ class RestClient:
         return ApiCall(
             channel(self.transport, self.cancel, timeout),
             self.discovery,
+            self.rights,
             self.login.namespace,
             None if dry_run else fence,
             dry_run,

@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from informer._client import verbs
+from informer._client import rights, verbs
 from informer._client.api_call import ApiCall, Outdated
 from informer._model.body import spelling_of
 from informer._model.errors import ApiError, Conflict
@@ -162,6 +162,7 @@ async def edit_finalizers(call: ApiCall, obj: Object, decide: Decide) -> Object 
 
     Returns the object as it is afterwards, or None if it is gone.
     """
+    call.rights.note(rights.FINALIZER, await call.resolve(spelling_of(obj, obj.api_version, obj.kind)))
     # A stale copy is safe to start from, because the patch fails if the copy is wrong. But if the copy needs
     # no edit, no patch would be sent to reveal that the copy is wrong. The object is then read first.
     can_start_from_copy = obj.uid and obj.resource_version and not obj.partial and decide(obj) is not None

@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
+from informer._client import rights
 from informer._client.api_call import APPLY_PATCH, JSON_PATCH, MERGE_PATCH, ApiCall, Outdated
 from informer._client.decoder import ObjectReader
 from informer._client.rest_mapper import OnlySubresource
@@ -36,6 +37,15 @@ from informer._model.selectors import Selection
 Patch: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 _PROPAGATIONS = ("Background", "Foreground", "Orphan")
+# An update of a missing object of these kinds creates the object, for which the server demands "create".
+_CREATED_BY_UPDATE = {
+    *("endpoints", "events", "events.events.k8s.io", "limitranges", "services"),
+    *("leases.coordination.k8s.io", "leasecandidates.coordination.k8s.io", "runtimeclasses.node.k8s.io"),
+    *(
+        f"{each}.rbac.authorization.k8s.io"
+        for each in ("roles", "rolebindings", "clusterroles", "clusterrolebindings")
+    ),
+}
 _PARTIAL = (
     "this body was made from a partial Object, and writing it would wipe the fields that it lacks: "
     "use patch, or start from the whole object, which Client.get returns"
@@ -47,11 +57,15 @@ _PARTIAL = (
 
 async def get(call: ApiCall, resource: ResourceLike, name: str, namespace: str | None) -> Object:
     validation.path_segment(name, "name")  # Refuse a bad name before discovery sends any request.
-    return await call.get(await call.resolve(ResourceName.of(resource)), name, namespace)
+    found = await call.resolve(ResourceName.of(resource))
+    call.rights.note(rights.GET, found)
+    return await call.get(found, name, namespace)
 
 
 async def list_objects(call: ApiCall, resource: ResourceLike, selection: Selection) -> list[Object]:
-    return await call.list(ObjectReader(await call.resolve(ResourceName.of(resource))), selection)
+    found = await call.resolve(ResourceName.of(resource))
+    call.rights.note(rights.LIST, found)
+    return await call.list(ObjectReader(found), selection)
 
 
 # Writing a whole body
@@ -64,6 +78,8 @@ async def create(call: ApiCall, body: Body) -> Object:
         if len(error.served_as) > 1 or "create" not in error.served_as[0].verbs:
             raise
         return await _create_subresource(call, error.served_as[0], wire_dict(body))
+    call.rights.note(rights.CREATE, resource)
+    call.rights.note_owners(_owners_in(wire))
     return await call.write("POST", resource, url_path(resource, namespace), wire)
 
 
@@ -78,6 +94,7 @@ async def _create_subresource(call: ApiCall, subresource: Subresource, wire: dic
         raise ValueError(f"the {subresource.kind} needs metadata.name, which names its {parent.kind}")
     path = url_path(parent, metadata.get("namespace") or call.namespace, metadata["name"], subresource.name)
     wire.update(apiVersion=f"{subresource.group}/{subresource.version}".lstrip("/"), kind=subresource.kind)
+    call.rights.note(rights.CREATE, parent, subresource.name)
     return call.decode(parent, await call.send("POST", parent, path, wire))
 
 
@@ -85,6 +102,14 @@ async def update(call: ApiCall, body: Body, subresource: str | None) -> Object:
     _refuse_incomplete(body)
     resource, namespace, wire = await _prepare(call, body)
     await _refuse_unedited(call, resource, body, subresource)
+    call.rights.note(rights.UPDATE, resource, subresource)
+    if subresource is None:
+        if not wire["metadata"].get("uid") and str(resource) in _CREATED_BY_UPDATE:
+            call.rights.note(rights.UPDATE_CREATES, resource)
+        # A body that was read from the server has its old owners too, and those need no rights.
+        if added := write_checks.adopted_references(body):
+            call.rights.note(rights.CHANGE_OWNERS, resource)
+            call.rights.note_owners(added)
     await _refuse_outdated_model(call, resource, namespace, body, wire, subresource)
     path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
     return await call.write("PUT", resource, path, wire, subresource=subresource)
@@ -99,28 +124,58 @@ async def apply_by_name(
     name. Such a body is allowed if it has a UID, because the server applies it only to the object with that
     UID.
     """
-    if isinstance(body, Mapping) and write_checks.is_adopted(body) and not body["metadata"].get("uid"):
+    if (
+        isinstance(body, Mapping)
+        and write_checks.adopted_references(body)
+        and not body["metadata"].get("uid")
+    ):
         raise ValueError(
             "apply would hand any object of this name to the owner that adopt() has set, and Kubernetes "
             "would later delete it with that owner: use Controller.ensure(body, owner), which leaves a "
             "stranger's object alone, or Client.create"
         )
-    return await apply(call, body, field_manager, force, subresource)
+    return await apply(call, body, field_manager, force, subresource, notes_rights=True)
 
 
 async def apply(
-    call: ApiCall, body: Body, field_manager: str, force: bool, subresource: str | None
+    call: ApiCall,
+    body: Body,
+    field_manager: str,
+    force: bool,
+    subresource: str | None,
+    *,
+    notes_rights: bool = False,
 ) -> Object:
+    """Send an apply. Without `notes_rights`, the caller has noted which rights its applies can need."""
     if not isinstance(field_manager, str) or not field_manager:
         raise ValueError("field_manager names your program, such as 'my-operator', and cannot be empty")
     resource, namespace, wire = await _prepare(call, body)
     await _refuse_unedited(call, resource, body, subresource)
+    if notes_rights:
+        _note_rights_of_apply(call, resource, wire, subresource)
     wire["metadata"].pop("managedFields", None)
     if str(resource) == "secrets":
         fold_string_data(wire)
     path = url_path(resource, namespace, wire["metadata"]["name"], subresource)
     query = {"fieldManager": field_manager, "force": "true" if force else "false"}
     return await call.write("PATCH", resource, path, wire, APPLY_PATCH, query, subresource)
+
+
+def _note_rights_of_apply(
+    call: ApiCall, resource: Resource, wire: dict[str, Any], subresource: str | None
+) -> None:
+    call.rights.note(rights.APPLY, resource, subresource)
+    if subresource is None:
+        call.rights.note_owners(owners := _owners_in(wire))
+        if not wire["metadata"].get("uid"):  # The server never creates an object from a body that has a UID.
+            call.rights.note(rights.APPLY_CREATES, resource)
+        elif owners:
+            call.rights.note(rights.CHANGE_OWNERS, resource)
+
+
+def _owners_in(wire: dict[str, Any]) -> list[Any]:
+    owners = wire.get("metadata", {}).get("ownerReferences")
+    return owners if isinstance(owners, list) else []
 
 
 def fold_string_data(secret: dict[str, Any]) -> None:
@@ -207,6 +262,7 @@ async def _refuse_outdated_model(
     was_read = metadata.get("resourceVersion") or metadata.get("uid")
     if not models.is_model(type(body)) or not was_read or write_checks.is_from_to_model(body):
         return
+    call.rights.note(rights.UPDATE_MODEL, resource)
     stored = await _read_if_allowed(call, resource, metadata["name"], namespace)
     if stored is None or metadata.get("resourceVersion") not in (None, "", stored.resource_version):
         return  # The server will answer the update with NotFound or Conflict.
@@ -248,6 +304,7 @@ async def patch(
     if not is_merge_patch and not isinstance(change, list):
         raise TypeError("a patch is a dict (merge patch) whose metadata is a dict, or a list (JSON patch)")
     resource, target, path = await _locate(call, obj, if_unchanged, subresource)
+    _note_rights_of_patch(call, resource, target, change, subresource)
 
     async def send(version: str | None) -> Object:
         body = _with_preconditions(change, preconditions(target.uid, version))
@@ -285,6 +342,37 @@ async def patch(
         raise
 
 
+def _note_rights_of_patch(
+    call: ApiCall, resource: Resource, target: Object, change: Any, subresource: str | None
+) -> None:
+    call.rights.note(rights.PATCH, resource, subresource)
+    if target.uid:
+        call.rights.note(rights.PATCH_CHECKS_UID, resource)
+    if subresource is None and (owners := _owners_set_by(change)) is not None:
+        before = list(target.owner_references)
+        if owners != before or not target.uid:
+            call.rights.note(rights.CHANGE_OWNERS, resource)
+            call.rights.note_owners(each for each in owners if each not in before)
+
+
+def _owners_set_by(change: Any) -> list[Any] | None:
+    """Return the owner references that a patch writes, or None if the patch leaves the owners alone."""
+    if isinstance(change, dict):
+        return _owners_in(change) if "ownerReferences" in change.get("metadata", {}) else None
+    values = [
+        each.get("value")
+        for each in change
+        if isinstance(each, dict)
+        and each.get("op") != "test"
+        and str(each.get("path")).startswith("/metadata/ownerReferences")
+    ]
+    return (
+        [each for value in values for each in (value if isinstance(value, list) else [value])]
+        if values
+        else None
+    )
+
+
 async def delete(
     call: ApiCall, obj: Body, propagation: str, grace_period: int | None, missing_ok: bool, if_unchanged: bool
 ) -> Object | None:
@@ -296,6 +384,7 @@ async def delete(
     if call.dry_run:
         options["dryRun"] = ["All"]  # The server ignores the query of a DELETE that has a body.
     resource, target, path = await _locate(call, obj, if_unchanged)
+    call.rights.note(rights.DELETE, resource)
     if required := preconditions(target.uid, target.resource_version if if_unchanged else None):
         options["preconditions"] = required
     try:

@@ -25,7 +25,7 @@ from typing import Any, Literal, TypeAlias, get_args
 from informer._cache.catch_up import CatchUpRequest, Purpose
 from informer._cache.index import Index
 from informer._cache.shared_cache import AnyCache, SharedCache
-from informer._client import guarded, verbs
+from informer._client import guarded, rights, verbs
 from informer._client.api_call import ApiCall
 from informer._controller import repair
 from informer._controller.applied import (
@@ -122,6 +122,14 @@ class Children:
             self._labelled_kinds.add((resource.group, resource.kind))
         else:
             wire = adopt(wire, parent)
+        call.rights.note(rights.ENSURE, resource)
+        call.rights.note_owners(wire["metadata"].get("ownerReferences") or ())
+        if is_labelled or if_exists == "recreate":
+            call.rights.note(rights.REPLACE_CHILD, resource)
+        if take_over:
+            call.rights.note(rights.CHANGE_OWNERS, resource)
+        if take_over or is_labelled:
+            call.rights.note(rights.CHECK_OWNER, spelling_of(parent, parent.api_version, parent.kind))
         wanted, place = digest(wire), ((resource.group, resource.kind), key)
         reconciles = self.reconciles_of_caller()
         # Record the child as wanted before applying, so that `prune` spares it even if the apply fails.

@@ -31,6 +31,7 @@ from dataclasses import dataclass, replace
 from informer._cache.catch_up import CatchUpRequest, Purpose
 from informer._cache.listener import Listener
 from informer._cache.shared_cache import AnyCache
+from informer._client import rights
 from informer._client.client import client_over
 from informer._controller.condition import ConditionKeeper
 from informer._controller.expectations import Expectations
@@ -50,6 +51,7 @@ from informer._controller.workqueue import RECONCILE_BOUNDS, ControllerQueue, Hi
 from informer._informers.informer import Informer
 from informer._model import validation
 from informer._model.errors import InformerError, SyncError
+from informer._model.resource import Resource, ResourceName
 from informer._runtime import clock, fork
 from informer._runtime.cancelling import CancelScope
 from informer._runtime.leadership import Leadership, Sharded, Sharding, check_leadership, term_source_of
@@ -108,6 +110,15 @@ class ControllerOptions:
         if rate is not None and not rate > 0:
             raise ValueError(f"max_per_second must be above 0, or None for no limit, not {rate}")
 
+    def note_rights(self, record: rights.RightsRecord, kind: Resource | ResourceName) -> None:
+        """Record what a controller of `kind` needs for these options, even if it never reconciles."""
+        record.note(rights.EVENTS)
+        record.note_leader(self.leader)
+        if self.finalizer is not None:
+            record.note(rights.FINALIZER, kind)
+        if self.condition is not None:
+            record.note(rights.STATUS, kind)
+
 
 def _as_field_manager(name: str) -> str:
     """Cut a controller's name to what the server accepts as a field manager: 128 bytes of printable text."""
@@ -143,7 +154,9 @@ class Engine:
         self._expectations = Expectations(name, self.caches, self._release, self._supervisor.wake)
         self._stale_gate = StaleGate(name, self._sources, self.caches, self._supervisor.wake)
 
-        client = replace(self.cache.scope.settings.client, field_manager=_as_field_manager(name))
+        client = self.cache.scope.settings.client
+        client = replace(client, field_manager=_as_field_manager(name), rights=client.rights.child())
+        options.note_rights(client.rights, self.cache.scope.kind.best_name)
         fence = ControllerFence(self.running_work, self._terms)
         self.client = client_over(replace(client, fence=fence))
         self._host = client.transport.host

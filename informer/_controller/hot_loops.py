@@ -30,17 +30,19 @@ from typing import Any, TypeAlias
 from cachetools import LRUCache
 
 from informer._client.client import Client
+from informer._client.decoder import ObjectReader
 from informer._controller.work import KeyRecord, LoopRounds
-from informer._model import rawjson
 from informer._model.body import Write, controller_of, echo_mark
 from informer._model.delta import DELETED, Cause, Delta
 from informer._model.errors import InformerError
 from informer._model.object import Object, group_kind
-from informer._model.resource import Resource, url_path
+from informer._model.resource import Resource
+from informer._model.selectors import Selection
 from informer._runtime import clock, fork
 from informer._runtime.cancelling import Cancelled
 from informer._runtime.log import log
 from informer._runtime.threads import Executor
+from informer._transport.channel import BlockingChannel, run_inline
 
 Path: TypeAlias = tuple[str | int, ...]
 Change: TypeAlias = tuple[Path, int]  # a field, and the hash of its new value, which may be Secret data
@@ -326,8 +328,11 @@ class HotLoops:
         # managedFields should name the other writer.
         live: dict[str, Any] = {}
         with suppress(InformerError, Cancelled):
-            path = url_path(fight.resource, obj.namespace, obj.name)
-            live = rawjson.decode(self._client._rest.send("GET", fight.resource, path)["metadata"])
+            # This is a list and not a get, because an account that watches a kind may always list it.
+            reader = ObjectReader(fight.resource, metadata_only=True, keep_managed_fields=True)
+            by_name = Selection.of(obj.namespace, None, {"metadata.name": obj.name})
+            for each in run_inline(self._client._rest.call(BlockingChannel).list(reader, by_name)):
+                live = each["metadata"]
         with self._lock:
             # If the object has changed again, managedFields may name us as the last writer. So put the
             # warning off until the other writer next undoes our change.

@@ -24,7 +24,7 @@ from contextlib import suppress
 from cachetools import LRUCache
 
 from informer._cache.shared_cache import SharedCache
-from informer._client import guarded, verbs
+from informer._client import guarded, rights, verbs
 from informer._client.api_call import ApiCall, Outdated
 from informer._client.client import RestClient
 from informer._client.decoder import ObjectReader
@@ -62,6 +62,7 @@ class Pruner:
         parent = as_object(owner)
         kept = await self._places_of(call, keep, parent)
         candidates = [each for each in self._children.of(parent, resource) if place_of(each) not in kept]
+        self._note_rights(call, resource)
         reconciles = self._children.reconciles_of_caller()
         self._check_all_are_watched(parent, resource, [*kept.values()], reconciles)
         unwanted = [
@@ -89,6 +90,17 @@ class Pruner:
 
         work.pending_prunes.append(PendingPrune(lambda: _not_ensured(unwanted, [work]), take_effect))
         return list(unwanted)
+
+    def _note_rights(self, call: ApiCall, resource: ResourceLike | None) -> None:
+        """Record the rights for each kind that `prune` covers, even if no child of that kind is unwanted."""
+        reader = self._children.reader
+        if resource is None:
+            kinds = [each.scope.kind.best_name for each in reader.informers()]
+        else:
+            spelling = ResourceName.of(resource)
+            kinds = [*spelling.best_matches(reader.resources())] or [spelling]
+        for kind in kinds:
+            call.rights.note(rights.PRUNE, kind)
 
     async def delete_labelled(self, call: ApiCall, owner: Object, *, is_sole_purpose: bool) -> None:
         """Delete the children that this controller made outside the namespace of `owner`.

@@ -23,7 +23,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from informer._cache.shared_cache import AnyCache
-from informer._client import guarded, verbs
+from informer._client import guarded, rights, verbs
 from informer._client.api_call import ApiCall, Outdated
 from informer._controller.applied import (
     Applied,
@@ -108,6 +108,7 @@ class StatusWriter:
         self.manager.require_explicit_name("set_status")
         target, wanted = as_object(obj), plain_dict(status, "the status")
         resource = await self._reader.resolve(call, spelling_of(obj, target.api_version, target.kind))
+        call.rights.note(rights.STATUS, resource)
         key = object_key((target.namespace or call.namespace) if resource.namespaced else None, target.name)
         # Only an Object is sure to show a state that the server had. A dict or a model may have been edited.
         given = target if target is obj else None

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from informer._cache.reflector_context import CacheSpec, Settings
 from informer._cache.shared_cache import AnyCache
+from informer._client import rights
 from informer._client.client import ApiClient, Client, as_client
 from informer._client.decoder import Transform
 from informer._informers.informer import Informer
@@ -81,7 +82,8 @@ class InformerFactory(Runnable):
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
         spelling = ResourceName.of(resource)
-        return self._acquire(spelling, run_inline(self._resolve(BlockingChannel, spelling, optional)), spec)
+        found = run_inline(self._resolve(BlockingChannel, spelling, optional))
+        return self._acquire(spelling, found, spec, optional)
 
     async def informer_async(
         self,
@@ -101,8 +103,8 @@ class InformerFactory(Runnable):
         spelling = ResourceName.of(resource)
         found = await self._resolve(AsyncChannel, spelling, optional)
         if len(selection.namespaces or ()) <= _MOST_NAMESPACES_ON_A_LOOP:
-            return self._acquire(spelling, found, spec)
-        starting = asyncio.ensure_future(asyncio.to_thread(self._acquire, spelling, found, spec))
+            return self._acquire(spelling, found, spec, optional)
+        starting = asyncio.ensure_future(asyncio.to_thread(self._acquire, spelling, found, spec, optional))
 
         def release(_: object) -> None:
             if not starting.cancelled() and starting.exception() is None:
@@ -209,7 +211,9 @@ class InformerFactory(Runnable):
         except Cancelled:
             raise SyncError("the InformerFactory was stopped during discovery") from None
 
-    def _acquire(self, spelling: ResourceName, found: Resource | None, spec: CacheSpec) -> Informer:
+    def _acquire(
+        self, spelling: ResourceName, found: Resource | None, spec: CacheSpec, optional: bool
+    ) -> Informer:
         """Check that the kind can be cached as `spec` asks, and count one more caller of its informer."""
         if found is not None and not can_be_cached(found):
             raise ValueError(f"{found} cannot be listed and watched, so there can be no informer of them")
@@ -217,7 +221,10 @@ class InformerFactory(Runnable):
             option = "namespace" if spec.namespace_labels is None else "namespace_selector"
             raise ValueError(f"{found} are cluster-scoped: leave out `{option}`")
         with interrupts_deferred():
-            return self._pool.acquire(spelling, found, spec, for_caller=True)
+            informer = self._pool.acquire(spelling, found, spec, for_caller=True)
+            if optional and (found is None or "." in found.group):  # The group of a custom kind has a dot.
+                informer._cache.rights.note(rights.FOLLOWING_KINDS)
+            return informer
 
     def _start_set(self, choice: KindChoice, spec: CacheSpec) -> InformerSet:
         with interrupts_deferred():

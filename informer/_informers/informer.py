@@ -15,6 +15,8 @@ from informer._cache.indexer import KeyOrder
 from informer._cache.reflector_state import InformerStatus
 from informer._cache.shared_cache import SharedCache
 from informer._cache.view import CacheView
+from informer._client import rights
+from informer._informers.fetcher import Fetcher
 from informer._informers.one_kind import OneKind
 from informer._informers.waiters import UntilDeleted, UntilKey, UntilObject, Waiter, Waiters, write_check
 from informer._model import selectors, validation
@@ -85,7 +87,7 @@ class Informer(CacheView):
         is kept until the object changes or goes, within a limit of 64 MiB for each informer. A failed request
         raises as in `Client.get`. On any other informer, this is `get`.
         """
-        cached, fetcher = self.get(key, namespace), self._cache.scope.fetcher
+        fetcher, cached = self._fetcher(), self.get(key, namespace)
         if cached is None or fetcher is None:
             return cached
 
@@ -98,10 +100,16 @@ class Informer(CacheView):
         """`fetch` for a coroutine. It awaits the first sync if need be."""
         if not self.synced:
             await self.wait_for_sync_async()
-        cached, fetcher = self.get(key, namespace), self._cache.scope.fetcher
+        fetcher, cached = self._fetcher(), self.get(key, namespace)
         if cached is None or fetcher is None:
             return cached
         return await fetcher.fetch(cached.key, Wait.suspend)
+
+    def _fetcher(self) -> Fetcher | None:
+        """Return the Fetcher of a `metadata_only` informer, and record that the program fetches."""
+        if (fetcher := self._cache.scope.fetcher) is not None:
+            self._cache.rights.note(rights.FETCH, self._cache.scope.kind.best_name)
+        return fetcher
 
     def list(
         self,

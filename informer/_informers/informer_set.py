@@ -26,6 +26,7 @@ from informer._cache.reflector_context import CacheSpec
 from informer._cache.reflector_state import ReflectorStatus, State
 from informer._cache.shared_cache import JOINING, AnyCache, SharedCache, StalePart, worst_of
 from informer._cache.view import CacheView
+from informer._client import rights
 from informer._client.discovery import RESTMapper
 from informer._informers.for_each import ForEach, Setup
 from informer._informers.informer import Informer
@@ -196,7 +197,15 @@ class ManyKinds:
         self._spec = spec
         self._loop = MemberLoop(self, "kind", "an informer set", set=str(choice))
         self._contexts = ForEach(pool, self._loop.stopping)
-        self.cache = SharedCache(self, _identity, pool.settings.sync_timeout, "InformerSet")
+        self.cache = SharedCache(
+            self, _identity, pool.settings.sync_timeout, "InformerSet", pool.settings.client.rights.child()
+        )
+        self.cache.rights.note(rights.FOLLOWING_KINDS)
+        if spec.namespace_labels is not None:
+            self.cache.rights.note(rights.NAMESPACE_SELECTOR)
+        for spelling in choice.listed:
+            if spelling not in choice.excluded:
+                self.cache.rights.note(rights.INFORMER, spelling)
         with stopped_on_failure(self.cache), ExitStack() as held:
             self.monitor = held.enter_context(pool.kinds.hold())
             held.enter_context(self.monitor.changes.listening(self._loop.wake))
@@ -212,6 +221,10 @@ class ManyKinds:
     def informers(self) -> list[Informer]:
         """Return the informers whose objects are in the InformerSet now."""
         return [each.informer for each in self.members.values() if each.is_copying]
+
+    def has_named_its_kinds(self) -> bool:
+        """Whether the cache's `rights` name all the kinds that match now."""
+        return bool(self._choice.listed) or self._loop.is_known
 
     def for_each(self, setup: Setup, loop: asyncio.AbstractEventLoop | None) -> None:
         self._contexts.add(setup, loop)
@@ -294,6 +307,7 @@ class ManyKinds:
         if not resource.namespaced:
             spec = replace(spec, selection=replace(spec.selection, namespaces=None), namespace_labels=None)
         informer = self._pool.acquire(spelling, resource, spec)
+        self.cache.rights.note(rights.INFORMER, resource)
         return KindMember(informer, spelling, resource, self.cache, self._loop.wake, self._release)
 
     def _release(self, member: KindMember) -> None:
@@ -303,6 +317,7 @@ class ManyKinds:
         running.
         """
         self._contexts.end(str(member.resource), gone=member.is_absent())
+        self.cache.rights.include(member.source.rights)
         member.stop_copying()
         self._pool.release(member.informer)
         # The name by which the caller asked for this kind may now match a kind of another group.

@@ -75,7 +75,7 @@ class KindChoice:
             self.listed = _spellings("resources", resources)
             if not self.listed:
                 raise ValueError("`resources` is empty: list at least one kind, or pass EVERYTHING")
-        self._excluded = _spellings("exclude", exclude)
+        self.excluded = _spellings("exclude", exclude)
         # The kinds that `exclude` named at the latest call of `matching`.
         self._excluded_kinds: set[Resource] = set()
 
@@ -87,7 +87,7 @@ class KindChoice:
         `in_use` maps each name, as the caller wrote it, to the kind that it has stood for so far. A name
         keeps that kind, even if a kind of the same name is installed in another group.
         """
-        self._excluded_kinds = {kind for each in self._excluded for kind in mapper.best_matches(each)}
+        self._excluded_kinds = {kind for each in self.excluded for kind in mapper.best_matches(each)}
         if self.listed:
             found = [(each, kind) for each in self.listed if (kind := _find(mapper, each, in_use.get(each)))]
         else:

@@ -67,7 +67,7 @@ class OneKind:
         self.spec = spec
         self._has_started = False
         self.cache: SharedCache[OneKind] = SharedCache(
-            self, attrgetter("key"), settings.sync_timeout, "Informer"
+            self, attrgetter("key"), settings.sync_timeout, "Informer", settings.client.rights.child()
         )
         self._waiter = waiter
         self.fetcher = Fetcher(self.cache, settings.client, kind, spec) if spec.metadata_only else None

@@ -19,6 +19,7 @@ from typing import TypeVar
 from informer._cache.reflector_context import CacheSpec, ServedKind, Settings
 from informer._cache.reflector_state import State
 from informer._cache.shared_cache import AnyCache
+from informer._client import rights
 from informer._client.client import Client
 from informer._informers.informer import Informer
 from informer._informers.kinds import KindMonitor, SharedKindMonitor
@@ -98,8 +99,12 @@ class InformerPool:
         kind = ServedKind(spelling, resource)
         kind.share(spelling, resource)  # This records whether the first caller has named a version.
         if spec.namespace_labels is None:
-            return Informer(OneKind(self.settings, kind, spec, self.kinds).cache)
-        return Informer(SelectedNamespaces(self.settings, kind, spec, self.kinds, self.namespaces).cache)
+            cache = OneKind(self.settings, kind, spec, self.kinds).cache
+        else:
+            cache = SelectedNamespaces(self.settings, kind, spec, self.kinds, self.namespaces).cache
+            cache.rights.note(rights.NAMESPACE_SELECTOR)
+        cache.rights.note(rights.INFORMER, kind.best_name)
+        return Informer(cache)
 
     def hold_again(self, informer: Informer) -> None:
         """Count one more reference that keeps `informer` running, unless the pool has stopped it already."""

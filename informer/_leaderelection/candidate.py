@@ -24,6 +24,7 @@ from typing import ClassVar
 
 from informer._cache.reflector_context import CacheSpec, ServedKind, Settings
 from informer._cache.shared_cache import AnyCache
+from informer._client.rights import Feature, RightsRecord
 from informer._informers.one_kind import OneKind
 from informer._leaderelection.lease import LEASES, LeaseBody, LeaseConfig
 from informer._model import validation
@@ -231,6 +232,7 @@ class Candidate:
     """The state behind a LeaderElector or Shards. Each start after a stop makes a new Campaign."""
 
     public_name: ClassVar[str]
+    feature: ClassVar[Feature]
     not_running_message: ClassVar[str]  # The "{}" in this message stands for the key of the Lease.
     not_started_warning: ClassVar[str]
 
@@ -239,6 +241,8 @@ class Candidate:
         self.campaign: Campaign | None = None  # the latest Campaign, which may have ended
         self.expects_start = False  # run() sets this when it is going to start the Candidate.
         self.changes = Notifier()  # This is notified when a Term begins or ends.
+        self.rights = RightsRecord()
+        self.rights.note(self.feature, name=config.name)
         self._given_config = config
         self._fork_error: Exception | None = None
         self._has_warned = False

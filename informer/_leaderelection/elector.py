@@ -17,6 +17,7 @@ import math
 import random
 from collections.abc import Callable, Mapping
 
+from informer._client import rights
 from informer._client.client import ApiClient, Client
 from informer._leaderelection.callbacks import Callback, CallbackThreads, Subscribers
 from informer._leaderelection.candidate import Campaign, Candidate, LeaseErrors, LeaseHolder
@@ -207,6 +208,7 @@ class LeaderCampaign(Campaign):
 
 class LeaderCandidate(Candidate):
     public_name = "LeaderElector"
+    feature = rights.ELECTOR
     not_running_message = "the elector of the Lease {} is not running"
     not_started_warning = (
         "something waits for an elector that has not been started, and can do no work until it is; "

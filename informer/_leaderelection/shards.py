@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Literal
 
+from informer._client import rights
 from informer._client.client import ApiClient, Client
 from informer._leaderelection import shard_leases
 from informer._leaderelection.candidate import Campaign, Candidate, LeaseHolder
@@ -100,6 +101,7 @@ class ShardCandidate(Candidate, Sharding):
     """The state behind Shards. As a Sharding, it tells handlers and controllers which shards are held."""
 
     public_name = "Shards"
+    feature = rights.SHARDS
     not_running_message = "the shards of the Lease {} are not running"
     not_started_warning = (
         "something waits for Shards that have not been started, and can do no work until they are; "

@@ -98,9 +98,9 @@ def is_partial_copy(body: object) -> bool:
     return _is_marked(body, PARTIAL_BODY) and _is_marked(_metadata_of(body), PARTIAL_METADATA)
 
 
-def is_adopted(body: object) -> bool:
-    """Whether the body has an owner reference that `adopt` made."""
-    return any(map(ADOPTED.is_on, _references_of(body)))
+def adopted_references(body: object) -> list[Any]:
+    """Return the body's owner references that `adopt` made."""
+    return list(filter(ADOPTED.is_on, _references_of(body)))
 
 
 def with_marks_of(source: object, copy: dict[str, Any]) -> dict[str, Any]:

@@ -41,6 +41,8 @@ def real_cluster(_informer_control_plane: ControlPlane) -> Iterator[ControlPlane
     cluster = _informer_control_plane
     # An earlier test may have stopped the cluster or its API server.
     start_or_skip(cluster).start_apiserver()
+    if (client := cluster._running.client) is not None:  # noqa: SLF001 - this package's own class
+        client._rest.rights.clear()  # The calls of earlier tests must not show in `rbac_rules`.
     with as_default(cluster.kubeconfig):
         yield cluster
 

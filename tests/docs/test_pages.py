@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.docs import pages, reference, surface
+from tests.docs import pages, reference, rights, surface
 
 EVERY_PAGE = [*sorted(pages.ROOT.glob("*.md")), *pages.MANUAL, *sorted(pages.ROOT.glob("examples/**/*.md"))]
 EVERY_PAGE = [page for page in EVERY_PAGE if ".pytest_cache" not in page.parts]
@@ -45,6 +45,10 @@ def test_the_reference_shows_each_docstring_whole_with_its_paragraphs():
     page = reference.render()
 
     assert [doc for doc in docs if doc not in page] == []
+
+
+def test_the_table_of_rights_is_current():
+    assert pages.read(rights.PAGE) == rights.render(), "run `make docs`"
 
 
 def test_the_reference_shows_no_private_name():
