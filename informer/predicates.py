@@ -15,7 +15,11 @@ __all__ = ["Predicate", "annotations_changed", "changed", "generation_changed", 
 
 
 class Predicate:
-    """A test of a Delta. `&`, `|` and `~` combine it with other Predicates, or with plain functions."""
+    """A test of a Delta, for the `predicate=` option.
+
+    `&`, `|` and `~` combine a Predicate with other Predicates, or with plain functions. A predicate can hide
+    only updates. It never hides a resync, or the update that starts a deletion.
+    """
 
     def __init__(self, test: Callable[[Delta], object]) -> None:
         validation.plain_function("a predicate", test)

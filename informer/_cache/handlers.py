@@ -14,7 +14,10 @@ from informer._model.object import Object
 
 
 class EventHandler:
-    """A base class for handlers: override what you need. Calls come one at a time, on their own thread."""
+    """A base class for handlers. Override the methods that you need.
+
+    Each handler has its own thread, on which its methods are called one at a time.
+    """
 
     def on_add(self, obj: Object, /) -> None:
         """An object was created, was already cached when delivery began, or began to match `where`."""
@@ -23,10 +26,13 @@ class EventHandler:
         """An object changed. In a resync, `old` is `new`."""
 
     def on_delete(self, obj: Object, /) -> None:
-        """An object was deleted, or left the informer's selection. `obj` is its last known state."""
+        """An object was deleted, or no longer matches the informer's selectors.
+
+        `obj` is the object's last known state.
+        """
 
     def on_leave(self, obj: Object, /) -> None:
-        """An object stopped matching `where`, or its kind left an InformerSet.
+        """An object stopped matching `where`, or its namespace or kind is no longer selected.
 
         By default this calls `on_delete`.
         """
@@ -59,7 +65,10 @@ class EventHandler:
 
 
 class AsyncEventHandler:
-    """`EventHandler` with `async def` methods. They run one at a time, on the loop that added the handler."""
+    """The same as `EventHandler`, but with `async def` methods.
+
+    The methods run one at a time, on the event loop from which the handler was added.
+    """
 
     async def on_add(self, obj: Object, /) -> None: ...
 

@@ -31,7 +31,17 @@ CATCHING_UP = "it is catching up after a fault"
 
 
 class State(StrEnum):
-    """`starting`, `watching`, `retrying` (the cache is kept), `absent` (no such kind) or `stopped`."""
+    """What an informer is doing.
+
+    - `starting`: The first list is in progress.
+    - `watching`: Changes arrive. If there is a `last_error`, either the changes arrive late, or a check of
+      the cache against the server is being retried.
+    - `retrying`: A list or a watch has failed, or a transform or an index function hangs. The cache is kept.
+      Retries are up to about 30 s apart.
+    - `absent`: The kind is not installed, and the cache is empty.
+    - `stopped`: The informer was removed, or its factory has stopped. If there is a `last_error`, either the
+      process has forked, or one of the informer's threads has died.
+    """
 
     STARTING = "starting"
     WATCHING = "watching"
@@ -42,10 +52,13 @@ class State(StrEnum):
 
 @dataclass(frozen=True)
 class InformerStatus:
-    """The status of an informer at one moment. With several namespaces, each field shows the worst one.
+    """The status of an informer at one moment.
 
-    `last_error` is None again once a watch is open and no check of the cache against the server is failing.
-    `seconds_since_contact` reaches `watch_timeout` on a healthy informer whose objects do not change.
+    If the informer has several namespaces, each field shows the worst value among those namespaces.
+
+    `last_error` becomes None again once a watch is open and no check of the cache against the server is
+    failing. `seconds_since_contact` is the time since the server last answered. If no object changes, that
+    time can reach the factory's `watch_timeout` even on a healthy informer.
     """
 
     state: State

@@ -28,10 +28,12 @@ _READS_OF_A_SPINNING_READER = 3
 
 
 class DeltaStream(Runnable):
-    """A stream of deltas for `for` and `async for`. The loop ends when the stream or its informer stops.
+    """A stream of deltas for `for` and `async for`. Get one from `Informer.deltas`.
 
-    With `leader=`, a delta is handed out only while leading, but the elector does not wait for the work
-    that you then do with it.
+    The loop ends when the stream is closed or its informer stops.
+
+    With `leader=`, the stream delivers deltas only while this replica leads. An elector that stops does not
+    wait for the work that you do with a delta. That work may therefore overlap with the next leader's.
     """
 
     def __init__(self, cache: AnyCache, options: ListenerOptions) -> None:
@@ -46,12 +48,12 @@ class DeltaStream(Runnable):
 
     @property
     def backlog(self) -> int:
-        """How many deltas wait to be read."""
+        """The number of deltas that are waiting to be read."""
         return self._listener.backlog()
 
     @property
     def merged(self) -> int:
-        """How many deltas the reader has missed, because it was more than `max_backlog` behind."""
+        """The number of deltas that were dropped because more than `max_backlog` were waiting."""
         return self._listener.merged
 
     def get(self, timeout: Timeout = Default.TIMEOUT) -> Delta:

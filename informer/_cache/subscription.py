@@ -36,7 +36,10 @@ def subscribe(cache: AnyCache, options: ListenerOptions, callbacks: Callbacks) -
 
 
 class Subscription(Runnable):
-    """The registration of one handler on an informer. Leaving its `with` or `async with` cancels it."""
+    """The registration of one handler, as returned by `Informer.add_handler`.
+
+    Leaving its `with` or `async with` block cancels the subscription.
+    """
 
     def __init__(self, cache: AnyCache, options: ListenerOptions, callbacks: Callbacks) -> None:
         self._listener = Listener(
@@ -50,12 +53,12 @@ class Subscription(Runnable):
 
     @property
     def backlog(self) -> int:
-        """How many deltas wait for the handler."""
+        """The number of deltas that are waiting for the handler."""
         return self._listener.backlog()
 
     @property
     def merged(self) -> int:
-        """How many deltas the handler has missed, because it was more than `max_backlog` behind."""
+        """The number of deltas that were dropped because more than `max_backlog` were waiting."""
         return self._listener.merged
 
     def wait_for_sync(self, timeout: Timeout = Default.TIMEOUT) -> None:

@@ -26,11 +26,14 @@ class CacheView:
 
     @property
     def synced(self) -> bool:
-        """Whether the first list is in the cache. It stays true through faults."""
+        """Whether the first list is in the cache. A later failure does not make this false again."""
         return self._cache.store.synced
 
     def wait_for_sync(self, timeout: Timeout = Default.TIMEOUT) -> None:
-        """Wait for the first list. Raises `SyncError`, which names the cause, if the time runs out."""
+        """Wait until the first list is in the cache.
+
+        If the time runs out, this raises a `SyncError` that names the cause.
+        """
         self._cache.block(self._cache.first_sync(timeout))
 
     async def wait_for_sync_async(self, timeout: Timeout = Default.TIMEOUT) -> None:
@@ -39,7 +42,7 @@ class CacheView:
     def list(
         self, namespace: str | None = None, label_selector: Selector | None = None
     ) -> builtins.list[Object]:
-        """The cached objects, in no promised order, narrowed by `namespace` and `label_selector`."""
+        """Return the cached objects, filtered by `namespace` and `label_selector`, in no particular order."""
         selector = selectors.label_selector(label_selector)
         prefix = None if namespace is None else f"{check_namespace(namespace)}/"
         objects = self._cache.read(namespace).snapshot()
@@ -59,20 +62,29 @@ class CacheView:
         return iter(self._cache.read().snapshot())
 
     def add_index(self, name: str, by: IndexBy) -> None:
-        """Index by a path, or by a function of an Object. Can be called at any time.
+        """Add an index. `by` is a path, or a function that takes an Object. This can be called at any time.
 
-        If the path or function gives None, the object is not indexed. A list, set, generator or dict (its
-        keys) gives several values. Any other hashable result is one value.
+        The value that `by` gives decides how an object is indexed:
+
+        - With None, the object is left out of the index.
+        - With a list, a set or a generator, the object is indexed under each item.
+        - With a dict, the object is indexed under each key.
+        - Any other hashable value, such as a string or a tuple, counts as one value.
+
+        If the function raises, the error is logged, and the object keeps its earlier entries in the index.
+
+        All callers that share an informer share its indexes. Adding an existing name with a different `by`
+        raises ValueError.
         """
         self._cache.check_running()
         self._cache.store.add_index(Index(name, by))
 
     def by_index(self, name: str, value: Hashable) -> builtins.list[Object]:
-        """The cached objects that have `value` in the index."""
+        """Return the cached objects that have `value` in the index called `name`."""
         return self._cache.read().by_index(name, value)
 
     def index_values(self, name: str) -> builtins.list[Any]:
-        """The values that at least one cached object has in the index."""
+        """Return the values that at least one cached object has in the index called `name`."""
         return self._cache.read().index_values(name)
 
     def add_handler(
@@ -88,12 +100,32 @@ class CacheView:
         replay_deletes_within: float | None = 60,
         max_backlog: int | None = 10_000,
     ) -> Subscription:
-        """Give `handler` each cached object as an add, and then every change.
+        """Give `handler` each cached object as an add, which is called a replay, and then every change.
 
-        `handler` is an `EventHandler`, an `AsyncEventHandler`, or a plain or async function of a `Delta`.
-        With `leader`, the handler is called only while this process leads, and gets the cached objects as
-        adds again after each gain of leadership. With `Shards` as `leader`, the same is true for each shard's
-        objects.
+        `handler` is an `EventHandler`, an `AsyncEventHandler`, or a plain or async function that takes a
+        `Delta`. While the handler works on a change, the cache may already hold a newer state.
+
+        - `leader` is an elector or a `Shards`. The handler is then called only while this replica leads, or
+          only for the shards that this replica holds. Each gain of leadership or of a shard starts a replay.
+        - `where` tests an Object. An object that starts to match is delivered as an add, and an object that
+          stops matching is delivered as a delete. If `where` raises, its last answer for that object is used.
+          The last answer is also used if `where` needs a field that is missing because a transform failed.
+        - `predicate` tests the Delta of an update, after `where`. If it returns false, the update is hidden.
+          The next update's `old` is then the hidden state. A resync is never hidden, and neither is the
+          update that starts a deletion.
+        - `resync` delivers every cached object again as an update, at this interval. It sends no request.
+        - `replay=False` leaves out the replay.
+        - `catch_up` applies only with `leader`. By default, a replay waits until the cache has been checked
+          against the server. With False, the replay starts at once, from a cache that may be behind.
+        - `replay_deletes_within` applies only with `leader`. A new leader first gets the deletes that it saw
+          within this many seconds before it won.
+        - `max_backlog` is the number of waiting deltas above which each object's updates are merged. With
+          None, updates are never merged, and the queue can use unlimited memory.
+
+        While updates are being merged, the handler still learns of an object that matched `where` only
+        briefly. For that purpose the queue keeps up to 100,000 intermediate states, or 128 MiB of them.
+        Beyond that limit, a brief match can be missed. The limit is for the whole subscription, not for each
+        shard.
         """
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog
@@ -113,7 +145,10 @@ class CacheView:
         replay_deletes_within: float | None = 60,
         max_backlog: int | None = 10_000,
     ) -> DeltaStream:
-        """Return a stream of the deltas that `add_handler` would deliver. Close the stream when done."""
+        """Return a stream of the deltas that `add_handler` would deliver with the same options.
+
+        Close the stream when you are done, because an open stream keeps collecting deltas.
+        """
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog
         )

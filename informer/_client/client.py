@@ -96,17 +96,78 @@ class RestClient:
 
 
 class Client(Runnable):
-    """Reads and writes objects of any kind. Safe to share between threads and event loops.
+    """Reads and writes objects of any kind. Threads and event loops can share one client.
 
-    With no argument, the client uses the first of these that exists: the configuration already loaded into
-    the kubernetes package, `KUBECONFIG`, `~/.kube/config`, or the Pod's service account. Bodies are Objects,
-    dicts or models. A request that the server answers with `Retry-After` is sent again a few times.
+    With no argument, the client logs in as kubectl does. It uses the first of these sources that exists: the
+    configuration that is loaded into the kubernetes package or an async variant of it, `KUBECONFIG`,
+    `~/.kube/config`, and the Pod's service account. Creating a client reads files, so create one client at
+    startup.
 
-    `timeout` limits a whole call, retries included. When it runs out, the call raises an `Unreachable` that
-    is also a TimeoutError. With `dry_run`, the server checks a write and stores nothing.
+    With `api_client`, the client uses the address, TLS settings, proxy and headers of that `ApiClient`, but
+    opens its own connections. If you filled in the `Configuration` yourself, its `api_key` and
+    `refresh_api_key_hook` are consulted for each request.
 
-    The server refuses a write that has an unknown field. With `strict=False`, the server drops the field
-    instead. That is for a program that sends newer fields to older servers on purpose.
+    **Bodies.** A body is an Object, a dict or a model. The server refuses a body that has an unknown field.
+    With `strict=False`, the server drops the field instead, except in an `apply`. Use `strict=False` only to
+    send newer fields to older servers on purpose. A string with half a surrogate pair raises ValueError. An
+    error about a Secret names fields, and never quotes values.
+
+    **Dry runs.** With `dry_run=True`, the server checks a write, including admission, and stores nothing. The
+    call returns what would have been stored, so do not wait for a cache to show that result.
+
+    **Timeouts and retries.**
+
+    - With no `timeout`, each request has 60 s, and each page of a list has 300 s. The time to log in does not
+      count. When the time runs out, the call raises `Unreachable`.
+    - A `timeout` limits the whole call, including login, discovery, pages and retries. When the time runs
+      out, the call raises an `Unreachable` that is also a TimeoutError.
+    - If the server answers with `Retry-After`, a call with no `timeout` is retried a few times. If the server
+      asks for more than 10 s, the call raises the `ApiError` at once.
+    - A call with a `timeout` obeys `Retry-After` for as long as time remains. If the next wait would pass the
+      deadline, the call raises its timeout error at once. The `ApiError` is that error's `__cause__`.
+    - A write that times out or is cancelled may still have been stored.
+
+    **asyncio.** An async method has the same results, errors and retries as its blocking version. It never
+    blocks your event loop, not even to log in. It does not call the blocking method, so a subclass must
+    override both.
+
+    **TLS.** The client uses TLS 1.2 or newer, and follows no redirects. A trusted certificate may be a root,
+    an intermediate, or the server's own certificate. It needs no key identifiers, which the CAs of older EKS
+    and GKE clusters lack. The server's name, or `tls-server-name`, must be among the alternative names of the
+    server's certificate. An RSA key needs 1024 bits, or 2048 bits if Python's OpenSSL is older than version
+    3.
+
+    **Proxies.** A proxy variable may be in upper or lower case, and upper case wins. `ALL_PROXY` is ignored.
+    Host names are not resolved for a comparison with `NO_PROXY`. A SOCKS proxy resolves the server's name. An
+    `https://` proxy must be signed by the cluster's CA, and is not shown the client certificate. An
+    `ApiClient` or a loaded configuration keeps the proxy settings that the kubernetes package gave it.
+    Version 33 of that package reads no proxy variables.
+
+    **Logins that another package has loaded.** The kubernetes packages do not always record which context
+    they loaded. The client then searches the default kubeconfig for a matching context. `from_kubeconfig`
+    avoids all of the following limits.
+
+    - After `load_kube_config()` with a client certificate, the client looks for a context with the same
+      server and certificate. It tries the current context first. If several contexts match and their `as`
+      fields differ, the client raises `ConfigError`.
+    - If no context matches, the namespace is `default`, and `as` fields do not apply. The certificate is then
+      renewed only if it is in a file. A certificate from an `exec` plugin is never renewed.
+    - A login from `kubernetes_asyncio` or `kubernetes.aio` must be the Pod's service account, or a context of
+      the default kubeconfig. Any other login raises `ConfigError`. If several contexts could match, the
+      current context is used.
+
+    **Limits.**
+
+    - Connecting to one address, opening a proxy's tunnel, and a TLS handshake have 10 s each.
+    - A reply other than a list or a watch may have up to 256 MiB after decompression. Up to 64 MiB of each of
+      two pages of a list are read ahead of the parser.
+    - A `Retry-After` of more than 300 s counts as 300 s.
+    - Each call in flight uses one connection. All clients together use up to half of `ulimit -n`, and further
+      calls wait.
+    - An idle connection is kept for 50 s while an informer or an elector runs, and otherwise for 2 to 4 s.
+    - While the process renews a Lease, at first only 16 other writes are in flight, so that they cannot delay
+      a renewal. The limit grows by a quarter after each punctual renewal, and halves after a late one. Even
+      16 writes can fill a server that accepts far fewer than its default of 600 requests.
     """
 
     def __init__(self, api_client: ApiClient | None = None, *, strict: bool = True) -> None:
@@ -121,19 +182,64 @@ class Client(Runnable):
     def from_kubeconfig(
         cls, path: str | os.PathLike[str] | None = None, context: str | None = None, *, strict: bool = True
     ) -> Self:
-        """Make a client from a kubeconfig file. `path` defaults to `KUBECONFIG`, or `~/.kube/config`."""
+        """Create a client from a kubeconfig.
+
+        `path` defaults to the files in `KUBECONFIG`, or else to `~/.kube/config`. `context` defaults to the
+        current context. The rules below also apply when `Client()` reads a kubeconfig.
+
+        **Files.** Several files are merged as kubectl merges them. Missing files are skipped, and the first
+        file that defines a name or `current-context` wins. A relative path starts from the folder of the file
+        that contains the path. A file may be YAML or JSON, in UTF-8 or in UTF-16 with a byte order mark.
+
+        **Fields.** `as`, `as-groups`, `as-uid`, `as-user-extra` and `disable-compression` are obeyed. Fields
+        that contradict each other raise `ConfigError`, such as a token together with a password. A few things
+        that kubectl refuses are accepted, because their meaning is clear:
+
+        - a number as a name
+        - a path that begins with `~`
+        - the same entry twice
+        - a plugin with no `interactiveMode`
+        - the `gcp` auth-provider, and `azure` if the installed kubernetes package still supports it
+
+        **In a Pod.** The client uses the service account if the default kubeconfig has no `current-context`,
+        or if the context names neither a cluster nor a user.
+
+        **Plain HTTP.** Credentials go to an `http://` server only if both the server and any proxy are on a
+        loopback address. Otherwise they raise `ConfigError`. A `server` with no scheme counts as `http://`.
+
+        **Rotation.** Before each request, the client checks whether the files of its login have changed. An
+        open watch keeps its connection. If the cluster's `server` or the user's `as` fields change, the
+        client logs a warning and ignores the changed file until the program restarts.
+
+        **Plugins.** A token or a password takes precedence over an auth-provider and over a plugin. If a
+        plugin has run for 30 s, a warning is logged. When a call times out or is cancelled, its plugin keeps
+        running for the next request. `close()` ends the plugin, unless another request is waiting for it. A
+        plugin's output never appears in an error. A forked child runs its own plugin when it needs new
+        credentials.
+
+        **OIDC.** The client secret is sent to the provider in a header. If the provider refuses that, the
+        secret is sent in the form. The provider's certificate is checked against `idp-certificate-authority`,
+        or else against the system's roots. `~/.netrc` is not read. A stop waits up to half a second for a
+        renewal. The renewal then finishes in the background, so that the new tokens are not lost.
+        """
         client = cls.__new__(cls)
         client._set_up(RestClient.of(kubeconfig_login(path, context), strict))  # noqa: SLF001 - our own class
         return client
 
     @property
     def namespace(self) -> str:
-        """The namespace for objects that name none: the context's or service account's, or `default`."""
+        """The namespace that is used for a body or a name that has none.
+
+        It comes from the kubeconfig's context or from the Pod. If neither gives a namespace, it is `default`.
+        """
         return self._rest.login.namespace
 
     @property
     def api_client(self) -> ApiClient:
-        """An `ApiClient` for the same cluster, to use with the official APIs."""
+        """An `ApiClient` for the same cluster, to use with the official APIs.
+
+        The official APIs ignore a kubeconfig's `as` fields, unless you give them this `ApiClient`.
+        """
         return self._rest.login.api_client
 
     def get(
@@ -181,7 +287,8 @@ class Client(Runnable):
     def create(self, body: Body, *, timeout: float | None = None, dry_run: bool = False) -> Object:
         """Create an object. Raises `AlreadyExists` if its name is taken.
 
-        An Eviction or a TokenRequest is sent to the Pod or ServiceAccount that has the same name.
+        To evict a Pod, create a `policy/v1` Eviction that has the Pod's name. The result is the server's
+        Status. To get a token, create a TokenRequest that has the ServiceAccount's name.
         """
         call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.create(call, body))
@@ -203,8 +310,18 @@ class Client(Runnable):
     ) -> Object:
         """Replace an object. Raises `Conflict` if it has changed since the body's resourceVersion.
 
-        Pass an edited `obj.to_dict()`. Passing an Object as the server sent it raises ValueError. So does a
-        body that was made from a metadata-only or transformed Object.
+        Pass an edited result of `obj.to_dict()` or `obj.to_model()`. These bodies are refused:
+
+        - An Object that came from the server raises ValueError. An Object is immutable, so it cannot hold
+          your edits.
+        - A body that was made from a metadata-only or transformed Object raises ValueError.
+        - Your own dataclass, Struct or pydantic model raises TypeError, because the update would erase the
+          fields that your class lacks.
+
+        An official model has no attributes for fields that are newer than its package. A model from
+        `to_model` carries such fields anyway, and `update` writes them back. For a model from the official
+        client, `update` first reads the object, and raises ValueError if such a field would be erased. That
+        check is skipped if the account may neither get nor list the object.
         """
         call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.update(call, body, subresource))
@@ -234,6 +351,11 @@ class Client(Runnable):
         """Send a server-side apply.
 
         Changing a field that another manager owns raises `Conflict`. With `force`, the field is taken over.
+
+        A Secret's `stringData` is sent as `data`, so that a later apply can remove a key by leaving it out.
+
+        An Object that came from the server raises ValueError. So does a body from `adopt` that has no UID. To
+        apply a child, use `Controller.ensure`.
         """
         call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.apply_by_name(call, body, field_manager, force, subresource))
@@ -264,8 +386,11 @@ class Client(Runnable):
     ) -> Object:
         """Send a merge patch (a dict) or a JSON patch (a list).
 
-        Raises `Conflict` if `obj` has a UID and its name now belongs to another object. With
-        `if_unchanged`, it also raises `Conflict` if the object has changed since `obj` was read.
+        Raises `Conflict` if `obj` has a UID and its name now belongs to another object. With `if_unchanged`,
+        it also raises `Conflict` if the object has changed since `obj` was read.
+
+        In a merge patch, None removes a field. To scale a workload, call `patch(deployment, {"spec":
+        {"replicas": 3}}, subresource="scale")`.
         """
         call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.patch(call, obj, patch, subresource, if_unchanged))
@@ -321,7 +446,11 @@ class Client(Runnable):
         return await verbs.delete(call, obj, propagation, grace_period, missing_ok, if_unchanged)
 
     def close(self) -> None:
-        """Close the connections. Calls in flight still finish, and a later call opens new connections."""
+        """Close the connections. Calls in flight still finish, and a later call opens new connections.
+
+        Closing a client is optional. A factory or an elector has its own connections, and never closes the
+        connections of a client that you gave it.
+        """
         stop(self._rest.transport)
 
     def __exit__(self, *exc_info: object) -> None:

@@ -32,10 +32,26 @@ _MOST_NAMESPACES_ON_A_LOOP = 20
 
 
 class InformerFactory(Runnable):
-    """Makes informers and owns them. Leaving its `with` or `async with` stops them all.
+    """Creates informers and owns them. Leaving its `with` or `async with` block stops them all.
 
-    A connection that goes silent is replaced within `watch_timeout` and a few seconds. Lists are read
-    `page_size` objects at a time. `sync_timeout` is the timeout of every wait that is given none.
+    - `client` chooses the cluster. The default is `Client()`.
+    - `watch_timeout` is the longest that a watch request lasts. A connection that has gone silent is replaced
+      after this time, plus a few seconds. A watch lasts at least 4 s, because the server sends no bookmark on
+      a shorter watch.
+    - `page_size` is the number of objects in each page of a list. If the server's history expires before the
+      last page is read, the list is read again without pages.
+    - `sync_timeout` is the default timeout of every wait, including a read's wait for the first sync. None
+      means no limit.
+
+    **Forks.** In a forked child, the inherited informers are stopped, and `informer()` starts new ones. A
+    request that was in flight during the fork gets its reply only in the parent. In the child, that call
+    raises `Unreachable`, unless it is a read that can be retried. An inherited elector gets a new identity,
+    unless you chose its identity. To give cached objects to a `multiprocessing` pool, pass the result of
+    `list()`.
+
+    **gevent.** gunicorn's `--preload` works with sync workers and with gevent workers. gevent may patch the
+    process before or after this library is imported. If gevent patches while an informer is running, creating
+    the next informer raises `ConfigError`.
     """
 
     def __init__(
@@ -56,6 +72,7 @@ class InformerFactory(Runnable):
 
     @property
     def client(self) -> Client:
+        """The `Client` for this factory's cluster."""
         return self._pool.client
 
     def informer(
@@ -71,13 +88,36 @@ class InformerFactory(Runnable):
         optional: bool = False,
         namespace_selector: Selector | None = None,
     ) -> Informer:
-        """Return the running informer for these arguments. Callers with equal arguments share it.
+        """Return a running informer. This call blocks only while it looks the kind up on the server.
 
-        `namespace` is a name, a list of names, or None for all namespaces. Instead, `namespace_selector` can
-        pick namespaces by their labels, now and later. `transform` maps each received object's dict to what
-        is cached; of the metadata it can change only labels and annotations. With `optional`, the informer of
-        a kind that is not installed is synced and empty until the kind is installed. This call blocks only
-        for discovery.
+        Callers with equivalent arguments share one informer, even if they spell the kind or a selector
+        differently. Two transforms are equivalent only if they are the same function.
+
+        - `resource` is a name such as `pods`, `po`, `Pod`, `deployments.apps` or `widgets.v1.example.com`. It
+          can also be a model class such as `V1Pod`, or a `Resource`.
+        - `namespace` is a name, a list of names, or None for all namespaces. A list uses one watch for each
+          namespace, and needs no cluster-wide rights.
+        - `namespace_selector` selects the namespaces by their labels, now and later. It cannot be combined
+          with `namespace`.
+        - `label_selector` is a string such as `"app=web,tier!=cache"`, a dict of labels, or a dict with
+          `matchLabels` and `matchExpressions`.
+        - `field_selector` is a string such as `"spec.nodeName=a"`, or a dict.
+        - `metadata_only` makes the server send only metadata. `Informer.fetch` reads a whole object on
+          demand.
+        - `transform` gets each received object as a dict, and returns the dict to cache. Within the metadata,
+          it can change only labels and annotations. It cannot change `kube-informer/owner-uid` or
+          `kube-informer/owner`, which name a child's owner.
+        - `keep_managed_fields` keeps `metadata.managedFields`, which is otherwise dropped.
+        - `optional` accepts a kind that is not installed. The informer is synced and empty until the kind is
+          installed.
+
+        An empty dict as a selector raises ValueError, and so does an empty list of namespaces. Such a value
+        could mean either everything or nothing.
+
+        An ambiguous name is resolved as kubectl resolves it. A plural or a singular wins over another kind's
+        short name, and a built-in kind wins over a custom kind. The start of a group is enough, as in
+        `roles.rbac`. Unlike kubectl, the factory obeys a version after a short name, as in
+        `hpa.v1.autoscaling`.
         """
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
@@ -179,7 +219,10 @@ class InformerFactory(Runnable):
                 await wait.suspend()
 
     def remove(self, informer: Informer) -> None:
-        """Undo one call of `informer()`. When its last user is gone, the informer and its handlers stop."""
+        """Undo one call of `informer()`.
+
+        The informer and its handlers stop once every caller that shares the informer has removed it.
+        """
         if not isinstance(informer, Informer) or informer._cache.scope.settings is not self._pool.settings:
             raise ValueError("remove takes an informer that this factory handed out")
         if self._pool.release(informer, for_caller=True):

@@ -30,11 +30,18 @@ from informer._transport.channel import run_inline
 
 
 class Informer(CacheView):
-    """The cache of one kind, and the handlers on it. Get one from `InformerFactory.informer`.
+    """The cache of one kind, and its handlers. Get an Informer from `InformerFactory.informer`.
 
-    Reads wait for the first sync. They raise `SyncError` if that does not come, if waiting would block an
-    event loop, if the informer is stopped, or if they name a namespace that could not be listed. To name a
-    namespace outside the informer's `namespace=` is a ValueError.
+    A read waits for the first sync. With a `namespace_selector`, a read that names a newly selected namespace
+    also waits for that namespace's first list. A read raises `SyncError` in these cases:
+
+    - The wait lasts longer than the factory's `sync_timeout`.
+    - The read would have to wait on an event loop.
+    - The informer is stopped.
+    - The read names a selected namespace that could never be listed.
+
+    A read that names a namespace outside the informer's `namespace=` raises ValueError. Iterating over the
+    informer goes through a snapshot of the cache.
     """
 
     _cache: SharedCache[OneKind]
@@ -63,29 +70,51 @@ class Informer(CacheView):
 
     @property
     def namespaces(self) -> builtins.list[str] | None:
-        """The namespaces that are in the cache now, sorted. None if it covers the whole cluster."""
+        """The sorted namespaces that are in the cache now, or None if the cache covers the whole cluster."""
         return self._cache.scope.namespaces()
 
     @property
     def skipped(self) -> dict[str, str]:
-        """The namespaces that are selected by label but cannot be read, with the reason. Each is retried."""
+        """The namespaces that match `namespace_selector` but cannot be read, each with the reason.
+
+        A namespace is skipped at once if access to it is forbidden. It is also skipped after its requests
+        have failed for 5 s, or after its first list has delivered nothing for 20 s. An outage of the whole
+        server does not count towards those times.
+
+        The informer keeps retrying a skipped namespace, and keeps any objects that it has cached from there.
+        A sync does not wait for a skipped namespace. `status` does include skipped namespaces.
+        """
         return {str(name): reason for name, reason in self._cache.skipped.items()}
 
     def get(self, name_or_key: str, namespace: str | None = None) -> Object | None:
         """Return the cached object, or None.
 
-        A name needs no namespace if the kind is cluster-scoped, or if `namespace=` names only one.
+        Pass a key such as `"shop/web"`, or a name and a namespace. A name alone is enough if the kind is
+        cluster-scoped, or if the informer has only one namespace.
         """
         key = self._cache.scope.key_of(name_or_key, namespace)
         return self._cache.read(key.rpartition("/")[0] or None).get(key)
 
     def fetch(self, key: str, namespace: str | None = None) -> Object | None:
-        """Return the whole object, or None, even if the informer is `metadata_only`. Takes what `get` takes.
+        """Return the whole object, or None, even if the informer is `metadata_only`.
 
-        A `metadata_only` informer reads the object from the server once for each version, however many
-        callers ask, and needs the right to `get` it. The result is never older than the cached metadata. It
-        is kept until the object changes or goes, within a limit of 64 MiB for each informer. A failed request
-        raises as in `Client.get`. On any other informer, this is `get`.
+        The arguments are those of `get`. If the informer is not `metadata_only`, this is the same as `get`.
+
+        Each version of an object is read from the server once, however many callers ask. The account needs
+        the right to `get` the kind. The result is kept until the cache sees the object change or disappear.
+        An informer keeps up to 64 MiB of results, and then drops the least recently used.
+
+        - If the key is not in the cache, the result is None, and no request is sent.
+        - If the server is ahead of the cache, the result is the server's newer state, which may have another
+          UID. The result is None if the object is gone or no longer matches the selectors.
+        - The result is never older than the cached metadata. If the server is behind the cache, as after a
+          restore from a backup, the call raises `SyncError`.
+        - If the request fails, every waiting caller gets the error that `Client.get` would raise. The next
+          call sends a new request.
+        - If one caller is cancelled, the request continues for the other callers.
+        - While the watch is failing, a kept result can be as out of date as the cache. Inside a reconcile,
+          the rules for stale caches apply as they do to `get`.
+        - The informer's `transform` is not applied to the result.
         """
         fetcher, cached = self._fetcher(), self.get(key, namespace)
         if cached is None or fetcher is None:
@@ -119,10 +148,11 @@ class Informer(CacheView):
         after: str | None = None,
         limit: int | None = None,
     ) -> builtins.list[Object]:
-        """The cached objects, narrowed by `namespace` and `label_selector`.
+        """Return the cached objects, filtered by `namespace` and `label_selector`.
 
-        With `after` or `limit`, the objects are sorted by key, and begin after the key `after`. Otherwise
-        they have no promised order.
+        With `after` or `limit`, the objects are sorted by key, and begin after the key `after`. The first
+        such call sorts all keys, and the informer then keeps them sorted. Without `after` and `limit`, the
+        objects are in no particular order.
         """
         if after is None and limit is None:
             return super().list(namespace, label_selector)
@@ -148,7 +178,7 @@ class Informer(CacheView):
         return self.get(item if isinstance(item, str) else item.key) is not None
 
     def relist(self) -> None:
-        """Begin to list afresh. Handlers get only the differences."""
+        """Start a new list from the server. Handlers get only the differences from the cache."""
         self._cache.check_running()
         self._cache.scope.relist()
 
@@ -181,11 +211,30 @@ class Informer(CacheView):
     def wait_until(
         self, key: str | Body, test: Callable[[Any], object], timeout: Timeout = Default.TIMEOUT
     ) -> Object | None:
-        """Call `test` on an object's cached state and each later state. Return the first that passes.
+        """Wait until `test` returns true for a state of an object, and return that state.
 
-        If `key` is a string, `test` gets None while the object is absent. If `key` is an object, `test` gets
-        only the states with that UID, from that resourceVersion on. `NotFound` is then raised if the object
-        leaves the cache before `test` passes.
+        `test` is called with the state that is cached now, and then with each later state, in order. It does
+        not see the states that the object passed through before this call. It runs in the caller's thread or
+        task. A change wakes only the calls that wait for that key, so thousands of calls can wait at once.
+
+        If `key` is a string, `test` gets whichever object has that key, or None while there is no such
+        object.
+
+        If `key` is an object, the call follows that object's UID. `test` never gets None, a state older than
+        the one you passed, or another object of the same name. These rules then apply:
+
+        - If the object is deleted or leaves the informer's selection, `test` gets its last state. If that
+          state does not pass, the call raises `NotFound`.
+        - If the object was deleted before this call, `test` gets only its last state. The informer remembers
+          last states for 60 s, up to 1,024 objects or 8 MiB, and never for Secrets. If the last state is not
+          remembered, the call raises `NotFound`.
+        - If the object does not match the informer's selectors yet, the call waits. It logs a warning if the
+          object's labels do not match.
+        - The call raises ValueError if the object has no UID or no resourceVersion. It also raises ValueError
+          if the informer can never select the object's namespace or name.
+
+        After an outage, the informer may have to list again, and can miss states. If a Job finishes and is
+        deleted during such an outage, `test` never sees the finished state.
         """
         waiter = self._waiter_until(key, test)
         with waiter.waiting(timeout) as wait:

@@ -10,7 +10,7 @@ from informer._model.object import Object
 
 
 class DeltaType(StrEnum):
-    """What happened: `ADDED`, `MODIFIED` or `DELETED`."""
+    """What happened to the object of a Delta."""
 
     ADDED = "ADDED"
     MODIFIED = "MODIFIED"
@@ -18,7 +18,17 @@ class DeltaType(StrEnum):
 
 
 class Cause(StrEnum):
-    """Why a Delta is delivered: `replay`, `watch`, `relist`, `resync` or `filter`."""
+    """Why a Delta is delivered.
+
+    - `replay`: The handler is getting the objects that already exist. This happens when the handler is added,
+      when its replica becomes the leader, and when a namespace or a kind joins the cache.
+    - `watch`: The server sent an event.
+    - `relist`: A new list differed from the cache. This is also the cause of a delete if the object's
+      namespace disappeared before the object's own delete event arrived.
+    - `resync`: The handler's `resync` interval has passed.
+    - `filter`: The object started or stopped matching `where`, or its namespace or kind is no longer
+      selected.
+    """
 
     REPLAY = "replay"
     WATCH = "watch"

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class InformerError(Exception):
-    """The base of every error of this library. Bad arguments raise ValueError or TypeError instead."""
+    """The base class of this library's errors. Bad arguments raise ValueError or TypeError instead."""
 
 
 class ConfigError(InformerError):
@@ -21,7 +21,8 @@ class UnknownResource(InformerError):
 class SyncError(InformerError, TimeoutError):
     """A wait for an informer, a handler or a controller failed.
 
-    The time ran out, what was waited for is stopped, or the caller is in a place where it may not block.
+    There are three causes. The time ran out, the awaited part has stopped, or the wait would have blocked an
+    event loop or a thread that it depends on.
     """
 
 
@@ -58,8 +59,12 @@ class TerminalError(InformerError):
 class ApiError(InformerError):
     """The API server refused a request.
 
-    `status` is the HTTP code and `reason` the Status's reason, such as "Invalid". `details` is the
-    Status's details, and `retry_after` the seconds that the server asked us to wait, if it did.
+    `status` is the HTTP status code. `reason` and `details` come from the Status in the server's reply. An
+    example of a reason is "Invalid". `retry_after` is the number of seconds that the server asked the client
+    to wait, or None.
+
+    The server's message can quote values. So for a Secret, the error keeps only the status code, the field
+    names and the types of the causes.
     """
 
     def __init__(

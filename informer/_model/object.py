@@ -130,10 +130,15 @@ def read_head(fields: Members) -> Head:
 
 
 class Object(Mapping[str, Any]):
-    """An immutable Kubernetes object: a Mapping with a manifest's field names, and metadata as attributes.
+    """An immutable Kubernetes object.
 
-    Each value that is read from an Object is a private copy. To change an object, edit the result of
-    `to_dict()` and write that. Objects are equal when their contents are, and sort by key.
+    The metadata is available as attributes. An Object is also a Mapping with the field names of a manifest,
+    as in `obj["spec"]`.
+
+    Each read decodes a new copy of the value. In a tight loop, read a field once and keep the value. To
+    change an object, edit the result of `to_dict()` and write that dict.
+
+    Objects are equal when their contents are equal, and they sort by key. They can be hashed and pickled.
     """
 
     __slots__ = (
@@ -186,7 +191,7 @@ class Object(Mapping[str, Any]):
 
     @property
     def key(self) -> str:
-        """`namespace/name`, or the name alone if cluster-scoped."""
+        """`namespace/name`, or only the name if the object is cluster-scoped."""
         return self._key
 
     @property
@@ -265,15 +270,32 @@ class Object(Mapping[str, Any]):
 
     @property
     def partial(self) -> bool:
-        """Whether the Object is metadata-only or transformed. Writing it back would then wipe fields."""
+        """Whether the Object is metadata-only or transformed, and so may lack fields.
+
+        `to_dict`, `to_json` and `to_model` need `partial=True` for such an Object. Reading anything but the
+        metadata of a metadata-only Object raises ValueError.
+
+        Writing a partial Object would erase the missing fields, so `create`, `update`, `apply` and
+        `Controller.ensure` refuse it. They also refuse a dict, an official model or a pydantic model that was
+        made from a partial Object, and any copy of such a body. They cannot recognise a body that was
+        serialised and read back. A dataclass or a Struct is refused only by `update`. `patch` and `delete`
+        accept a partial Object.
+
+        A partial Secret lacks the annotation `kubectl.kubernetes.io/last-applied-configuration`, because
+        `kubectl apply` keeps a copy of the data there. If another tool keeps such a copy in an annotation,
+        remove that annotation with a `transform`.
+        """
         return self._type.extent is not Extent.WHOLE
 
     def at(self, path: FieldPath, default: Any = None) -> Any:
-        """Return the field at `path`, or `default` if it is absent. Other fields are not decoded.
+        """Return the field at `path`, or `default` if the field is absent. Other fields are not decoded.
 
-        `[0]` picks one item of a list. `[*]` reads from every item, and leaves out items that lack the field.
-        The last key may contain dots, as in `metadata.labels.a.b/c`. If an earlier key contains dots, write
-        `spec["a.b"].c`, or pass a tuple of keys.
+        `[0]` picks the first item of a list, and `[-1]` picks the last. `[*]` reads from every item, and
+        leaves out the items that lack the field.
+
+        The last key may contain dots, as in `data.app.conf`. Such a path is first tried as nested fields, and
+        then with the rest of the path as one key. If an earlier key contains dots, write `spec["a.b"].c`, or
+        pass the tuple `("spec", "a.b", "c")`.
         """
         compiled = compile_path(path)
         field = compiled.steps[0]
@@ -307,9 +329,27 @@ class Object(Mapping[str, Any]):
     def to_model(self, cls: type[Any] | None = None, *, partial: bool = False) -> Any:
         """Convert the object to its official model, such as `V1Pod`, or to an instance of `cls`.
 
-        `cls` is a msgspec Struct, a dataclass or a pydantic model that describes the whole object. If `cls`
-        misses a field because it spells the field differently or expects it at another level, this raises
-        ValueError.
+        `cls` is a msgspec Struct, a dataclass, a pydantic model, or a model class of `kubernetes` or
+        `kubernetes_asyncio`. In an official model, a required attribute is None if the server sent `null`.
+
+        **Reading with your own class.** The class describes the whole object. Put the fields of the spec in a
+        second class, under a field called `spec`. Field names must match the manifest's, after the class's
+        own renames and aliases. A field that the object lacks gets its default.
+
+        Two common mistakes raise ValueError. One is a class that describes only the spec. The other is a
+        different spelling of a field, such as `node_name` for `nodeName`.
+
+        **Writing your own class.** An instance can be a body for `create` or `apply`, or a status for
+        `set_status`. Its fields that are None are then left out. Inside a patch or a dict, None is written as
+        `null`.
+
+        **Bytes.** In a dataclass or a Struct, a field that is declared as `bytes` holds raw data. `to_model`
+        decodes the data from base64, and a write encodes it again. A write refuses bytes that are already the
+        base64 of some text, and bytes in `stringData`.
+
+        In a pydantic model, the model's own serializers apply, including `Base64Bytes`. A plain `bytes` field
+        holds the text as the server sent it. Such a field can be written only from a model that `to_model`
+        returned.
         """
         text = self.to_json(partial=partial)
         cls = cls or models.model_for(self.api_version, self.kind)

@@ -20,7 +20,8 @@ from informer._model.validation import check_namespace, is_subdomain, path_segme
 class Resource:
     """One kind at one version, such as `Resource("apps", "v1", "deployments", "Deployment")`.
 
-    The core group is "". `str()` gives kubectl's full name for it: `deployments.apps`.
+    The name of the core group is the empty string. `str()` gives the full name that kubectl uses, such as
+    `deployments.apps`. Within its group, a Resource is looked up only by its plural.
     """
 
     group: str

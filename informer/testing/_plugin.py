@@ -20,7 +20,24 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def fake_cluster() -> Iterator[FakeCluster]:
-    """A fresh in-process API server. During the test, `Client()` connects to it."""
+    """A new `FakeCluster` for each test. During the test, it is the default cluster.
+
+    - `Client()`, `InformerFactory()` and `Client.from_kubeconfig()` with no path connect to the test's
+      cluster. If the test points the default at another cluster, their calls raise `ConfigError`.
+    - If such a client was created for another cluster before the test, its calls raise `ConfigError`. Its
+      running informers are stopped for good.
+    - `load_kube_config()`, `new_client_from_config()` and the default `Configuration` lead to the test's
+      cluster. That is true for `kubernetes`, `kubernetes.aio` and `kubernetes_asyncio`.
+    - An `ApiClient` of those packages from before the test raises `ConfigError`, if it is for a cluster of
+      your default kubeconfig or your default `Configuration`.
+    - `load_incluster_config()` raises, as it does outside a Pod.
+    - Other processes inherit a `KUBECONFIG` that names the test's cluster.
+
+    `Client.from_kubeconfig(path)` and `Client(api_client)` still reach the cluster that you name. The
+    exception is an `api_client` with the credentials of the default `Configuration`, which is treated like
+    `Client()`. An `ApiClient` does not record how it was configured. So a `Client(new_client_from_config())`
+    that was created at import still reaches your own cluster. Write `Client()` instead.
+    """
     from informer.testing._default_cluster import as_default
     from informer.testing._fake.cluster import FakeCluster
 
@@ -30,11 +47,11 @@ def fake_cluster() -> Iterator[FakeCluster]:
 
 @pytest.fixture
 def real_cluster(_informer_control_plane: ControlPlane) -> Iterator[ControlPlane]:
-    """A real control plane. During the test, `Client()` connects to it.
+    """A running `ControlPlane`. During the test, it is the default cluster, as described for `fake_cluster`.
 
     Tests in one process share the cluster and see each other's objects, so give each test its own namespace.
-    If the control plane's programs are not available, the test is skipped. It fails instead if the
-    environment variable CI is true.
+    If the control plane's programs are not available, the test is skipped. If the environment variable CI is
+    true, the test fails instead.
     """
     from informer.testing._default_cluster import as_default
 

@@ -70,6 +70,17 @@ def test_a_wait_for_an_object_sees_no_earlier_state_no_absence_and_no_other_uid(
     assert (asked, waited.result()) == ([obj, done], done)
 
 
+def test_a_wait_for_an_object_begins_at_the_state_that_is_cached_at_the_call(client, config_maps):
+    obj = client.create(config_map("a"))
+    config_maps.wait_for_write(later := client.patch(finish(client, obj), {"data": {"n": "later"}}))
+    asked = []
+
+    with pytest.raises(SyncError):
+        config_maps.wait_until(obj, lambda each: asked.append(each) or is_done(each), 0)
+
+    assert asked == [later]
+
+
 def test_an_object_that_goes_without_passing_is_not_found_though_a_successor_passes(client, config_maps):
     obj, asked = client.create(config_map("a")), threading.Event()
 

@@ -50,13 +50,15 @@ class _Running:
 class ControlPlane:
     """A real etcd, kube-apiserver and kube-controller-manager on free loopback ports.
 
-    The programs come from KUBEBUILDER_ASSETS or PATH. Failing that, pinned conda-forge builds are installed
-    once into the user's cache folder. No process or temporary file outlives this process, even if it is
-    killed. A forked child can send requests to the cluster, but cannot stop or restart the cluster.
+    The programs come from KUBEBUILDER_ASSETS or PATH. If they are not there, Kubernetes 1.34.3 is installed
+    once from conda-forge into the user's cache folder. That installation works only on Linux on x86-64.
 
-    Of the controllers, only the garbage collector and the namespace controller run, and
-    `controller_manager=False` leaves out those too. There are no nodes, so Pods never start.
-    `apiserver_args` are added to the API server's flags, such as `--client-ca-file=...`.
+    Only the garbage collector and the namespace controller run. There are no nodes, so Pods never start.
+    `controller_manager=False` runs no controllers at all, and does not need kube-controller-manager.
+    `apiserver_args` are extra flags for the API server, such as `--client-ca-file=...`.
+
+    No process or temporary file outlives this process, even if this process is killed. A forked child can
+    send requests to the cluster, but cannot stop or restart the cluster.
     """
 
     def __init__(self, *, controller_manager: bool = True, apiserver_args: Sequence[str] = ()) -> None:
@@ -192,8 +194,8 @@ class ControlPlane:
     def compact(self) -> None:
         """Discard etcd's history.
 
-        The API server's watch cache keeps a history of its own. For an old watch to get 410 Gone, restart()
-        too, or run with `apiserver_args=["--watch-cache=false"]`.
+        The API server's watch cache keeps a history of its own. To make an old watch get 410 Gone, also call
+        `restart()`, or create the cluster with `apiserver_args=["--watch-cache=false"]`.
         """
         self._running.etcd.compact()
 

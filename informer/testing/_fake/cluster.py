@@ -36,11 +36,69 @@ if TYPE_CHECKING:
 
 
 class FakeCluster:
-    """An API server in this process, on loopback HTTP, that honours finalizers and owner references.
+    """An imitation of the API server. It runs in this process, and serves HTTP on a loopback address.
 
-    It runs no workload controllers, defaulting or admission. A request that it cannot imitate gets a 501. Use
-    it in a `with` block, or call `start()` and `stop()`. It can be started only once. A forked child can send
-    it requests, but only the process that started it can control or stop it.
+    Use it in a `with` block, or call `start()` and `stop()`. It can be started only once. It starts with the
+    four system namespaces, which are empty. A forked child can send it requests, but only the process that
+    started the cluster can control or stop it.
+
+    **Served kinds.** The fake serves CRDs, all kinds of the groups `apps`, `batch` and
+    `rbac.authorization.k8s.io`, and these kinds: ConfigMap, Endpoints, EndpointSlice, Event (in both groups),
+    HorizontalPodAutoscaler (`v2`), Ingress, IngressClass, Lease, LimitRange, Namespace, NetworkPolicy, Node,
+    PersistentVolume, PersistentVolumeClaim, Pod, PodDisruptionBudget, PodTemplate, ReplicationController,
+    ResourceQuota, Secret, Service, ServiceAccount and StorageClass.
+
+    **What works as on a real cluster.** The tests in `tests/conformance` compare both clusters on these
+    subjects, among others:
+
+    - finalizers, owner references and the three propagation policies
+    - server-side apply, including its preconditions, `null` values and YAML parsing
+    - field managers and `managedFields`
+    - unknown fields, and dry runs
+    - the defaults and the pruning of a CRD's schema
+    - the `scale` subresource of workloads and of custom objects
+    - the limits on names, labels, annotations, data, custom objects, Events and conditions
+    - the immutable fields of StatefulSets, PersistentVolumeClaims, StorageClasses and role bindings
+    - the immutability of a workload's selector, a Job's template and a Service's cluster IP
+
+    As on a real cluster, a Job that is deleted with no propagation policy orphans its children.
+    `Client.delete` and kubectl send the policy `Background`, but the official client sends none by default.
+
+    **What is refused with status 501.** Use `ControlPlane` for these requests:
+
+    - a request for any other built-in kind
+    - any subresource other than `status`, `scale` and a Namespace's `finalize`
+    - protobuf, which commands such as `kubectl create namespace` send (`kubectl create -f` works)
+    - an apply without force that would change another writer's field, which a real cluster answers with 409
+    - a CRD that has a conversion webhook, or a name that another CRD has taken
+
+    **What differs with no error.**
+
+    - Every request is allowed. No webhook is called, no quota is enforced, and volumes get no protection
+      finalizers.
+    - No workload controller or kubelet runs. A deleted Pod that is assigned to a node stays Terminating,
+      until you delete it with a grace period of 0.
+    - Built-in kinds get no defaults. `spec.replicas` stays absent, a Service gets no cluster IP, and a Job
+      gets no selector.
+    - Quantities are not normalised, so replacing `1Gi` with `1024Mi` counts as a change.
+    - Zero values such as `paused: false` are kept in a built-in kind's spec or status. A real cluster drops
+      most of them.
+    - In built-in kinds, only metadata, data keys, Leases, Events and the subjects listed above are validated.
+      A value of the wrong type in a spec is stored. The size of the whole object is not checked.
+    - The known fields of a built-in kind are those of the installed kubernetes package, which may be newer or
+      older than your cluster.
+    - A CRD's CEL rules are not run, and installing such a CRD gives a warning. The only `format` that is
+      checked is `date-time`. A `pattern` that Python cannot compile is skipped.
+    - A built-in kind's `managedFields` lack the defaults, and may divide a map or a list among managers
+      differently. Old entries are not merged after more than ten managers have updated an object.
+    - `kubectl apply --server-side` does not take over the fields of a client-side apply.
+    - A ControllerRevision's `data` is parsed like any other field, so its exact bytes are not kept.
+    - `kubectl get` prints only names and ages, and `kubectl explain` does not work.
+    - Garbage collection, the emptying of a namespace, and the installation or removal of a CRD finish before
+      the reply is sent. A real cluster takes up to seconds. It also collects no objects of a new CRD for the
+      first half minute.
+    - Reads are never stale. A watch can resume from any of the last 10,000 changes of its kind.
+    - An error has the real status code, reason and fields, but its message may differ.
     """
 
     def __init__(self) -> None:
@@ -129,10 +187,11 @@ class FakeCluster:
 
     @property
     def requests(self) -> list[RequestRecord]:
-        """Every request so far, in order. This is the log itself, so `clear()` starts it afresh.
+        """Every request so far, in order. This is the cluster's own list, so `clear()` empties the record.
 
-        A record has `method`, `path`, `query` (a mapping), `verb`, `resource` (the plural, or None for
-        discovery) and `status`. A request is recorded before its reply is sent, and a watch when it opens.
+        Each entry has `method`, `path`, `query`, `verb`, `resource` and `status`, but no body. `query` is a
+        mapping. `resource` is the kind's plural, or None for a discovery request. A request is recorded
+        before its reply is sent. A watch is recorded when it opens.
         """
         _refuse_in_a_fork(self._server)
         return self._api.requests
@@ -190,10 +249,12 @@ class FakeCluster:
     ) -> None:
         """Answer the next `times` matching requests with this HTTP status, and do not carry them out.
 
-        `method` is an HTTP method, `resource` a plural such as "pods", and `watch` whether the request is
-        a watch; None matches any request, discovery included. `retry_after` is in whole seconds, and
-        `reason` replaces the Status's usual one. If a request matches several calls of `fail_next`, the
-        earliest call applies.
+        Three arguments choose the requests. `method` is an HTTP method, `resource` is a plural such as
+        "pods", and `watch` says whether the request is a watch. An argument that is None matches every
+        request, including discovery requests.
+
+        `retry_after` adds a `Retry-After` header, in whole seconds. `reason` replaces the usual reason in the
+        reply. If a request matches several calls of `fail_next`, the earliest call applies.
         """
         if not isinstance(status, int) or not 400 <= status <= 599:
             raise ValueError(f"status must be an HTTP error code from 400 to 599, not {status!r}")
