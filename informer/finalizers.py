@@ -23,8 +23,9 @@ __all__ = ["add", "add_async", "find_stuck", "remove", "remove_async"]
 def add(client: Client | ApiClient, obj: Body, name: str) -> Object:
     """Add the finalizer `name` to the object, unless it is there already, and return the object.
 
-    `obj` may be an outdated copy. An object that is being deleted can take no new finalizer, and is returned
-    unchanged. Raises `NotFound` if the object is gone, even if another object now has its name.
+    `obj` may be an outdated copy, and other finalizers are never lost or restored. An object that is being
+    deleted can take no new finalizer, and is returned unchanged. Raises `NotFound` if the object is gone,
+    even if another object now has its name.
     """
     decide, target = _adding(name), as_object(obj)
     return _require_found(target, _edit(client, target, decide))

@@ -42,20 +42,36 @@ _CALLBACKS = {name: name for name in ("reconcile", "finalize", "needs_finalizer"
 
 
 class Controller(Startable):
-    """Calls `reconcile` for each key that may need work. Subclass it; `with` or `run()` starts it.
+    """Calls `reconcile` for each key that may need work. Subclass it, and start it with `run()` or `with`.
 
-    A key is never in two of the `workers` at once. It is not reconciled again until the informers show what
-    its last reconcile wrote through `self.client`. With `leader`, the controller works only while this
-    process leads, and reconciles every key each time that it becomes the leader. `predicate` and `resync` are
-    as for `add_handler`. With `restore_finalizer=False`, a `finalizer` that a person has removed is not added
-    again. `name` is for logs, Events and metrics. `ensure`, `prune` and `set_status` require a `name`, since
-    what they write is recorded under it.
+    - `workers` is the number of keys that are reconciled at once. Two workers never have the same key.
+    - `leader` is an elector or `Shards`. The controller then works only on the keys that this replica leads.
+    - `predicate` and `resync` are the same as for `add_handler`.
+    - `finalizer` is the name of a finalizer that the controller adds to its objects.
+    - With `restore_finalizer=False`, the finalizer is not added again after a person has removed it. A copy
+      of the object has a new UID, so the copy does get the finalizer.
+    - `name` is the field manager of the controller's writes, and has at most 121 bytes. `ensure`, `prune` and
+      `set_status` require a name. Logs, Events and metrics use the class name in lower case if there is none.
+    - `reconcile_timeout` is the time after which a reconcile counts as failed. An async reconcile is
+      cancelled. A plain reconcile cannot be cancelled, but its requests through `self.client` and `fetch`
+      raise TimeoutError. If it is still running a minute later, `/healthz` fails.
+    - `debounce` is how long a key waits after its first change or `enqueue`. Replays, resyncs, retries and
+      `Requeue` do not wait.
+    - `max_per_second` limits how many reconciles this replica starts in a second. They are evenly spaced.
+    - `condition` is a type such as "Ready". The controller keeps a condition of that type on each object,
+      which shows how the object's last reconcile ended.
 
-    A reconcile that takes longer than `reconcile_timeout` has failed. A changed key waits `debounce` seconds
-    from its first change. At most `max_per_second` reconciles begin each second.
+    The condition is written only when it changes, and that write causes no reconcile. A failed write is
+    logged and retried, and does not fail the reconcile. If the schema drops the condition, a warning says so.
+    `NotLeader` and `Conflict` usually pass, so they show in the condition only from the eighth failure in a
+    row. `NotOwned` shows at once.
 
-    With a `condition` such as "Ready", the controller keeps a condition of that type on each object, which
-    shows how the object's last reconcile ended.
+    Two controllers in one process may share a name if they write to different objects, or if they are
+    replicas that each have their own `leader`. Otherwise the second controller's writes raise ValueError.
+
+    A method that would never be called raises TypeError. Examples are `finalize` without `finalizer=`, and a
+    misspelling such as `finalise`. Only `reconcile` and `finalize` may be async. `needs_finalizer`,
+    predicates and `to_keys` are plain functions, and run on threads.
     """
 
     def __init__(
@@ -144,8 +160,14 @@ class Controller(Startable):
     def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
         """Make the world match `obj`, which is None if the object is not in the cache. May be `async def`.
 
-        Return None, or return or raise a `Requeue`. Any other exception is logged, and the key is retried
-        with backoff, unless the exception is a `TerminalError`.
+        Return None, or return or raise a `Requeue`. Both reset the key's backoff. Raise `TerminalError` if a
+        retry cannot help. After any other exception, the key is retried with backoff, or sooner if somebody
+        else changes the object. After ten failures in a row, a key waits at least one second, even if the
+        object changes.
+
+        If a key keeps failing in the same way, its traceback is logged once. The number of failures is then
+        logged at 8, 16, 32 and so on, and the recovery is logged at level INFO. During the call, `controller`
+        and `key` are bound in structlog's context variables.
         """
         return None
 
@@ -154,6 +176,10 @@ class Controller(Startable):
 
         It may be `async def`. Return None to have the finalizer removed, or a `Requeue` if the clean-up is
         not done yet. It may be called again after it has succeeded.
+
+        If an object is being deleted and lacks the finalizer, neither `finalize` nor `reconcile` is called
+        for it. An object that stops matching the informer's selector loses the finalizer without a call of
+        `finalize`, unless its deletion starts first.
         """
         return None
 
@@ -169,7 +195,18 @@ class Controller(Startable):
     def client(self) -> Client:
         """The client to write through.
 
-        A write raises `NotLeader` if leadership has been lost since the reconcile began.
+        A write raises `NotLeader` if leadership has been lost since the reconcile began, even if it has been
+        regained. Writes through `client.api_client` are not checked.
+
+        A key is not reconciled again until the controller's informers show the writes of its last reconcile.
+        The key takes no worker while it waits. If a write has not shown after 30 s, a warning is logged, and
+        the informer does a catch-up. A create with `generateName` that got no answer or a 5xx may have
+        succeeded, so the key then waits for a catch-up too.
+
+        The controller cannot tell which reconcile has started a thread. If such a thread writes through this
+        client, all running reconciles wait for that write, and the write raises `NotLeader` only while the
+        controller leads nothing. To tie a thread to its reconcile, start it with
+        `contextvars.copy_context().run`, as `asyncio.to_thread` does.
         """
         return self.__engine.client
 
@@ -206,9 +243,11 @@ class Controller(Startable):
         *,
         predicate: Callable[[Delta], object] | None = None,
     ) -> Self:
-        """Reconcile the keys (or Objects) that `to_keys` gives for an object that changes in `informer`.
+        """When an object changes in `informer`, reconcile the keys or Objects that `to_keys` returns for it.
 
-        For an update, `to_keys` is called with both the old state and the new.
+        For an update, `to_keys` is called with both the old state and the new. A name with no namespace is
+        resolved as by `enqueue`, and is logged if it cannot be resolved. Keys outside the namespaces of the
+        controller's own informer are ignored. With `Shards`, every replica calls `to_keys` for every change.
         """
         cache = _cache_of(informer)
         if to_keys is None:
@@ -246,8 +285,10 @@ class Controller(Startable):
         """When an object changes in `informer`, reconcile the controller's objects that refer to it.
 
         `by` is a path or a function, as for `add_index`. It is applied to each of the controller's own
-        objects, and gives the names or keys that the object refers to. A name with no namespace refers to the
-        namespace of the referring object, unless the named object is cluster-scoped.
+        objects, and gives the names or keys that the object refers to.
+
+        A name with no namespace refers to the namespace of the object that has the reference. If that object
+        is cluster-scoped, the name matches in every namespace. A name also matches a cluster-scoped object.
         """
         cache, engine = _cache_of(informer), self.__engine
         validation.plain_function("predicate", predicate)
@@ -263,18 +304,53 @@ class Controller(Startable):
         take_over: bool = False,
         if_exists: Literal["apply", "keep", "recreate"] = "apply",
     ) -> Object:
-        """Make `body` exist as a child of `owner`, by a forced server-side apply, and return it.
+        """Make `body` exist as a child of `owner`, by a forced server-side apply, and return the child.
 
-        Fields that an earlier `body` had and this one lacks are removed, and others' changes to the fields in
-        `body` are undone. Nothing is sent if the informers given to `owns` show that nothing would change. An
-        existing object that `owner` does not control is left alone, and `NotOwned` is raised. With
-        `take_over`, an existing object that has no controlling owner is adopted instead.
+        Nothing is sent if the informers given to `owns` show that nothing would change. The cached Object is
+        then returned, which is partial if that informer keeps partial objects. After a restart and in a new
+        term, each child is applied once. If no informer given to `owns` holds the child, a warning is logged.
+        The child gets the annotation `kube-informer/ensured-by-<hash>`, which holds the controller's name.
 
-        With `if_exists="keep"`, the child is created once and never changed. With `"recreate"`, it is deleted
-        and created again if the server refuses to change an immutable field.
+        An existing object that `owner` does not control is never changed, and `NotOwned` is raised. With
+        `take_over`, an object that has no controlling owner is adopted instead, provided that `owner` still
+        exists and is not being deleted.
+
+        Others' changes to the fields in `body` are undone. A field that an earlier `body` had and this one
+        lacks is removed, even if the child's creator set that field too. Three kinds of field are not
+        removed:
+
+        - The field behind the kind's `scale`, such as `replicas`, stays so that an autoscaler can take over.
+          For a custom kind, the field's path is read from the CRD.
+        - The `rules` of a ClusterRole with an `aggregationRule` stay, because Kubernetes fills them in.
+        - A field that another controller's `ensure` also sets stays until both controllers have dropped it.
+
+        If other fields of the child conflict with `body`, they are removed, but never a finalizer or an owner
+        reference. If removing them would not help, `Invalid` is raised and no value is changed.
+
+        With `if_exists="keep"`, the child is created if it is missing, and otherwise never changed. An object
+        that is adopted in this mode keeps its content, and gets the owner and the labels of `body`.
+
+        With `if_exists="recreate"`, the child is deleted and created again if the server refuses to change an
+        immutable field. These rules apply:
+
+        - A dry run must first accept the new body, or its error is raised. The body may reuse the old child's
+          node ports and cluster IP, but a quota needs room for both children.
+        - A PersistentVolumeClaim, a PersistentVolume, a Namespace or a CRD is never deleted. `Invalid` is
+          raised.
+        - A StatefulSet's Pods keep running if the new selector matches them. Otherwise the Pods are deleted.
+          If that would also delete their claims, `Invalid` is raised instead.
+        - While the old child is still being deleted, a `Requeue` with the reason `Recreating` is raised.
+          Outside a reconcile, `Conflict` is raised.
 
         A child outside the namespace of `owner` needs the controller's `finalizer` on `owner`, and an
-        informer given to `owns` that holds the child. The controller then deletes the child with `owner`.
+        informer given to `owns` that holds the child. Otherwise ValueError is raised. Such a child gets the
+        label `kube-informer/owner-uid` and the annotation `kube-informer/owner`. A copy under another name
+        does not count as a child. When `owner` is deleted, the controller deletes these children after
+        `finalize`, and does not wait for their own finalizers. If `owner` only loses the finalizer, the
+        children stay.
+
+        If the child's namespace is being deleted, the server answers `Forbidden`. That failure is logged
+        once, at level INFO, and the key is retried after 5 minutes or at its next change.
         """
         return run_inline(
             self.__children.ensure(self.__call(BlockingChannel), body, owner, take_over, if_exists)
@@ -292,7 +368,11 @@ class Controller(Startable):
         return await self.__children.ensure(self.__call(AsyncChannel), body, owner, take_over, if_exists)
 
     def children(self, owner: Body, resource: ResourceLike | None = None) -> list[Object]:
-        """The objects that `owner` controls in the informers given to `owns`, of all kinds or of one."""
+        """The objects that `owner` controls in the informers given to `owns`, of all kinds or of `resource`.
+
+        Raises ValueError if none of those informers covers the owner's namespace, unless the controller has a
+        finalizer.
+        """
         return self.__children.of(owner, resource)
 
     def prune(
@@ -300,14 +380,18 @@ class Controller(Startable):
     ) -> list[Object]:
         """Delete the `children` of `owner` that this controller's `ensure` made, except those in `keep`.
 
+        `keep` holds Objects or bodies. With `resource`, only children of that kind are deleted.
+
         Inside a reconcile, the deletes are made when the reconcile returns, and spare every child that the
         reconcile passed to `ensure`. If the reconcile raises, nothing is deleted. With `now=True`, in
         `finalize`, or outside a reconcile, the deletes are made at once, and spare the children ensured so
-        far.
+        far. If the server refuses a delete, the other deletes are still made, and then the reconcile fails.
 
         Returns the children that were deleted, or are due to be. A child that is due to be deleted is still
-        spared if the reconcile ensures it later. Raises ValueError, and deletes nothing, if a Namespace or a
-        CRD would take a child that is kept with it.
+        spared if the reconcile ensures it later.
+
+        Raises ValueError, and deletes nothing, in two cases. One is that no informer given to `owns` covers
+        the children. The other is that deleting a Namespace or a CRD would also delete a child that is kept.
         """
         return run_inline(self.__pruner.prune(self.__call(BlockingChannel), owner, keep, resource, now))
 
@@ -320,8 +404,20 @@ class Controller(Startable):
     def set_status(self, obj: Body, status: Body) -> Object:
         """Make this controller's part of the status equal to `status`, and return the object.
 
-        The fields and conditions of other writers stay. Nothing is sent if nothing would change. Raises
-        `NotFound` if `obj` is gone, and `Conflict` if a new object with another UID has taken its name.
+        `status` is a dict or a model. It is written by a forced apply, with the field manager
+        `<name>-status`. Nothing is sent if nothing would change. Fields that an earlier call set and this
+        call leaves out are removed. Other writers' fields stay, and so do fields that you wrote with `patch`.
+
+        Conditions of the types that you do not pass stay. There is one exception: if the schema marks the
+        list with `x-kubernetes-list-type: map`, a type that you stop passing is removed. To learn how the
+        list is marked, a dry run is sent at most once a minute.
+
+        If the kind has no status subresource, this call needs the right to `patch` the kind itself, and each
+        write raises the generation. `observedGeneration` is then written as the generation that the write
+        produces, provided that the spec has not changed since you read it.
+
+        Raises `NotFound` if `obj` is gone, and `Conflict` if a new object has taken its name. Raises
+        ValueError if `status` would change the condition that the controller's `condition` option maintains.
         """
         return run_inline(self.__status.set(self.__call(BlockingChannel), obj, status))
 
@@ -346,7 +442,15 @@ class Controller(Startable):
     def record(
         self, obj: Body, reason: str, message: str, *, type: Literal["Normal", "Warning"] = "Normal"
     ) -> None:
-        """Record an Event about `obj`, in the background. A repeat raises the count of the earlier Event."""
+        """Record an Event about `obj`, in the background.
+
+        A repeat within an hour raises the count of the earlier Event. A message is cut at 1,024 bytes. Events
+        about cluster-scoped objects go to the namespace `default`.
+
+        One object gets 25 Events for each reason, and after that one Event in five minutes. From the tenth
+        different message on, the Events are combined. An Event is dropped if the server refuses it, or if
+        1,000 different Events are waiting to be sent.
+        """
         if type not in ("Normal", "Warning"):
             raise ValueError(f"an Event's type is 'Normal' or 'Warning', not {type!r}")
         if not isinstance(reason, str) or not isinstance(message, str):
@@ -362,7 +466,11 @@ class Controller(Startable):
             self.__engine.start()
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
-        """Start no more reconciles, and wait up to `timeout` for those that are running."""
+        """Start no more reconciles, and wait up to `timeout` for those that are running.
+
+        A controller also stops when any of its informers stops, or when its event loop has closed. A stopped
+        controller cannot be started again.
+        """
         stop(self.__engine, timeout)
 
     def wait_idle(self, timeout: Timeout = Default.TIMEOUT) -> None:

@@ -73,9 +73,12 @@ class Priority(IntEnum):
 class WorkQueue(Generic[Key]):
     """A thread-safe queue of keys. Workers call `get()`, do the work, and call `done(key)`.
 
-    A key has one entry, however often it is added. A key that is added while a worker has it comes out again
-    after `done`. `retry` waits `first_delay`, and twice as long each time, up to `max_delay`. Keys from `add`
-    come out first, then keys whose delay is over, and then keys added with `fresh=False`. No key starves.
+    A key is any hashable value except None. A key has one entry, however often it is added. A key that is
+    added while a worker has it comes out again after `done`. `retry` waits `first_delay`, and twice as long
+    each time, up to `max_delay`. The queue remembers a key's failures until you call `forget`.
+
+    Keys from `add` come out first, then keys whose delay is over, and then keys added with `fresh=False`. No
+    key starves. `len()` counts the keys that are ready.
     """
 
     def __init__(self, *, first_delay: float = 0.005, max_delay: float = 300) -> None:

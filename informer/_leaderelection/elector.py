@@ -270,12 +270,19 @@ class LeaderCandidate(Candidate):
 
 
 class LeaderElector(LeaseHolder):
-    """Competes for a `coordination.k8s.io` Lease, which client-go candidates can share. `with` starts it.
+    """Competes for a `coordination.k8s.io` Lease. Start it with `run()`, `with` or `start()`.
 
     The leader renews the Lease every `retry_period`, and steps down if no renewal has succeeded for
     `renew_deadline`. Another candidate takes over once the Lease has not changed for `lease_duration`. An
-    elector that loses the Lease competes for it again. The two callbacks take no arguments, and run on
-    threads of their own.
+    elector that loses the Lease competes for it again. client-go candidates can share the Lease.
+
+    The machines' clocks must run at about the same rate, but need not show the same time. A standby watches
+    the Lease, so it notices a release at once. Without the right to watch Leases, it notices at its next
+    poll. A process that restarts with the same `identity` waits for the Lease to expire, because it cannot
+    know that the earlier process is dead.
+
+    The two callbacks take no arguments, and run on threads of their own. Once the term is lost, writes from
+    `on_started_leading` raise `NotLeader`. `on_stopped_leading` may always write.
     """
 
     _candidate: LeaderCandidate

@@ -163,10 +163,35 @@ class ShardCandidate(Candidate, Sharding):
 
 
 class Shards(LeaseHolder):
-    """Spreads the keys over all replicas. Pass it as `leader=` in place of a LeaderElector. `with` starts it.
+    """Spreads the keys over all replicas. Pass it as `leader=`, and start it like a `LeaderElector`.
 
-    A key belongs to one of `count` shards, by a hash of the key or, with `by="namespace"`, of its namespace.
-    Each shard is a Lease, under the rules and timings of `LeaderElector`, and replicas hold even shares.
+    A key belongs to one of `count` shards, by a hash of the key. With `by="namespace"`, the namespace is
+    hashed instead, or the name if the object is cluster-scoped. Each shard is a Lease, with the rules and
+    timings of `LeaderElector`. The replicas' shares differ by at most one shard. If there are more replicas
+    than shards, the spare replicas stand by. All replicas also hold the Lease `name` together, which keeps
+    out a `LeaderElector` of that name, and replicas with another `count` or `by`.
+
+    A replica checks its rights with dry runs before it takes any shard. If it lacks only the right to watch
+    Leases, it logs a warning and polls. If another live replica has the same `identity`, the newer replica
+    takes no shards and is not ready.
+
+    Shards move by these rules:
+
+    - A new replica asks for its share after two `retry_period`s. The others hand over idle shards first.
+    - A busy shard is paused for up to 7 s, so that its running calls can end. If they do not end, the shard
+      resumes in the same term, and is not paused again for 10 s. A shard is never paused while one of its
+      calls has been running for over 7 s.
+    - A new replica has not seen earlier deletes. So the holder keeps a shard until it has handled the deletes
+      that are waiting, for at most 60 s.
+    - After a crash, a replica waits twice as long as it had run, up to 8 times `lease_duration`. It does not
+      wait if no other replica is working. It is recognised by its `identity`, or else by its host name.
+    - If a replica does not claim its share within two `retry_period`s, the others divide those shards. The
+      replica asks again after about `lease_duration`, and then at growing intervals.
+
+    A handler's deltas keep their order within a shard, but not between shards. `max_backlog` applies to each
+    shard. The handover does not wait for `on_shard_lost`, so the next holder may already have started.
+    `on_shard_lost` may always write. A handler that overrides `on_replay` raises TypeError, because it would
+    forget the shards that it still holds.
     """
 
     _candidate: ShardCandidate

@@ -29,7 +29,14 @@ elector_is_missing = Notifier()
 
 @runtime_checkable
 class Leadership(Protocol):
-    """What `leader=` takes. `LeaderElector` implements it, and so can a class of your own."""
+    """The protocol that `leader=` accepts. `LeaderElector` implements it, and so can a class of your own.
+
+    Create a new `Term` each time that you win your lock, and call `end()` on the Term when you lose the lock.
+    Tell the subscribers of both events.
+
+    If your lock expires, create the Term with a deadline, and call `extend()` after each renewal. To hand
+    over cleanly, call `close()`, `wait_idle()` and `end()` on the Term, and then release your lock.
+    """
 
     def current(self) -> Term | None:
         """The Term (the period of leadership) that is in progress, or None if this process does not lead."""

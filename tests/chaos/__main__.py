@@ -1,4 +1,10 @@
-"""Run chaos for a long time. The seed fixes the faults and the writes, but not how they fall together."""
+"""Run chaos for a long time. The seed fixes the faults and the writes, but not how they fall together.
+
+Informers, handlers, an elector and two controllers run in a process of their own, behind a proxy in front of
+a real control plane. Writers change objects, and a fault strikes every few seconds. At random moments the
+writers pause, and the cache, its indexes and every handler must then come to equal the server. The run also
+fails if a reconcile acts on a cache that is known to be stale, or if memory, threads or sockets keep growing.
+"""
 
 import argparse
 import random
