@@ -98,10 +98,10 @@ class RestClient:
 class Client(Runnable):
     """Reads and writes objects of any kind. Threads and event loops can share one client.
 
-    With no argument, the client logs in as kubectl does. It uses the first of these sources that exists: the
-    configuration that is loaded into the kubernetes package or an async variant of it, `KUBECONFIG`,
-    `~/.kube/config`, and the Pod's service account. Creating a client reads files, so create one client at
-    startup.
+    With no argument, the client logs in as kubectl does. A configuration that the program has loaded into
+    `kubernetes`, `kubernetes_asyncio` or `kubernetes.aio` comes first. Otherwise the client uses
+    `KUBECONFIG`, `~/.kube/config` or the Pod's service account, in that order. Creating a client reads files,
+    so create one client at startup.
 
     With `api_client`, the client uses the address, TLS settings, proxy and headers of that `ApiClient`, but
     opens its own connections. If you filled in the `Configuration` yourself, its `api_key` and
@@ -109,7 +109,7 @@ class Client(Runnable):
 
     **Bodies.** A body is an Object, a dict or a model. The server refuses a body that has an unknown field.
     With `strict=False`, the server drops the field instead, except in an `apply`. Use `strict=False` only to
-    send newer fields to older servers on purpose. A string with half a surrogate pair raises ValueError. An
+    send newer fields to older servers on purpose. A string that UTF-8 cannot encode raises ValueError. An
     error about a Secret names fields, and never quotes values.
 
     **Dry runs.** With `dry_run=True`, the server checks a write, including admission, and stores nothing. The
@@ -132,10 +132,10 @@ class Client(Runnable):
     override both.
 
     **TLS.** The client uses TLS 1.2 or newer, and follows no redirects. A trusted certificate may be a root,
-    an intermediate, or the server's own certificate. It needs no key identifiers, which the CAs of older EKS
-    and GKE clusters lack. The server's name, or `tls-server-name`, must be among the alternative names of the
-    server's certificate. An RSA key needs 1024 bits, or 2048 bits if Python's OpenSSL is older than version
-    3.
+    an intermediate, or the server's own certificate. A CA without key identifiers is accepted, because older
+    EKS and GKE clusters have such CAs. The server's name, or `tls-server-name`, must be among the alternative
+    names of the server's certificate. An RSA key needs 1024 bits, or 2048 bits if Python's OpenSSL is older
+    than version 3.
 
     **Proxies.** A proxy variable may be in upper or lower case, and upper case wins. `ALL_PROXY` is ignored.
     Host names are not resolved for a comparison with `NO_PROXY`. A SOCKS proxy resolves the server's name. An
@@ -159,15 +159,17 @@ class Client(Runnable):
     **Limits.**
 
     - Connecting to one address, opening a proxy's tunnel, and a TLS handshake have 10 s each.
-    - A reply other than a list or a watch may have up to 256 MiB after decompression. Up to 64 MiB of each of
-      two pages of a list are read ahead of the parser.
+    - A reply other than a list or a watch may have up to 256 MiB after decompression.
+    - During a list, the client buffers the current page and the next page, with up to 64 MiB of compressed
+      data for each.
     - A `Retry-After` of more than 300 s counts as 300 s.
     - Each call in flight uses one connection. All clients together use up to half of `ulimit -n`, and further
       calls wait.
     - An idle connection is kept for 50 s while an informer or an elector runs, and otherwise for 2 to 4 s.
-    - While the process renews a Lease, at first only 16 other writes are in flight, so that they cannot delay
-      a renewal. The limit grows by a quarter after each punctual renewal, and halves after a late one. Even
-      16 writes can fill a server that accepts far fewer than its default of 600 requests.
+    - While the process holds a Lease, the number of other writes in flight is limited, so that they cannot
+      delay a renewal. The limit starts at 16. It grows by a quarter when a renewal is on time, and halves
+      when a renewal is late. Even 16 writes can be too many if the server's own limit is set far below its
+      default of 600 requests.
     """
 
     def __init__(self, api_client: ApiClient | None = None, *, strict: bool = True) -> None:
@@ -217,10 +219,11 @@ class Client(Runnable):
         plugin's output never appears in an error. A forked child runs its own plugin when it needs new
         credentials.
 
-        **OIDC.** The client secret is sent to the provider in a header. If the provider refuses that, the
-        secret is sent in the form. The provider's certificate is checked against `idp-certificate-authority`,
-        or else against the system's roots. `~/.netrc` is not read. A stop waits up to half a second for a
-        renewal. The renewal then finishes in the background, so that the new tokens are not lost.
+        **OIDC.** The OIDC client secret is sent to the provider in a header. If the provider refuses that,
+        the secret is sent in the request's body. The provider's certificate is checked against
+        `idp-certificate-authority`, or else against the system's roots. `~/.netrc` is not read. Stopping the
+        client waits up to half a second for a running token renewal. The renewal then finishes in the
+        background, so that the new tokens are not lost.
         """
         client = cls.__new__(cls)
         client._set_up(RestClient.of(kubeconfig_login(path, context), strict))  # noqa: SLF001 - our own class

@@ -38,7 +38,7 @@ class Informer(CacheView):
     - The wait lasts longer than the factory's `sync_timeout`.
     - The read would have to wait on an event loop.
     - The informer is stopped.
-    - The read names a selected namespace that could never be listed.
+    - The read names a skipped namespace that has never been listed.
 
     A read that names a namespace outside the informer's `namespace=` raises ValueError. Iterating over the
     informer goes through a snapshot of the cache.

@@ -101,16 +101,20 @@ def _unset_wakeup(ours: int) -> None:
 
 
 def run(*parts: Part, port: int | None = None, host: str = "") -> None:
-    """Sync the caches, start the controllers, and stand for election. Returns after SIGTERM or SIGINT.
+    """Run the parts of a program until SIGTERM or SIGINT arrives.
 
-    After the signal it lets running work finish, releases the Lease, and stops everything. The parts are
-    factories, controllers, electors and other context managers, in any order. The elector of a controller or
-    a handler need not be passed. With `port` it serves /healthz, /readyz and /metrics, on every interface
-    unless `host` names one.
+    The parts are factories, controllers, electors and any other context managers, in any order. If a
+    controller or a handler has an elector, you do not have to pass that elector.
 
-    Raises `SyncError` if a cache does not sync within its factory's `sync_timeout`. If a part stops without
-    being asked to, `run` stops the other parts as after a signal, and raises an `InformerError` that names
-    the part and the cause.
+    `run` waits for the caches to sync, starts the controllers, and takes part in the election. After the
+    signal, it lets running work finish, releases the Lease, stops all parts, and returns.
+
+    With `port`, it serves /healthz, /readyz and /metrics. It listens on `host`, or on every interface if
+    `host` is empty.
+
+    Raises `SyncError` if a cache does not sync within its factory's `sync_timeout`. If a part stops
+    unexpectedly, `run` stops the other parts. It then raises an `InformerError` that names the part and the
+    cause.
     """
     process = _Process(parts)
     if on_event_loop():
@@ -138,7 +142,7 @@ def run(*parts: Part, port: int | None = None, host: str = "") -> None:
 
 
 async def run_async(*parts: Part, port: int | None = None, host: str = "") -> None:
-    """`run()` for programs with async parts. Cancelling it stops them as a signal does."""
+    """The async version of `run`. Cancelling it stops the parts, as a signal does."""
     process = _Process(parts)
     with process.serving(host, port):
         async with AsyncExitStack() as stack:

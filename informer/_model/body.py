@@ -92,9 +92,11 @@ def as_owner(owner: Body) -> Object:
 def adopt(body: Body, owner: Body) -> dict[str, Any]:
     """Return a copy of `body` with an owner reference that makes `owner` its controller.
 
-    Kubernetes deletes such an object together with `owner`, and `Controller.owns` sees its changes. A body
-    with no namespace gets the owner's. An owner with no UID, an owner in another namespace, and a second
-    controller each raise ValueError, because Kubernetes would not honour the reference.
+    Kubernetes deletes such an object together with `owner`, and `Controller.owns` sees its changes. If the
+    body has no namespace, it gets the owner's namespace.
+
+    This raises ValueError if Kubernetes would not honour the reference. That is the case if the owner has no
+    UID, if the owner is in another namespace, or if the body already has another controller.
 
     Pass the result to `create`. `Client.apply` refuses the result, because an apply would take over any
     existing object of the same name. To apply a child, use `Controller.ensure`.

@@ -21,8 +21,8 @@ class UnknownResource(InformerError):
 class SyncError(InformerError, TimeoutError):
     """A wait for an informer, a handler or a controller failed.
 
-    There are three causes. The time ran out, the awaited part has stopped, or the wait would have blocked an
-    event loop or a thread that it depends on.
+    Usually the time ran out, or the thing that was waited for has stopped. This error is also raised where
+    waiting is not allowed, as in a read of an unsynced cache on an event loop.
     """
 
 

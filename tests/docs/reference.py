@@ -127,7 +127,9 @@ def _members(class_name, members, described):
                 sections.append(f"The async version is `{other.name}`. {more}".strip())
         else:
             listed.append(f"- {_declaration(member)}")
-    yield "\n".join(listed)
+    if listed:
+        yield "Members, besides those with a section below:" if sections else "Members:"
+        yield "\n".join(listed)
     yield from sections
 
 
