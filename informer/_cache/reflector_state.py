@@ -244,6 +244,9 @@ def _is_from_the_future(error: Exception) -> bool:
 _BEHIND_FOR = 10.0
 # Reading one batch from the socket can take this many seconds while another thread competes for the GIL.
 _SLOWEST_READ = 2.0
+# One step counts as at most this many seconds of being behind. A single long step is a pause of the process,
+# or user code that hangs, and says nothing about the rate of events.
+_LONGEST_STEP = 2.5
 # A warning is logged if a watch breaks this many times within this many seconds.
 _MANY_BREAKS, _WITHIN = 10, 60.0
 # A problem is logged again only after it has been absent for this many seconds.
@@ -260,7 +263,8 @@ class WatchMonitor:
         self._log_fields = log_fields
         self._applying = False
         self._began_at = self._ended_at = 0.0  # when storing the latest batch began and ended
-        self._behind_since = math.inf  # when the reflector last had to wait for events
+        self._behind_for = 0.0  # the seconds since the reflector last had to wait for events
+        self._counted_until = 0.0  # the moment up to which _behind_for has been counted
         self._breaks: tuple[float, ...] = ()
         self._last_seen = {"behind": -math.inf, "breaks": -math.inf}
 
@@ -271,7 +275,7 @@ class WatchMonitor:
         # take less time to read than the last batch took to store, so a longer gap counts as a wait. But if
         # the batch filled a whole read, the gap may only be contention for the GIL, and must be far longer.
         if waited >= max(worked if len(events) > 1 else worked / 10, _SLOWEST_READ * events.is_backlog):
-            self._behind_since = now
+            self._behind_for, self._counted_until = 0.0, now
         self._applying, self._began_at = True, now
 
     def batch_ends(self) -> None:
@@ -279,7 +283,9 @@ class WatchMonitor:
         self.warn_if_behind(self._ended_at)
 
     def warn_if_behind(self, now: float) -> None:
-        if now - self._behind_since >= _BEHIND_FOR and self._is_new_problem("behind"):
+        self._behind_for += min(now - self._counted_until, _LONGEST_STEP)
+        self._counted_until = now
+        if self._behind_for >= _BEHIND_FOR and self._is_new_problem("behind"):
             log.warning(
                 "events come faster than the informer takes them, so its cache is behind; "
                 "select fewer objects, or let transforms, index functions and other threads compute less",
@@ -288,12 +294,10 @@ class WatchMonitor:
 
     def lag(self) -> Exception | None:
         """Return an error for the informer's status if the watch is behind now, and otherwise None."""
-        now = clock.now()
-        if now - self._behind_since < _BEHIND_FOR or not (self._applying or now - self._ended_at < 0.5):
+        seconds = self._behind_for
+        if seconds < _BEHIND_FOR or not (self._applying or clock.now() - self._ended_at < 0.5):
             return None
-        return InformerError(
-            f"events have been coming faster than it takes them for {now - self._behind_since:.0f} s"
-        )
+        return InformerError(f"events have been coming faster than it takes them for {seconds:.0f} s")
 
     def broke(self, error: Exception) -> None:
         """Count a break after which the watch was resumed at once, and warn if there have been many."""

@@ -20,3 +20,16 @@ def test_full_reads_in_a_row_mean_behind_however_slow_the_reading(frozen_clock, 
         monitor.batch_ends()
 
     assert (monitor.lag() is not None, caplog.text.count("events come faster")) == (behind, int(behind))
+
+
+def test_one_pause_of_the_process_in_the_middle_of_a_batch_does_not_mean_behind(frozen_clock, caplog):
+    monitor = WatchMonitor(dict)
+
+    for pause in (0, 600, 0, 0):
+        (batch,) = EventFramer().feed(EVENT)
+        monitor.batch_begins(batch)
+        frozen_clock.advance(pause)
+        assert monitor.lag() is None
+        monitor.batch_ends()
+
+    assert (monitor.lag(), caplog.text) == (None, "")
