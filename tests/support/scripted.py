@@ -27,6 +27,7 @@ class Call:
 
     def __init__(self, sock, reader, first_line):
         self.sock = sock
+        self.is_answered = False  # whether the reply has begun
         self.method, self.target, _ = first_line.decode().split()
         self.path = urlsplit(self.target).path
         self.query = dict(parse_qsl(urlsplit(self.target).query, keep_blank_values=True))
@@ -43,6 +44,7 @@ class Call:
 
     def send(self, data):
         self.sock.sendall(data)
+        self.is_answered = True
 
     def reply(self, code=200, body=b"ok", headers=()):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -192,8 +194,8 @@ class ApiServer(Server):
         super().__init__(answer, **options)
 
     def watch(self):
-        """The latest watch, once there is one."""
-        return eventually(lambda: [call for call in self.calls if call.is_watch])[-1]
+        """The latest watch whose headers have been sent, once there is one. An event can follow them."""
+        return eventually(lambda: [call for call in self.calls if call.is_watch and call.is_answered])[-1]
 
     def _handle(self, call):
         if not answer_discovery(call):
