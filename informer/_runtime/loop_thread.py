@@ -29,7 +29,7 @@ import aiofastnet
 from informer._model.errors import ConfigError, Unreachable
 from informer._runtime import fork, greenlets
 from informer._runtime.threads import LibraryThread, endings
-from informer._runtime.waiting import Wakeup
+from informer._runtime.waiting import Notifier, Wakeup
 
 T = TypeVar("T")
 
@@ -176,6 +176,7 @@ class LoopThread:
         self._ending: list[LibraryThread] = []
         # The Jobs whose callers have yet to be woken. It needs no lock, as each use is a single atomic step.
         self._unfinished: set[Job[Any]] = set()
+        self.job_ends = Notifier()
         fork.register(self)
 
     def after_fork(self) -> None:
@@ -186,6 +187,7 @@ class LoopThread:
                 with suppress(OSError, ValueError):
                     replace_with_null(fileno())
         self._lock, self._current, self._ending = threading.Lock(), None, []
+        self.job_ends = Notifier()  # The listeners so far belong to the parent's loops.
         while self._unfinished:
             self._unfinished.pop().fail_after_fork()
 
@@ -208,6 +210,7 @@ class LoopThread:
             self._leave(running, job)
             job.finish(task.result)
             self._unfinished.discard(job)
+            self.job_ends.notify()
 
         with self._lock:
             try:

@@ -8,7 +8,7 @@ An aiohttp session does the pooling. This module adds what aiohttp lacks:
 - The pool closes itself when it is no longer used, so that its loop's thread can end too.
 - A forked child lets go of the sockets.
 
-Everything here runs on the pool's loop, and needs no lock.
+A pool's state is changed only on the pool's loop, and needs no lock.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import os
 import socket
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -114,6 +114,7 @@ class ConnectionPool:
         self._release_loop = thread.hold(self)
         if budget is not None:
             budget.pools.add(self)
+        REFLECTOR_THREAD.job_ends.add(self._shorten_keep_alive)
         fork.register(self)
 
     def after_fork(self) -> None:
@@ -241,17 +242,28 @@ class ConnectionPool:
         if self.is_retired or all(each.is_closing() for each in self._idle):
             self.is_retired, self._closing = True, self.loop.create_task(self._close())
         elif self._timer is None:
-            self._timer = self.loop.call_later(_LINGER_SECONDS, self._retire_if_idle_too_long)
+            self._timer = self.loop.call_at(self._idle_deadline(), self._retire_if_idle_too_long)
 
     def _retire_if_idle_too_long(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
         self._timer = None
-        limit = _KEEP_ALIVE_SECONDS if REFLECTOR_THREAD.has_jobs() else _LINGER_SECONDS
-        if not self._request_count and self.loop.time() >= self._idle_since + limit:
+        if not self._request_count and self.loop.time() >= self._idle_deadline():
             self.is_retired = True
         self._close_if_unused()
 
+    def _idle_deadline(self) -> float:
+        return self._idle_since + (_KEEP_ALIVE_SECONDS if REFLECTOR_THREAD.has_jobs() else _LINGER_SECONDS)
+
+    def _shorten_keep_alive(self) -> None:
+        """If the last informer has stopped, set the timer anew. This runs on the reflectors' thread."""
+        if not REFLECTOR_THREAD.has_jobs():
+            with suppress(RuntimeError):  # The pool's loop has just been closed.
+                self.loop.call_soon_threadsafe(self._retire_if_idle_too_long)
+
     async def _close(self) -> None:
         try:
+            REFLECTOR_THREAD.job_ends.remove(self._shorten_keep_alive)
             self.close_idle()
             if self._timer is not None:
                 self._timer.cancel()

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -59,14 +60,14 @@ def test_an_idle_program_does_not_wake_and_still_hears_a_signal_on_any_thread(fa
     with start(fake_cluster, IDLE) as program:
         try:
             assert program.stdout.readline() == "idle\n"
-            process, readings = psutil.Process(program.pid), []
+            process, first_seen = psutil.Process(program.pid), {}
 
-            def has_slept_through_many_readings():
+            def has_slept_for_three_seconds():
                 threads = [psutil.Process(each.id) for each in process.threads()]
-                readings.append([(sum(each.num_ctx_switches()), sum(each.cpu_times())) for each in threads])
-                return len(readings) > 30 and readings[-1] == readings[-30]
+                reading = tuple((sum(each.num_ctx_switches()), sum(each.cpu_times())) for each in threads)
+                return time.monotonic() - first_seen.setdefault(reading, time.monotonic()) > 3
 
-            eventually(lambda: _unless_a_thread_ended(has_slept_through_many_readings))
+            eventually(lambda: _unless_a_thread_ended(has_slept_for_three_seconds))
             assert program.communicate("\n", timeout=20) == ("", "") and program.returncode == 0
         finally:
             program.send_signal(signal.SIGKILL)

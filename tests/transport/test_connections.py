@@ -69,6 +69,17 @@ def test_only_its_owner_closes_a_clients_connections(api, connect, ending):
     assert server.calls[-1].sock in kept
 
 
+def test_an_idle_connection_is_closed_soon_after_the_last_informer_has_stopped(api, connect):
+    server = api()
+
+    with InformerFactory(client := connect(server.url)) as factory:
+        factory.informer("configmaps")
+        server.watch()
+        get(client)
+
+    eventually(lambda: not server.open)  # Beside an informer, the connection would be kept for 50 s.
+
+
 def test_a_factory_closes_the_client_that_it_made(api, kubeconfig, monkeypatch):
     server = api()
     monkeypatch.setenv("KUBECONFIG", str(kubeconfig(server.url)))
