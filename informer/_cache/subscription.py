@@ -6,6 +6,7 @@ import asyncio
 import inspect
 import math
 import threading
+from abc import abstractmethod
 from typing import Any
 
 from informer._cache.delta_queue import Marker
@@ -119,16 +120,17 @@ class Subscription(Runnable):
             return None
         return method(self._listener.shard) if item in (Marker.SHARD_GAINED, Marker.SHARD_LOST) else method()
 
+    @abstractmethod
     def _wake(self) -> None:
         """Wake the handler's thread or task. Any thread may call this method, so it must not block."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _is_running(self) -> bool:
-        raise NotImplementedError
+        """Whether the handler's thread or task has yet to end."""
 
+    @abstractmethod
     def _would_block_the_handler(self) -> bool:
         """Whether the caller is on the handler's own thread or event loop."""
-        raise NotImplementedError
 
 
 def _log_failure(item: Delta | Marker) -> None:

@@ -12,6 +12,7 @@ that lock, and the other methods take it through `between_changes`.
 from __future__ import annotations
 
 import sys
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -186,8 +187,9 @@ class Waiter:
             self._listening.callback(self._waiters.remove, self)
             yield self._cache.wait_for(self.is_done, timeout, self._goal(), self.changes)
 
+    @abstractmethod
     def is_done(self) -> bool:
-        raise NotImplementedError
+        """Look at the states that have arrived, and return whether the wait is over."""
 
     def _goal(self) -> str:
         """The words that follow "did not" in the error for a timeout."""

@@ -18,6 +18,7 @@ Candidate._lock guards changes of `campaign`. No user code runs under it.
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from typing import ClassVar
@@ -193,34 +194,35 @@ class Campaign:
 
     # What each protocol supplies
 
+    @abstractmethod
     def terms(self) -> Mapping[int, Term]:
         """Return the Term of each shard that is held. A Term in the result may have expired.
 
         A LeaderElector counts as holding shard 0 while it leads.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def _open(self) -> None:
         """Start the watches and the threads that the protocol needs, and add them to `_resources`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _run_protocol(self) -> None:
         """Acquire and renew Leases. After a stop, return once the work has ended or `stop_by` has come."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _on_stop(self, stop_by: float) -> None:
         """Let no new leader-only work begin, and wake the thread that renews the Leases.
 
         Any thread may call this.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def _end_terms(self) -> None:
-        raise NotImplementedError
+        """End every Term that this replica holds."""
 
+    @abstractmethod
     def _release(self) -> None:
         """Release the Leases under which no work runs. The others are left to expire."""
-        raise NotImplementedError
 
 
 def _stop_and_join(part: Stoppable) -> None:
@@ -252,8 +254,9 @@ class Candidate:
     def __repr__(self) -> str:
         return f"<{self.public_name} {self.config.key} as {self.config.identity}>"
 
+    @abstractmethod
     def _new_campaign(self) -> Campaign:
-        raise NotImplementedError
+        """Make the Campaign that runs from one start to the next stop."""
 
     def start(self) -> None:
         with self._lock:

@@ -9,6 +9,7 @@ They see all three cases in the same way, as a TermSource: a changing table from
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Protocol, TypeAlias, runtime_checkable
 
@@ -188,12 +189,13 @@ class Sharding(TermSource):
         # handover is cancelled, so that a shard admits calls again.
         self.changes = Notifier()
 
+    @abstractmethod
     def terms(self) -> Mapping[int, ShardTerm]:
-        raise NotImplementedError
+        """The Term of each shard that this replica holds."""
 
+    @abstractmethod
     def has_tried(self) -> bool:
         """Whether this replica has been started, and has made its first try for shards."""
-        raise NotImplementedError
 
     def subscribe(self, callback: Callable[[Terms], object]) -> Callable[[], object]:
         lock = fork.lock()  # orders the calls of `callback`

@@ -15,6 +15,7 @@ import atexit
 import signal
 import threading
 import weakref
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Generic, Protocol, Self, TypeVar
@@ -58,8 +59,9 @@ class Runnable:
     def __enter__(self) -> Self:
         return self
 
+    @abstractmethod
     def __exit__(self, *exc_info: object) -> None:
-        raise NotImplementedError
+        """Stop the part."""
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -72,11 +74,13 @@ class Runnable:
 class Startable(Runnable):
     """A Runnable that does nothing until it is started. Entering its `with` starts it."""
 
+    @abstractmethod
     def start(self) -> None:
-        raise NotImplementedError
+        """Begin the part's work, and return without waiting for that work."""
 
+    @abstractmethod
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
-        raise NotImplementedError
+        """End the part's work, and wait up to `timeout` seconds for its threads."""
 
     def __enter__(self) -> Self:
         try:
