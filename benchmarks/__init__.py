@@ -1,1 +1,1 @@
-"""The benchmark suite: `python -m benchmarks`. docs/performance.md gives the method."""
+"""The benchmark suite: `python -m benchmarks`. README.md in this folder describes its parts."""

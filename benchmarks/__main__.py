@@ -30,7 +30,7 @@ def _measure(names: list[str], results: Results, raw: Path, *, quick: bool, with
     failed = []
     names = [name for name in names if with_peers or name not in PEERS_ONLY]
     with contextlib.closing(Lab(QUICK if quick else FULL, quick=quick, with_peers=with_peers)) as lab:
-        where = setting.describe(lab)
+        machine, versions = setting.machine(), setting.versions(lab)
         for number, name in enumerate(names, 1):
             say(f"{name} ({number} of {len(names)})")
             try:
@@ -39,7 +39,7 @@ def _measure(names: list[str], results: Results, raw: Path, *, quick: bool, with
                 traceback.print_exc()
                 failed.append(name)
                 continue
-            table.setting, table.date = where, datetime.date.today().isoformat()
+            table.machine, table.versions, table.date = machine, versions, datetime.date.today().isoformat()
             if not with_peers and name in results.tables:
                 table.keep_peers_of(results.tables[name])
             tables = results.tables | {name: table}
@@ -65,8 +65,8 @@ def main() -> None:
     if sys.platform != "linux":
         parser.error("the suite reads CPU time and memory in a way that only Linux offers")
 
-    folder = ROOT / "build" / "benchmarks" if options.quick else ROOT / "docs"
-    raw, page = folder / "performance.json", folder / "performance.md"
+    folder = ROOT / "build" / "benchmarks" if options.quick else ROOT / "benchmarks"
+    raw, page = folder / "results.json", folder / "results.md"
     results = Results.load(raw) if options.only or options.render or options.no_peers else Results()
     failed = []
     if not options.render:
@@ -74,10 +74,14 @@ def main() -> None:
         failed = _measure(names, results, raw, quick=options.quick, with_peers=not options.no_peers)
     if results.tables:
         text = report.markdown(results, judge=not options.quick)
-        report.write_page(page, text)
+        page.write_text(text, encoding="utf-8")
         print(text)
-        report.write_chart(raw, folder / "performance.png")
-        say(f"wrote {page.relative_to(ROOT)}, with its chart and raw results beside it")
+        summary_pages = () if options.quick else report.SUMMARY_PAGES
+        for each in summary_pages:
+            each.write_text(report.with_summary(each, results), encoding="utf-8")
+        chart = (folder if options.quick else ROOT / "docs") / "performance.png"
+        report.write_chart(raw, chart)
+        say(f"wrote {', '.join(str(each.relative_to(ROOT)) for each in (page, *summary_pages, chart))}")
     if failed:
         sys.exit(f"These parts failed: {','.join(failed)}")
 

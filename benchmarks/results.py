@@ -27,19 +27,26 @@ class Table(msgspec.Struct):
     title: str
     note: str = ""
     rows: dict[str, Row] = {}
-    setting: str = ""  # The machine and the versions.
+    machine: str = ""
+    versions: dict[str, str] = {}  # For each program that was installed for the run.
     date: str = ""
     peers_measured: str = ""  # When and on what, if the peers' figures are from an earlier run.
 
     def add(self, key: str, label: str, value: float, contender: str = OURS) -> None:
         self.rows.setdefault(key, Row(label)).samples.setdefault(contender, []).append(round(value, 6))
 
+    def has_setting_of(self, other: Table) -> bool:
+        """Whether both were measured on one machine, with the same version of each program that both had."""
+        return self.machine == other.machine and all(
+            other.versions.get(name, version) == version for name, version in self.versions.items()
+        )
+
     def keep_peers_of(self, earlier: Table) -> None:
         for key, row in earlier.rows.items():
             for name, samples in row.samples.items():
                 if name != OURS and key in self.rows:
                     self.rows[key].samples[name] = samples
-                    self.peers_measured = earlier.peers_measured or f"{earlier.date} on {earlier.setting}"
+                    self.peers_measured = earlier.peers_measured or f"{earlier.date} on {earlier.machine}"
 
 
 class Results(msgspec.Struct):

@@ -6,6 +6,7 @@ import pytest
 from tests.docs import pages, reference, rights, surface
 
 EVERY_PAGE = [*sorted(pages.ROOT.glob("*.md")), *pages.MANUAL, *sorted(pages.ROOT.glob("examples/**/*.md"))]
+EVERY_PAGE += sorted(pages.ROOT.glob("benchmarks/*.md"))
 EVERY_PAGE = [page for page in EVERY_PAGE if ".pytest_cache" not in page.parts]
 
 
