@@ -70,9 +70,6 @@ _WATCH_AFTER_A_BREAK = 5
 # The server sends a bookmark 2 s before a watch ends, and none on a shorter watch. Without bookmarks, the
 # resourceVersion of an informer whose objects do not change would expire.
 _SHORTEST_WATCH = 4
-# After this many seconds of 403s, the reflector checks whether its kind was uninstalled. It waits because an
-# API server that is starting refuses everyone for a moment, and has incomplete discovery.
-_LASTING_REFUSAL = 5.0
 # If a batch of events is slow to decode, as with a slow transform, the part done so far is stored this often.
 _STORE_EVERY = 0.1
 _IS_GONE = {"ADDED": False, "MODIFIED": False, "DELETED": True}
@@ -125,9 +122,11 @@ class Reflector:
         self._was_resumed_at_once = True  # There has been no backoff and no list since a watch last opened.
         self._lists = self._received = 0
         self._progress = 0  # how many times watch events have moved the store's resourceVersion on
-        self._contact_at = clock.now()  # when the server last answered, even with an error
-        self._live_at = 0.0  # when a list or watch last worked
-        self._refused_since: float | None = None  # when the present series of 403s began
+        self._live_at = 0.0  # when a list or watch last got a reply that was not an error
+        self._contact_at = clock.now()  # when a list or watch was last seen to keep the store up to date
+        # When the open watch began, or 0. That moment counts as contact unless the watch turns out to fail.
+        self._opened_at = 0.0
+        self._was_silent = False  # The latest watch delivered nothing, and the server never ended it.
         self._delay = 0.0  # the length of the next backoff, in seconds
         self._job = REFLECTOR_THREAD.submit(self._run())
 
@@ -162,8 +161,14 @@ class Reflector:
 
     def statuses(self) -> list[ReflectorStatus]:
         state, error = self._status
+        if error is not None:
+            is_refused = self._faults.is_refused
+        else:
+            is_refused = self._catch_up.error is not None and self._catch_up.faults.is_refused
         if (hang := self._watchdog.overdue) is not None:
             state, error = State.RETRYING, InformerError(hang)
+        # While the kind is not installed, each read of discovery that lacks it confirms the empty store.
+        confirmed_at = self._kind.missing_at if state is State.ABSENT else self._opened_at
         return [
             ReflectorStatus(
                 str(self._kind),
@@ -171,12 +176,13 @@ class Reflector:
                 state,
                 error or self._catch_up.error or self._monitor.lag(),
                 self._partition.version,
-                self._contact_at,
+                max(self._contact_at, confirmed_at),
                 self._lists,
                 self._received,
                 self._state.just_listed,
                 self._faults.count + self._catch_up.faults.count,
                 (self._faults if self._faults.count else self._catch_up.faults).since,
+                is_refused,
             )
         ]
 
@@ -282,12 +288,13 @@ class Reflector:
         """Move the state machine on. If the outcome is an error, also log it and show it in the status."""
         self._state = step(self._state, outcome)
         if isinstance(outcome, WatchEnded) and outcome.healthy:
+            self._contact_at = max(self._contact_at, self._opened_at)
             self._recover()
+        self._opened_at = 0.0
         if isinstance(outcome, Happened) or (error := outcome.error) is None:
             return
         self._note_cut_off()
-        if isinstance(error, ApiError):
-            self._contact_at = clock.now()
+        self._config.errors[error.status if isinstance(error, ApiError) else 0] += 1
         if self._state.phase is Phase.BACKING_OFF:
             self._was_resumed_at_once = False
             self._delay = self._faults.failed(error, **self.log_fields())
@@ -364,7 +371,7 @@ class Reflector:
         self._partition.replace(objects, self._list_cause, version)
         self._watchdog.stop()
         self._listed, self._lists, self._list_cause = True, self._lists + 1, Cause.RELIST
-        self._note_live()
+        self._contact_at = self._note_live()
         self._kind.listed()
         self._catch_up.listed(number)
         self._was_resumed_at_once = False  # The next watch has yet to deliver what changed during the list.
@@ -385,7 +392,9 @@ class Reflector:
             """Describe how this watch has ended, for the state machine."""
             open_for = None if opened_at is None else clock.now() - opened_at
             checked = must_check and opened_at is not None
-            return WatchEnded(error, open_for, self._progress > progress_before, checked, interrupted)
+            made_progress = self._progress > progress_before
+            self._was_silent = error is not None and not made_progress and (open_for or 0) > seconds
+            return WatchEnded(error, open_for, made_progress, checked, interrupted)
 
         try:
             async with lister.watch(start, seconds, self._interrupt) as batches:
@@ -415,6 +424,7 @@ class Reflector:
             return ended(error)
         if self._note_live() - asked_at < seconds * 0.9:
             return ended(Unreachable(f"the watch of {lister.path} ends as soon as it begins"))
+        self._contact_at = self._live_at
         return ended()
 
     def _newest(self) -> Object | None:
@@ -488,6 +498,8 @@ class Reflector:
 
     def _note_stored(self, chunk: _Chunk) -> None:
         self._note_live()
+        if chunk.changes or chunk.error is None:
+            self._contact_at = self._live_at
         if chunk.moves_version:
             self._progress += 1
             self._recover()
@@ -512,7 +524,10 @@ class Reflector:
         if (was_cut_off or self._status[0] is State.RETRYING) and not was_brief:
             self._catch_up.distrust()
         self._is_cut_off, self._was_resumed_at_once = False, True
-        opened_at, self._refused_since = self._note_live(), None
+        opened_at = self._note_live()
+        # Behind a proxy that holds events back, every watch opens and then stays silent. So after one such
+        # watch, only an event or an orderly end counts as contact.
+        self._opened_at = 0.0 if self._was_silent else opened_at
         if was_cut_off or self._status != (State.WATCHING, None):
             self._set_status(State.WATCHING, None)
         return opened_at
@@ -522,7 +537,7 @@ class Reflector:
         self._config.on_state_change(False)
 
     def _note_live(self) -> float:
-        self._contact_at = self._live_at = clock.now()
+        self._live_at = clock.now()
         return self._live_at
 
     def _recover(self) -> None:
@@ -537,12 +552,10 @@ class Reflector:
         error = None if isinstance(outcome, Happened) else outcome.error
         if isinstance(error, Forbidden):
             # Uninstalling a kind often removes our rights to it too. The server then answers 403, never 404.
-            self._refused_since = self._refused_since or clock.now()
-            if not self._listed or clock.now() - self._refused_since < _LASTING_REFUSAL:
+            # A server that is starting answers 403 too, and has incomplete discovery, so wait that out.
+            if not self._listed or not self._faults.would_refusal_be_lasting():
                 return outcome
         elif not isinstance(error, NotFound):
-            if error is not None:
-                self._refused_since = None
             return outcome
         verdict = self._kind.explain_refusal(
             await self._client.discovery.refresh_through(self._channel()), reader.resource

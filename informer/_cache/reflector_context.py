@@ -8,9 +8,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, TypeVar
 
@@ -284,3 +284,6 @@ class ReflectorConfig:
     on_state_change: Callable[[bool], None]
     # Waits until a read of discovery that began after the given moment shows the kind.
     wait_for_kind: Callable[[float, CancelScope], Awaitable[None]]
+    # How many lists and watches have failed, by HTTP status. A failure with no status is counted under 0.
+    # Only the reflectors' thread changes the counts.
+    errors: Counter[int] = field(default_factory=Counter)

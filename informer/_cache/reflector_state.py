@@ -16,13 +16,13 @@ never fails outright, but works badly.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, StrEnum, auto
 from typing import NamedTuple, TypeAlias
 
 from informer._client.list_watch import Batch, NotKubernetes
-from informer._model.errors import ApiError, Forbidden, InformerError
+from informer._model.errors import ApiError, Forbidden, InformerError, join_sentences
 from informer._runtime import clock
 from informer._runtime.log import log
 
@@ -57,8 +57,9 @@ class InformerStatus:
     If the informer has several namespaces, each field shows the worst value among those namespaces.
 
     `last_error` becomes None again once a watch is open and no check of the cache against the server is
-    failing. `seconds_since_contact` is the time since the server last answered. If no object changes, that
-    time can reach the factory's `watch_timeout` even on a healthy informer.
+    failing. `seconds_since_contact` is the time since a list or watch last worked. An error from the server
+    does not count as contact. If no object changes, that time can reach the factory's `watch_timeout` even on
+    a healthy informer.
     """
 
     state: State
@@ -75,21 +76,39 @@ class ReflectorStatus(NamedTuple):
     state: State
     error: Exception | None
     resource_version: str | None  # This is None until the reflector's objects are in the store.
-    contact_at: float  # when the server last answered, or else when the reflector started
+    contact_at: float  # when a list or watch last worked, or else when the reflector started
     lists: int  # how many lists have succeeded
     received: int  # how many objects of the latest list have arrived so far
     just_listed: bool  # No watch has been healthy since the latest list.
     failures: int  # how many requests have failed in a row
     failing_since: float  # when the first of those requests failed
+    is_refused: bool  # The requests keep failing for lack of a login or of a right.
     # The reflector watches Namespaces, only to learn which ones the cache should cover.
     is_auxiliary: bool = False
 
-    def explain(self) -> str:
-        """Return the error as text. For a 403, add which rights to grant."""
+    def explain(self, also_in: Sequence[str] = ()) -> str:
+        """Return the error as text. For a 403, add which rights to grant, here and in `also_in`."""
         if isinstance(self.error, Forbidden):
-            where = f'in "{self.namespace}"' if self.namespace else "across the cluster"
+            quoted = ", ".join(f'"{name}"' for name in (self.namespace, *also_in))
+            where = f"in {quoted}" if self.namespace else "across the cluster"
             return f'{self.error}. Grant this account "list" and "watch" on {self.kind} {where}.'
         return str(self.error)
+
+
+def explain_all(failing: Sequence[ReflectorStatus], own_kind: str) -> str:
+    """Return the errors of several reflectors as one text, which names every right that is missing.
+
+    One error is quoted for each kind and status code. An error about any kind but `own_kind` begins with the
+    name of its kind.
+    """
+    alike: dict[tuple[str, object], list[ReflectorStatus]] = {}
+    for each in failing:
+        alike.setdefault((each.kind, getattr(each.error, "status", None)), []).append(each)
+    texts = []
+    for (kind, _), (first, *others) in alike.items():
+        text = first.explain([each.namespace for each in others if each.namespace])
+        texts.append(text if kind == own_kind else f"{kind}: {text}")
+    return join_sentences(texts)
 
 
 # A watch that breaks within this many seconds, and has delivered nothing, counts as a failure.

@@ -19,12 +19,12 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck, Purpose, already_done
+from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck, Purpose
 from informer._cache.indexer import Identity, Indexer
-from informer._cache.reflector_state import CATCHING_UP, InformerStatus, ReflectorStatus, State
+from informer._cache.reflector_state import CATCHING_UP, InformerStatus, ReflectorStatus, State, explain_all
 from informer._client.rights import RightsRecord
 from informer._model.delta import Cause
-from informer._model.errors import Forbidden, SyncError
+from informer._model.errors import Forbidden, SyncError, join_sentences
 from informer._model.object import Object, group_kind
 from informer._model.resource import Resource
 from informer._model.validation import version_order
@@ -319,7 +319,7 @@ class SharedCache(Generic[S]):
             parts = [each for each in self.scope.stale_parts() if each.affects(namespace)]
             for part in parts:
                 if part.reason != JOINING and (part.reason != CATCHING_UP or on_event_loop()):
-                    raise SyncError(
+                    raise self.sync_error(
                         f"the cache of {part.kind} is stale, so a reconcile may not act on it: "
                         f"{part.reason.removesuffix('.')}. {remedy}"
                     )
@@ -337,12 +337,36 @@ class SharedCache(Generic[S]):
             raise SyncError(
                 f'{self.scope.name} in namespace "{namespace}" have not been listed, so it is not known what '
                 f"is there: {reason}{remedy}"
-            )
+            ) from _cause_among(each for each in self.statuses() if each.namespace == namespace)
 
         self.block(self.wait_for(is_listed, Default.TIMEOUT, f'list "{namespace}"', self.state_changes))
 
-    def first_sync(self, timeout: Timeout = Default.TIMEOUT) -> Wait:
-        return self.wait_for(already_done, timeout, "sync", self.state_changes)
+    def first_sync(self, timeout: Timeout = Default.TIMEOUT, among: Sequence[AnyCache] = ()) -> Wait:
+        """Return a Wait for the first sync. Its error also names the caches in `among` that are behind."""
+        seconds = resolve_timeout(timeout, self.sync_timeout)
+
+        def has_synced() -> bool:
+            self.check_running()
+            return self.store.synced
+
+        return Wait(self.state_changes, has_synced, seconds, error=lambda: self.not_synced(seconds, among))
+
+    def not_synced(self, seconds: float | None, among: Iterable[AnyCache]) -> SyncError:
+        """Return the error for a first sync that has timed out.
+
+        The error also names each cache in `among` that has not synced or is failing, so that all the missing
+        rights show at once.
+        """
+        running = [each for each in among if each is not self and not each.stopped]
+        others = [each for each in running if not each.store.synced or each.failing()]
+        texts = [
+            f"The cache of {each.scope.describe()} is behind too: {each.why_behind()}" for each in others
+        ]
+        error = SyncError(join_sentences([str(self.timeout_error("sync", seconds)), *texts]))
+        error.__cause__ = _cause_among(
+            self.failing() + [status for each in others for status in each.failing()]
+        )
+        return error
 
     def wait_for(
         self, done: Callable[[], bool], timeout: Timeout, goal: str, changes: Notifier | Sequence[Notifier]
@@ -360,7 +384,14 @@ class SharedCache(Generic[S]):
         return Wait(changes, reached, seconds, error=lambda: self.timeout_error(goal, seconds))
 
     def timeout_error(self, goal: str, seconds: float | None) -> SyncError:
-        return SyncError(f"{self.scope.describe()} did not {goal} within {seconds:g} s: {self.why_behind()}")
+        why = self.why_behind()
+        return self.sync_error(f"{self.scope.describe()} did not {goal} within {seconds:g} s: {why}")
+
+    def sync_error(self, message: str) -> SyncError:
+        """Return a SyncError whose cause is the error of a list or watch that is failing, if there is one."""
+        error = SyncError(message)
+        error.__cause__ = _cause_among(self.failing())
+        return error
 
     def block(self, wait: Wait) -> None:
         """Block on `wait`. On a thread that fills a cache, raise SyncError instead if `wait` is not done.
@@ -474,8 +505,16 @@ class SharedCache(Generic[S]):
         members = self.members if skipped else self._awaited
         return self.scope.statuses() + [each for member in members.values() for each in member.statuses()]
 
-    def status(self) -> InformerStatus:
-        statuses, now = self.statuses(), clock.now()
+    def failing(self) -> list[ReflectorStatus]:
+        """Return the status of each reflector that has an error and that the cache waits for.
+
+        If every namespace or kind is skipped, the skipped ones are included.
+        """
+        return [each for each in self.statuses(skipped=not self._awaited) if each.error is not None]
+
+    def status(self, *, skipped: bool = True) -> InformerStatus:
+        """With `skipped=False`, ignore the namespaces or kinds that are skipped, unless all of them are."""
+        statuses, now = self.statuses(skipped=skipped or not self._awaited), clock.now()
         state, error = worst_of(statuses)
         return InformerStatus(
             State.STOPPED if self.stopped else state,
@@ -492,9 +531,8 @@ class SharedCache(Generic[S]):
         """Return the most likely reason why a wait on this cache has not ended, for an error message."""
         if (problem := self.error or self.scope.problem()) is not None:
             return str(problem)
-        for each in self.statuses(skipped=False):
-            if each.error is not None:
-                return each.explain() if each.kind == self.scope.name else f"{each.kind}: {each.explain()}"
+        if failing := self.failing():
+            return explain_all(failing, self.scope.name)
         if not self.store.synced:
             return "the server has not finished the list. Allow more time, or select fewer objects."
         status = self.status()
@@ -550,6 +588,12 @@ def worst_of(statuses: Iterable[ReflectorStatus]) -> tuple[State, Exception | No
     """Return the state and the error of the reflector that is doing worst."""
     worst = min(statuses, key=lambda each: (_WORST_FIRST.index(each.state), each.error is None), default=None)
     return (State.WATCHING, None) if worst is None else (worst.state, worst.error)
+
+
+def _cause_among(statuses: Iterable[ReflectorStatus]) -> Exception | None:
+    """Return the error of one of these reflectors, or None. A 403 comes first, as it will not pass."""
+    errors = [each.error for each in statuses if each.error is not None]
+    return min(errors, key=lambda error: not isinstance(error, Forbidden), default=None)
 
 
 def _relists(members: Iterable[Member]) -> int:

@@ -143,7 +143,7 @@ class DeltaStream(Runnable):
             return False
 
         def error() -> SyncError:
-            return SyncError(f"{self!r} had no replay within {seconds:g} s: {cache.why_behind()}")
+            return cache.sync_error(f"{self!r} had no replay within {seconds:g} s: {cache.why_behind()}")
 
         # Once the cache has synced, all the initial adds are queued. Nothing remains to wait for, so no
         # timeout applies.
@@ -195,7 +195,7 @@ class DeltaStream(Runnable):
         listener = self._listener
         if not listener.closed:
             cause = "" if listener.replayed() else f": {listener.why_not_replayed()}"
-            return SyncError(f"{self!r} had no delta within {seconds:g} s{cause}")
+            return listener.cache.sync_error(f"{self!r} had no delta within {seconds:g} s{cause}")
         self._reads_when_closed += 1
         if self._reads_when_closed == _READS_OF_A_SPINNING_READER:
             log.warning(

@@ -97,7 +97,8 @@ class Subscription(Runnable):
             return listener.replayed()
 
         def error() -> SyncError:
-            return SyncError(f"{self!r} had no replay within {seconds:g} s: {listener.why_not_replayed()}")
+            why = listener.why_not_replayed()
+            return listener.cache.sync_error(f"{self!r} had no replay within {seconds:g} s: {why}")
 
         return Wait(listener.progress, done, seconds, error=error)
 

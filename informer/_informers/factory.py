@@ -208,7 +208,10 @@ class InformerFactory(Runnable):
         return self._start_set(choice, spec)
 
     def wait_for_sync(self, timeout: Timeout = Default.TIMEOUT) -> None:
-        """Wait until every Informer and InformerSet has synced. `timeout` is for all of them together."""
+        """Wait until every Informer and InformerSet has synced. `timeout` is for all of them together.
+
+        The `SyncError` names each one that has not synced, and every right that is missing.
+        """
         for cache, wait in self._first_syncs(timeout):
             with self._unless_removed(cache):
                 cache.block(wait)
@@ -277,7 +280,8 @@ class InformerFactory(Runnable):
         """Return each cache with a Wait for its sync. All the Waits count `timeout` from now."""
         self._pool.check_open()
         seconds = resolve_timeout(timeout, self._pool.settings.sync_timeout)
-        return [(cache, cache.first_sync(seconds)) for cache in self._pool.caches()]
+        caches = self._pool.caches()
+        return [(cache, cache.first_sync(seconds, caches)) for cache in caches]
 
     @contextmanager
     def _unless_removed(self, cache: AnyCache) -> Iterator[None]:

@@ -37,7 +37,7 @@ from informer._model.selectors import Selection
 from informer._runtime import clock, fork
 from informer._runtime.leadership import elector_is_missing
 from informer._runtime.log import log
-from informer._runtime.retry import Backoff, FailureTracker, drop_locals
+from informer._runtime.retry import LASTING_REFUSAL, Backoff, FailureTracker, drop_locals
 from informer._runtime.runnable import (
     STOP_TIMEOUT,
     Startable,
@@ -52,9 +52,6 @@ from informer._runtime.waiting import Notifier, Wakeup
 
 # stop() waits this much longer than its timeout, so that the Leases can be released after the work has ended.
 _TIME_TO_RELEASE = 2.0
-# Refused requests for a Lease make the process unready only after this many seconds, because an API server
-# that is starting briefly refuses everyone.
-_LASTING_REFUSAL = 5.0
 
 
 class IdentityInUse(ConfigError):
@@ -91,7 +88,7 @@ class LeaseErrors:
         An outage of the API server gives no message, because replacing this process would not help.
         """
         error, since = self.last, self._refused_since
-        if self.fatal is not None or (since is not None and clock.now() - since >= _LASTING_REFUSAL):
+        if self.fatal is not None or (since is not None and clock.now() - since >= LASTING_REFUSAL):
             return f"cannot use the Lease {self._config.key}: {self.with_remedy(error)}"
         return None
 

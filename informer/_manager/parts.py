@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, TypeAlias
 
 from informer._cache.listener import Listener
-from informer._cache.reflector_state import State
+from informer._cache.reflector_state import State, explain_all
 from informer._cache.shared_cache import AnyCache
 from informer._cache.stream import DeltaStream
 from informer._cache.subscription import Subscription
@@ -103,12 +103,15 @@ class Parts:
         """A sentence for each part that keeps the process from being ready.
 
         An outage of the API server does not count, because every replica would see the outage, and the cache
-        can still be read.
+        can still be read. A lasting 401 or 403 does count, unless the cache has skipped the part that has it.
         """
         found = [f"{each!r} is stopped" for each in self.factories if each.closed]
         for cache in self.caches():
             if cache.stopped or any(each.state is State.STOPPED for each in cache.statuses()):
                 found.append(f"stopped: {cache.scope.describe()}: {cache.why_behind()}")
+            elif refused := [each for each in cache.statuses(skipped=False) if each.is_refused]:
+                state = "refused" if cache.store.synced else "not synced"
+                found.append(f"{state}: {cache.scope.describe()}: {explain_all(refused, cache.scope.name)}")
             elif not cache.store.synced:
                 found.append(f"not synced: {cache.scope.describe()}")
         for engine in self.engines:

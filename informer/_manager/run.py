@@ -311,7 +311,7 @@ class _Process:
                 cache.state_changes.add(self._changes.notify)
                 deadline = math.inf if cache.sync_timeout is None else self._began + cache.sync_timeout
                 if clock.now() >= deadline:
-                    self.failure = cache.timeout_error("sync", cache.sync_timeout)
+                    self.failure = cache.not_synced(cache.sync_timeout, self.parts.caches())
                     return True
                 due = min(due, deadline)
             return all(cache.store.synced for cache in unsynced)

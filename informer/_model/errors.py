@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
@@ -23,6 +23,8 @@ class SyncError(InformerError, TimeoutError):
 
     Usually the time ran out, or the thing that was waited for has stopped. This error is also raised where
     waiting is not allowed, as in a read of an unsynced cache on an event loop.
+
+    If a list or watch was failing, its error is the `__cause__`.
     """
 
 
@@ -125,6 +127,11 @@ def is_namespace_terminating(error: BaseException) -> bool:
     """Whether the server refused to create an object because its namespace is being deleted."""
     causes = error.details.get("causes") or () if isinstance(error, Forbidden) else ()
     return any(isinstance(each, dict) and each.get("reason") == "NamespaceTerminating" for each in causes)
+
+
+def join_sentences(texts: Sequence[str]) -> str:
+    """Join several messages into one line, with a full stop between each and the next."""
+    return " ".join([*(f"{text.removesuffix('.')}." for text in texts[:-1]), *texts[-1:]])
 
 
 def printable(text: str, limit: int) -> str:

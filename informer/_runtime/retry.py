@@ -8,7 +8,15 @@ from typing import TypeVar
 
 import tenacity
 
-from informer._model.errors import ApiError, InformerError, NotFound, TimedOut, UnknownResource, Unreachable
+from informer._model.errors import (
+    ApiError,
+    ConfigError,
+    InformerError,
+    NotFound,
+    TimedOut,
+    UnknownResource,
+    Unreachable,
+)
 from informer._runtime import clock
 from informer._runtime.log import log
 
@@ -49,6 +57,11 @@ def is_transient(error: BaseException) -> bool:
     if isinstance(error, ApiError):
         return error.status == 429 or error.status >= 500
     return isinstance(error, Unreachable)
+
+
+def is_refusal(error: BaseException | None) -> bool:
+    """Whether a request failed for lack of a login or of a right: a 401, a 403, or no usable credentials."""
+    return isinstance(error, ConfigError) or (isinstance(error, ApiError) and error.status in (401, 403))
 
 
 async def with_retries(
@@ -115,6 +128,9 @@ async def with_retries(
 
 _LASTING_AFTER = 3  # A transient error is logged only after this many failures in a row.
 _MOST_WARNINGS, _WITHIN = 3, 120.0
+# Refusals count as lasting once they have gone on for this many seconds. An API server that is starting
+# refuses everyone for a moment.
+LASTING_REFUSAL = 5.0
 
 
 class WarningLimiter:
@@ -149,6 +165,10 @@ class FailureTracker:
     ) -> None:
         self.count = 0
         self.since = 0.0
+        # The latest failures are refusals that span LASTING_REFUSAL seconds. A single refusal never counts,
+        # however long the backoff after it is.
+        self.is_refused = False
+        self._refused_since: float | None = None  # when the present series of refusals began
         self._activity = activity
         self._backoff = backoff
         self._quiet = quiet
@@ -161,6 +181,8 @@ class FailureTracker:
         if not self.count:
             self.since = clock.now()
         self.count += 1
+        self._refused_since = (self._refused_since or clock.now()) if is_refusal(error) else None
+        self.is_refused = self.would_refusal_be_lasting()
         is_outage = is_transient(error) or isinstance(error, NotFound)
         fault = "outage" if is_outage else (type(error), getattr(error, "status", None))
         if fault not in self._logged and (
@@ -173,12 +195,16 @@ class FailureTracker:
                 log.warning(f"{self._activity} fails; {self._outcome}", error=str(error), **fields)
         return self._backoff.next()
 
+    def would_refusal_be_lasting(self) -> bool:
+        """Whether a refusal at this moment would continue a series that began LASTING_REFUSAL ago."""
+        return self._refused_since is not None and clock.now() - self._refused_since >= LASTING_REFUSAL
+
     def recovered(self, **fields: object) -> None:
         if self._logged and not self._quiet:
             log.info(f"{self._activity} works again", **fields)
         self.reset()
 
     def reset(self) -> None:
-        self.count = 0
+        self.count, self._refused_since, self.is_refused = 0, None, False
         self._logged.clear()
         self._backoff.reset()

@@ -3,7 +3,7 @@
 import pytest
 
 from informer import ApiError, UnknownResource
-from informer._cache import reflector
+from informer._runtime import retry
 from tests.support.kinds import Account, filled, names, own_label, recorded, serve_only, uninstall
 from tests.support.objects import Widgets
 from tests.support.proxy import FaultProxy
@@ -145,7 +145,7 @@ def test_a_404_while_discovery_fails_is_not_an_uninstall(
 
 
 def test_an_uninstall_that_takes_the_rights_along_is_noticed(real_cluster, factory_for, monkeypatch):
-    monkeypatch.setattr(reflector, "_LASTING_REFUSAL", 0.2)
+    monkeypatch.setattr(retry, "LASTING_REFUSAL", 0.2)
     widgets, account = filled(real_cluster.client, "a"), Account(real_cluster)
     binding = account.grant(widgets.name)
     factory = factory_for(account.client)
@@ -161,7 +161,7 @@ def test_an_uninstall_that_takes_the_rights_along_is_noticed(real_cluster, facto
 
 
 def test_rights_that_go_alone_do_not_empty_the_cache(fake_cluster, factory, monkeypatch):
-    monkeypatch.setattr(reflector, "_LASTING_REFUSAL", 0)
+    monkeypatch.setattr(retry, "LASTING_REFUSAL", 0)
     widgets = filled(fake_cluster.client, "a")
     informer = factory.informer(widgets.name)
     informer.wait_for_sync()
