@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 
 from informer._client import rights
 from informer._client.client import ApiClient, Client, as_client
-from informer._client.decoder import ObjectReader
 from informer._client.guarded import Decide, Edit, edit_finalizers, finalizers_without
 from informer._model import validation
 from informer._model.body import Body, as_object
@@ -106,7 +105,8 @@ def find_stuck(
     ]
     for resource in kinds:
         try:
-            call, reader = api._rest.call(BlockingChannel), ObjectReader(resource, metadata_only=True)
+            call = api._rest.call(BlockingChannel)
+            reader = call.reader(resource, metadata_only=True)
             call.rights.note(rights.LIST, resource)
             listed = run_inline(call.list(reader, selection, lambda obj: obj.deleting))
         except NotFound:

@@ -98,5 +98,5 @@ def _ask(test: Callable[..., object], argument: object, name: str, obj: Object, 
     try:
         return bool(test(argument))
     except BaseException:
-        log_user_error(f"{name} failed", kind=obj.kind, key=obj.key)
+        log_user_error(f"{name} failed", kind=obj.kind, key=obj.key, cluster=obj.cluster)
         return otherwise

@@ -89,7 +89,9 @@ class Index:
         try:
             return self._buckets_for(obj)
         except BaseException:
-            log_user_error("index function failed", index=self.name, kind=obj.kind, key=obj.key)
+            log_user_error(
+                "index function failed", index=self.name, kind=obj.kind, key=obj.key, cluster=obj.cluster
+            )
         # The index function has failed. A new object gets no entries, and a changed object keeps its earlier
         # entries.
         *earlier, last = history(key)

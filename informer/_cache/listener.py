@@ -403,6 +403,7 @@ class Listener:
                     "a handler or stream has fallen behind, so its deltas are merged and it misses steps",
                     handler=self.name,
                     resource=self.cache.scope.name,
+                    cluster=self.cache.cluster,
                     max_backlog=self._options.max_backlog,
                 )
 

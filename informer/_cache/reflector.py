@@ -325,6 +325,7 @@ class Reflector:
             metadata_only=spec.metadata_only,
             keep_managed_fields=spec.keep_managed_fields,
             transform=spec.transform,
+            cluster=self._client.cluster,
         )
 
     async def _list(self, reader: ObjectReader) -> Outcome:

@@ -22,7 +22,7 @@ from informer._model.selectors import LabelSelector, Selection
 from informer._runtime import fork
 from informer._runtime.cancelling import CancelScope
 from informer._runtime.heap import trim_heap_if_due
-from informer._runtime.log import log
+from informer._runtime.log import about_cluster, log
 from informer._runtime.loop_thread import Job
 from informer._runtime.threads import Executor
 from informer._runtime.timers import Timers
@@ -39,6 +39,11 @@ class Settings:
     watch_timeout: float = 60
     page_size: int = 500
     sync_timeout: float | None = 60
+
+    @property
+    def in_cluster(self) -> str:
+        """The words that name the cluster at the end of a description, if the factory has a name."""
+        return "" if self.client.cluster is None else f' in cluster "{self.client.cluster}"'
 
 
 @dataclass(frozen=True)
@@ -213,7 +218,8 @@ class CacheTasks:
     _lock guards _jobs.
     """
 
-    def __init__(self, runs_user_code: Callable[[], bool]) -> None:
+    def __init__(self, runs_user_code: Callable[[], bool], cluster: str | None) -> None:
+        self._cluster = cluster
         self.runs_user_code = runs_user_code
         self.catch_up_reads = asyncio.Semaphore(_MOST_CATCH_UP_READS)
         self._own_worker = asyncio.Lock()
@@ -222,7 +228,8 @@ class CacheTasks:
 
     def start(self, coroutine: Coroutine[Any, Any, None]) -> None:
         """Run `coroutine` as a task on the reflectors' loop. `is_running` is true until the task ends."""
-        job = REFLECTOR_THREAD.submit(coroutine)
+        with about_cluster(self._cluster):
+            job = REFLECTOR_THREAD.submit(coroutine)
         with self._lock:
             self._jobs = [*(each for each in self._jobs if not each.done), job]
 

@@ -212,9 +212,11 @@ class SharedCache(Generic[S]):
         sync_timeout: float | None,
         title: str,
         rights: RightsRecord | None = None,
+        cluster: str | None = None,
     ) -> None:
         """Raises RuntimeError if the thread for timers cannot be started. `title` is the name in the repr."""
         self.scope = scope
+        self.cluster = cluster  # the name of the cache's factory, or None if it has none or there are several
         self.sync_timeout = sync_timeout
         self.rights = rights or RightsRecord()  # what this cache and its handlers need, for `rbac_rules`
         self.store = Indexer(identity)

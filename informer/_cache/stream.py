@@ -201,6 +201,7 @@ class DeltaStream(Runnable):
             log.warning(
                 "a closed stream is asked again and again; leave the loop on StreamClosed",
                 resource=listener.cache.scope.name,
+                cluster=listener.cache.cluster,
             )
         return StreamClosed(f"{self!r} is closed, and nothing more can come: {listener.why_closed()}")
 

@@ -16,7 +16,7 @@ from informer._cache.shared_cache import AnyCache
 from informer._model.delta import Delta
 from informer._model.errors import SyncError
 from informer._runtime import clock
-from informer._runtime.log import log
+from informer._runtime.log import about_cluster, log
 from informer._runtime.runnable import STOP_TIMEOUT, Runnable, interrupts_deferred, stop, stop_at_exit
 from informer._runtime.term import current_fence
 from informer._runtime.threads import LibraryThread, endings
@@ -28,7 +28,7 @@ LOOP_SLICE = 0.002
 
 
 def subscribe(cache: AnyCache, options: ListenerOptions, callbacks: Callbacks) -> Subscription:
-    with interrupts_deferred():
+    with interrupts_deferred(), about_cluster(cache.cluster):
         subscription = (AsyncSubscription if callbacks.is_async else _ThreadSubscription)(
             cache, options, callbacks
         )
@@ -136,7 +136,8 @@ class Subscription(Runnable):
 
 def _log_failure(item: Delta | Marker) -> None:
     if isinstance(item, Delta):
-        log.exception("handler failed", kind=item.object.kind, key=item.object.key, type=item.type.value)
+        obj = item.object
+        log.exception("handler failed", kind=obj.kind, key=obj.key, type=item.type.value, cluster=obj.cluster)
     else:
         log.exception("handler failed", method=item.value)
 
@@ -200,7 +201,8 @@ class AsyncSubscription(Subscription):
         try:
             if not self._is_woken or self._loop.is_closed():
                 self._is_woken = True
-                self._loop.call_soon_threadsafe(self._start_task)
+                with about_cluster(self._listener.cache.cluster):
+                    self._loop.call_soon_threadsafe(self._start_task)
         except RuntimeError:  # The loop is closed, so a call that was suspended on it will never finish.
             self._stop_for_ended_loop()
             self._watchdog.stop()

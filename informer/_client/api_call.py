@@ -43,6 +43,7 @@ from informer._model.rawjson import Members
 from informer._model.resource import Resource, ResourceName, url_path
 from informer._model.selectors import Selection
 from informer._runtime import clock
+from informer._runtime.log import about_cluster
 from informer._runtime.retry import retry_after
 from informer._runtime.term import Fence
 from informer._transport.channel import Channel
@@ -73,11 +74,22 @@ class ApiCall:
     dry_run: bool = False
     strict: bool = True  # If true, the server refuses unknown fields. Otherwise it drops them.
     field_manager: str | None = None  # The default for a write that names no field manager.
+    cluster: str | None = None  # The name that the returned Objects get as their `cluster`.
     # The raw metadata in the reply to the latest `write`. Unlike the returned Object, it has managedFields.
     written_metadata: Any = None
 
     async def resolve(self, spelling: ResourceName) -> Resource:
         return await self.discovery.resolve_through(self.channel, spelling)
+
+    def reader(
+        self, resource: Resource, *, metadata_only: bool = False, keep_managed_fields: bool = False
+    ) -> ObjectReader:
+        return ObjectReader(
+            resource,
+            metadata_only=metadata_only,
+            keep_managed_fields=keep_managed_fields,
+            cluster=self.cluster,
+        )
 
     async def get(
         self, resource: Resource, name: str, namespace: str | None, reader: ObjectReader | None = None
@@ -120,7 +132,8 @@ class ApiCall:
             return isinstance(error, ApiError) and (error.status == 410 or retry_after(error) > 0)
 
         namespaces = (reader.resource.namespaced and selection.namespaces) or [None]
-        return [obj for namespace in namespaces for obj in await read_namespace(namespace)]
+        with about_cluster(self.cluster):
+            return [obj for namespace in namespaces for obj in await read_namespace(namespace)]
 
     async def write(
         self,
@@ -223,7 +236,8 @@ class ApiCall:
                 and (error.status == 429 or text is None)
             )
 
-        return await self.channel.with_retries(attempt, when=should_retry, tries=5)
+        with about_cluster(self.cluster):
+            return await self.channel.with_retries(attempt, when=should_retry, tries=5)
 
     async def retry_while_outdated(self, attempt: Callable[[], Awaitable[T]], failure: str) -> T:
         """Call `attempt`, and again each time that it raises Outdated, like client-go's RetryOnConflict.
@@ -239,7 +253,7 @@ class ApiCall:
 
     def decode(self, resource: Resource, reply: Members, reader: ObjectReader | None = None) -> Object:
         try:
-            return (reader or ObjectReader(resource)).read(reply)
+            return (reader or self.reader(resource)).read(reply)
         except rawjson.Malformed as error:
             raise self._bad_reply(resource, error) from None
 

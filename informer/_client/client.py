@@ -52,6 +52,7 @@ class RestClient:
     fence: Fence | None = None
     strict: bool = True
     field_manager: str | None = None
+    cluster: str | None = None  # the `name` of the InformerFactory that this client belongs to
 
     @classmethod
     def of(cls, login: Login, strict: bool = True) -> Self:
@@ -86,6 +87,7 @@ class RestClient:
             dry_run,
             self.strict,
             self.field_manager,
+            self.cluster,
         )
 
     def send(

@@ -53,13 +53,14 @@ class ObjectReader:
         metadata_only: bool = False,
         keep_managed_fields: bool = False,
         transform: Transform | None = None,
+        cluster: str | None = None,
     ) -> None:
         self.resource = resource
         self.metadata_only = metadata_only
         self._keep_managed_fields = keep_managed_fields
         self._transform = transform
         self._type = object_type(
-            resource.api_version, resource.kind, Extent.METADATA if metadata_only else Extent.WHOLE
+            resource.api_version, resource.kind, Extent.METADATA if metadata_only else Extent.WHOLE, cluster
         )
         self._kind = msgspec.Raw(msgspec.json.encode(resource.kind))
 
@@ -106,7 +107,9 @@ class ObjectReader:
             )
         except (KeyError, ValueError):
             return self._type
-        return object_type(api_version, kind, self._type.extent) if api_version and kind else self._type
+        if not api_version or not kind:
+            return self._type
+        return object_type(api_version, kind, self._type.extent, self._type.cluster)
 
 
 def _names(obj: Object) -> tuple[str, str, str]:
@@ -164,7 +167,7 @@ def _apply_transform(source: Object, transform: Transform, cached: Object | None
         obj = _copy_as(_TransformFailed, as_if_transform_failed(source))
     else:
         extent = Extent.METADATA if source.partial else Extent.TRANSFORMED
-        result = build(fields, object_type(source.api_version, source.kind, extent))
+        result = build(fields, _type_of(source, extent))
         obj = _copy_as(_Transformed, _without_last_applied(result, extent))
     obj._source_hash, obj._source_labels = source_hash, raw_labels(source)  # noqa: SLF001 - our class
     return obj
@@ -209,7 +212,7 @@ def as_if_transform_failed(obj: Object) -> Object:
         metadata["labels"] = msgspec.Raw(labels)
     if OWNER_LABEL.encode() in labels and (owner := obj.annotations.get(OWNER_ANNOTATION)):
         metadata["annotations"] = msgspec.Raw(to_wire_json({OWNER_ANNOTATION: owner}))
-    return build({"metadata": _join(metadata)}, object_type(obj.api_version, obj.kind, Extent.METADATA))
+    return build({"metadata": _join(metadata)}, _type_of(obj, Extent.METADATA))
 
 
 def _without_last_applied(obj: Object, extent: Extent) -> Object:
@@ -224,7 +227,11 @@ def _without_last_applied(obj: Object, extent: Extent) -> Object:
     annotations.pop(_LAST_APPLIED, None)
     if annotations:
         metadata["annotations"] = _join(annotations)
-    return build({**fields, "metadata": _join(metadata)}, object_type(obj.api_version, obj.kind, extent))
+    return build({**fields, "metadata": _join(metadata)}, _type_of(obj, extent))
+
+
+def _type_of(obj: Object, extent: Extent) -> ObjectType:
+    return object_type(obj.api_version, obj.kind, extent, obj.cluster)
 
 
 def _join(members: Members) -> msgspec.Raw:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from informer._client import rights, verbs
 from informer._client.api_call import ApiCall, Outdated
-from informer._model.body import spelling_of
+from informer._model.body import check_cluster, spelling_of
 from informer._model.errors import ApiError, Conflict
 from informer._model.object import Object
 from informer._model.resource import Resource
@@ -162,6 +162,7 @@ async def edit_finalizers(call: ApiCall, obj: Object, decide: Decide) -> Object 
 
     Returns the object as it is afterwards, or None if it is gone.
     """
+    check_cluster(obj, call.cluster)
     call.rights.note(rights.FINALIZER, await call.resolve(spelling_of(obj, obj.api_version, obj.kind)))
     # A stale copy is safe to start from, because the patch fails if the copy is wrong. But if the copy needs
     # no edit, no patch would be sent to reveal that the copy is wrong. The object is then read first.

@@ -17,13 +17,13 @@ from typing import Any, TypeAlias
 
 from informer._client import rights
 from informer._client.api_call import APPLY_PATCH, JSON_PATCH, MERGE_PATCH, ApiCall, Outdated
-from informer._client.decoder import ObjectReader
 from informer._client.rest_mapper import OnlySubresource
 from informer._model import models, rawjson, validation, write_checks
 from informer._model.body import (
     Body,
     Write,
     as_object,
+    check_cluster,
     check_owners_of_cluster_scoped,
     spelling_of,
     wire_dict,
@@ -65,7 +65,7 @@ async def get(call: ApiCall, resource: ResourceLike, name: str, namespace: str |
 async def list_objects(call: ApiCall, resource: ResourceLike, selection: Selection) -> list[Object]:
     found = await call.resolve(ResourceName.of(resource))
     call.rights.note(rights.LIST, found)
-    return await call.list(ObjectReader(found), selection)
+    return await call.list(call.reader(found), selection)
 
 
 # Writing a whole body
@@ -198,6 +198,7 @@ async def _prepare(
     call: ApiCall, body: Body, *, needs_name: bool = True
 ) -> tuple[Resource, str, dict[str, Any]]:
     """Check `body`, and return its resource, its namespace, and a copy that is ready to be sent."""
+    check_cluster(body, call.cluster)
     wire = wire_dict(body)
     if write_checks.is_partial_copy(wire):
         raise ValueError(_PARTIAL)
@@ -289,7 +290,7 @@ async def _read_if_allowed(call: ApiCall, resource: Resource, name: str, namespa
             return await call.get(resource, name, namespace)
         except Forbidden:  # An account that watches a kind may have the right to list, but not to get.
             by_name = Selection.of(namespace, None, {"metadata.name": name})
-            return next(iter(await call.list(ObjectReader(resource), by_name)), None)
+            return next(iter(await call.list(call.reader(resource), by_name)), None)
     return None
 
 
@@ -428,6 +429,7 @@ async def _locate(
     call: ApiCall, body: Body, if_unchanged: bool, subresource: str | None = None
 ) -> tuple[Resource, Object, str]:
     """Return the resource of `body`, the body as an Object with its namespace filled in, and its URL path."""
+    check_cluster(body, call.cluster)
     obj = as_object(body)
     spelling = spelling_of(body, obj.api_version, obj.kind)
     if if_unchanged and not obj.resource_version:

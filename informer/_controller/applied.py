@@ -119,12 +119,15 @@ def _are_replicas(first: object, second: object) -> bool:
 class CacheReader:
     """Looks objects up without a request, in the given caches and in the current reconcile's writes."""
 
-    def __init__(self, caches: Callable[[], Sequence[AnyCache]]) -> None:
+    def __init__(self, caches: Callable[[], Sequence[AnyCache]], cluster: str | None) -> None:
+        """Only the informers of `cluster` are read, as another cluster may have the same keys."""
         self._caches = caches
+        self._cluster = cluster
 
     def informers(self) -> list[SharedCache[OneKind]]:
         """Return the caches, with each InformerSet's cache replaced by the caches of its informers."""
-        return [each for cache in self._caches() for each in cache.scope.origins()]
+        origins = (each for cache in self._caches() for each in cache.scope.origins())
+        return [each for each in origins if each.cluster == self._cluster]
 
     def resources(self) -> list[Resource]:
         return [resource for each in self.informers() if (resource := each.scope.kind.resource)]

@@ -42,7 +42,7 @@ from informer._controller.recreate import NAMESPACE, delete_to_recreate
 from informer._controller.take_over import adopt_unchanged, check_take_over
 from informer._controller.work import Place, Work, current_work
 from informer._informers.one_kind import OneKind
-from informer._model.body import Body, adopt, as_object, as_owner, spelling_of, wire_dict
+from informer._model.body import Body, adopt, as_object, as_owner, check_cluster, spelling_of, wire_dict
 from informer._model.errors import Invalid
 from informer._model.object import Object, group_kind
 from informer._model.owner_label import (
@@ -79,7 +79,7 @@ class Children:
         self._indexed: set[AnyCache] = set()
         # The group and kind of each child that was seen to name its owner by label.
         self._labelled_kinds: set[tuple[str, str]] = set()
-        self.reader = CacheReader(lambda: self.caches)
+        self.reader = CacheReader(lambda: self.caches, manager.cache.cluster)
         self.history = ApplyHistory(self.reader)
         # The resources for which `ensure` has made a child that no informer given to owns() watches.
         self.unwatched: frozenset[Resource] = frozenset()
@@ -112,6 +112,8 @@ class Children:
         manager.require_explicit_name("ensure")
         if if_exists not in get_args(IfExists):
             raise ValueError(f"if_exists is 'apply', 'keep' or 'recreate', not {if_exists!r}")
+        for each in (body, owner):
+            check_cluster(each, call.cluster)
         parent, wire = as_owner(owner), wire_dict(body)
         resource, key = await self.locate(call, body, wire, parent)
         is_labelled = parent.namespace not in (None, key.rpartition("/")[0])
@@ -297,6 +299,7 @@ class Children:
 
     def of(self, owner: Body, resource: ResourceLike | None) -> list[Object]:
         """Return the cached children of `owner`, of one resource or of all, sorted by kind and key."""
+        check_cluster(owner, self._manager.cache.cluster)
         parent = as_object(owner)
         if not parent.uid:
             raise ValueError(f"the owner {parent.key} has no UID: pass it as the server returned it")

@@ -104,7 +104,7 @@ class ConditionKeeper:
         self._controller = controller
         self._cache = cache
         self._client = replace(client, strict=False)
-        self._reader = CacheReader(lambda: [cache])
+        self._reader = CacheReader(lambda: [cache], cache.cluster)
         # What the condition was when last seen. It is used only if the cached Objects are partial.
         self._history = ApplyHistory(self._reader)
         self._subresources = StatusSubresources()

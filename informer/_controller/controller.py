@@ -24,7 +24,7 @@ from informer._controller.work import current_work
 from informer._informers.informer import Informer
 from informer._informers.informer_set import InformerSet
 from informer._model import validation
-from informer._model.body import Body, as_object
+from informer._model.body import Body, as_object, check_cluster
 from informer._model.delta import Delta
 from informer._model.errors import SyncError
 from informer._model.object import Object
@@ -215,6 +215,11 @@ class Controller(Startable):
     ) -> Self:
         """Reconcile an object when a child that it controls (see `ensure`) changes in `informer`."""
         kind = self.__engine.cache.scope.kind
+        if _cache_of(informer).cluster != self.__engine.cache.cluster:
+            raise ValueError(
+                f"children are in the cluster of their owner, and {informer!r} is not known to be: take both "
+                "informers from one factory, or use watches() to follow another cluster"
+            )
 
         def owner_keys(child: Object) -> Iterator[str]:
             resource = kind.resource
@@ -455,6 +460,7 @@ class Controller(Startable):
             raise ValueError(f"an Event's type is 'Normal' or 'Warning', not {type!r}")
         if not isinstance(reason, str) or not isinstance(message, str):
             raise TypeError("an Event's reason and message are strings")
+        check_cluster(obj, self.__engine.cache.cluster)
         about = as_object(obj)
         if not about.kind or not about.name:
             raise ValueError("an Event is about an object with a kind and a name: pass it as it was read")

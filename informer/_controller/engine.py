@@ -55,7 +55,7 @@ from informer._model.resource import Resource, ResourceName
 from informer._runtime import clock, fork
 from informer._runtime.cancelling import CancelScope
 from informer._runtime.leadership import Leadership, Sharded, Sharding, check_leadership, term_source_of
-from informer._runtime.log import log
+from informer._runtime.log import about_cluster, log
 from informer._runtime.runnable import RECHECK_SECONDS, ControlLoop, stop, stop_at_exit
 from informer._runtime.term import NO_FENCE
 from informer._runtime.threads import Executor, LibraryThread, endings, this_thread
@@ -151,7 +151,9 @@ class Engine:
         self._timers: Timers | None = None
         self._time_limit: TimeLimit | None = None
         self._supervisor = ControlLoop("a controller", controller=name)
-        self._expectations = Expectations(name, self.caches, self._release, self._supervisor.wake)
+        self._expectations = Expectations(
+            name, self._caches_of_own_cluster, self._release, self._supervisor.wake
+        )
         self._stale_gate = StaleGate(name, self._sources, self.caches, self._supervisor.wake)
 
         client = self.cache.scope.settings.client
@@ -193,6 +195,15 @@ class Engine:
     def caches(self) -> list[AnyCache]:
         return self._caches
 
+    def _caches_of_own_cluster(self) -> list[AnyCache]:
+        """Return the caches that can show this controller's writes. Those of other clusters never will."""
+        own = self.cache.cluster
+        return [
+            cache
+            for cache in self._caches
+            if cache.cluster == own or any(each.cluster == own for each in cache.scope.origins())
+        ]
+
     def add_source(self, source: Source) -> None:
         with self._lock:
             if self.started and not self.stopped:
@@ -230,7 +241,8 @@ class Engine:
                     f"{self.name} has async methods: use `async with`, or `await run_async(...)`"
                 )
             try:
-                self._start()
+                with about_cluster(self.cache.cluster):
+                    self._start()
             except BaseException:
                 self._undo_start()
                 raise
@@ -342,6 +354,7 @@ class Engine:
 
     def _begin(self, work: Work, watchdog: Watchdog) -> None:
         work.host, work.caches, work.is_stale_in = self._host, self._caches, self._stale_gate.is_stale_in
+        work.cluster = self.cache.cluster
         with self._lock:
             self._running[work] = None
         try:

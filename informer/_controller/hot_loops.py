@@ -186,6 +186,11 @@ class _Fight:
     reported: bool = False
 
 
+def _fight_id(key: str, obj: Object) -> Hashable:
+    """Return the value under which the writes of the reconciled `key` to `obj` are recorded."""
+    return key, obj.cluster, group_kind(obj), obj.key
+
+
 class HotLoops:
     def __init__(self, controller: str, client: Client, debounce: float, wake: Callable[[], object]) -> None:
         """`wake` asks the owner to call `sweep` soon."""
@@ -195,7 +200,7 @@ class HotLoops:
         self._gap = _GAP + 2 * debounce
         self._threads = Executor("fights", 1)
         self._lock = fork.lock()
-        self._fights: OrderedDict[tuple[str, tuple[str, str], str], _Fight] = OrderedDict()
+        self._fights: OrderedDict[Hashable, _Fight] = OrderedDict()
         self._warned_of_echoes: LRUCache[str, bool] = LRUCache(_MOST_WARNED)
         with _all_lock:
             _all.add(self)
@@ -248,7 +253,7 @@ class HotLoops:
         """
         obj = delta.object
         with self._lock:
-            fight = self._fights.get((key, group_kind(obj), obj.key))
+            fight = self._fights.get(_fight_id(key, obj))
             write = None if fight is None else fight.awaited.get(echo_mark(obj, delta.type is DELETED))
         return write is not None and changed_nothing(write, delta.old)
 
@@ -256,7 +261,7 @@ class HotLoops:
         now = clock.now()
         with self._lock:
             for write in writes:
-                place = key, group_kind(write.object), write.object.key
+                place = _fight_id(key, write.object)
                 fight = self._fights.pop(place, None)
                 if fight is None or fight.expires < now:
                     fight = _Fight(write.resource)
@@ -294,7 +299,7 @@ class HotLoops:
         """
         obj = delta.object
         with self._lock:
-            if (fight := self._fights.get((key, group_kind(obj), obj.key))) is None:
+            if (fight := self._fights.get(_fight_id(key, obj))) is None:
                 return 0.0
             if (write := fight.awaited.pop(echo_mark(obj, delta.type is DELETED), None)) is not None:
                 _count_round(fight, changes_by(write, delta))

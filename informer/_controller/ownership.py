@@ -20,7 +20,6 @@ from typing import Any, TypeAlias
 
 from informer._client import verbs
 from informer._client.api_call import ApiCall, Outdated
-from informer._client.decoder import ObjectReader
 from informer._controller.applied import Applied, FieldSet, is_apply_by, item_matcher
 from informer._model import rawjson
 from informer._model.errors import Conflict, Forbidden, NotFound
@@ -81,7 +80,7 @@ async def read_with_owners(call: ApiCall, resource: Resource, seen: Object) -> D
         reply = await call.send("GET", resource, url_path(resource, seen.namespace or "", seen.name))
     except NotFound as error:
         raise Outdated(error) from None
-    live = ObjectReader(resource, keep_managed_fields=True).read(reply)
+    live = call.reader(resource, keep_managed_fields=True).read(reply)
 
     def identity(obj: Object) -> object:
         return obj.uid, obj.deleting, obj.owner_references, obj.labels, obj.annotations

@@ -27,13 +27,12 @@ from informer._cache.shared_cache import SharedCache
 from informer._client import guarded, rights, verbs
 from informer._client.api_call import ApiCall, Outdated
 from informer._client.client import RestClient
-from informer._client.decoder import ObjectReader
 from informer._controller.applied import FieldManager
 from informer._controller.children import Children, place_of
 from informer._controller.recreate import CRD, NAMESPACE
 from informer._controller.work import PendingPrune, Place, Work, current_work
 from informer._informers.one_kind import OneKind
-from informer._model.body import Body, as_object, spelling_of, wire_dict
+from informer._model.body import Body, as_object, check_cluster, spelling_of, wire_dict
 from informer._model.errors import ApiError, Conflict, Forbidden, NotFound, UnknownResource
 from informer._model.object import Object, group_kind
 from informer._model.owner_label import OWNER_LABEL, controller_uid, labelled_owner
@@ -59,6 +58,7 @@ class Pruner:
         self, call: ApiCall, owner: Body, keep: Iterable[Body], resource: ResourceLike | None, now: bool
     ) -> list[Object]:
         self._manager.require_explicit_name("prune")
+        check_cluster(owner, call.cluster)
         parent = as_object(owner)
         kept = await self._places_of(call, keep, parent)
         candidates = [each for each in self._children.of(parent, resource) if place_of(each) not in kept]
@@ -135,6 +135,7 @@ class Pruner:
             raise TypeError("keep is a list of the children to keep, as ensure returned them or as bodies")
         kept: dict[Place, Object | None] = {}
         for each in list(keep):
+            check_cluster(each, call.cluster)
             if isinstance(each, Object) and each.uid:
                 kept[place_of(each)] = each
             else:
@@ -253,7 +254,7 @@ async def _list_labelled(
         if others == []:
             return []
         selection = Selection.of(others, {OWNER_LABEL: owner.uid}, None)
-        return await call.list(ObjectReader(resource, metadata_only=True), selection)
+        return await call.list(call.reader(resource, metadata_only=True), selection)
 
     try:
         return await list_in(informer.scope.spec.selection.namespaces)

@@ -36,7 +36,7 @@ from informer._controller.applied import (
     item_field,
     owned_fields,
 )
-from informer._model.body import Body, as_object, plain_dict, spelling_of
+from informer._model.body import Body, as_object, check_cluster, plain_dict, spelling_of
 from informer._model.errors import ApiError, Conflict, NotFound
 from informer._model.object import Object
 from informer._model.resource import Resource
@@ -94,8 +94,8 @@ class StatusWriter:
         self.manager = manager
         # Writers are numbered in the order of their first use. The number is 0 before that use.
         self.first_use = 0
-        self._reader = CacheReader(caches)
-        self._own_reader = CacheReader(lambda: [manager.cache])
+        self._reader = CacheReader(caches, manager.cache.cluster)
+        self._own_reader = CacheReader(lambda: [manager.cache], manager.cache.cluster)
         self.history = ApplyHistory(self._reader)
         self._field_manager = manager.name + _MANAGER_SUFFIX
         self._subresources = StatusSubresources()
@@ -106,6 +106,7 @@ class StatusWriter:
 
     async def set(self, call: ApiCall, obj: Body, status: Body) -> Object:
         self.manager.require_explicit_name("set_status")
+        check_cluster(obj, call.cluster)
         target, wanted = as_object(obj), plain_dict(status, "the status")
         resource = await self._reader.resolve(call, spelling_of(obj, target.api_version, target.kind))
         call.rights.note(rights.STATUS, resource)

@@ -46,7 +46,7 @@ class Triggers:
         # is bounded, and holds only a hash for each event.
         self._echoes_due: OrderedDict[int, int] = OrderedDict()
         # The watch events that are expected for writes of the controller's condition. Each is a hash of the
-        # key, and of the object's resourceVersions before and after the write.
+        # key, the cluster, and the object's resourceVersions before and after the write.
         self._condition_echoes: LRUCache[int, bool] = LRUCache(_MOST_ECHOES_DUE)
 
     def on_delta(self, key: str, delta: Delta, is_own: bool) -> None:
@@ -101,7 +101,7 @@ class Triggers:
             keeps_failing = outcome.failed and self._queue.failures(key) >= _MANY_FAILURES
             record.not_before = clock.after(_LEAST_BACKOFF) if keeps_failing else 0.0
             for versions in work.condition_writes:
-                self._condition_echoes[hash((key, *versions))] = True
+                self._condition_echoes[hash((key, work.cluster, *versions))] = True
             if own:
                 self._hot_loops.wrote(key, own.values())
             # Remember the writes of a failed reconcile, so that their watch events do not cut the backoff
@@ -165,7 +165,7 @@ class Triggers:
             return Priority.FRESH, 0
         if self._condition_echoes and delta.old is not None and delta.object.key == key:
             versions = delta.old.resource_version, delta.object.resource_version
-            if hash((key, *versions)) in self._condition_echoes:
+            if hash((key, delta.object.cluster, *versions)) in self._condition_echoes:
                 return None, 0
         mark, failed_writes = echo_mark(delta.object, delta.type is DELETED), record.failed_writes
         if failed_writes is not None and mark in failed_writes:

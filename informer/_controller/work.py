@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from informer._cache.shared_cache import AnyCache
@@ -16,7 +16,7 @@ from informer._controller.results import Result
 from informer._model.body import Write
 from informer._model.delta import Delta
 from informer._model.errors import NotLeader, TimedOut
-from informer._model.object import Object
+from informer._model.object import Object, with_cluster
 from informer._model.resource import Resource
 from informer._runtime import clock
 from informer._runtime.leadership import TermSource
@@ -117,6 +117,7 @@ class Work(Fence):
     began: float
     record: KeyRecord = field(default_factory=KeyRecord)
     host: str = ""  # the API server of the controller's informers
+    cluster: str | None = None  # the name of their factory
     # The caches of the controller's informers. Before the reconcile began, they were checked not to be stale
     # for this key.
     caches: Sequence[AnyCache] = ()
@@ -182,6 +183,9 @@ class Work(Fence):
             raise NotLeader(f"{request} was not sent: leadership was lost while reconciling {self.key}")
 
     def wrote(self, host: str, write: Write) -> None:
+        if self.cluster is not None and host == self.host and write.object.cluster != self.cluster:
+            # Another client has made the write. Its watch event will have our name for the cluster.
+            write = replace(write, object=with_cluster(write.object, self.cluster))
         if not self.finished:
             (self.writes if host == self.host else self.writes_elsewhere).append(write)
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from informer._cache.reflector_context import CacheSpec, Settings
 from informer._cache.shared_cache import AnyCache
 from informer._client import rights
-from informer._client.client import ApiClient, Client, as_client
+from informer._client.client import ApiClient, Client, as_client, client_over
 from informer._client.decoder import Transform
 from informer._informers.informer import Informer
 from informer._informers.informer_set import InformerSet, ManyKinds
@@ -35,6 +36,8 @@ class InformerFactory(Runnable):
     """Creates informers and owns them. Leaving its `with` or `async with` block stops them all.
 
     - `client` chooses the cluster. The default is `Client()`.
+    - `name` names the cluster. The name becomes `Object.cluster`, and the `cluster` field of the library's
+      log lines. The factory's `client` then raises ValueError for an Object of another cluster.
     - `watch_timeout` is the longest that a watch request lasts. A connection that has gone silent is replaced
       after this time, plus a few seconds. A watch lasts at least 4 s, because the server sends no bookmark on
       a shorter watch.
@@ -58,6 +61,7 @@ class InformerFactory(Runnable):
         self,
         client: Client | ApiClient | None = None,
         *,
+        name: str | None = None,
         watch_timeout: float = 60,
         page_size: int = 500,
         sync_timeout: float | None = 60,
@@ -65,7 +69,11 @@ class InformerFactory(Runnable):
         validation.seconds("watch_timeout", watch_timeout)
         validation.count("page_size", page_size)
         validation.optional_seconds("sync_timeout", sync_timeout, zero=True)
+        if name is not None:
+            validation.cluster_name(name)
         given, client = client, as_client(client)
+        if name is not None:  # The caller's own client stays as it is, and keeps its connections.
+            client = client_over(replace(client._rest.sibling(), cluster=name))
         settings = Settings(client._rest.sibling(), watch_timeout, page_size, sync_timeout)
         self._pool = InformerPool(client, settings, owns_client=client is not given)
         super().__init__(self._pool)

@@ -28,7 +28,6 @@ from typing import NamedTuple
 from informer._cache.reflector_context import CacheSpec, ServedKind
 from informer._cache.shared_cache import AnyCache
 from informer._client.client import RestClient
-from informer._client.decoder import ObjectReader
 from informer._model.delta import Delta
 from informer._model.errors import Forbidden, NotFound, SyncError, TimedOut
 from informer._model.object import Object
@@ -206,7 +205,7 @@ class Fetcher:
         resource, asked, relists = self._kind.resource, flight.asked, self._cache.relists()
         assert resource is not None  # The cache has an object of this kind.
         call = replace(self._client, cancel=flight.scope).call(AsyncChannel)
-        reader = ObjectReader(resource, keep_managed_fields=self._spec.keep_managed_fields)
+        reader = call.reader(resource, keep_managed_fields=self._spec.keep_managed_fields)
         try:
             obj = await call.get(resource, asked.name, asked.namespace, reader)
         except NotFound as error:

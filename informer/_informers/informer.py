@@ -20,7 +20,7 @@ from informer._informers.fetcher import Fetcher
 from informer._informers.one_kind import OneKind
 from informer._informers.waiters import UntilDeleted, UntilKey, UntilObject, Waiter, Waiters, write_check
 from informer._model import selectors, validation
-from informer._model.body import Body, as_object
+from informer._model.body import Body, as_object, check_cluster, is_of_another_cluster
 from informer._model.errors import UnknownResource
 from informer._model.object import Object
 from informer._model.resource import Resource
@@ -175,6 +175,8 @@ class Informer(CacheView):
         """Whether the cache has an object with this key or name, or with the key of this Object."""
         if not isinstance(item, str | Object):
             raise TypeError(f"`in` takes a key or an Object, not {type(item).__name__}")
+        if is_of_another_cluster(item, self._cache.cluster):
+            return False
         return self.get(item if isinstance(item, str) else item.key) is not None
 
     def relist(self) -> None:
@@ -286,6 +288,7 @@ class Informer(CacheView):
 
     def _object_and_key(self, body: Body) -> tuple[Object, str]:
         """Return `body` as an Object, with its key in this cache. Raises ValueError for another kind."""
+        check_cluster(body, self._cache.cluster)
         obj, scope = as_object(body), self._cache.scope
         resource, namespace = scope.kind.resource, obj.namespace
         if resource is not None and obj.kind and obj.kind != resource.kind:

@@ -198,7 +198,12 @@ class ManyKinds:
         self._loop = MemberLoop(self, "kind", "an informer set", set=str(choice))
         self._contexts = ForEach(pool, self._loop.stopping)
         self.cache = SharedCache(
-            self, _identity, pool.settings.sync_timeout, "InformerSet", pool.settings.client.rights.child()
+            self,
+            _identity,
+            pool.settings.sync_timeout,
+            "InformerSet",
+            pool.settings.client.rights.child(),
+            pool.settings.client.cluster,
         )
         self.cache.rights.note(rights.FOLLOWING_KINDS)
         if spec.namespace_labels is not None:
@@ -366,7 +371,7 @@ class ManyKinds:
         return str(self._choice)
 
     def describe(self) -> str:
-        return self.name
+        return self.name + self._pool.settings.in_cluster
 
     def member_name(self, resource: Resource, namespace: str | None) -> Hashable:
         return str(resource)

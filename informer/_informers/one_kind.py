@@ -67,14 +67,21 @@ class OneKind:
         self.spec = spec
         self._has_started = False
         self.cache: SharedCache[OneKind] = SharedCache(
-            self, attrgetter("key"), settings.sync_timeout, "Informer", settings.client.rights.child()
+            self,
+            attrgetter("key"),
+            settings.sync_timeout,
+            "Informer",
+            settings.client.rights.child(),
+            settings.client.cluster,
         )
         self._waiter = waiter
         self.fetcher = Fetcher(self.cache, settings.client, kind, spec) if spec.metadata_only else None
         # A cache with no `waiter` is one that the library keeps for itself. Its transform is not user code,
         # so it needs no worker thread.
         has_transform = spec.transform is not None and waiter is not None
-        self._tasks = CacheTasks(lambda: has_transform or self.cache.store.runs_user_code())
+        self._tasks = CacheTasks(
+            lambda: has_transform or self.cache.store.runs_user_code(), self.cache.cluster
+        )
         self._config = ReflectorConfig(
             settings,
             spec,
@@ -181,9 +188,9 @@ class OneKind:
     def describe(self) -> str:
         namespaces = self.spec.selection.namespaces
         if namespaces is None:
-            return self.name
+            return self.name + self.settings.in_cluster
         quoted = ", ".join(f'"{name}"' for name in namespaces)
-        return f"{self.name} in namespace{'s' * (len(namespaces) > 1)} {quoted}"
+        return f"{self.name} in namespace{'s' * (len(namespaces) > 1)} {quoted}{self.settings.in_cluster}"
 
     def is_kind(self, resource: Resource) -> bool:
         """Whether `resource` is this informer's kind, at any version."""
@@ -341,7 +348,7 @@ class SelectedNamespaces(OneKind):
     # The methods of a Scope
 
     def describe(self) -> str:
-        return f"{self.name} in the namespaces that match {str(self._selector)!r}"
+        return f"{self.name} in the namespaces that match {str(self._selector)!r}{self.settings.in_cluster}"
 
     def is_known(self) -> bool:
         return self._loop.is_known

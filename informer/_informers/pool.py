@@ -29,6 +29,7 @@ from informer._model.resource import Resource, ResourceName
 from informer._model.selectors import Selection
 from informer._runtime import fork
 from informer._runtime.cancelling import CancelScope
+from informer._runtime.log import about_cluster
 from informer._runtime.runnable import RefCounted, Stoppable
 from informer._runtime.threads import endings
 
@@ -63,7 +64,7 @@ class InformerPool:
         self._holds, self._caller_holds, self._sets, self._stopping = {}, Counter(), [], weakref.WeakSet()
 
     def __repr__(self) -> str:
-        return f"<InformerFactory {self.settings.client.transport.host}>"
+        return f"<InformerFactory {self.settings.client.transport.host}{self.settings.in_cluster}>"
 
     def check_open(self) -> None:
         if self.closed:
@@ -77,7 +78,7 @@ class InformerPool:
         The informer is started if there is none to share. `spelling` is the kind's name as the caller wrote
         it. `resource` is what discovery found for that name, or None if the kind is not installed.
         """
-        with self._lock:
+        with self._lock, about_cluster(self.settings.client.cluster):
             self.check_open()
             if (informer := self._find(spelling, resource, spec)) is None:
                 informer = self._start(spelling, resource, spec)
@@ -133,7 +134,7 @@ class InformerPool:
 
     def add_set(self, start: Callable[[], C]) -> C:
         """Call `start` to make the cache of an InformerSet, and record it so that a stop cannot miss it."""
-        with self._lock:
+        with self._lock, about_cluster(self.settings.client.cluster):
             self.check_open()
             cache = start()
             self._sets = [*(each for each in self._sets if each.error or each.is_running()), cache]

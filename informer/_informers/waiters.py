@@ -250,6 +250,7 @@ class UntilObject(Waiter):
                 "waiting for an object whose labels the informer does not select; it may never come",
                 resource=scope.name,
                 key=key,
+                cluster=self._cache.cluster,
             )
         # The object may be created and deleted between two lists, and then no delta would wake this waiter.
         self._also_wake_on(self._cache.state_changes)

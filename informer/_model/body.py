@@ -65,6 +65,20 @@ def as_object(body: Body) -> Object:
     return body if isinstance(body, Object) else Object.from_dict(wire_dict(body))
 
 
+def is_of_another_cluster(body: object, cluster: str | None) -> bool:
+    """Whether `body` is an Object that is known to come from a cluster other than the one named `cluster`."""
+    return cluster is not None and isinstance(body, Object) and body.cluster not in (None, cluster)
+
+
+def check_cluster(body: object, cluster: str | None) -> None:
+    """Refuse an Object of another cluster. After a restore from one backup, even its UID could match here."""
+    if is_of_another_cluster(body, cluster):
+        raise ValueError(
+            f'{body!r} is from another cluster than "{cluster}": use the client or informer of its own '
+            "cluster, such as fleet[obj.cluster].client. To copy an object to this cluster, pass a dict"
+        )
+
+
 def spelling_of(body: Body, api_version: str | None, kind: str | None) -> ResourceName:
     """Name the resource of `body`, by its `api_version` and `kind` or else by its model class."""
     if api_version and kind:
@@ -238,4 +252,4 @@ def echo_mark(obj: Object, gone: bool) -> Hashable:
 
     For a delete, the resourceVersion is left out, because the reply and the event can have different ones.
     """
-    return obj.uid, None if gone else obj.resource_version
+    return obj.cluster, obj.uid, None if gone else obj.resource_version

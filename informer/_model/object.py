@@ -87,7 +87,6 @@ shared = _SharedTexts()
 
 T = TypeVar("T")
 
-_PICKLE_FORMAT = 1
 _NO_LABELS = b"{}"
 _TYPE_FIELDS = ("apiVersion", "kind")
 
@@ -113,12 +112,16 @@ class ObjectType(NamedTuple):
     kind: str
     extent: Extent
     group_kind: tuple[str, str]
+    cluster: str | None
     from_server: bool  # False for an Object made by `from_dict`. Equality and pickles ignore this field.
 
 
 @functools.lru_cache(maxsize=4096)
-def object_type(api_version: str, kind: str, extent: Extent, from_server: bool = True) -> ObjectType:
-    return ObjectType(api_version, kind, extent, (split_api_version(api_version)[0], kind), from_server)
+def object_type(
+    api_version: str, kind: str, extent: Extent, cluster: str | None = None, from_server: bool = True
+) -> ObjectType:
+    group = split_api_version(api_version)[0]
+    return ObjectType(api_version, kind, extent, (group, kind), cluster, from_server)
 
 
 def read_head(fields: Members) -> Head:
@@ -138,7 +141,8 @@ class Object(Mapping[str, Any]):
     Each read decodes a new copy of the value. In a tight loop, read a field once and keep the value. To
     change an object, edit the result of `to_dict()` and write that dict.
 
-    Objects are equal when their contents are equal, and they sort by key. They can be hashed and pickled.
+    Objects are equal when their contents and their `cluster` are equal. They sort by key and then by cluster,
+    and can be hashed and pickled.
     """
 
     __slots__ = (
@@ -180,7 +184,9 @@ class Object(Mapping[str, Any]):
         if not isinstance(body, Mapping):
             raise TypeError(f"from_dict takes a dict, not {type(body).__name__}")
         extent = Extent.TRANSFORMED if write_checks.is_partial_copy(body) else Extent.WHOLE
-        kind = object_type(str(body.get("apiVersion") or ""), str(body.get("kind") or ""), extent, False)
+        kind = object_type(
+            str(body.get("apiVersion") or ""), str(body.get("kind") or ""), extent, None, False
+        )
         try:
             obj = build(rawjson.members(_checked_json(body)[0]), kind)
         except Malformed as error:
@@ -223,6 +229,11 @@ class Object(Mapping[str, Any]):
     @property
     def api_version(self) -> str:
         return self._type.api_version
+
+    @property
+    def cluster(self) -> str | None:
+        """The `name` of the factory whose informer or client returned the object, or None if it has none."""
+        return self._type.cluster
 
     @property
     def labels(self) -> Mapping[str, str]:
@@ -422,7 +433,11 @@ class Object(Mapping[str, Any]):
             return False
 
     def __lt__(self, other: Object) -> bool:
-        return self._key < other._key if isinstance(other, Object) else NotImplemented
+        if not isinstance(other, Object):
+            return NotImplemented
+        if self._key == other._key:
+            return (self.cluster or "") < (other.cluster or "")
+        return self._key < other._key
 
     def __hash__(self) -> int:
         return hash((self._key, self._uid, self._version))
@@ -434,7 +449,8 @@ class Object(Mapping[str, Any]):
         )
 
     def __repr__(self) -> str:
-        return f"<{self.kind or 'Object'} {self._key} rv={self._version}>"
+        cluster = "" if self.cluster is None else f" cluster={self.cluster}"
+        return f"<{self.kind or 'Object'} {self._key} rv={self._version}{cluster}>"
 
     def __copy__(self) -> Object:
         return self
@@ -442,16 +458,20 @@ class Object(Mapping[str, Any]):
     def __deepcopy__(self, memo: object) -> Object:
         return self
 
-    def __getstate__(self) -> tuple[int, str, str, str, bytes]:
-        return _PICKLE_FORMAT, self.api_version, self.kind, self._type.extent.value, self._text()
+    def __getstate__(self) -> tuple[Any, ...]:
+        # Format 2 adds the cluster. Format 1 is written if it is enough, because every version reads it.
+        fields = self.api_version, self.kind, self._type.extent.value, self._text()
+        return (1, *fields) if self.cluster is None else (2, *fields, self.cluster)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        if state[0] != _PICKLE_FORMAT:
+        if state[0] not in (1, 2):
             raise ValueError(
                 f"this Object was pickled in format {state[0]}: upgrade kube-informer to read it"
             )
-        _, api_version, kind, extent, text = state
-        built = build(rawjson.members(rawjson.mend(text)), object_type(api_version, kind, Extent(extent)))
+        api_version, kind, extent, text = state[1:5]
+        cluster = state[5] if state[0] == 2 else None
+        fields = rawjson.members(rawjson.mend(text))
+        built = build(fields, object_type(api_version, kind, Extent(extent), cluster))
         for slot in Object.__slots__:
             setattr(self, slot, getattr(built, slot))
 
@@ -565,6 +585,15 @@ def share_key(obj: Object, old: Object) -> None:
     a second copy of that string.
     """
     obj._key = old.key  # noqa: SLF001 - an equal string
+
+
+def with_cluster(obj: Object, cluster: str | None) -> Object:
+    """Return a copy of `obj` whose `cluster` is the given name."""
+    copy = object.__new__(Object)
+    for slot in Object.__slots__:
+        setattr(copy, slot, getattr(obj, slot))
+    copy._type = obj._type._replace(cluster=cluster)  # noqa: SLF001 - this is a constructor
+    return copy
 
 
 def ends_deletion(obj: Object) -> bool:

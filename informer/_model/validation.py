@@ -35,6 +35,13 @@ def is_qualified_name(text: str) -> bool:
     return _NAME_PART.fullmatch(name) is not None and (not slash or is_subdomain(prefix))
 
 
+def cluster_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a cluster's name is a string such as 'europe', not {type(name).__name__}")
+    if not name or not name.isprintable():
+        raise ValueError(f"a cluster's name is printable text such as 'europe', not {name!r}")
+
+
 def check_namespace(namespace: object) -> str:
     if not isinstance(namespace, str):
         raise TypeError(f"a namespace is a string, not {type(namespace).__name__}")

@@ -6,8 +6,9 @@ import logging
 import sys
 import threading
 import weakref
-from collections.abc import Callable, MutableMapping
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager, suppress
+from contextvars import Context, ContextVar
 from typing import Any
 
 import structlog
@@ -16,6 +17,29 @@ from informer._runtime import greenlets
 
 # Inside a reconcile: the name of the controller, and the key.
 current_reconcile: ContextVar[tuple[str, str] | None] = ContextVar("informer_reconcile", default=None)
+
+# The name of the cluster that the running code works for. The library's threads, jobs and timers inherit it
+# from the code that starts them.
+current_cluster: ContextVar[str | None] = ContextVar("informer_cluster", default=None)
+
+
+@contextmanager
+def about_cluster(name: str | None) -> Iterator[None]:
+    """Put `name` in the `cluster` field of what the block logs, and of what the work that it starts logs."""
+    token = current_cluster.set(name)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # The garbage collector may close a coroutine in another context.
+            current_cluster.reset(token)
+
+
+def new_context() -> Context:
+    """Return a context for a new thread or task. Of the caller's variables, it has only `current_cluster`."""
+    context = Context()
+    context.run(current_cluster.set, current_cluster.get())
+    return context
+
 
 _render_fields = structlog.processors.LogfmtRenderer(bool_as_flag=False)
 
@@ -31,6 +55,13 @@ def _add_reconcile(logger: Any, method: str, event: MutableMapping[str, Any]) ->
             if event.get("key", key) != key:
                 event.setdefault("object", event["key"])
             event["key"] = key
+    return event
+
+
+def _add_cluster(logger: Any, method: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+    """Add the name of the current cluster, unless the record has a `cluster`. A name of None is left out."""
+    if event.setdefault("cluster", current_cluster.get()) is None:
+        del event["cluster"]
     return event
 
 
@@ -64,7 +95,9 @@ def _hand_over(logger: Any, method: str, call: MutableMapping[str, Any]) -> Muta
 
 
 log = structlog.stdlib.BoundLogger(
-    _logger, processors=[structlog.stdlib.filter_by_level, _add_reconcile, _to_stdlib, _hand_over], context={}
+    _logger,
+    processors=[structlog.stdlib.filter_by_level, _add_reconcile, _add_cluster, _to_stdlib, _hand_over],
+    context={},
 )
 
 

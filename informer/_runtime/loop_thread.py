@@ -14,7 +14,6 @@ _lock guards _current, _ending, and the users of each _RunningLoop. No coroutine
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import os
 import selectors
 import sys
@@ -28,6 +27,7 @@ import aiofastnet
 
 from informer._model.errors import ConfigError, Unreachable
 from informer._runtime import fork, greenlets
+from informer._runtime.log import new_context
 from informer._runtime.threads import LibraryThread, endings
 from informer._runtime.waiting import Notifier, Wakeup
 
@@ -223,9 +223,9 @@ class LoopThread:
             job: Job[T] = Job(running.loop)
             running.users.add(job)
             self._unfinished.add(job)
-            # Run in an empty context. Otherwise a long-lived task, such as a watch, would inherit the context
+            # Run in a new context. Otherwise a long-lived task, such as a watch, would inherit the context
             # variables of the reconcile that happened to start it, and with them its leadership check.
-            running.loop.call_soon_threadsafe(begin, context=contextvars.Context())
+            running.loop.call_soon_threadsafe(begin, context=new_context())
         return job
 
     def _leave_behind(self, running: _RunningLoop) -> None:

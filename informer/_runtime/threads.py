@@ -5,7 +5,7 @@ No thread ends by an exception without saying so in the log.
 
 from __future__ import annotations
 
-import contextvars
+import functools
 import math
 import queue
 import threading
@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 
 from informer._model.errors import InformerError
 from informer._runtime import fork, greenlets
-from informer._runtime.log import log, log_handoffs
+from informer._runtime.log import about_cluster, current_cluster, log, log_handoffs, new_context
 from informer._runtime.waiting import Notifier, Wait, Wakeup
 
 T = TypeVar("T")
@@ -102,10 +102,13 @@ class LibraryThread:
         self._finished = False
         self._is_greenlet = greenlets.is_patched()
         self._thread: Any
+        # Run in a new context. Some versions of Python give a new thread a copy of its starter's context
+        # variables, which may be those of a reconcile.
+        run_in_context = functools.partial(new_context().run, run)
         if self._is_greenlet:
-            self._thread = greenlets.spawn(run)
+            self._thread = greenlets.spawn(run_in_context)
         else:
-            self._start(name, run)
+            self._start(name, run_in_context)
 
     def _start(self, name: str, run: Callable[[], None]) -> None:
         # Thread.start() can raise KeyboardInterrupt after the thread has begun. The caller then has no way to
@@ -115,9 +118,7 @@ class LibraryThread:
         def run_if_started() -> None:
             start_is_over.wait_until()
             if has_started:
-                # Run in an empty context. Some versions of Python give a new thread a copy of its starter's
-                # context variables, which may be those of a reconcile.
-                contextvars.Context().run(run)
+                run()
 
         self._thread = threading.Thread(target=run_if_started, name=f"informer {name}", daemon=True)
         try:
@@ -161,6 +162,7 @@ class Future(Generic[T]):
         self.done = False
         self.error: BaseException | None = None
         self.finished = Notifier()
+        self._cluster = current_cluster.get()
 
     def wait(self) -> Wait:
         return Wait(self.finished, lambda: self.done)
@@ -173,7 +175,8 @@ class Future(Generic[T]):
 
     def run(self, job: Callable[[], T]) -> None:
         try:
-            self._value = job()
+            with about_cluster(self._cluster):
+                self._value = job()
         except BaseException as error:
             self.error = error
 

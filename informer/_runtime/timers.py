@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 from informer._model.delta import Delta
 from informer._runtime import clock, fork
-from informer._runtime.log import log
+from informer._runtime.log import about_cluster, current_cluster, log
 from informer._runtime.threads import LibraryThread
 from informer._runtime.waiting import Wakeup
 
@@ -48,18 +48,19 @@ class _Scheduler:
             if not self.due:
                 return False
             now, ready, self.wake_at = clock.now(), [], math.inf
-            for moments in self.due.values():
+            for timers, moments in self.due.items():
                 for callback, moment in list(moments.items()):
                     if moment <= now:
                         del moments[callback]
-                        ready.append(callback)
+                        ready.append((callback, timers.cluster))
                     else:
                         self.wake_at = min(self.wake_at, moment)
-        for callback in ready:
-            try:
-                callback()
-            except BaseException:
-                log.exception("unexpected error in a timer of the library")
+        for callback, cluster in ready:
+            with about_cluster(cluster):
+                try:
+                    callback()
+                except BaseException:
+                    log.exception("unexpected error in a timer of the library")
         return True
 
 
@@ -74,6 +75,7 @@ class Timers:
 
     def __init__(self) -> None:
         global _shared
+        self.cluster = current_cluster.get()  # for what the callbacks log
         self._was_last = False
         with _lock:
             if _shared is None or not _shared.due:

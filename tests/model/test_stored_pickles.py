@@ -1,4 +1,4 @@
-"""The pickles in tests/fixtures/pickles were written by version 0.1.0. Never write them again."""
+"""Version 0.1.0 wrote tests/fixtures/pickles, and 0.3.0 added format 2. Never write those files again."""
 
 import pickle
 from pathlib import Path
@@ -7,6 +7,7 @@ import pytest
 
 from informer import Cause, Delta, DeltaType, NotFound, Object, Resource
 
+FOLDER = Path(__file__).parents[1] / "fixtures" / "pickles"
 METADATA = {
     "name": "web",
     "namespace": "shop",
@@ -23,12 +24,12 @@ WHOLE = {**HEAD, "data": {"k": "é\u2028\U0001f600"}}
 
 @pytest.fixture(params=range(6))
 def stored(request):
-    path = Path(__file__).parents[1] / "fixtures" / "pickles" / f"protocol-{request.param}.pickle"
-    return pickle.loads(path.read_bytes())
+    return pickle.loads((FOLDER / f"protocol-{request.param}.pickle").read_bytes())
 
 
 def test_whole_objects_open_whole(stored):
     for obj in (stored["whole"], stored["compressed"]):
+        assert obj.cluster is None
         assert obj.to_dict() == WHOLE and obj == Object.from_dict(WHOLE)
         assert (obj.key, obj.uid, obj.resource_version, obj.generation) == ("shop/web", "u1", "7", 2)
         assert (obj.labels, obj.deleting, obj.partial) == ({"a": "b"}, True, False)
@@ -55,3 +56,11 @@ def test_the_values_that_travel_with_objects_open_too(stored):
     assert (resource.singular, resource.short_names, resource.verbs) == ("deployment", ("deploy",), ("get",))
     assert (type(error), error.status, error.details) == (NotFound, 404, {"name": "n"})
     assert stored["labels"] == {"a": "b"}
+
+
+def test_format_2_opens_with_its_cluster_and_is_written_only_for_an_object_that_has_one():
+    obj = pickle.loads((FOLDER / "format-2.pickle").read_bytes())
+
+    assert (obj.cluster, obj.to_dict()) == ("europe", WHOLE)
+    assert obj.__getstate__()[:4] + obj.__getstate__()[5:] == (2, "v1", "ConfigMap", "whole", "europe")
+    assert Object.from_dict(WHOLE).__getstate__()[:-1] == (1, "v1", "ConfigMap", "whole")
