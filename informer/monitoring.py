@@ -45,7 +45,12 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
 
     A part is anything that `run` takes, including a `Client`. A factory covers its informers, the controllers
     on those informers, and `factory.client`. A controller covers its informers, its leader and its own
-    `client`. A context manager of your own adds no rules.
+    `client`. An informer, a set, a handler or a stream covers the watches of its cache, calls of `fetch`, and
+    the Leases of that cache's handlers. A context manager of your own adds no rules.
+
+    After `InformerFactory(client)`, `factory.client` is that same client. If a test also creates its objects
+    through that client, those calls count as the factory's. Write `InformerFactory()` in the test, or pass
+    only the controller.
 
     A set of `EVERYTHING` or with `crd_selector` gives the kinds that have matched so far, so this call waits
     until such a set knows its kinds. Raises `UnknownResource` if a kind is not installed and its name does

@@ -35,4 +35,4 @@ metadata:
 rules:
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [list, watch, create]
+    verbs: [create, list, watch]

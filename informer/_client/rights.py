@@ -63,17 +63,20 @@ SHARDS = _feature("`Shards`", Grant(_LEASES, "create delete get list update watc
 EVENTS = _feature("Every controller, for its Events", Grant("events", "create patch"))
 FINALIZER = _feature("`finalizer=`, `finalizers.add` or `finalizers.remove`", Grant(KIND, "get patch"))
 STATUS = _feature("`set_status` or `condition=`", Grant(KIND, "get"), Grant(f"{KIND}/status", "patch"))
-_STATUS_INLINE = _feature(
+STATUS_IN_THE_OBJECT = _feature(
     "`set_status` or `condition=`, if the kind has no status subresource", Grant(KIND, "get patch")
 )
 ENSURE = _feature("`ensure`, for the child's kind", Grant(KIND, "create get patch"))
-_ENSURE_SCALABLE = _feature(
-    "`ensure` of a custom kind that has a `scale` subresource", Grant(_CRDS, "get", is_named=True)
+ENSURE_SCALABLE = _feature(
+    "`ensure` that may change a custom kind with a `scale` subresource", Grant(_CRDS, "get", is_named=True)
 )
 REPLACE_CHILD = _feature(
     '`ensure` with `if_exists="recreate"`, or outside the owner\'s namespace', Grant(KIND, "delete")
 )
-CHECK_OWNER = _feature("`ensure` with `take_over=True`, for the owner's kind", Grant(KIND, "get"))
+CHECK_OWNER = _feature(
+    "`ensure` with `take_over=True` or outside the owner's namespace, for the owner's kind",
+    Grant(KIND, "get"),
+)
 PRUNE = _feature("`prune`, for each kind that it covers", Grant(KIND, "delete get"))
 BLOCK_OWNER = _feature(
     "Setting an owner, as `ensure` and `adopt` do, for the owner's kind",
@@ -204,7 +207,9 @@ def _look_up(kind: Resource | ResourceName | None, mapper: RESTMapper | None) ->
 
 
 def _needs_discovery(note: _Note, served: _Served | None) -> bool:
-    return served is None and (isinstance(note.kind, ResourceName) or note.feature in (STATUS, ENSURE))
+    return served is None and (
+        isinstance(note.kind, ResourceName) or note.feature in (STATUS, ENSURE_SCALABLE)
+    )
 
 
 def _full_name(kind: Resource | ResourceName | None) -> str:
@@ -225,12 +230,13 @@ def _full_name(kind: Resource | ResourceName | None) -> str:
 def _rights_of(note: _Note, served: _Served) -> Iterator[Right]:
     (kind, subresources), grants, name = served, note.feature.grants, note.name
     if note.feature is STATUS and subresources is None:  # The kind may be installed in either form.
-        grants += _STATUS_INLINE.grants
+        grants += STATUS_IN_THE_OBJECT.grants
     elif note.feature is STATUS and "status" not in (subresources or ()):
-        grants = _STATUS_INLINE.grants
-    elif note.feature is ENSURE and "scale" in (subresources or ()) and kind.count(".") > 1:
+        grants = STATUS_IN_THE_OBJECT.grants
+    elif note.feature is ENSURE_SCALABLE:
         # The group of a custom kind has a dot, and its CRD has the kind's full name.
-        grants, name = grants + _ENSURE_SCALABLE.grants, kind
+        is_scalable_custom_kind = "scale" in (subresources or ()) and kind.count(".") > 1
+        grants, name = grants if is_scalable_custom_kind else (), kind
     used_on = f"{kind}/{note.subresource}" if note.subresource else kind
     for grant in grants:
         full_name, slash, subresource = grant.resource.replace(KIND, used_on).partition("/")

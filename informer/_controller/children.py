@@ -38,7 +38,7 @@ from informer._controller.applied import (
 )
 from informer._controller.finalizer import FinalizerKeeper
 from informer._controller.ownership import MARK_PREFIX
-from informer._controller.recreate import NAMESPACE, delete_to_recreate
+from informer._controller.recreate import HOLD_DATA, NAMESPACE, delete_to_recreate
 from informer._controller.take_over import adopt_unchanged, check_take_over
 from informer._controller.work import Place, Work, current_work
 from informer._informers.one_kind import OneKind
@@ -126,7 +126,9 @@ class Children:
             wire = adopt(wire, parent)
         call.rights.note(rights.ENSURE, resource)
         call.rights.note_owners(wire["metadata"].get("ownerReferences") or ())
-        if is_labelled or if_exists == "recreate":
+        if if_exists != "keep":
+            call.rights.note(rights.ENSURE_SCALABLE, resource)
+        if is_labelled or (if_exists == "recreate" and (resource.group, resource.kind) not in HOLD_DATA):
             call.rights.note(rights.REPLACE_CHILD, resource)
         if take_over:
             call.rights.note(rights.CHANGE_OWNERS, resource)

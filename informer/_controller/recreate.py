@@ -25,7 +25,7 @@ from informer._model.selectors import label_selector
 
 NAMESPACE = ("", "Namespace")
 CRD = ("apiextensions.k8s.io", "CustomResourceDefinition")
-_HOLD_DATA = {("", "PersistentVolumeClaim"), ("", "PersistentVolume"), NAMESPACE, CRD}
+HOLD_DATA = {("", "PersistentVolumeClaim"), ("", "PersistentVolume"), NAMESPACE, CRD}
 # The server gives one of these reasons for a change to an immutable field. An admission policy gives none.
 _REASONS_FOR_IMMUTABLE = ("FieldValueInvalid", "FieldValueForbidden")
 
@@ -39,7 +39,7 @@ async def delete_to_recreate(
     """
     if not any(each.get("reason") in _REASONS_FOR_IMMUTABLE for each in refusal.details.get("causes") or ()):
         raise refusal
-    if group_kind(seen) in _HOLD_DATA:
+    if group_kind(seen) in HOLD_DATA:
         raise _not_recreated(refusal, f"deleting a {seen.kind} destroys the data in it")
     old = await call.find(resource, seen.key) if seen.partial else seen
     if old is None or (old.uid, old.resource_version) != (seen.uid, seen.resource_version):

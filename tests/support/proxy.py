@@ -62,6 +62,7 @@ class FaultProxy:
 
     def __init__(self, cluster):
         self.requests = []
+        self.statuses = []  # The status of each reply.
         self._upstream = urlsplit(cluster.url)
         secure = self._upstream.scheme == "https"
         self._tls = ssl.create_default_context(cafile=ca_path(cluster)) if secure else None
@@ -312,6 +313,7 @@ class _Connection(BaseHTTPRequestHandler):
 
     def _send_head(self, status, headers, *framing):
         self._wait(lambda: not self.proxy._partitioned)
+        self.proxy.statuses.append(status)
         self.send_response_only(status)
         for name, value in headers:
             if name.lower() not in _HOP_BY_HOP:
