@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from informer._client.client import Client
     from informer._controller.controller import Controller
     from informer._controller.results import Requeue
+    from informer._controller.work import current_reconcile
     from informer._controller.workqueue import WorkQueue
     from informer._informers.factory import InformerFactory
     from informer._informers.informer import Informer
@@ -69,6 +70,7 @@ else:
         "_leaderelection.elector": "LeaderElector",
         "_leaderelection.shards": "Shards",
         "_manager.run": "run run_async",
+        "_controller.work": "current_reconcile",
         "_controller.workqueue": "WorkQueue",
         "_model.body": "adopt set_condition",
         "_model.delta": "Cause Delta DeltaType",
@@ -131,6 +133,7 @@ __all__ = [
     "Unreachable",
     "WorkQueue",
     "adopt",
+    "current_reconcile",
     "run",
     "run_async",
     "set_condition",

@@ -17,7 +17,11 @@ SETUP = configparser.ConfigParser()
 SETUP.read(ROOT / "setup.cfg")
 
 # Where a module's name is not its distribution's, and it may not be installed.
-DISTRIBUTIONS = {"rattler": "py-rattler", "prometheus_client": "prometheus-client"}
+DISTRIBUTIONS = {
+    "opentelemetry": "opentelemetry-api",
+    "rattler": "py-rattler",
+    "prometheus_client": "prometheus-client",
+}
 # `make fuzz` and `make bench` install these apart, on first use.
 INSTALLED_APART = {"atheris", "cloudcoil", "kopf", "lightkube", "matplotlib"}
 
@@ -53,8 +57,10 @@ def imported(files):
 
 def test_the_library_imports_only_what_it_declares():
     testing, metrics = sources("informer/testing"), [ROOT / "informer/_manager/metrics.py"]
+    tracing = [ROOT / "informer/_runtime/tracing.py"]
 
-    assert imported(set(sources("informer")) - {*testing, *metrics}) - declared() == set()
+    assert imported(set(sources("informer")) - {*testing, *metrics, *tracing}) - declared() == set()
+    assert imported(tracing) - declared("tracing") == set()
     assert imported(metrics) - declared("metrics") == set()
     assert imported(testing) - declared("testing") == set()
 

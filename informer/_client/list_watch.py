@@ -35,6 +35,7 @@ from informer._runtime.log import log
 from informer._runtime.retry import is_transient
 from informer._transport.channel import Channel, Download
 from informer._transport.errors import was_cut_short
+from informer._transport.observing import Observation
 from informer._transport.request import PIECE_BYTES, Request, inflater_for
 from informer._transport.transport import Reply
 
@@ -147,7 +148,8 @@ class ListerWatcher:
         request = Request("GET", self.path, query, accept=self._accept("PartialObjectMetadata"), gzip=False)
         request.scope, request.server_timeout = cancel, seconds + _WATCH_GRACE
         transport = self.channel.transport
-        reply = await transport.open(self.channel.thread, request)
+        with Observation(request, transport.host, is_traced=False):
+            reply = await transport.open(self.channel.thread, request)
         with closing(reply), self._explain_bad_reply("watch event"):
             transport.warnings.report(request.warnings, str(request))
             async with reply.reading(), aclosing(_batches_of(reply)) as batches:

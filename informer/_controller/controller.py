@@ -237,9 +237,9 @@ class Controller(Startable):
                 ):
                     yield object_key(child.namespace if resource.namespaced else None, owner["name"])
 
-        result = self.watches(informer, owner_keys, predicate=predicate)
+        self.__watch(informer, owner_keys, predicate, runs_user_code=False)
         self.__children.add_cache(informer._cache)
-        return result
+        return self
 
     def watches(
         self,
@@ -254,6 +254,17 @@ class Controller(Startable):
         resolved as by `enqueue`, and is logged if it cannot be resolved. Keys outside the namespaces of the
         controller's own informer are ignored. With `Shards`, every replica calls `to_keys` for every change.
         """
+        self.__watch(informer, to_keys, predicate, runs_user_code=True)
+        return self
+
+    def __watch(
+        self,
+        informer: Informer | InformerSet,
+        to_keys: Callable[[Object], Iterable[str | Object] | str | None],
+        predicate: Callable[[Delta], object] | None,
+        *,
+        runs_user_code: bool,
+    ) -> None:
         cache = _cache_of(informer)
         if to_keys is None:
             raise TypeError("to_keys is a function from an Object to the keys to reconcile")
@@ -277,8 +288,7 @@ class Controller(Startable):
             # Drop keys outside the controller's namespaces, since `informer` may cover more of them.
             return [key for key in keys if scope.spec.covers(key.rpartition("/")[0])]
 
-        self.__engine.add_source(Source(cache, keys_of, predicate))
-        return self
+        self.__engine.add_source(Source(cache, keys_of, predicate, runs_user_code=runs_user_code))
 
     def references(
         self,
@@ -443,6 +453,17 @@ class Controller(Startable):
         key, scope = self.__key_of(key), self.__engine.cache.scope
         scope.spec.check_covers(key.rpartition("/")[0], scope.name)
         self.__engine.enqueue(key)
+
+    def explain(self, key: str | Object) -> str:
+        """Say what is happening to this key now, and why. The text is for people, and its wording may change.
+
+        The key may be running, queued, held or idle. For a held key, the text names what the key waits for.
+        An error is named by its class, since its text can quote a secret. Only a `TerminalError` is quoted.
+
+        The call never waits for a reconcile or for the server, and any thread or event loop may make it. The
+        last result is remembered for each key that is failing or queued, and for the 4,096 latest idle keys.
+        """
+        return self.__engine.explain(self.__key_of(key))
 
     def record(
         self, obj: Body, reason: str, message: str, *, type: Literal["Normal", "Warning"] = "Normal"

@@ -35,9 +35,11 @@ from informer._client import rights
 from informer._client.client import client_over
 from informer._controller.condition import ConditionKeeper
 from informer._controller.expectations import Expectations
+from informer._controller.explanations import Explanations, report_begin, report_end
 from informer._controller.finalizer import FinalizerKeeper
 from informer._controller.gate import TermGate
 from informer._controller.hot_loops import HotLoops
+from informer._controller.key_record import KeyRecords
 from informer._controller.outcomes import Outcome, Outcomes
 from informer._controller.reconciler import Methods, Reconciler
 from informer._controller.recorder import EventRecorder
@@ -50,7 +52,7 @@ from informer._controller.workers import LoopEnded, LoopRunner, TimeLimit, run_o
 from informer._controller.workqueue import RECONCILE_BOUNDS, ControllerQueue, Histogram
 from informer._informers.informer import Informer
 from informer._model import validation
-from informer._model.errors import InformerError, SyncError
+from informer._model.errors import InformerError, SyncError, printable
 from informer._model.resource import Resource, ResourceName
 from informer._runtime import clock, fork
 from informer._runtime.cancelling import CancelScope
@@ -181,8 +183,16 @@ class Engine:
         )
         self._hot_loops = HotLoops(name, background_client, options.debounce, self._supervisor.wake)
         self._outcomes = Outcomes(name, self.queue, self.events, self.cache.store)
-        self._triggers = Triggers(self.queue, self._hot_loops, options.debounce)
+        records = KeyRecords()
+        self._triggers = Triggers(name, records, self.queue, self._hot_loops, options.debounce)
         self._gate = self._new_gate()
+        # The TermGate is looked up at each call, because a failed start replaces it.
+        obstacles = (
+            lambda key: self._gate.why_held(key),
+            self._stale_gate.why_held,
+            self._expectations.why_held,
+        )
+        self._explanations = Explanations(name, self.cache, records, self.queue, obstacles)
         fork.register(self)
 
     def __repr__(self) -> str:
@@ -226,6 +236,15 @@ class Engine:
                 key=key,
                 shard=shard,
             )
+
+    def explain(self, key: str) -> str:
+        if self.started and not self.stopped:
+            return self._explanations.explain(key, sum(each.backlog() for each in self._listeners))
+        if not self.stopped:
+            why = "has not been started. Use `with`, start() or run()"
+        else:
+            why = f"is stopped: {self.error}" if self.error else "is stopped"
+        return printable(f"No reconcile of {key} will begin, because the controller {self.name} {why}.", 2000)
 
     # Starting
 
@@ -340,7 +359,7 @@ class Engine:
                 if self._has_lost_an_informer:
                     self._put_back(key)
                 elif self._stale_gate.park_if_held(key):
-                    continue
+                    self._explanations.log_if_held(key)
                 elif (work := self._gate.admit(key)) is not None:
                     self._begin(work, watchdog)
                 else:
@@ -350,6 +369,7 @@ class Engine:
                     if not self._gate.holds_shard_of(key):
                         self.queue.forget(key)
                         self._triggers.forget(key)
+                    self._explanations.log_if_held(key)
                     self._release(key)
 
     def _begin(self, work: Work, watchdog: Watchdog) -> None:
@@ -359,6 +379,7 @@ class Engine:
             self._running[work] = None
         try:
             self._triggers.begin(work)
+            report_begin(work)
             if self._time_limit is not None:
                 self._time_limit.begin(work)
             if self.on_loop is None:
@@ -390,7 +411,8 @@ class Engine:
         outcome = self._outcomes.settle(work, result)
         # If only the condition was written again, the error is an earlier one and has been counted.
         is_terminal = outcome is Outcome.TERMINAL and work.unshown is None
-        self._triggers.end(work, outcome)
+        report_end(work, result, outcome)
+        self._triggers.end(work, result, outcome)
         work.drop_objects()
         with self._lock:
             self.results[outcome.label] += 1
@@ -399,6 +421,7 @@ class Engine:
             self.durations.observe(clock.now() - work.began)
         self._leave_term(work)
         self._expectations.hold(work)
+        self._explanations.log_if_held(work.key)
         self._changes.notify()
 
     def _leave_term(self, work: Work) -> None:

@@ -30,6 +30,7 @@ class _Expectation:
     cache: AnyCache
     request: CatchUpRequest
     is_met: DoneCheck
+    write: str  # names the write for people
 
 
 @dataclass
@@ -64,13 +65,15 @@ class Expectations:
         caches = self._caches()
         for write in work.writes:
             awaited = AwaitedWrite(write.resource, write.object, gone=write.gone)
+            name = f"write to {write.resource.kind} {write.object.key}"
             expectations += (
-                _Expectation(each, awaited.request, functools.partial(each.has_seen, awaited))
+                _Expectation(each, awaited.request, functools.partial(each.has_seen, awaited), name)
                 for each in caches
             )
         for resource, namespace in work.unanswered:
             request = CatchUpRequest(Purpose.FAILED_WRITE, resource, namespace)
-            expectations += (_Expectation(each, request, each.catch_up(request)) for each in caches)
+            name = f"create of a {resource.kind}, which got no reply"
+            expectations += (_Expectation(each, request, each.catch_up(request), name) for each in caches)
         work.writes.clear()
         if _are_met(expectations):
             self._release(work.key)
@@ -78,6 +81,14 @@ class Expectations:
         with self._lock:
             self._held[work.key] = _Held(expectations, clock.after(MAX_WAIT))
         self._wake()
+
+    def why_held(self, key: str) -> str | None:
+        """Say which write `key` is waiting for, or return None if it waits for none. This takes no lock."""
+        try:
+            first = self._held[key].expectations[0]
+        except LookupError:
+            return None
+        return f"it waits for the informer of {first.cache.scope.name} to show its {first.write}"
 
     def on_change(self) -> None:
         if self._held:

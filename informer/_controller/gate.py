@@ -58,8 +58,13 @@ class _GatedSource:
     """One source of keys, with its listener."""
 
     def __init__(
-        self, source: Source, controller: str, on_delta: Callable[[_GatedSource, Delta], None]
+        self,
+        source: Source,
+        controller: str,
+        on_delta: Callable[[_GatedSource, Delta], None],
+        on_hidden: Callable[[_GatedSource, Delta], None],
     ) -> None:
+        self._on_hidden = on_hidden
         self.source = source
         self.cache = cache = source.cache
         self.shards: frozenset[int] = frozenset()  # the shards whose keys the listener queues
@@ -76,10 +81,13 @@ class _GatedSource:
             Callbacks(lambda delta: on_delta(self, delta), f"the controller {controller}"),
         )._listener
 
-    def _passes(self, delta: Delta) -> object:
+    def _passes(self, delta: Delta) -> bool:
         """Ask the user's predicate, unless no shard is held, since the delta then queues no key anyway."""
         assert self.source.predicate is not None
-        return not self.shards or self.source.predicate(delta)
+        if not self.shards or self.source.predicate(delta):
+            return True
+        self._on_hidden(self, delta)
+        return False
 
 
 @dataclass(eq=False)
@@ -128,7 +136,7 @@ class TermGate:
 
     def add_source(self, source: Source) -> Listener:
         """Begin to listen to `source`. No reconcile begins until its cached objects are mapped to keys."""
-        gated = _GatedSource(source, self._controller, self._on_delta)
+        gated = _GatedSource(source, self._controller, self._on_delta, self._on_hidden)
         gated.listener.progress.add(self._wake_if_scanning)
         source.cache.state_changes.add(self._wake_if_scanning)
         with self._lock:
@@ -184,6 +192,27 @@ class TermGate:
     def holds_shard_of(self, key: str) -> bool:
         return self._terms.shard_of(key) in self._held
 
+    def why_held(self, key: str) -> str | None:
+        """Say why `admit` would refuse `key` now, or return None if it would not. This takes no lock."""
+        number = self._terms.shard_of(key)
+        if (shard := self._held.get(number)) is None or not shard.term.active:
+            if self._terms.is_sharded:
+                return f"it is in shard {number}, which this replica does not hold"
+            return "this replica is a standby, and only the leader reconciles"
+        caches = [source.cache for source in list(shard.unscanned)]
+        for cache in caches:
+            if not cache.store.synced:
+                return f"it waits for the informer of {cache.scope.name} to sync: {cache.why_behind()}"
+        if caches:
+            return (
+                f"it waits until the informer of {caches[0].scope.name} has caught up with the server, and "
+                "its objects have been mapped to keys"
+            )
+        if shard.has_refused:
+            what = f"shard {number}" if self._terms.is_sharded else "leadership"
+            return f"this replica is handing {what} over"
+        return None
+
     def is_idle(self) -> bool:
         """Whether every held shard is ready for reconciles, and none of its keys is still set aside."""
         terms = self._terms.terms()
@@ -216,6 +245,16 @@ class TermGate:
             shards = frozenset(self._held) if self._terms.is_sharded else source.shards
         for key in self._keys_in(shards, source, delta):
             self._triggers.on_delta(key, delta, source.source.is_own)
+
+    def _on_hidden(self, gated: _GatedSource, delta: Delta) -> None:
+        """Note an update that a predicate has hidden. The user's `to_keys` is never called for it."""
+        source, shard_of = gated.source, self._terms.shard_of
+        if source.runs_user_code:
+            self._triggers.on_hidden([], delta)
+            return
+        keys = [delta.object.key] if source.is_own else source.keys_of(delta)
+        if ours := [key for key in keys if shard_of(key) in gated.shards]:
+            self._triggers.on_hidden(ours, delta)
 
     def _keys_in(self, numbers: Collection[int], gated: _GatedSource, delta: Delta) -> list[str]:
         """Return the keys to which `delta` maps in the shards `numbers`. This runs the user's `to_keys`."""
@@ -338,7 +377,7 @@ class TermGate:
                 log_user_error("to_keys failed", controller=self._controller, key=delta.object.key)
             watchdog.stop()
         watchdog.close()
-        self._triggers.note_woken(keys)
+        self._triggers.on_replay(keys)
         numbers = [self._terms.shard_of(key) for key in keys]
         with self._lock:
             for number, key in zip(numbers, keys, strict=True):

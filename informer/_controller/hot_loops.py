@@ -31,7 +31,7 @@ from cachetools import LRUCache
 
 from informer._client.client import Client
 from informer._client.decoder import ObjectReader
-from informer._controller.work import KeyRecord, LoopRounds
+from informer._controller.key_record import Delay, KeyRecord, LoopRounds
 from informer._model.body import Write, controller_of, echo_mark
 from informer._model.delta import DELETED, Cause, Delta
 from informer._model.errors import InformerError
@@ -212,10 +212,10 @@ class HotLoops:
     def is_running(self) -> bool:
         return self._threads.is_running()
 
-    def hold_until(
+    def delay_for(
         self, key: str, record: KeyRecord, delta: Delta, *, is_own: bool, echo_round: int
-    ) -> float:
-        """Return the moment before which `delta` must not queue `key`, or 0 if there is no delay.
+    ) -> Delay | None:
+        """Return how long `delta` must wait before it queues `key`, or None if the key is in no loop.
 
         `is_own` says that the delta is about the key's own object. `echo_round` is 0 unless the delta is the
         event of a write by the key's own reconcile. Then it counts how many times in a row such events will
@@ -224,8 +224,9 @@ class HotLoops:
         moment = self._after_echo(key, record, delta, echo_round) if echo_round else 0.0
         if self._fights and delta.cause is Cause.WATCH:
             with suppress(*UNCOMPARABLE):  # a fight over such an object goes unnoticed
-                moment = max(moment, self._in_fight(key, delta, is_own))
-        return moment
+                if (until := self._in_fight(key, delta, is_own)) > moment:
+                    return Delay(until, "another writer keeps undoing its change")
+        return Delay(moment, "its own writes keep waking it") if moment else None
 
     def _after_echo(self, key: str, record: KeyRecord, delta: Delta, echo_round: int) -> float:
         if echo_round >= _ECHO_LIMIT and self._only_looks_like_an_echo(key, delta):

@@ -5,11 +5,13 @@ There is no lock. A key is in one worker at a time, and only that worker touches
 
 from __future__ import annotations
 
+import math
 import re
 import traceback
 from enum import Enum, auto
 
 from informer._cache.indexer import Indexer
+from informer._controller.key_record import Ending, FailureStreak
 from informer._controller.recorder import EventRecorder
 from informer._controller.results import (
     NOT_RECONCILED_YET,
@@ -18,12 +20,13 @@ from informer._controller.results import (
     Result,
     describe,
     leaves_of,
+    summarize,
     terminal_in,
 )
-from informer._controller.work import FailureStreak, Work
+from informer._controller.work import Work
 from informer._controller.workers import Interrupted
 from informer._controller.workqueue import ControllerQueue, Priority
-from informer._model.errors import NotLeader, TerminalError, is_namespace_terminating
+from informer._model.errors import NotLeader, TerminalError, is_namespace_terminating, printable
 from informer._runtime import clock
 from informer._runtime.cancelling import Cancelled
 from informer._runtime.log import log
@@ -34,6 +37,7 @@ _FIRST_SUMMARY = 8  # "keeps failing" is logged at this many failures in a row, 
 _MOST_TRACEBACKS = 5
 # A namespace that is being deleted never accepts a new object again, so a quick retry cannot help.
 _RETRY_IN_TERMINATING_NAMESPACE = 300.0
+_MOST_SUMMARY_CHARACTERS = 400
 _WORD_WITH_A_DIGIT = re.compile(r"\b(?=[^\W\d]*\d)\w+")
 
 
@@ -66,8 +70,24 @@ class Outcomes:
             if outcome is Outcome.ERROR:
                 work.record.unshown = None  # The retry of the reconcile will write the condition.
             else:
-                self._queue.retry(work.key)
+                self._retry(work)
+        summary = summarize(result)
+        if outcome.failed:
+            summary = printable(summary + _note_on_failure(work, result), _MOST_SUMMARY_CHARACTERS)
+        is_retry = outcome.failed or work.record.unshown is not None
+        work.record.ending = Ending(clock.now(), summary, work.due, is_retry)
         return outcome
+
+    def _retry(self, work: Work) -> float:
+        """Queue the key again after its backoff, and return that delay."""
+        now = clock.now()
+        delay = self._queue.retry(work.key)
+        work.due = min(work.due, now + delay)
+        return delay
+
+    def _queue_after(self, work: Work, delay: float) -> None:
+        work.due = clock.after(delay)
+        self._queue.add_after(work.key, delay)
 
     def _reset_backoff(self, work: Work) -> None:
         """Reset the key's backoff, unless it is counting failed writes of the condition."""
@@ -89,7 +109,7 @@ class Outcomes:
                     log.info("reconcile works again", **self._about(key, streak))
             if result is None:
                 return Outcome.SUCCESS
-            self._queue.add_after(key, result.after)
+            self._queue_after(work, result.after)
             return Outcome.REQUEUE_AFTER if result.after else Outcome.REQUEUE
         if (terminal := terminal_in(result)) is not None:
             self._reset_backoff(work)
@@ -99,7 +119,7 @@ class Outcomes:
         if all(map(is_namespace_terminating, leaves_of(result))):
             self._wait_for_namespace(work, result)
         elif not isinstance(result, Cancelled):
-            retry_in = self._queue.retry(key)
+            retry_in = self._retry(work)
             if isinstance(result, NotLeader):
                 log.info("leadership was lost during a reconcile", controller=self._controller, key=key)
             elif isinstance(result, Interrupted):
@@ -113,7 +133,7 @@ class Outcomes:
     def _wait_for_namespace(self, work: Work, error: BaseException) -> None:
         """Retry much later, and log once. The deletion of a namespace is no fault of the controller's."""
         self._queue.forget(work.key)
-        self._queue.add_after(work.key, _RETRY_IN_TERMINATING_NAMESPACE)
+        self._queue_after(work, _RETRY_IN_TERMINATING_NAMESPACE)
         streak = _streak_of(work)
         if not streak.has_logged_namespace:
             streak.has_logged_namespace = True
@@ -185,6 +205,15 @@ class Outcomes:
     def _about(self, key: str, streak: FailureStreak) -> dict[str, object]:
         seconds = round(clock.now() - streak.began)
         return {"controller": self._controller, "key": key, "failures": streak.failures, "seconds": seconds}
+
+
+def _note_on_failure(work: Work, error: Result) -> str:
+    """Name the cause of a failure whose class alone would be misleading."""
+    if isinstance(error, TimeoutError) and work.deadline < math.inf:
+        return ", as it took longer than reconcile_timeout"
+    if error is not None and is_namespace_terminating(error):
+        return ", as a namespace is being deleted"
+    return ""
 
 
 def _streak_of(work: Work) -> FailureStreak:

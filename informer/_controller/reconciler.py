@@ -18,8 +18,9 @@ from typing import Any, Protocol, TypeAlias
 from informer._cache.indexer import Indexer
 from informer._controller.condition import ConditionKeeper
 from informer._controller.finalizer import FinalizerKeeper
+from informer._controller.key_record import UnshownResult
 from informer._controller.results import NOT_RECONCILED_YET, Requeue, Result, requeue_in
-from informer._controller.work import UnshownResult, Work
+from informer._controller.work import Work
 from informer._model import validation
 from informer._model.errors import ApiError, NotLeader
 from informer._model.object import Object

@@ -96,9 +96,25 @@ def describe(error: BaseException) -> str:
 
     The exception's text and the server's message are left out, because either can quote a secret.
     """
+    return f"The reconcile {_summarize_failure(error)}. The controller's log has the details"
+
+
+def summarize(result: Result) -> str:
+    """Finish the sentence "The reconcile ...". Of an error, this reveals no more than `describe` does."""
+    if result is None:
+        return "succeeded"
+    if result is NOT_RECONCILED_YET:
+        return "was put off, because the finalizer had to be added or a cache went stale"
+    if isinstance(result, Requeue):
+        return f"asked for a Requeue after {result.after:g} s" + (
+            f" ({result.reason})" if result.reason else ""
+        )
+    return _summarize_failure(result)
+
+
+def _summarize_failure(error: BaseException) -> str:
     failures = {_describe_one(each) for each in leaves_of(error) if not isinstance(each, Requeue)}
-    listed = "; ".join(sorted(failures)[:_MOST_LISTED])
-    return f"The reconcile failed with {listed}. The controller's log has the details"
+    return f"failed with {'; '.join(sorted(failures)[:_MOST_LISTED])}"
 
 
 def _describe_one(error: BaseException) -> str:

@@ -77,4 +77,5 @@ class Source:
     # may still exist. The leader can then remove the controller's finalizer from them.
     replay_leaves: bool = False
     close: Callable[[], None] = lambda: None  # called once the controller has stopped
+    runs_user_code: bool = False  # True if `keys_of` calls the user's `to_keys`.
     is_own: bool = False  # True for the controller's own informer, in which each object maps to its own key.

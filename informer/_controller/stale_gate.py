@@ -140,6 +140,13 @@ class StaleGate:
             self._warn(overdue[place])
         return due
 
+    def why_held(self, key: str) -> str | None:
+        """Say which stale cache keeps `key` from being reconciled, or return None if none does."""
+        if (part := self._obstacle(key)) is None:
+            return None
+        where = f' in namespace "{part.namespace}"' if part.namespace else ""
+        return f"it waits for the informer of {part.kind}{where}, whose cache is stale: {part.reason}"
+
     def why_waiting(self) -> str | None:
         """A sentence on what the longest-waiting key is waiting for. None if no key waits."""
         with self._lock:

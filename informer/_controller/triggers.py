@@ -6,22 +6,27 @@ the reply to its write, so the deltas that arrive during a reconcile are classif
 The echo of a write of the controller's condition does not queue the key at all.
 
 _lock guards _records, their fields, _echoes_due and _condition_echoes. The locks of the queue and of HotLoops
-are taken under it.
+are taken under it. The DEBUG line for a queued key is logged under it too, so that the line comes before the
+line for the reconcile that follows.
 """
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 
 from cachetools import LRUCache
 
 from informer._controller.hot_loops import HotLoops, changed_nothing
+from informer._controller.key_record import Delay, HiddenUpdate, KeyRecord, KeyRecords, Reconcile, with_reason
 from informer._controller.outcomes import Outcome
-from informer._controller.work import KeyRecord, Work, current_work
+from informer._controller.results import NOT_RECONCILED_YET, Result
+from informer._controller.work import Work, current_work
 from informer._controller.workqueue import ControllerQueue, Priority
 from informer._model.body import echo_mark
-from informer._model.delta import DELETED, Cause, Delta
+from informer._model.delta import ADDED, DELETED, MODIFIED, Cause, Delta
 from informer._runtime import clock, fork
+from informer._runtime.log import is_debugging, log
 
 # Limits on what is remembered in order to recognise the watch events of a reconcile's own writes. Past a
 # limit, such an event is taken for somebody else's change, which costs one early reconcile.
@@ -33,14 +38,26 @@ _MOST_ECHOES_DUE = 4096
 # _LEAST_BACKOFF seconds, even if its object changes.
 _MANY_FAILURES, _LEAST_BACKOFF = 10, 1.0
 
+_VERBS = {ADDED: "added", MODIFIED: "modified", DELETED: "deleted"}
+_DEBOUNCED = "the controller has a debounce"
+_KEEPS_FAILING = f"it has failed {_MANY_FAILURES} or more times in a row"
+
 
 class Triggers:
-    def __init__(self, queue: ControllerQueue, hot_loops: HotLoops, debounce: float) -> None:
+    def __init__(
+        self,
+        controller: str,
+        records: KeyRecords,
+        queue: ControllerQueue,
+        hot_loops: HotLoops,
+        debounce: float,
+    ) -> None:
+        self._controller = controller
         self._queue = queue
         self._hot_loops = hot_loops
         self._debounce = debounce
         self._lock = fork.lock()
-        self._records: dict[str, KeyRecord] = {}  # A key that is idle and healthy has no record.
+        self._records = records
         # The watch events that are expected for the writes of successful reconciles. Each maps to how many
         # times in a row the key's own writes will then have woken it. An event may never come, so the table
         # is bounded, and holds only a hash for each event.
@@ -52,7 +69,7 @@ class Triggers:
     def on_delta(self, key: str, delta: Delta, is_own: bool) -> None:
         """Queue `key` for a delta. `is_own` says that the delta is about the key's own object."""
         with self._lock:
-            record = self._records.get(key)
+            record = self._records.active.get(key)
             if record is not None and record.arrivals is not None and len(record.arrivals) < _MOST_ARRIVALS:
                 record.arrivals.append((delta, is_own, clock.now()))
             else:
@@ -63,23 +80,51 @@ class Triggers:
         is_requeue = work is not None and work.key == key
         if work is not None and is_requeue:
             work.echo_rounds = None
-        self.note_woken([key])
-        self._queue.add_at(
-            key, Priority.REQUEUE if is_requeue else Priority.FRESH, clock.after(self._debounce)
-        )
-
-    def note_woken(self, keys: list[str]) -> None:
-        """Note that these keys need a whole reconcile, and not only a retry of writing their condition."""
         with self._lock:
-            for key in self._records.keys() & keys:
-                self._records[key].is_woken = True
+            record = self._records.activate(key)
+            self._add_reason(key, record, "enqueue")
+            priority = Priority.REQUEUE if is_requeue else Priority.FRESH
+            if self._debounce:
+                self._add_later(key, record, priority, Delay(clock.after(self._debounce), _DEBOUNCED))
+            else:
+                self._queue.add_now(key, priority)
+
+    def on_replay(self, keys: list[str]) -> None:
+        """Note that a scan of the caches has found these keys. The caller queues them."""
+        for key in dict.fromkeys(keys):
+            with self._lock:
+                self._add_reason(key, self._records.activate(key), "replay")
+
+    def on_hidden(self, keys: list[str], delta: Delta) -> None:
+        """Note that a predicate has kept `delta` from queueing `keys`. With no keys, only log the delta."""
+        hidden = HiddenUpdate(clock.now(), f"{delta.object.kind} {delta.object.key}")
+        with self._lock:
+            for key in keys:
+                record = self._records.activate(key)
+                record.hidden = hidden
+                self._records.retire_if_idle(key, record)
+        if is_debugging():
+            for about in [{"key": key} for key in keys] or [{}]:
+                log.debug(
+                    "a predicate hid an update", controller=self._controller, **about, object=hidden.object
+                )
 
     def begin(self, work: Work) -> None:
+        key = work.key
         with self._lock:
-            record = self._records.setdefault(work.key, work.record)
-            work.record, record.arrivals = record, []
+            record = work.record = self._records.activate(key)
+            # The reasons are missing only if a scan found the key just as its previous reconcile began.
+            reasons = record.next_reasons(work.began) or ("replay",)
+            record.began = work.began
+            record.running = work.reconcile = Reconcile(self._controller, key, record.failures, reasons)
+            is_woken = bool(record.reasons)
+            if self._queue.is_added_again(key):
+                # The latest reason came after the worker took the key, so it causes another reconcile too.
+                record.reasons = record.reasons[-1:]
+            else:
+                record.reasons, record.delay = (), None
+            record.arrivals, record.hidden = [], None
             echo_loop, record.echo_loop = record.echo_loop, None
-            is_woken, record.is_woken = record.is_woken, False
             unshown, record.unshown = record.unshown, None
         if unshown is not None:
             if is_woken or work.term is not unshown.term or clock.now() >= unshown.due:
@@ -89,7 +134,7 @@ class Triggers:
         if echo_loop is not None and self._queue.priority_of(work.key) is not Priority.FRESH:
             work.echo_rounds = echo_loop.rounds
 
-    def end(self, work: Work, outcome: Outcome) -> None:
+    def end(self, work: Work, result: Result, outcome: Outcome) -> None:
         key, record = work.key, work.record
         # Index the writes by `mark`, which matches a write to its watch event. A write that changes nothing
         # has the same mark as the write before it. The list is reversed so that the earlier write is kept.
@@ -118,40 +163,68 @@ class Triggers:
                 while len(self._echoes_due) > _MOST_ECHOES_DUE:
                     self._echoes_due.popitem(last=False)
             arrivals, record.arrivals = record.arrivals or (), None
-            if record.is_empty():
-                del self._records[key]
+            if result is NOT_RECONCILED_YET:  # The user's method has yet to be called for these reasons.
+                record.reasons = functools.reduce(with_reason, record.reasons, work.reconcile.reasons)
             for arrival in arrivals:
                 self._queue_for(key, *arrival)
+            record.running = None
+            self._records.retire_if_idle(key, record)
 
     def failing(self) -> list[str]:
         """The keys whose last reconcile failed, including those for which no retry is coming."""
         with self._lock:
-            return [key for key, record in self._records.items() if record.failed_writes is not None]
+            return [key for key, record in self._records.active.items() if record.failed_writes is not None]
 
     def forget(self, key: str) -> None:
-        """Drop the record of a key that this replica no longer works on. Its writes may hold Secret data."""
+        """Drop the history of a key that this replica no longer works on. Its writes may hold Secret data.
+
+        The key's reasons are kept, because the key is reconciled if its shard comes back.
+        """
         with self._lock:
-            if (record := self._records.pop(key, None)) is not None:
+            if (record := self._records.active.get(key)) is not None:
+                self._records.active[key] = KeyRecord(record.next_reasons(clock.now()))
                 record.failed_writes = record.unshown = None  # A finished Work may still refer to the record.
 
     def _queue_for(self, key: str, delta: Delta, is_own: bool, arrived_at: float) -> None:
-        record = self._records.get(key) or KeyRecord()
+        record = self._records.activate(key)
         if delta.cause is Cause.REPLAY:
-            record.is_woken = True
+            self._add_reason(key, record, "replay")
             self._queue.add_now(key, Priority.BACKGROUND)
         elif delta.cause is Cause.RESYNC:
             if record.failed_writes is None or record.is_terminal:  # A resync does not cut a backoff short.
-                record.is_woken = True
+                self._add_reason(key, record, "resync")
                 self._queue.add_unless_debounced(key, Priority.BACKGROUND)
         else:
             priority, echo_round = self._classify(key, record, delta)
-            held_until = self._hot_loops.hold_until(key, record, delta, is_own=is_own, echo_round=echo_round)
-            if record.echo_loop is not None:
-                self._records[key] = record
-            if priority is not None:
-                record.is_woken = True
-                moment = max(arrived_at + self._debounce, held_until, record.not_before)
-                self._queue.add_at(key, priority, moment)
+            delay = self._hot_loops.delay_for(key, record, delta, is_own=is_own, echo_round=echo_round)
+            if priority is None:
+                self._records.retire_if_idle(key, record)
+                return
+            change = f"{delta.object.kind} {delta.object.key} was {_VERBS[delta.type]}"
+            self._add_reason(key, record, f"{change} by this key's reconcile" if echo_round else change)
+            if delay or self._debounce or record.not_before:
+                others = (
+                    Delay(arrived_at + self._debounce, _DEBOUNCED),
+                    Delay(record.not_before, _KEEPS_FAILING),
+                )
+                self._add_later(key, record, priority, max(delay, *others) if delay else max(others))
+            else:
+                self._queue.add_now(key, priority)
+
+    def _add_reason(self, key: str, record: KeyRecord, reason: str) -> None:
+        record.reasons = with_reason(record.reasons, reason)
+        if is_debugging():
+            log.debug("a key is queued", controller=self._controller, key=key, reason=reason)
+
+    def _add_later(self, key: str, record: KeyRecord, priority: Priority, delay: Delay) -> None:
+        """Make `key` ready when `delay` ends, unless the key is ready already or is due sooner."""
+        self._queue.add_at(key, priority, delay.until)
+        if self._queue.due_of(key) == delay.until:
+            record.delay = delay
+            if is_debugging():
+                log.debug(
+                    "a key is held", controller=self._controller, key=key, why=delay.describe(clock.now())
+                )
 
     def _classify(self, key: str, record: KeyRecord, delta: Delta) -> tuple[Priority | None, int]:
         """Return the priority at which `delta` queues `key`, and a count that is used to detect hot loops.

@@ -1,99 +1,24 @@
-"""What a controller knows about one key.
-
-A Work is one reconcile of the key, and holds the one list of what that reconcile wrote. A KeyRecord is what
-the controller remembers from one reconcile of the key to the next.
-"""
+"""Work: one reconcile of one key. It holds the one list of what that reconcile wrote."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from informer._cache.shared_cache import AnyCache
-from informer._controller.results import Result
+from informer._controller.key_record import KeyRecord, Reconcile, UnshownResult
 from informer._model.body import Write
-from informer._model.delta import Delta
 from informer._model.errors import NotLeader, TimedOut
 from informer._model.object import Object, with_cluster
 from informer._model.resource import Resource
 from informer._runtime import clock
 from informer._runtime.leadership import TermSource
 from informer._runtime.term import Fence, Term, current_fence
-
-# The first and the longest delay, in seconds, for a key that its own writes keep waking.
-_FIRST_DELAY, _LONGEST_DELAY = 0.25, 60.0
+from informer._runtime.tracing import Span
 
 Place: TypeAlias = tuple[tuple[str, str], str]  # an object's group and kind, and its key
-
-
-@dataclass
-class LoopRounds:
-    """Counts how often in a row a key's own writes have woken it, and gives the delay for the next time."""
-
-    limit: int  # the count from which the key is delayed
-    rounds: int = 0
-    hold_until: float = 0.0
-
-    @property
-    def is_hot(self) -> bool:
-        return self.rounds >= self.limit
-
-    @property
-    def delay(self) -> float:
-        past = min(self.rounds - self.limit, 32)
-        return min(_FIRST_DELAY * 2.0**past, _LONGEST_DELAY) if self.is_hot else 0.0
-
-    def reach(self, rounds: int) -> None:
-        self.rounds = rounds
-        self.hold_until = clock.after(self.delay) if self.is_hot else 0.0
-
-
-@dataclass
-class FailureStreak:
-    """What has been logged of a key's failures since its last success."""
-
-    began: float
-    next_summary: int  # the count of failures at which "keeps failing" is logged next
-    failures: int = 0
-    tracebacks: set[Hashable] = field(default_factory=set)  # a signature of each traceback that was logged
-    terminal: Hashable = None  # a signature of the last TerminalError that was logged
-    has_logged_namespace: bool = False  # whether a refusal by a terminating namespace was logged
-
-
-class UnshownResult(NamedTuple):
-    """The result of a reconcile, kept because writing it to the object's condition has failed."""
-
-    object: Object  # what the reconcile was given
-    result: Result
-    due: float  # when the result itself asks for the next reconcile
-    term: Term
-
-
-@dataclass(eq=False, slots=True)
-class KeyRecord:
-    """What is remembered of a key from one reconcile to the next.
-
-    Triggers keeps a record while the key is being reconciled, is failing, is queued by the watch event of its
-    own write, or waits for another try at writing its condition.
-    """
-
-    # The deltas that have arrived during the running reconcile, or None between reconciles. Each comes with
-    # whether it is about the key's own object, and the moment when it arrived.
-    arrivals: list[tuple[Delta, bool, float]] | None = None
-    # None unless the last reconcile failed. Then it has the key's latest writes, by the `echo_mark` that
-    # matches a write to its watch event.
-    failed_writes: dict[Hashable, Write] | None = None
-    is_terminal: bool = False  # The last reconcile raised TerminalError, so no retry is coming.
-    not_before: float = 0.0  # Even a change does not queue the key before this moment.
-    streak: FailureStreak | None = None  # Only the key's worker touches this.
-    echo_loop: LoopRounds | None = None  # set while the watch event of its own write has the key queued
-    unshown: UnshownResult | None = None  # Only the key's worker touches this.
-    is_woken: bool = False  # A delta or `enqueue` has queued the key since its last reconcile began.
-
-    def is_empty(self) -> bool:
-        return not (self.failed_writes is not None or self.streak or self.echo_loop or self.unshown)
 
 
 class PendingPrune(NamedTuple):
@@ -115,7 +40,11 @@ class Work(Fence):
     key: str
     term: Term
     began: float
-    record: KeyRecord = field(default_factory=KeyRecord)
+    # Triggers.begin sets the next two fields.
+    record: KeyRecord = field(init=False, repr=False)
+    reconcile: Reconcile = field(init=False, repr=False)
+    span: Span | None = None
+    due: float = math.inf  # when the reconcile's result asks for the next reconcile
     host: str = ""  # the API server of the controller's informers
     cluster: str | None = None  # the name of their factory
     # The caches of the controller's informers. Before the reconcile began, they were checked not to be stale
@@ -197,6 +126,20 @@ class Work(Fence):
 def current_work() -> Work | None:
     fence = current_fence.get()
     return fence if isinstance(fence, Work) else None
+
+
+def current_reconcile() -> Reconcile | None:
+    """Describe the running call of `reconcile` or `finalize`, or return None outside such a call.
+
+    `controller` is the controller's name, and `key` is the key. `failures` counts the key's failures in a row
+    before this call. `reasons` has up to five texts that say what queued the key. Each is a change, such as
+    "Secret shop/tls was modified", or one of "replay", "resync", "enqueue", "requeue" and "retry".
+
+    The result is kept in a context variable. So the tasks that the call starts, and `asyncio.to_thread`, see
+    it too, until the call has ended. A plain thread does not see it.
+    """
+    work = current_work()
+    return None if work is None or work.finished else work.reconcile
 
 
 class ControllerFence(Fence):

@@ -20,7 +20,7 @@ from informer._controller.work import Work
 from informer._model.errors import NotLeader
 from informer._runtime import clock, fork
 from informer._runtime.cancelling import Cancelled
-from informer._runtime.log import current_reconcile, log
+from informer._runtime.log import log, reconcile_in_log
 from informer._runtime.term import current_fence
 from informer._runtime.threads import Executor, endings
 from informer._runtime.timers import Timers, Watchdog
@@ -42,8 +42,9 @@ async def _call_directly(call: Callable[[], Any]) -> Any:
 
 def run_on_this_thread(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Finish) -> None:
     token = current_fence.set(work)
-    logging_token = current_reconcile.set((reconciler.name, work.key))
+    logging_token = reconcile_in_log.set((reconciler.name, work.key))
     bind_contextvars(controller=reconciler.name, key=work.key)  # for the user's own structlog lines
+    leave_span = work.span and work.span.make_current()
     watchdog.start(work.key)
     try:
         reconciler.process(work, _call_directly).send(None)
@@ -55,7 +56,9 @@ def run_on_this_thread(reconciler: Reconciler, work: Work, watchdog: Watchdog, f
         result = error.__cause__ if isinstance(error.__cause__, StopIteration) else error
     watchdog.stop()
     current_fence.reset(token)
-    current_reconcile.reset(logging_token)
+    reconcile_in_log.reset(logging_token)
+    if leave_span:
+        leave_span()
     finish(work, result)
 
 
@@ -144,8 +147,10 @@ class LoopRunner:
     async def _run(self, work: Work, reconcile: _AsyncReconcile) -> None:
         reconcile.begun = True
         current_fence.set(work)
-        current_reconcile.set((self._reconciler.name, work.key))
+        reconcile_in_log.set((self._reconciler.name, work.key))
         bind_contextvars(controller=self._reconciler.name, key=work.key)
+        if work.span is not None:
+            work.span.make_current()  # This affects only the task's own context, so it need not be undone.
         reconcile.watchdog.task = asyncio.current_task()
         reconcile.watchdog.start(work.key)
         try:

@@ -7,7 +7,8 @@ A key is in one of these states:
     working     in _working, until that worker calls done(). If it is added meanwhile, it is also in _dirty,
                 and done() makes it ready again.
 
-_lock guards every field. The queue has no thread: a delay ends when a worker next asks for a key.
+_lock guards every field, though a single look-up needs no lock. The queue has no thread: a delay ends when a
+worker next asks for a key.
 """
 
 from __future__ import annotations
@@ -316,6 +317,18 @@ class ControllerQueue(WorkQueue[str]):
             with self._lock:
                 if self._dirty.get(key) is Priority.BACKGROUND:
                     del self._dirty[key]
+
+    def is_added_again(self, key: str) -> bool:
+        """Whether `key`, which a worker has taken, has been added since."""
+        return key in self._dirty or key in self._due
+
+    def due_of(self, key: str) -> float | None:
+        """When the delay of `key` ends, or None if it has no delay."""
+        return self._due.get(key)
+
+    def is_rate_limited(self) -> bool:
+        """Whether it is too soon for `get` to return another key."""
+        return clock.now() < self._last_taken + self._interval
 
     def priority_of(self, key: str) -> Priority:
         """The priority that a key had when its worker took it."""

@@ -36,6 +36,7 @@ from informer._runtime import clock, fork
 from informer._runtime.cancelling import Cancelled, CancelScope
 from informer._runtime.loop_thread import Job
 from informer._runtime.term import NO_FENCE, current_fence
+from informer._runtime.tracing import Span, is_tracing
 from informer._runtime.waiting import Notifier, Wait
 from informer._transport.channel import AsyncChannel
 from informer._transport.connections import IO_THREAD
@@ -75,6 +76,7 @@ class _Flight:
     scope: CancelScope
     callers: set[object] = field(default_factory=set)
     finished: Notifier = field(default_factory=Notifier)
+    trace_headers: Mapping[str, str] | None = None  # from the span of the caller that began the request
     done: bool = False
     reply: _Fetched | None = None  # This and `error` both stay None if the request is cancelled.
     error: Exception | None = None
@@ -164,14 +166,25 @@ class Fetcher:
             cache.check_running()
             return flight.done
 
+        # The request runs on the I/O thread, where no span can be made. So each caller's wait gets a span.
+        span = None
         try:
+            if is_tracing():
+                span = Span(f"fetch {self._kind}", {"informer.key": key}, is_request=True)
             if flight is not joined:
+                flight.trace_headers = span.headers() if span else None
                 self._start(key, flight)
             await wait_for(Wait([flight.finished, cache.state_changes], is_over, seconds, error=too_late))
+        except BaseException as error:
+            if span is not None:
+                span.end({}, error)
+            raise
         finally:
             flight.callers.discard(caller)
             if not flight.callers:
                 flight.scope.cancel()
+        if span is not None:
+            span.end({}, flight.error)
         if flight.error is not None:
             raise copy.copy(flight.error)  # Each caller raises a copy, so that they do not share a traceback.
         return flight
@@ -205,6 +218,7 @@ class Fetcher:
         resource, asked, relists = self._kind.resource, flight.asked, self._cache.relists()
         assert resource is not None  # The cache has an object of this kind.
         call = replace(self._client, cancel=flight.scope).call(AsyncChannel)
+        call.channel.trace_headers = flight.trace_headers
         reader = call.reader(resource, keep_managed_fields=self._spec.keep_managed_fields)
         try:
             obj = await call.get(resource, asked.name, asked.namespace, reader)

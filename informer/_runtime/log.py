@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import sys
 import threading
@@ -16,7 +17,7 @@ import structlog
 from informer._runtime import greenlets
 
 # Inside a reconcile: the name of the controller, and the key.
-current_reconcile: ContextVar[tuple[str, str] | None] = ContextVar("informer_reconcile", default=None)
+reconcile_in_log: ContextVar[tuple[str, str] | None] = ContextVar("informer_reconcile", default=None)
 
 # The name of the cluster that the running code works for. The library's threads, jobs and timers inherit it
 # from the code that starts them.
@@ -49,7 +50,7 @@ def _add_reconcile(logger: Any, method: str, event: MutableMapping[str, Any]) ->
 
     If the record already has a different `key`, that value moves to the field `object`.
     """
-    if (reconcile := current_reconcile.get()) is not None:
+    if (reconcile := reconcile_in_log.get()) is not None:
         controller, key = reconcile
         if event.setdefault("controller", controller) == controller:
             if event.get("key", key) != key:
@@ -99,6 +100,15 @@ log = structlog.stdlib.BoundLogger(
     processors=[structlog.stdlib.filter_by_level, _add_reconcile, _add_cluster, _to_stdlib, _hand_over],
     context={},
 )
+
+
+# Tells whether DEBUG lines are logged. Asking first is many times faster than a `log.debug` that is dropped.
+is_debugging = functools.partial(_logger.isEnabledFor, logging.DEBUG)
+
+
+def may_run_user_code() -> bool:
+    """False on the threads that must not block: those of the library's loops, and those that renew Leases."""
+    return greenlets.current() not in log_handoffs
 
 
 def log_user_error(message: str, **fields: object) -> None:

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from informer._runtime.loop_thread import Job
 from informer._runtime.retry import with_retries
 from informer._transport.connections import IO_THREAD
 from informer._transport.errors import BadReply
+from informer._transport.observing import Observation
 from informer._transport.request import (
     MAX_REPLY_BYTES,
     PIECE_BYTES,
@@ -63,6 +64,8 @@ class Channel(ABC):
     # The most bytes of a list to parse in one step, during which no other task on the event loop can run.
     # None means that the parser's default applies.
     bytes_at_once: int | None = None
+    # For a Channel that is used where no span can be made: the headers of a span that was made elsewhere.
+    trace_headers: Mapping[str, str] | None = None
 
     def __init__(
         self, transport: Transport, cancel: CancelScope | None = None, timeout: float | None = None
@@ -199,7 +202,10 @@ class Download:
     """
 
     def __init__(self, channel: Channel, request: Request) -> None:
-        request.scope = channel.scope
+        request.scope, request.trace_headers = channel.scope, channel.trace_headers
+        # The lists of informers and the requests for Leases are part of no caller's work, and get no span.
+        is_traced = channel.thread is IO_THREAD and not channel.transport.is_for_leases
+        self._observation = Observation(request, channel.transport.host, is_traced=is_traced)
         self._channel = channel
         self._request = request
         self._reply: Reply | None = None
@@ -218,25 +224,28 @@ class Download:
     ) -> None:
         """Call `consume` with each piece of the inflated body, and then `finish`."""
         channel, request = self._channel, self._request
-        try:
-            while True:
-                chunks = await channel.wait_for(self._job)
-                is_last = not self._has_more
-                await channel.work_through(self._steps(chunks, consume, finish, is_last), is_light=is_light)
-                if is_last:
-                    return
-                self._job = channel.thread.submit(self._read())
-        except BadReply as error:
-            failure = request.connection_error(error, channel.transport.host, was_sent=True)
-        except (Unreachable, ConfigError) as error:
-            if channel.timeout is None or not channel.scope.ends_within(0):
-                raise
-            failure = TimedOut(str(error))
-        finally:
-            self.abandon()
-            if request.warnings:
-                channel.transport.warnings.report(request.warnings, str(request))
-        raise failure
+        with self._observation:
+            try:
+                while True:
+                    chunks = await channel.wait_for(self._job)
+                    is_last = not self._has_more
+                    await channel.work_through(
+                        self._steps(chunks, consume, finish, is_last), is_light=is_light
+                    )
+                    if is_last:
+                        return
+                    self._job = channel.thread.submit(self._read())
+            except BadReply as error:
+                failure = request.connection_error(error, channel.transport.host, was_sent=True)
+            except (Unreachable, ConfigError) as error:
+                if channel.timeout is None or not channel.scope.ends_within(0):
+                    raise
+                failure = TimedOut(str(error))
+            finally:
+                self.abandon()
+                if request.warnings:
+                    channel.transport.warnings.report(request.warnings, str(request))
+            raise failure
 
     def abandon(self) -> None:
         """Stop reading the reply, and free its connection.

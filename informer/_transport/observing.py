@@ -1,4 +1,7 @@
-"""What the library reports about its requests: a count for /metrics.
+"""What the library reports about its requests: a count for /metrics, a DEBUG line and a span.
+
+The Transport counts each request on the loop that sends it. The line and the span run user code, so an
+Observation makes them on the side of the caller. Neither holds a body, a query or the server's message.
 
 _lock guards _counts. No other lock is taken under it.
 """
@@ -8,7 +11,10 @@ from __future__ import annotations
 from collections import Counter
 from urllib.parse import urlsplit
 
-from informer._runtime import fork
+from informer._runtime import clock, fork
+from informer._runtime.log import is_debugging, log
+from informer._runtime.tracing import Span, is_tracing
+from informer._transport.request import Request
 
 _lock = fork.lock()
 _counts: Counter[tuple[str, str, str]] = Counter()
@@ -30,3 +36,41 @@ def request_counts() -> dict[tuple[str, str, str], int]:
     """How many requests this process has made, by status code, method and host."""
     with _lock:
         return dict(_counts)
+
+
+class Observation:
+    """Follows one request. Make it before the request is sent, and wait for the reply in its `with` block."""
+
+    def __init__(self, request: Request, server: str, *, is_traced: bool) -> None:
+        self._request, self._server, self._began = request, server, clock.now()
+        self._span = None
+        if is_traced and is_tracing():
+            url = urlsplit(server)
+            attributes: dict[str, str | int] = {
+                "http.request.method": request.method,
+                "url.full": f"{url.scheme}://{host_of(server)}{url.path.rstrip('/')}{request.path}",
+                "server.address": url.hostname or "",
+                "server.port": url.port or (80 if url.scheme == "http" else 443),
+            }
+            self._span = Span(request.method, attributes, is_request=True)
+            request.trace_headers = self._span.headers()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        request = self._request
+        if self._span is not None:
+            self._span.end({"http.response.status_code": request.status} if request.status else {}, error)
+        # GeneratorExit comes from the garbage collector, on a thread that may hold any lock.
+        if is_debugging() and not isinstance(error, GeneratorExit):
+            is_watch = "watch" in (request.query or ())
+            log.debug(
+                "a watch was requested" if is_watch else "a request has ended",
+                method=request.method,
+                host=host_of(self._server),
+                path=request.path,
+                status=request.status or "none",
+                seconds=round(clock.now() - self._began, 4),
+                **({} if error is None else {"error": type(error).__name__}),
+            )

@@ -64,6 +64,7 @@ class Request:
     before_send: Callable[[], object] | None = None
     # The replies' Warning headers. The caller logs them, because no log handler may run on the I/O thread.
     warnings: bytes = b""
+    trace_headers: Mapping[str, str] | None = None  # These let the server continue the caller's trace.
     status: int = 0  # the status of the reply, or 0 while no reply has come
 
     def __str__(self) -> str:
@@ -79,6 +80,7 @@ class Request:
         """All the headers to send. They are a list, because Impersonate-Group can occur more than once."""
         headers = {**route_headers, **login.extra_headers(), "accept": self.accept}
         headers["accept-encoding"] = "gzip" if self.gzip and login.compression else "identity"
+        headers.update(self.trace_headers or ())
         if credentials.authorization:
             headers["authorization"] = credentials.authorization
         if self.body is not None:

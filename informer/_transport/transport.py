@@ -164,7 +164,7 @@ class Transport:
         self.warnings = ServerWarnings()
         self._login = login
         self._routes = RouteCache(login.configuration)
-        self._is_for_leases = False
+        self.is_for_leases = False
         self.after_fork()
         fork.register(self)
 
@@ -182,7 +182,7 @@ class Transport:
         the renewal of a Lease never waits behind other requests.
         """
         sibling = copy.copy(self)
-        vars(sibling).update(_is_for_leases=for_leases, _pools={}, _closing={})
+        vars(sibling).update(is_for_leases=for_leases, _pools={}, _closing={})
         fork.register(sibling)
         return sibling
 
@@ -297,12 +297,12 @@ class Transport:
         """
         if attempt.request.method != "GET":
             admission = IO_THREAD.shared(admissions_by_server)[self.host]
-            if self._is_for_leases:
+            if self.is_for_leases:
                 cleanup.enter_context(admission.lease_write(scope.seconds, attempt.has_succeeded))
             else:
                 await admission.enter()
                 cleanup.callback(admission.leave)
-        if not self._is_for_leases:
+        if not self.is_for_leases:
             await (calls := IO_THREAD.shared(FileBudget).calls).acquire()
             cleanup.callback(calls.release)
 
@@ -324,7 +324,7 @@ class Transport:
             if pool is not None and pool.is_open:
                 pool.is_retired = True
                 pool.close_idle()
-            budget = thread.shared(FileBudget) if thread is IO_THREAD and not self._is_for_leases else None
+            budget = thread.shared(FileBudget) if thread is IO_THREAD and not self.is_for_leases else None
             pool = self._pools[thread] = ConnectionPool(thread, route, budget)
         return pool
 

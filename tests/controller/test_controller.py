@@ -317,6 +317,7 @@ def test_nothing_is_kept_of_keys_that_are_gone(client, factory):
 
         engine = engine_of(controller)
         parts = (engine.queue, engine.finalizer, engine._expectations)
+        assert not engine._triggers._records.active
         assert [
             each for part in parts for each in vars(part).values() if isinstance(each, dict) and each
         ] == []

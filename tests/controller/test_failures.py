@@ -76,7 +76,7 @@ def test_a_terminal_error_for_an_object_that_is_gone_leaves_nothing_behind(clien
         controller.wait_idle()
     engine = engine_of(controller)
     assert (len(problems(caplog)), events(client)) == (1, [])
-    assert not engine._triggers._records
+    assert not engine._triggers._records.active
 
 
 @pytest.mark.parametrize(("other", "calls"), [(TerminalError("too"), 1), (ValueError(), 2)])

@@ -17,7 +17,7 @@ the docstrings. All durations are in seconds. [Concepts](concepts.md) explains w
 catch-up.
 
 The signatures use the type names below. You can import `Body`, `FieldPath`, `Handler`, `IndexBy`,
-`ResourceLike`, `Selector`, `Timeout` and `Transform` from `informer.typing`.
+`Reconcile`, `ResourceLike`, `Selector`, `Timeout` and `Transform` from `informer.typing`.
 
 | Type | Meaning |
 |---|---|
@@ -30,6 +30,7 @@ The signatures use the type names below. You can import `Body`, `FieldPath`, `Ha
 | `IndexBy` | A `FieldPath`, or a function that takes an `Object` |
 | `Key` | Any hashable value |
 | `Part` | A factory, an informer, a controller, an elector, `Shards`, or any other context manager |
+| `Reconcile` | An immutable record with `controller`, `key`, `failures` and `reasons` |
 | `RequestRecord` | A record with `method`, `path`, `query`, `verb`, `resource` and `status` |
 | `ResourceLike` | A kind's name as kubectl accepts it, an official model class, or a `Resource` |
 | `Selector` | A string in Kubernetes' selector syntax, or a dict |

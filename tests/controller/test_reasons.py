@@ -1,0 +1,258 @@
+"""What queued a key: `current_reconcile()`, the DEBUG lines, and the memory that the reasons take."""
+
+import asyncio
+import gc
+import os
+import sys
+import threading
+
+import pytest
+
+from informer import Controller, NotFound, Requeue, current_reconcile, predicates
+from informer._controller import key_record
+from informer._controller.controller import engine_of
+from informer.typing import Reconcile
+from tests.support.controllers import FINALIZER, Scripted
+from tests.support.objects import Gate, config_map
+from tests.support.operators import secret
+from tests.support.waiting import eventually
+
+KEY = "default/a"
+
+
+@pytest.fixture
+def obj(client, maps):
+    obj = client.create(config_map("a"))
+    eventually(lambda: maps.synced and obj.key in maps)
+    return obj
+
+
+@pytest.fixture
+def seen():
+    return []
+
+
+@pytest.fixture
+def note(seen):
+    return lambda *_: seen.append(current_reconcile())
+
+
+def test_each_kind_of_trigger_is_named(client, factory, maps, obj, seen, note):
+    with Scripted(maps, note, name="sites").watches(factory.informer("secrets"), lambda _: KEY) as controller:
+        for step in (
+            lambda: None,
+            lambda: client.create(secret("tls")),
+            lambda: client.patch(obj, {"data": {"n": "1"}}),
+            lambda: controller.enqueue(KEY),
+            lambda: client.delete(obj),
+        ):
+            step()
+            controller.wait_idle()
+
+    assert current_reconcile() is None
+    assert seen == [
+        Reconcile("sites", KEY, 0, (reason,))
+        for reason in (
+            "replay",
+            "Secret default/tls was added",
+            "ConfigMap default/a was modified",
+            "enqueue",
+            "ConfigMap default/a was deleted",
+        )
+    ]
+    with pytest.raises(AttributeError):
+        seen[0].key = "other"
+
+
+def test_a_resync_is_named(clock, maps, obj, seen, note):
+    with Scripted(maps, note, resync=1000) as controller:
+        controller.wait_idle()
+        eventually(lambda: len(seen) > 1 or clock.advance(500))
+    assert seen[1].reasons == ("resync",)
+
+
+def test_failures_are_counted_until_a_reconcile_does_not_fail(maps, obj, seen, note):
+    def reconcile(self, key, obj):
+        note()
+        if len(seen) < 3:
+            raise ValueError
+        return Requeue() if len(seen) == 3 else None
+
+    with Scripted(maps, reconcile) as controller:
+        controller.wait_idle()
+
+    expected = [(0, "replay"), (1, "retry"), (2, "retry"), (0, "requeue")]
+    assert [(each.failures, *each.reasons) for each in seen] == expected
+
+
+def test_a_requeue_that_a_change_overtakes_is_no_reason(client, maps, obj, seen, note):
+    with Scripted(maps, lambda *_: note() or Requeue(3600)) as controller:
+        controller.wait_idle()
+        client.patch(obj, {"data": {"n": "1"}})
+        controller.wait_idle()
+    assert seen[1].reasons == ("ConfigMap default/a was modified",)
+
+
+def test_of_many_reasons_the_first_four_and_the_latest_are_kept(client, factory, maps, obj, seen, note):
+    gate, secrets = Gate(), factory.informer("secrets")
+    with Scripted(maps, lambda *_: note() or gate()).watches(secrets, lambda _: KEY) as controller:
+        gate.wait_until_reached()
+        for number in range(9):
+            client.create(secret(f"s{number}"))
+        eventually(
+            lambda: len(secrets) == 9 and all(each.is_idle() for each in engine_of(controller)._listeners)
+        )
+        gate.open()
+        controller.wait_idle()
+    assert seen[1].reasons[:4] == tuple(f"Secret default/s{number} was added" for number in range(4))
+    assert seen[-1].reasons[-1] == "Secret default/s8 was added" and len(seen[1].reasons) == 5
+
+
+def test_reasons_outlast_the_adding_of_the_finalizer_and_reach_finalize(client, maps, obj, seen, note):
+    with Scripted(maps, note, finalize=note, finalizer=FINALIZER) as controller:
+        controller.wait_idle()
+        assert seen[0].reasons[0] == "replay"
+        seen.clear()
+        client.delete(obj)
+        controller.wait_idle()
+    assert controller.finalized and seen[0] == Reconcile(
+        "scripted", KEY, 0, ("ConfigMap default/a was modified",)
+    )
+
+
+def test_an_async_reconcile_shares_its_record_with_its_tasks_until_it_ends(client, maps, obj):
+    client.create(config_map("b"))
+    inside, late = {}, []
+
+    async def main():
+        both, ended = asyncio.Barrier(2), asyncio.Event()
+
+        async def after(wait):
+            await wait()
+            return current_reconcile()
+
+        class Sites(Controller):
+            async def reconcile(self, key, obj):
+                late.append(asyncio.create_task(after(ended.wait)))
+                in_task = await asyncio.create_task(after(both.wait))
+                inside[key] = {
+                    current_reconcile().key,
+                    in_task.key,
+                    (await asyncio.to_thread(current_reconcile)).key,
+                }
+
+        async with Sites(maps, workers=2) as controller:
+            await controller.wait_idle_async()
+            ended.set()
+            return await asyncio.gather(*late)
+
+    assert asyncio.run(main()) == [None, None]
+    assert inside == {KEY: {KEY}, "default/b": {"default/b"}}
+
+
+def lines(caplog, start=""):
+    return [each for each in caplog.messages if each.startswith(start)]
+
+
+def test_the_debug_lines_tell_the_story_of_a_key(frozen_clock, client, factory, maps, obj, caplog):
+    def story():
+        about = f" controller=scripted key={KEY}"
+        return [each.replace(about, "") for each in lines(caplog) if about in each]
+
+    caplog.set_level("DEBUG", "informer")
+    controller = Scripted(maps, lambda *_: Requeue(60), predicate=predicates.labels_changed, debounce=4)
+    with controller:
+        eventually(lambda: len(story()) == 4)
+        client.patch(obj, {"data": {"n": "1"}})
+        client.patch(obj, {"metadata": {"labels": {"a": "b"}}})
+        eventually(lambda: len(story()) == 7)
+
+    assert story() == [
+        "a key is queued reason=replay",
+        "a reconcile begins reasons=replay failures=0",
+        'a reconcile has ended result="asked for a Requeue after 60 s" seconds=0.0',
+        'a key is held why="its Requeue is due in 60 s"',
+        'a predicate hid an update object="ConfigMap default/a"',
+        'a key is queued reason="ConfigMap default/a was modified"',
+        'a key is held why="the controller has a debounce, so it waits 4 s more"',
+    ]
+
+
+def test_a_hidden_update_of_a_watched_object_is_logged_and_never_reaches_to_keys(
+    client, factory, maps, caplog
+):
+    caplog.set_level("DEBUG", "informer")
+    watched, mapped = client.create(secret("s")), []
+    with Scripted(maps).watches(
+        factory.informer("secrets"), mapped.append, predicate=lambda _: False
+    ) as controller:
+        controller.wait_idle()
+        mapped.clear()
+        client.patch(watched, {"stringData": {"password": "hunter2"}})
+        controller.wait_idle()
+    assert lines(caplog, "a predicate") == [
+        'a predicate hid an update controller=scripted object="Secret default/s"'
+    ]
+    assert not mapped and "hunter2" not in caplog.text
+
+
+def test_a_key_cannot_forge_a_line(maps, obj, caplog):
+    caplog.set_level("DEBUG", "informer")
+    with Scripted(maps) as controller:
+        controller.enqueue(key := "default/x\nERROR forged")
+        controller.wait_idle()
+        assert "\n" not in controller.explain(key)
+    assert any("forged" in each for each in lines(caplog)) and not any("\n" in each for each in lines(caplog))
+
+
+def test_each_request_is_logged_with_its_status_its_duration_and_its_reconcile(client, maps, caplog):
+    def reconcile(self, key, obj):
+        with pytest.raises(NotFound):
+            self.client.get("secrets", "missing")
+
+    caplog.set_level("DEBUG", "informer")
+    with Scripted(maps, reconcile) as controller:
+        client.create(config_map("a"))
+        controller.wait_idle()
+
+    requests = [each.fields for each in caplog.records if each.getMessage().startswith("a request has ended")]
+    [create] = [each for each in requests if each["method"] == "POST"]
+    assert (create["path"], create["status"]) == ("/api/v1/namespaces/default/configmaps", 201)
+    assert create["seconds"] >= 0 and "key" not in create
+    get = next(each for each in requests if each["path"].endswith("/missing"))
+    assert (get["status"], get["error"], get["controller"], get["key"]) == (404, "NotFound", "scripted", KEY)
+
+
+def test_a_watch_is_logged_when_the_server_has_answered(factory, caplog):
+    caplog.set_level("DEBUG", "informer")
+    factory.informer("secrets")
+    assert "path=/api/v1/secrets status=200" in eventually(lambda: lines(caplog, "a watch was requested"))[0]
+
+
+def test_memory_stays_flat_over_keys_that_come_and_go(caplog, maps):
+    """Keys succeed, ask for a Requeue or fail first. INFORMER_CHURN_KEYS=1000000 gives the long form."""
+    total, batch = int(os.environ.get("INFORMER_CHURN_KEYS", 12_000)), 1000
+    caplog.set_level("CRITICAL", "informer")  # pytest would keep every record of a failure.
+    done = threading.Semaphore(0)
+
+    class Churn(Controller):
+        def reconcile(self, key, obj):
+            if "enqueue" in current_reconcile().reasons and key.endswith("00"):
+                raise ValueError
+            if "enqueue" in current_reconcile().reasons and key.endswith("1"):
+                return Requeue()
+            return done.release()
+
+    blocks = []
+    with Churn(maps, workers=2) as controller:
+        for first in range(0, total, batch):
+            for number in range(first, first + batch):
+                controller.enqueue(f"default/{number}")
+            assert all(done.acquire(timeout=20) for _ in range(batch))
+            if first + batch in (total, (key_record._MOST_IDLE // batch + 1) * batch):
+                controller.wait_idle()
+                gc.collect()
+                blocks.append(sys.getallocatedblocks())
+
+    print(f"allocated blocks: {blocks}")
+    assert blocks[1] - blocks[0] < 3000  # A leak of one object for each key would add at least 7,000.
