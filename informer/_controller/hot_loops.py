@@ -186,9 +186,9 @@ class _Fight:
     reported: bool = False
 
 
-def _fight_id(key: str, obj: Object) -> Hashable:
+def _fight_id(key: str, obj: Object) -> tuple[str, Hashable]:
     """Return the value under which the writes of the reconciled `key` to `obj` are recorded."""
-    return key, obj.cluster, group_kind(obj), obj.key
+    return key, (obj.cluster, group_kind(obj), obj.key)
 
 
 class HotLoops:
@@ -200,7 +200,7 @@ class HotLoops:
         self._gap = _GAP + 2 * debounce
         self._threads = Executor("fights", 1)
         self._lock = fork.lock()
-        self._fights: OrderedDict[Hashable, _Fight] = OrderedDict()
+        self._fights: OrderedDict[tuple[str, Hashable], _Fight] = OrderedDict()
         self._warned_of_echoes: LRUCache[str, bool] = LRUCache(_MOST_WARNED)
         with _all_lock:
             _all.add(self)
@@ -323,8 +323,8 @@ class HotLoops:
         with self._lock:
             return [
                 key
-                for (key, *place), fight in self._fights.items()
-                if place == [group_kind(obj), obj.key]
+                for (key, place), fight in self._fights.items()
+                if (key, place) == _fight_id(key, obj)
                 and fight.loop.rounds > 1
                 and fight.expires > clock.now()
             ]
