@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from informer import Conflict, Invalid, NotOwned, adopt, finalizers
+from informer import Conflict, Invalid, NotOwned, Shards, adopt, finalizers
 from tests.support.controllers import problems
 from tests.support.operators import Plain, Stage, secret
 from tests.support.waiting import eventually
@@ -252,3 +252,38 @@ def test_an_unknown_if_exists_is_refused(fake_cluster):
         pytest.raises(ValueError, match="'apply', 'keep' or 'recreate'"),
     ):
         stage.start(None, "secrets").ensure(secret("x"), stage.owner(), if_exists="replace")
+
+
+def test_when_shards_move_a_kept_child_stays_and_a_recreated_child_follows_a_fetched_secret(stage):
+    numbers, seen = itertools.count(), {}
+    settings = stage.informer("secrets", metadata_only=True)
+    stage.client.create(stage.body("Secret", "settings", stringData={"a": "1"}))
+    names = [f"n{number}" for number in range(4)]
+    for name in names:
+        stage.owner(name)
+
+    async def script(self, obj):
+        key = f"{stage.namespace}/settings"
+        fetched = settings.fetch(key) if stage.way is Plain else await settings.fetch_async(key)
+        value = text_of(fetched)["a"]
+        password = secret(f"{obj.name}-password", a=str(next(numbers)))
+        kept = await self.do("ensure", password, obj, if_exists="keep")
+        copy = await self.do("ensure", frozen(value, name=f"{obj.name}-copy"), obj, if_exists="recreate")
+        seen[obj.name] = (text_of(kept)["a"], text_of(copy)["a"])
+
+    def replica(identity):
+        shards = Shards("sites", namespace=stage.namespace, client=stage.client, count=4, identity=identity)
+        operator = stage.make(script, "secrets", leader=shards)
+        operator.watches(settings, lambda obj: [f"{stage.namespace}/{name}" for name in names])
+        stage.enter_context(operator.running())
+        return stage.enter_context(shards)
+
+    first = replica("a")
+    eventually(lambda: len(seen) == len(names))
+    passwords = {name: seen[name][0] for name in names}
+
+    replica("b")
+    first.stop()
+    stage.client.patch(stage.get("secrets", "settings"), {"stringData": {"a": "2"}})
+
+    eventually(lambda: seen == {name: (passwords[name], "2") for name in names})
