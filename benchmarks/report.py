@@ -131,7 +131,9 @@ def summary(results: Results) -> str:
     notes = []
     if "churn" in results.tables:
         aged = cell("KiB", "churn", "memory aged")
-        notes.append(f"Once every Pod has changed, {OURS} needs {aged} for each.")
+        notes.append(
+            f"Memory is measured after the sync. A Pod that has since been updated takes {aged} in {OURS}."
+        )
     if tables:
         notes.append(_when_and_where(tables))
     if any(table.peers_measured for table in tables):
