@@ -1,4 +1,4 @@
-"""What can be checked of the distribution without building it, which would need the network."""
+"""The distribution: what it declares, what goes into the wheel, and what a plain install can do."""
 
 import ast
 import configparser
@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import informer
+from tests.support import installing
 
 ROOT = Path(__file__).parents[1]
 SETUP = configparser.ConfigParser()
@@ -76,6 +77,23 @@ def test_every_file_of_the_library_goes_into_the_wheel():
     assert [file for file in files if not file.with_name("__init__.py").exists()] == []
     data = [file.name for file in files if file.suffix != ".py" and not file.name.startswith(".")]
     assert data == SETUP["options.package_data"]["informer"].split() == ["py.typed"]
+
+
+def test_the_demo_runs_after_a_plain_install(tmp_path):
+    environment = installing.offline_environment(tmp_path / "packages")
+    clone, scripts = installing.clone(tmp_path / "clone"), tmp_path / "venv/bin"
+
+    def run(*command):
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    run(sys.executable, "-m", "venv", "--without-pip", "venv")
+    run(sys.executable, "-m", "pip", "--python", scripts / "python", "install", "--no-compile", clone)
+
+    assert "got every object" in run(scripts / "informer", "demo")
+    assert "reconciled" in run(scripts / "informer", "demo", "--shards")
+    assert run(scripts / "python", "-c", "import importlib.util as u; print(u.find_spec('pytest'))") == "None\n"
 
 
 def test_the_changelog_has_this_version():

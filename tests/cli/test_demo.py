@@ -1,8 +1,6 @@
 """`informer demo`."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -47,15 +45,6 @@ def test_it_fails_if_what_it_tells_of_does_not_happen(informer, monkeypatch, fau
     assert (status, err.count("\n")) == (1, 1)
     assert "the demo went wrong" in err
     assert "got every object" not in out
-
-
-def test_a_missing_extra_is_named():
-    code = "import sys, informer._cli as c; sys.modules['jsonpatch'] = None; sys.exit(c.main(['demo']))"
-
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
-    assert "kube-informer[testing]" in done.stderr
 
 
 def test_with_shards_replicas_join_and_leave(informer):

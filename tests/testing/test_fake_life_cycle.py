@@ -129,9 +129,3 @@ def test_starting_does_not_import_the_kubernetes_package():
         "print('kubernetes' in sys.modules)"
     )
     assert (done.stdout, done.stderr) == ("False\n", "")
-
-
-def test_a_missing_extra_is_named():
-    done = python("import sys; sys.modules['jsonpatch'] = None; from informer.testing import FakeCluster")
-    assert "ConfigError" in done.stderr
-    assert "kube-informer[testing]" in done.stderr

@@ -8,18 +8,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from informer._model.errors import ConfigError
+import jsonpatch
+import jsonpointer
+
 from informer.testing._fake.kinds import Document, Kind
 from informer.testing._fake.messages import Failure
 from informer.testing._fake.storage import clone, same
-
-try:
-    import jsonpatch
-    import jsonpointer
-except ImportError as missing:
-    raise ConfigError(
-        f"FakeCluster needs the package {missing.name}. Run: pip install 'kube-informer[testing]'"
-    ) from missing
 
 JSON = "application/json-patch+json"
 MERGE = "application/merge-patch+json"
