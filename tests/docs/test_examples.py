@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.docs import pages
 from tests.support.waiting import eventually
@@ -14,7 +15,13 @@ from tests.support.waiting import eventually
 BLOCKS = {
     f"{page.stem}-{number}": code
     for page in (pages.README, *pages.MANUAL)
+    if page != pages.TUTORIAL  # Its blocks build on each other, so test_tutorial.py runs them.
     for number, code in enumerate(pages.blocks(page), 1)
+}
+# The kinds that the programs of a page expect the cluster to serve already.
+CRDS = {
+    "recipes": yaml.safe_load(pages.blocks(pages.ROOT / "docs/recipes.md", "yaml")[0]),
+    "migrating": pages.ROOT / "tests/fixtures/kopf/crd.yaml",
 }
 
 
@@ -25,6 +32,8 @@ def environment(cluster):
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_the_block_runs(name, fake_cluster, tmp_path):
+    if crd := CRDS.get(name.rpartition("-")[0]):
+        fake_cluster.install_crd(crd)
     is_test = re.search(r"^(async )?def test_", BLOCKS[name], re.MULTILINE)
     script = tmp_path / ("test_block.py" if is_test else "block.py")
     script.write_text(BLOCKS[name], encoding="utf-8")
