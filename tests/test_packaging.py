@@ -3,6 +3,7 @@
 import ast
 import configparser
 import re
+import shutil
 import subprocess
 import sys
 from importlib.metadata import packages_distributions
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import informer
+from tests.docs import pages
 from tests.support import installing
 
 ROOT = Path(__file__).parents[1]
@@ -79,7 +81,7 @@ def test_every_file_of_the_library_goes_into_the_wheel():
     assert data == SETUP["options.package_data"]["informer"].split() == ["py.typed"]
 
 
-def test_the_demo_runs_after_a_plain_install(tmp_path):
+def test_the_wheel_runs_the_demo_and_the_readmes_example_with_no_extra(fake_cluster, tmp_path):
     environment = installing.offline_environment(tmp_path / "packages")
     clone, scripts = installing.clone(tmp_path / "clone"), tmp_path / "venv/bin"
 
@@ -89,11 +91,24 @@ def test_the_demo_runs_after_a_plain_install(tmp_path):
         return done.stdout
 
     run(sys.executable, "-m", "venv", "--without-pip", "venv")
-    run(sys.executable, "-m", "pip", "--python", scripts / "python", "install", "--no-compile", clone)
+    pip = sys.executable, "-m", "pip", "--python", scripts / "python"
+    run(*pip, "wheel", "--no-deps", clone)
+    shutil.rmtree(clone)
+    run(*pip, "install", "--no-compile", f"kube_informer-{informer.__version__}-py3-none-any.whl")
+    (tmp_path / "example.py").write_text(pages.blocks(pages.README)[0], encoding="utf-8")
+    spec = {"nodeName": "north", "containers": [{"name": "app", "image": "app"}]}
+    fake_cluster.client.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "web"}, "spec": spec})
 
+    assert run(scripts / "python", "-c", "import informer; print(informer.__file__)").startswith(
+        str(tmp_path)
+    )
+    announced = run(scripts / "python", ROOT / "tests/docs/script_runner.py", "example.py")
+    assert announced == "added default/web on north\n"
     assert "got every object" in run(scripts / "informer", "demo")
     assert "reconciled" in run(scripts / "informer", "demo", "--shards")
-    assert run(scripts / "python", "-c", "import importlib.util as u; print(u.find_spec('pytest'))") == "None\n"
+    assert (
+        run(scripts / "python", "-c", "import importlib.util as u; print(u.find_spec('pytest'))") == "None\n"
+    )
 
 
 def test_the_changelog_has_this_version():
