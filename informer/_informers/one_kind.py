@@ -7,6 +7,7 @@ change.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -121,6 +122,10 @@ class OneKind:
     def namespaces(self) -> list[str] | None:
         namespaces = self.spec.selection.namespaces
         return None if namespaces is None else list(namespaces)
+
+    def error_counts(self) -> Counter[int]:
+        """Return how many lists and watches have failed, by HTTP status, or under 0 if there was none."""
+        return self._config.errors.copy()
 
     def key_of(self, name: str, namespace: str | None = None) -> str:
         """Return the cache key for a name or a key. Raises ValueError if a bare name is ambiguous."""
@@ -296,6 +301,9 @@ class SelectedNamespaces(OneKind):
 
     def namespaces(self) -> list[str]:
         return sorted(str(name) for name, member in self.cache.members.items() if member.is_listed())
+
+    def error_counts(self) -> Counter[int]:
+        return super().error_counts() + self._namespaces.scope.error_counts()
 
     def selects(self, obj: Object) -> bool:
         return super().selects(obj) and self._is_selected(obj.namespace)

@@ -1,22 +1,29 @@
-"""Prometheus metrics, read from the running parts at each scrape. Needs the `metrics` extra."""
+"""Prometheus metrics, read from the running parts at each scrape. Needs the `metrics` extra.
+
+Nothing is remembered between scrapes, so a part that has gone leaves no series behind. No label holds a key,
+a namespace or the name of an object, because the number of series must not grow with the cluster.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import prometheus_client
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from informer._cache.shared_cache import AnyCache
+from informer._cache.reflector_state import State
+from informer._cache.shared_cache import AnyCache, SharedCache
 from informer._controller.engine import Engine, running_engines
 from informer._controller.workqueue import Histogram
 from informer._manager.health import Reply
 from informer._manager.parts import Parts
+from informer._transport.observing import code_label, request_counts
 
 T = TypeVar("T")
+Labels: TypeAlias = dict[str, str]
 
 _RESULTS = ("success", "error", "requeue", "requeue_after")
 
@@ -34,103 +41,121 @@ class PartsCollector(Collector):
         self._parts = parts
 
     def collect(self) -> Iterator[Metric]:
-        engines = sorted(running_engines(), key=lambda each: (each.name, each.cache.scope.name, id(each)))
-        # Controllers that share a name, such as those made by `for_each`, get their kind added to the label.
-        names = Counter(each.name for each in engines)
-        labelled = [(e.name if names[e.name] == 1 else f"{e.name}:{e.cache.scope.name}", e) for e in engines]
-        yield from _queue_metrics(_distinct(labelled))
-        yield from _reconcile_metrics(_distinct(labelled))
+        engines = _named_engines()
+        yield from _queue_metrics(_Series(["name", "controller"], engines))
+        yield from _reconcile_metrics(_Series(["controller"], engines))
         caches = self._parts.caches()
         origins = dict.fromkeys(origin for cache in caches for origin in cache.scope.origins())
-        named = _distinct((each.scope.name, each) for each in dict.fromkeys([*origins, *caches]))
-        yield from _cache_metrics([(label, cache) for label, cache in named if cache in origins])
-        yield from _handler_metrics(named)
-        electors = _distinct((each._candidate.config.name, each) for each in self._parts.electors)
-        family = _Families(["name"], electors)
-        yield family.gauge("leader_election_master_status", "1 on the leader, else 0.", lambda e: e.is_leader)
-        sharders = _Families(
-            ["name"],
-            _distinct(
-                (each.config.name, each) for each in (shards._candidate for shards in self._parts.shards)
-            ),
-        )
-        yield sharders.gauge("informer_shards_held", "Shards held here.", lambda each: len(each.held()))
-        yield sharders.gauge(
-            "informer_shard_members", "Replicas that share.", lambda each: len(each.members())
-        )
+        every_cache = dict.fromkeys([*origins, *caches])
+        views = _Series(["resource"], [(each.scope.name, each) for each in every_cache])
+        yield from _informer_metrics(views.only(origins.__contains__))
+        yield from _view_metrics(views)
+        yield from _leader_metrics(self._parts)
+        yield _request_metric()
 
 
-def _distinct(labelled: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
-    """Add #2, #3 and so on to repeated labels. Prometheus refuses two series with the same labels."""
-    seen: Counter[str] = Counter()
-    distinct = []
-    for label, part in labelled:
-        seen[label] += 1
-        distinct.append((label if seen[label] == 1 else f"{label}#{seen[label]}", part))
-    return distinct
+class _Series(Generic[T]):
+    """Makes metrics that have one series for each of several parts, such as each running controller."""
 
+    def __init__(self, label_names: Sequence[str], parts: Iterable[tuple[str, T]]) -> None:
+        """`parts` are pairs of a name and a part. Every label in `label_names` gets the name as its value.
 
-class _Families(Generic[T]):
-    """Makes metrics with one series for each of `parts`, which are pairs of a label value and a part.
+        A repeated name gets #2, #3 and so on, because Prometheus refuses two series with the same labels.
+        """
+        seen: Counter[str] = Counter()
+        self._parts: list[tuple[Labels, T]] = []
+        for name, part in parts:
+            seen[name] += 1
+            value = name if seen[name] == 1 else f"{name}#{seen[name]}"
+            self._parts.append((dict.fromkeys(label_names, value), part))
 
-    In a part's series, every label in `label_names` has that same value.
-    """
-
-    def __init__(self, label_names: Sequence[str], parts: list[tuple[str, T]]) -> None:
-        self._label_names = label_names
-        self._parts = [([label] * len(label_names), part) for label, part in parts]
+    def only(self, wanted: Callable[[T], bool]) -> _Series[T]:
+        """Return the series of some of the parts. Each part keeps its labels."""
+        some: _Series[T] = _Series([], [])
+        some._parts = [(labels, part) for labels, part in self._parts if wanted(part)]
+        return some
 
     def gauge(self, name: str, about: str, read: Callable[[T], float]) -> Metric:
-        return self._fill(GaugeMetricFamily(name, about, labels=self._label_names), read)
+        return _metric(name, about, "gauge", ((labels, read(part)) for labels, part in self._parts))
 
     def counter(self, name: str, about: str, read: Callable[[T], float]) -> Metric:
-        return self._fill(CounterMetricFamily(name, about, labels=self._label_names), read)
+        return _metric(name, about, "counter", ((labels, read(part)) for labels, part in self._parts))
+
+    def counter_by(self, label: str, name: str, about: str, read: Callable[[T], Mapping[str, int]]) -> Metric:
+        """Make a counter with one more label. `read` returns a part's count for each value of that label."""
+        samples = (
+            (labels | {label: value}, count)
+            for labels, part in self._parts
+            for value, count in read(part).items()
+        )
+        return _metric(name, about, "counter", samples)
 
     def histogram(self, name: str, about: str, read: Callable[[T], Histogram]) -> Metric:
-        family = HistogramMetricFamily(name, about, labels=self._label_names)
+        metric = Metric(name, about, "histogram")
         for labels, part in self._parts:
-            family.add_metric(labels, read(part).buckets(), read(part).sum)
-        return family
+            buckets = read(part).buckets()
+            for bound, count in buckets:
+                metric.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
+            metric.add_sample(f"{name}_count", labels, buckets[-1][1])
+            metric.add_sample(f"{name}_sum", labels, read(part).sum)
+        return metric
 
-    def _fill(self, family: GaugeMetricFamily | CounterMetricFamily, read: Callable[[T], float]) -> Metric:
-        for labels, part in self._parts:
-            family.add_metric(labels, float(read(part)))
-        return family
+
+def _metric(name: str, about: str, kind: str, samples: Iterable[tuple[Labels, float]]) -> Metric:
+    metric = Metric(name.removesuffix("_total"), about, kind)
+    for labels, value in samples:
+        metric.add_sample(name, labels, float(value))
+    return metric
 
 
-def _queue_metrics(engines: list[tuple[str, Engine]]) -> Iterator[Metric]:
-    each = _Families(["name", "controller"], [(label, engine.queue) for label, engine in engines])
-    yield each.gauge("workqueue_depth", "Keys that are ready.", len)
-    yield each.counter("workqueue_adds_total", "Keys added.", lambda queue: queue.metrics.adds)
-    yield each.counter("workqueue_retries_total", "Keys retried.", lambda queue: queue.metrics.retries)
+def _named_engines() -> list[tuple[str, Engine]]:
+    """Return every running controller of the process, with the name for its labels.
+
+    Controllers that share a name, such as those made by `for_each`, get their kind added to the name.
+    """
+    engines = sorted(running_engines(), key=lambda each: (each.name, each.cache.scope.name, id(each)))
+    names = Counter(each.name for each in engines)
+    return [(e.name if names[e.name] == 1 else f"{e.name}:{e.cache.scope.name}", e) for e in engines]
+
+
+def _queue_metrics(each: _Series[Engine]) -> Iterator[Metric]:
+    yield each.gauge("workqueue_depth", "Keys that are ready.", lambda e: len(e.queue))
+    yield each.counter("workqueue_adds_total", "Keys added.", lambda e: e.queue.metrics.adds)
+    yield each.counter("workqueue_retries_total", "Keys retried.", lambda e: e.queue.metrics.retries)
     yield each.histogram(
-        "workqueue_queue_duration_seconds", "Wait for a worker.", lambda queue: queue.metrics.waited
+        "workqueue_queue_duration_seconds", "Wait for a worker.", lambda e: e.queue.metrics.waited
     )
     yield each.histogram(
-        "workqueue_work_duration_seconds", "Time out of the queue.", lambda queue: queue.metrics.worked
+        "workqueue_work_duration_seconds", "Time out of the queue.", lambda e: e.queue.metrics.worked
     )
     yield each.gauge(
-        "workqueue_unfinished_work_seconds",
-        "Age of all running work.",
-        lambda queue: sum(queue.working_for()),
+        "workqueue_unfinished_work_seconds", "Age of all running work.", lambda e: sum(e.queue.working_for())
     )
     yield each.gauge(
         "workqueue_longest_running_processor_seconds",
         "Age of the oldest running work.",
-        lambda queue: max(queue.working_for(), default=0),
+        lambda e: max(e.queue.working_for(), default=0),
     )
 
 
-def _reconcile_metrics(engines: list[tuple[str, Engine]]) -> Iterator[Metric]:
-    total = CounterMetricFamily(
-        "controller_runtime_reconcile_total", "Reconciles.", labels=["controller", "result"]
+def _reconcile_metrics(each: _Series[Engine]) -> Iterator[Metric]:
+    yield each.counter_by(
+        "result",
+        "controller_runtime_reconcile_total",
+        "Reconciles.",
+        lambda e: {result: e.results[result] for result in _RESULTS},
     )
-    for label, engine in engines:
-        for result in _RESULTS:
-            total.add_metric([label, result], engine.results[result])
-    yield total
-    each = _Families(["controller"], engines)
     yield each.counter("controller_runtime_reconcile_errors_total", "Failures.", lambda e: e.results["error"])
+    yield each.counter(
+        "controller_runtime_terminal_reconcile_errors_total",
+        "Reconciles that raised TerminalError.",
+        lambda e: e.terminal_errors,
+    )
+    yield each.counter(
+        "controller_runtime_reconcile_timeouts_total",
+        "Reconciles that ran past reconcile_timeout.",
+        lambda e: e.timeouts,
+    )
     yield each.histogram(
         "controller_runtime_reconcile_time_seconds", "Time to reconcile.", lambda e: e.durations
     )
@@ -138,19 +163,39 @@ def _reconcile_metrics(engines: list[tuple[str, Engine]]) -> Iterator[Metric]:
     yield each.gauge("controller_runtime_active_workers", "Busy workers.", lambda e: len(e.running_work()))
 
 
-def _cache_metrics(caches: list[tuple[str, AnyCache]]) -> Iterator[Metric]:
-    each = _Families(["resource"], caches)
+def _informer_metrics(each: _Series[SharedCache[Any]]) -> Iterator[Metric]:
+    """The metrics of each Informer, including those that fill an InformerSet.
+
+    A skipped namespace counts only in `informer_skipped`, so that one tenant cannot hide an outage or pass
+    for one.
+    """
     yield each.gauge("informer_cache_objects", "Objects in the cache.", lambda cache: cache.store.count())
     yield each.counter("informer_relists_total", "Lists after the first.", lambda cache: cache.relists())
     yield each.gauge(
+        "informer_up",
+        "1 while the informer is watching, or its kind is not installed, else 0.",
+        lambda cache: cache.status(skipped=False).state in (State.WATCHING, State.ABSENT),
+    )
+    yield each.gauge(
         "informer_seconds_since_contact",
-        "Time since the API server was last heard from.",
-        lambda cache: cache.status().seconds_since_contact,
+        "Time since a list or watch last worked.",
+        lambda cache: cache.status(skipped=False).seconds_since_contact,
+    )
+    yield each.counter_by(
+        "code",
+        "informer_watch_errors_total",
+        "Lists and watches that failed, by HTTP status.",
+        lambda cache: {code_label(status): count for status, count in cache.scope.error_counts().items()},
     )
 
 
-def _handler_metrics(caches: list[tuple[str, AnyCache]]) -> Iterator[Metric]:
-    each = _Families(["resource"], caches)
+def _view_metrics(each: _Series[AnyCache]) -> Iterator[Metric]:
+    """The metrics that an InformerSet has of its own, as an Informer does."""
+    yield each.gauge(
+        "informer_skipped",
+        "Namespaces, kinds or clusters that are skipped because they cannot be read.",
+        lambda cache: len(cache.skipped),
+    )
     yield each.gauge(
         "informer_handler_backlog",
         "Deltas that wait for the handler that is furthest behind.",
@@ -161,3 +206,19 @@ def _handler_metrics(caches: list[tuple[str, AnyCache]]) -> Iterator[Metric]:
         "Deltas that handlers have missed for being too far behind.",
         lambda cache: cache.merged,
     )
+
+
+def _leader_metrics(parts: Parts) -> Iterator[Metric]:
+    electors = _Series(["name"], [(each._candidate.config.name, each) for each in parts.electors])
+    yield electors.gauge("leader_election_master_status", "1 on the leader, else 0.", lambda e: e.is_leader)
+    replicas = _Series(["name"], [(each._candidate.config.name, each._candidate) for each in parts.shards])
+    yield replicas.gauge("informer_shards_held", "Shards held here.", lambda each: len(each.held()))
+    yield replicas.gauge("informer_shard_members", "Replicas that share.", lambda each: len(each.members()))
+
+
+def _request_metric() -> Metric:
+    samples = (
+        ({"code": code, "method": method, "host": host}, count)
+        for (code, method, host), count in request_counts().items()
+    )
+    return _metric("rest_client_requests_total", "Requests to the API server.", "counter", samples)

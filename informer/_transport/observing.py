@@ -25,9 +25,13 @@ def host_of(server: str) -> str:
     return urlsplit(server).netloc.rpartition("@")[2]
 
 
+def code_label(status: int) -> str:
+    """Return the label `code` for an HTTP status. 0 means no reply, and is shown as in client-go."""
+    return str(status or "<error>")
+
+
 def count_request(status: int, method: str, server: str) -> None:
-    """Count one request. `status` is 0 if no reply came, and is then shown as client-go shows it."""
-    labels = str(status or "<error>"), method, host_of(server)
+    labels = code_label(status), method, host_of(server)
     with _lock:
         _counts[labels] += 1
 
