@@ -27,6 +27,7 @@ from informer._runtime.cancelling import Cancelled
 from informer._runtime.runnable import STOP_TIMEOUT, Runnable, interrupts_deferred, stop
 from informer._runtime.waiting import Default, Timeout, Wait, resolve_timeout
 from informer._transport.channel import AsyncChannel, BlockingChannel, run_inline
+from informer._transport.observing import RequestCounter
 
 # An informer on more namespaces than this is started on a thread, so that it does not block an event loop.
 _MOST_NAMESPACES_ON_A_LOOP = 20
@@ -74,6 +75,7 @@ class InformerFactory(Runnable):
         given, client = client, as_client(client)
         if name is not None:  # The caller's own client stays as it is, and keeps its connections.
             client = client_over(replace(client._rest.sibling(), cluster=name))
+            client._rest.transport.requests = RequestCounter(name)
         settings = Settings(client._rest.sibling(), watch_timeout, page_size, sync_timeout)
         self._pool = InformerPool(client, settings, owns_client=client is not given)
         super().__init__(self._pool)

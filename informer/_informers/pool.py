@@ -161,6 +161,8 @@ class InformerPool:
             running: list[AnyCache] = [*self._sets, *(each._cache for each in self._holds)]
             self._holds.clear()
         self.stopping.cancel()
+        if self.settings.client.cluster is not None:
+            self.settings.client.transport.requests.stop_reporting()
         for cache in running:
             cache.factory_is_stopped = True
         for cache in running:  # The InformerSets stop first, before the informers whose objects they copy.

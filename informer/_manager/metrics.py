@@ -1,7 +1,8 @@
 """Prometheus metrics, read from the running parts at each scrape. Needs the `metrics` extra.
 
 Nothing is remembered between scrapes, so a part that has gone leaves no series behind. No label holds a key,
-a namespace or the name of an object, because the number of series must not grow with the cluster.
+a namespace or the name of an object, because the number of series must not grow with the cluster. The
+series of a named factory, and of the parts that use that factory, have the label `cluster`.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from informer._cache.shared_cache import AnyCache, SharedCache
 from informer._controller.engine import Engine, running_engines
 from informer._controller.workqueue import Histogram
 from informer._manager.health import Reply
-from informer._manager.parts import Parts
+from informer._manager.parts import Leader, Parts
 from informer._transport.observing import code_label, request_counts
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ class PartsCollector(Collector):
         caches = self._parts.caches()
         origins = dict.fromkeys(origin for cache in caches for origin in cache.scope.origins())
         every_cache = dict.fromkeys([*origins, *caches])
-        views = _Series(["resource"], [(each.scope.name, each) for each in every_cache])
+        views = _Series(["resource"], [(each.scope.name, each.cluster, each) for each in every_cache])
         yield from _informer_metrics(views.only(origins.__contains__))
         yield from _view_metrics(views)
         yield from _leader_metrics(self._parts)
@@ -57,17 +58,18 @@ class PartsCollector(Collector):
 class _Series(Generic[T]):
     """Makes metrics that have one series for each of several parts, such as each running controller."""
 
-    def __init__(self, label_names: Sequence[str], parts: Iterable[tuple[str, T]]) -> None:
-        """`parts` are pairs of a name and a part. Every label in `label_names` gets the name as its value.
+    def __init__(self, label_names: Sequence[str], parts: Iterable[tuple[str, str | None, T]]) -> None:
+        """Each of `parts` comes with its name and its cluster. Every label in `label_names` gets the name.
 
-        A repeated name gets #2, #3 and so on, because Prometheus refuses two series with the same labels.
+        A name that repeats in one cluster gets #2, #3 and so on, because Prometheus refuses two series with
+        the same labels.
         """
-        seen: Counter[str] = Counter()
+        seen: Counter[tuple[str, str | None]] = Counter()
         self._parts: list[tuple[Labels, T]] = []
-        for name, part in parts:
-            seen[name] += 1
-            value = name if seen[name] == 1 else f"{name}#{seen[name]}"
-            self._parts.append((dict.fromkeys(label_names, value), part))
+        for name, cluster, part in parts:
+            seen[name, cluster] += 1
+            value = name if (number := seen[name, cluster]) == 1 else f"{name}#{number}"
+            self._parts.append((dict.fromkeys(label_names, value) | _cluster_label(cluster), part))
 
     def only(self, wanted: Callable[[T], bool]) -> _Series[T]:
         """Return the series of some of the parts. Each part keeps its labels."""
@@ -101,6 +103,10 @@ class _Series(Generic[T]):
         return metric
 
 
+def _cluster_label(cluster: str | None) -> Labels:
+    return {} if cluster is None else {"cluster": cluster}
+
+
 def _metric(name: str, about: str, kind: str, samples: Iterable[tuple[Labels, float]]) -> Metric:
     metric = Metric(name.removesuffix("_total"), about, kind)
     for labels, value in samples:
@@ -108,14 +114,19 @@ def _metric(name: str, about: str, kind: str, samples: Iterable[tuple[Labels, fl
     return metric
 
 
-def _named_engines() -> list[tuple[str, Engine]]:
-    """Return every running controller of the process, with the name for its labels.
+def _named_engines() -> list[tuple[str, str | None, Engine]]:
+    """Return every running controller of the process, with its name and its cluster.
 
-    Controllers that share a name, such as those made by `for_each`, get their kind added to the name.
+    Controllers that share a name in one cluster, such as those made by `for_each`, get their kind added.
     """
     engines = sorted(running_engines(), key=lambda each: (each.name, each.cache.scope.name, id(each)))
-    names = Counter(each.name for each in engines)
-    return [(e.name if names[e.name] == 1 else f"{e.name}:{e.cache.scope.name}", e) for e in engines]
+    namesakes = Counter((each.name, each.cache.cluster) for each in engines)
+
+    def name(engine: Engine) -> str:
+        is_unique = namesakes[engine.name, engine.cache.cluster] == 1
+        return engine.name if is_unique else f"{engine.name}:{engine.cache.scope.name}"
+
+    return [(name(each), each.cache.cluster, each) for each in engines]
 
 
 def _queue_metrics(each: _Series[Engine]) -> Iterator[Metric]:
@@ -209,16 +220,19 @@ def _view_metrics(each: _Series[AnyCache]) -> Iterator[Metric]:
 
 
 def _leader_metrics(parts: Parts) -> Iterator[Metric]:
-    electors = _Series(["name"], [(each._candidate.config.name, each) for each in parts.electors])
+    def named(leader: Leader, part: T) -> tuple[str, str | None, T]:
+        return leader._candidate.config.name, leader._candidate.config.client.cluster, part
+
+    electors = _Series(["name"], [named(each, each) for each in parts.electors])
     yield electors.gauge("leader_election_master_status", "1 on the leader, else 0.", lambda e: e.is_leader)
-    replicas = _Series(["name"], [(each._candidate.config.name, each._candidate) for each in parts.shards])
+    replicas = _Series(["name"], [named(each, each._candidate) for each in parts.shards])
     yield replicas.gauge("informer_shards_held", "Shards held here.", lambda each: len(each.held()))
     yield replicas.gauge("informer_shard_members", "Replicas that share.", lambda each: len(each.members()))
 
 
 def _request_metric() -> Metric:
     samples = (
-        ({"code": code, "method": method, "host": host}, count)
-        for (code, method, host), count in request_counts().items()
+        ({"code": code, "method": method, "host": host} | _cluster_label(cluster), count)
+        for (code, method, host, cluster), count in request_counts().items()
     )
     return _metric("rest_client_requests_total", "Requests to the API server.", "counter", samples)

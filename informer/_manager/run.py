@@ -104,17 +104,22 @@ def run(*parts: Part, port: int | None = None, host: str = "") -> None:
     """Run the parts of a program until SIGTERM or SIGINT arrives.
 
     The parts are factories, controllers, electors and any other context managers, in any order. If a
-    controller or a handler has an elector, you do not have to pass that elector.
+    controller or a handler has an elector, you do not have to pass that elector. `run` also starts the
+    elector of a stream, or of a child of `for_each`, unless the program has started that elector. If such a
+    part is added while `run` is running, its elector is started 5 s later.
 
     `run` waits for the caches to sync, starts the controllers, and takes part in the election. After the
-    signal, it lets running work finish, releases the Lease, stops all parts, and returns.
+    signal, it lets running work finish, releases the Lease, stops all parts, and returns. A second Ctrl-C
+    raises KeyboardInterrupt without waiting. Python delivers signals only to the main thread. On any thread,
+    `run` also returns when one of its factories is stopped.
 
     With `port`, it serves /healthz, /readyz and /metrics. It listens on `host`, or on every interface if
-    `host` is empty.
+    `host` is empty. If the port is in use, it raises `ConfigError` and starts nothing.
 
     Raises `SyncError` if a cache does not sync within its factory's `sync_timeout`. If a part stops
     unexpectedly, `run` stops the other parts. It then raises an `InformerError` that names the part and the
-    cause.
+    cause. That error is a `SyncError` if the part is an informer or an InformerSet. An async part is a
+    TypeError, because it needs `run_async`.
     """
     process = _Process(parts)
     if on_event_loop():

@@ -3,11 +3,12 @@
 The Transport counts each request on the loop that sends it. The line and the span run user code, so an
 Observation makes them on the side of the caller. Neither holds a body, a query or the server's message.
 
-_lock guards _counts. No other lock is taken under it.
+_lock guards _reported and the counts in every RequestCounter. No other lock is taken under it.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from urllib.parse import urlsplit
 
@@ -17,7 +18,7 @@ from informer._runtime.tracing import Span, is_tracing
 from informer._transport.request import Request
 
 _lock = fork.lock()
-_counts: Counter[tuple[str, str, str]] = Counter()
+_reported: weakref.WeakSet[RequestCounter] = weakref.WeakSet()
 
 
 def host_of(server: str) -> str:
@@ -30,16 +31,35 @@ def code_label(status: int) -> str:
     return str(status or "<error>")
 
 
-def count_request(status: int, method: str, server: str) -> None:
-    labels = code_label(status), method, host_of(server)
-    with _lock:
-        _counts[labels] += 1
+class RequestCounter:
+    """Counts requests for /metrics. A named factory has its own counter, which ends with the factory."""
+
+    def __init__(self, cluster: str | None) -> None:
+        self._cluster = cluster
+        self.counts: Counter[tuple[str, str, str, str | None]] = Counter()
+        with _lock:
+            _reported.add(self)
+
+    def count(self, status: int, method: str, server: str) -> None:
+        labels = code_label(status), method, host_of(server), self._cluster
+        with _lock:
+            self.counts[labels] += 1
+
+    def stop_reporting(self) -> None:
+        with _lock:
+            _reported.discard(self)
 
 
-def request_counts() -> dict[tuple[str, str, str], int]:
-    """How many requests this process has made, by status code, method and host."""
+UNNAMED_REQUESTS = RequestCounter(None)  # for every request of the process that is not a named factory's
+
+
+def request_counts() -> Counter[tuple[str, str, str, str | None]]:
+    """How many requests this process has made, by status code, method, host and cluster."""
+    total: Counter[tuple[str, str, str, str | None]] = Counter()
     with _lock:
-        return dict(_counts)
+        for each in _reported:
+            total.update(each.counts)
+    return total
 
 
 class Observation:

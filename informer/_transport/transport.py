@@ -30,7 +30,7 @@ from informer._runtime.loop_thread import Job, LoopThread
 from informer._transport.admission import FileBudget, admissions_by_server
 from informer._transport.connections import CONNECTION_ERRORS, IO_THREAD, Attempt, ConnectionPool, cause_of
 from informer._transport.errors import BadReply, is_certificate_refusal, reply_error
-from informer._transport.observing import count_request
+from informer._transport.observing import UNNAMED_REQUESTS
 from informer._transport.request import (
     MAX_REFUSAL_BYTES,
     Request,
@@ -162,6 +162,7 @@ class Transport:
         self.host = login.server
         self.check_allowed = login.check_allowed
         self.warnings = ServerWarnings()
+        self.requests = UNNAMED_REQUESTS  # A sibling counts its requests in the same place.
         self._login = login
         self._routes = RouteCache(login.configuration)
         self.is_for_leases = False
@@ -242,7 +243,7 @@ class Transport:
         request.status = 0
         outcome = await self._send(thread, request, credentials)
         if request.status or not request.scope.cancelled:
-            count_request(request.status, request.method, self.host)
+            self.requests.count(request.status, request.method, self.host)
         return outcome
 
     async def _send(
