@@ -120,6 +120,9 @@ class Scope(Stoppable, Protocol):
         The answer is True for any other write, and if the cache does not select namespaces or CRDs by label.
         """
 
+    def is_always_settled(self) -> bool:
+        """True if the namespaces are not picked by label, so that none ever joins or leaves the cache."""
+
     def is_settled_in(self, namespace: str) -> bool:
         """False while `namespace` is joining or leaving the cache, so that its objects may be incomplete."""
 

@@ -526,7 +526,7 @@ class Controller(Startable):
         return engine.idleness(resolve_timeout(timeout, engine.cache.sync_timeout))
 
     def __key_of(self, key: object) -> str:
-        if isinstance(key, Object):
+        if not isinstance(key, str) and isinstance(key, Object):  # The first test is far cheaper.
             key = key.key
         if not isinstance(key, str) or not key:
             raise TypeError(

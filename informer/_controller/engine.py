@@ -57,11 +57,12 @@ from informer._model.resource import Resource, ResourceName
 from informer._runtime import clock, fork
 from informer._runtime.cancelling import CancelScope
 from informer._runtime.leadership import Leadership, Sharded, Sharding, check_leadership, term_source_of
-from informer._runtime.log import about_cluster, log
+from informer._runtime.log import about_cluster, is_debugging, log
 from informer._runtime.runnable import RECHECK_SECONDS, ControlLoop, stop, stop_at_exit
 from informer._runtime.term import NO_FENCE
 from informer._runtime.threads import Executor, LibraryThread, endings, this_thread
 from informer._runtime.timers import Timers, Watchdog
+from informer._runtime.tracing import is_tracing
 from informer._runtime.waiting import NeedsEventLoop, Notifier, Wait, running_loop
 
 # When a controller stops, its requests for finalizers, conditions and Events may go on for this many seconds
@@ -379,7 +380,8 @@ class Engine:
             self._running[work] = None
         try:
             self._triggers.begin(work)
-            report_begin(work)
+            if is_debugging() or is_tracing():
+                report_begin(work)
             if self._time_limit is not None:
                 self._time_limit.begin(work)
             if self.on_loop is None:
@@ -411,7 +413,8 @@ class Engine:
         outcome = self._outcomes.settle(work, result)
         # If only the condition was written again, the error is an earlier one and has been counted.
         is_terminal = outcome is Outcome.TERMINAL and work.unshown is None
-        report_end(work, result, outcome)
+        if work.is_reported:
+            report_end(work, result, outcome)
         self._triggers.end(work, result, outcome)
         work.drop_objects()
         with self._lock:
@@ -421,7 +424,8 @@ class Engine:
             self.durations.observe(clock.now() - work.began)
         self._leave_term(work)
         self._expectations.hold(work)
-        self._explanations.log_if_held(work.key)
+        if work.is_reported:
+            self._explanations.log_if_held(work.key)
         self._changes.notify()
 
     def _leave_term(self, work: Work) -> None:

@@ -103,7 +103,7 @@ class Explanations:
 
 def report_begin(work: Work) -> None:
     """Log that a reconcile begins, and start its span."""
-    about = work.reconcile
+    about, work.is_reported = work.reconcile, True
     if is_debugging():
         log.debug(
             "a reconcile begins",
@@ -118,6 +118,7 @@ def report_begin(work: Work) -> None:
             "informer.key": about.key,
             "informer.reasons": about.reasons,
             "informer.failures": about.failures,
+            **({} if work.cluster is None else {"informer.cluster": work.cluster}),
         }
         work.span = Span(f"reconcile {about.controller}", attributes, is_request=False)
 

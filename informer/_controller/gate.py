@@ -33,7 +33,7 @@ from informer._cache.handlers import Callbacks
 from informer._cache.listener import Listener, ListenerOptions
 from informer._cache.subscription import subscribe
 from informer._controller.sources import Source
-from informer._controller.stale_gate import StaleGate
+from informer._controller.stale_gate import StaleGate, name_fault
 from informer._controller.triggers import Triggers
 from informer._controller.work import Work
 from informer._controller.workqueue import ControllerQueue, Priority
@@ -202,7 +202,8 @@ class TermGate:
         caches = [source.cache for source in list(shard.unscanned)]
         for cache in caches:
             if not cache.store.synced:
-                return f"it waits for the informer of {cache.scope.name} to sync: {cache.why_behind()}"
+                cause = name_fault(cache) or "its first list has not ended"
+                return f"it waits for the informer of {cache.scope.name} to sync: {cause}"
         if caches:
             return (
                 f"it waits until the informer of {caches[0].scope.name} has caught up with the server, and "

@@ -107,8 +107,7 @@ class UnshownResult(NamedTuple):
     term: Term
 
 
-@dataclass(eq=False, slots=True)
-class KeyRecord:
+class KeyRecord(msgspec.Struct, eq=False):
     # What has queued the key since its last reconcile began. A retry or a Requeue is in `ending` instead.
     reasons: tuple[str, ...] = ()
     delay: Delay | None = None  # Of the delays that those reasons were given, this one ends first.
@@ -136,11 +135,6 @@ class KeyRecord:
     def is_pending(self) -> bool:
         """Whether another reconcile of the key is coming, even if nothing more changes."""
         return bool(self.reasons) or (self.ending is not None and self.ending.due < math.inf)
-
-    def is_idle(self) -> bool:
-        """Whether the controller would work as well without this record."""
-        is_failing = self.failed_writes is not None or self.streak or self.unshown
-        return not (self.running or is_failing or self.echo_loop or self.is_pending())
 
     def next_reasons(self, now: float) -> tuple[str, ...]:
         """The reasons of a reconcile that begins at `now`.
@@ -186,10 +180,14 @@ class KeyRecords:
         return record
 
     def retire_if_idle(self, key: str, record: KeyRecord) -> None:
-        if record.is_idle():
-            self._idle[key] = record
-            del self.active[key]
-            if not self.active:
-                self.active.clear()  # A dict that was emptied key by key keeps its size until clear().
-            if len(self._idle) > _MOST_IDLE:
-                self._idle.popitem(last=False)
+        """Let `record` be dropped in time, if the controller would work as well without it."""
+        is_failing = record.failed_writes is not None or record.streak or record.unshown
+        if is_failing or record.running or record.echo_loop or record.is_pending():
+            return
+        active, idle = self.active, self._idle
+        idle[key] = record
+        del active[key]
+        if not active:
+            active.clear()  # A dict that was emptied key by key keeps its size until clear().
+        if len(idle) > _MOST_IDLE:
+            idle.popitem(False)

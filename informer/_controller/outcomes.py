@@ -16,6 +16,7 @@ from informer._controller.recorder import EventRecorder
 from informer._controller.results import (
     NOT_RECONCILED_YET,
     RECONCILE_FAILED,
+    SUCCEEDED,
     Requeue,
     Result,
     describe,
@@ -65,6 +66,11 @@ class Outcomes:
 
     def settle(self, work: Work, result: Result) -> Outcome:
         """Queue the key again if `result` calls for that. Call this while the key is still in its worker."""
+        record = work.record
+        if result is None and record.streak is None and record.unshown is None:  # the common case
+            self._queue.forget(work.key)
+            record.ending = Ending(clock.now(), SUCCEEDED, math.inf, False)
+            return Outcome.SUCCESS
         outcome = self._settle(work, result)
         if work.record.unshown is not None:
             if outcome is Outcome.ERROR:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from informer._model.errors import ApiError, TerminalError, printable
 RECONCILE_FAILED = "ReconcileFailed"
 # What Kubernetes' standard schema for conditions accepts as a reason.
 VALID_REASON = re.compile(r"[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?")
+SUCCEEDED = "succeeded"
 _MOST_LISTED = 5  # A description names at most this many errors, and this many fields for each.
 
 
@@ -102,7 +104,7 @@ def describe(error: BaseException) -> str:
 def summarize(result: Result) -> str:
     """Finish the sentence "The reconcile ...". Of an error, this reveals no more than `describe` does."""
     if result is None:
-        return "succeeded"
+        return SUCCEEDED
     if result is NOT_RECONCILED_YET:
         return "was put off, because the finalizer had to be added or a cache went stale"
     if isinstance(result, Requeue):
@@ -112,9 +114,13 @@ def summarize(result: Result) -> str:
     return _summarize_failure(result)
 
 
+def name_errors(errors: Iterable[BaseException]) -> str:
+    """Name a few of `errors`. Neither an exception's text nor the server's message is quoted."""
+    return "; ".join(sorted(set(map(_describe_one, errors)))[:_MOST_LISTED])
+
+
 def _summarize_failure(error: BaseException) -> str:
-    failures = {_describe_one(each) for each in leaves_of(error) if not isinstance(each, Requeue)}
-    return f"failed with {'; '.join(sorted(failures)[:_MOST_LISTED])}"
+    return f"failed with {name_errors(each for each in leaves_of(error) if not isinstance(each, Requeue))}"
 
 
 def _describe_one(error: BaseException) -> str:

@@ -23,14 +23,33 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from informer._cache.shared_cache import AnyCache, StalePart
+from informer._cache.shared_cache import JOINING, AnyCache, StalePart
+from informer._controller.results import name_errors
 from informer._controller.sources import Source
 from informer._model.delta import ADDED, Cause, Delta
+from informer._model.errors import InformerError
 from informer._model.object import Object
 from informer._runtime import clock, fork
 from informer._runtime.log import log, log_user_error
 
 _WARN_AFTER = 30.0
+_UNSETTLED = "the namespace is joining or leaving"
+
+
+def name_fault(cache: AnyCache, part: StalePart | None = None) -> str | None:
+    """Say how the lists and watches of `cache`, or of one part of it, are failing. None if they work.
+
+    The errors are named and not quoted, since a reply of the server or of a proxy can hold a secret.
+    """
+    errors = [
+        each.error
+        for each in (cache.failing() if part is None else cache.statuses(skipped=True))
+        if each.error is not None
+        and (part is None or each.is_auxiliary or (each.kind, each.namespace) == (part.kind, part.namespace))
+    ]
+    if errors and type(errors[0]) is InformerError:  # The library has written this text itself.
+        return str(errors[0])
+    return f"its requests fail with {name_errors(errors)}" if errors else None
 
 
 @dataclass(eq=False)
@@ -64,6 +83,8 @@ class StaleGate:
         # Each change of a cache's state puts a new object into _latest_state. _examined_state is the one for
         # which _stale was computed, so _stale is up to date while the two are the same.
         self._latest_state, self._examined_state = object(), object()
+        # The latest state in which no key could be held: nothing was stale, and no namespace could join.
+        self._clear_state: object = None
         # The value of _examined_state when the stale objects were last mapped to keys.
         self._mapped_state: object = None
         # The keys that were queued since that mapping, which may be out of date for them.
@@ -93,7 +114,7 @@ class StaleGate:
 
         This runs no user code. It relies on the last mapping of the stale objects to keys.
         """
-        return self._obstacle(key) is not None
+        return self._clear_state is not self._latest_state and self._obstacle(key) is not None
 
     def is_stale_in(self, cache: AnyCache, namespace: str) -> bool:
         """Whether the watch that `cache` has for this one namespace is stale."""
@@ -104,6 +125,8 @@ class StaleGate:
 
         A worker calls this for each key that it takes from the queue. `sweep` queues a kept key again.
         """
+        if self._clear_state is self._latest_state:
+            return False
         if self._obstacle(key, by_mapping=False) is None:
             if not self._stale:
                 return False
@@ -145,7 +168,12 @@ class StaleGate:
         if (part := self._obstacle(key)) is None:
             return None
         where = f' in namespace "{part.namespace}"' if part.namespace else ""
-        return f"it waits for the informer of {part.kind}{where}, whose cache is stale: {part.reason}"
+        waits = f"it waits for the informer of {part.kind}{where}"
+        if part.reason in (JOINING, _UNSETTLED):
+            return f"{waits}, because {_UNSETTLED}"
+        caches = [each.cache for each in self._stale if each.part is part]
+        cause = next(filter(None, (name_fault(each, part) for each in caches)), None)
+        return f"{waits}, whose cache is stale: {cause or 'it has yet to catch up with the server'}"
 
     def why_waiting(self) -> str | None:
         """A sentence on what the longest-waiting key is waiting for. None if no key waits."""
@@ -162,7 +190,7 @@ class StaleGate:
         if namespace:
             for cache in self._caches():
                 if not cache.scope.is_settled_in(namespace):
-                    return StalePart(cache.scope.name, None, namespace, "the namespace is joining or leaving")
+                    return StalePart(cache.scope.name, None, namespace, _UNSETTLED)
         return None
 
     def _stale_now(self) -> list[_StaleEntry]:
@@ -171,6 +199,8 @@ class StaleGate:
                 if self._examined_state is not (latest := self._latest_state):
                     self._examine_caches()
                     self._examined_state = latest
+                    if not self._stale and all(each.scope.is_always_settled() for each in self._caches()):
+                        self._clear_state = latest
         return self._stale
 
     def _examine_caches(self) -> None:

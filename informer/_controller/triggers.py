@@ -212,7 +212,7 @@ class Triggers:
                 self._queue.add_now(key, priority)
 
     def _add_reason(self, key: str, record: KeyRecord, reason: str) -> None:
-        record.reasons = with_reason(record.reasons, reason)
+        record.reasons = with_reason(record.reasons, reason) if record.reasons else (reason,)
         if is_debugging():
             log.debug("a key is queued", controller=self._controller, key=key, reason=reason)
 
@@ -240,7 +240,9 @@ class Triggers:
             versions = delta.old.resource_version, delta.object.resource_version
             if hash((key, delta.object.cluster, *versions)) in self._condition_echoes:
                 return None, 0
-        mark, failed_writes = echo_mark(delta.object, delta.type is DELETED), record.failed_writes
+        if not (failed_writes := record.failed_writes) and not self._echoes_due:
+            return Priority.FRESH, 0
+        mark = echo_mark(delta.object, delta.type is DELETED)
         if failed_writes is not None and mark in failed_writes:
             return Priority.FRESH if changed_nothing(failed_writes[mark], delta.old) else None, 0
         if echo_round := self._echoes_due.get(hash((key, mark)), 0):

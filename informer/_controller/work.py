@@ -43,6 +43,7 @@ class Work(Fence):
     # Triggers.begin sets the next two fields.
     record: KeyRecord = field(init=False, repr=False)
     reconcile: Reconcile = field(init=False, repr=False)
+    is_reported: bool = False  # DEBUG lines or traces were switched on when the reconcile began.
     span: Span | None = None
     due: float = math.inf  # when the reconcile's result asks for the next reconcile
     host: str = ""  # the API server of the controller's informers

@@ -27,6 +27,11 @@ from informer._runtime.timers import Timers, Watchdog
 
 Finish: TypeAlias = Callable[[Work, Result], None]
 
+# The context variables that put the controller and the key into the user's own structlog lines. Setting them
+# directly is several times faster than calling `bind_contextvars` for each reconcile.
+_STRUCTLOG_CONTROLLER = contextvars.Context().run(bind_contextvars, controller=None)["controller"].var
+_STRUCTLOG_KEY = contextvars.Context().run(bind_contextvars, key=None)["key"].var
+
 
 class Interrupted(Exception):
     """The reconcile's task was cancelled, as happens to every task when `asyncio.run` ends."""
@@ -43,7 +48,8 @@ async def _call_directly(call: Callable[[], Any]) -> Any:
 def run_on_this_thread(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Finish) -> None:
     token = current_fence.set(work)
     logging_token = reconcile_in_log.set((reconciler.name, work.key))
-    bind_contextvars(controller=reconciler.name, key=work.key)  # for the user's own structlog lines
+    _STRUCTLOG_CONTROLLER.set(reconciler.name)
+    _STRUCTLOG_KEY.set(work.key)
     leave_span = work.span and work.span.make_current()
     watchdog.start(work.key)
     try:
@@ -148,7 +154,8 @@ class LoopRunner:
         reconcile.begun = True
         current_fence.set(work)
         reconcile_in_log.set((self._reconciler.name, work.key))
-        bind_contextvars(controller=self._reconciler.name, key=work.key)
+        _STRUCTLOG_CONTROLLER.set(self._reconciler.name)
+        _STRUCTLOG_KEY.set(work.key)
         if work.span is not None:
             work.span.make_current()  # This affects only the task's own context, so it need not be undone.
         reconcile.watchdog.task = asyncio.current_task()

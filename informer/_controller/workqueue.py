@@ -268,8 +268,9 @@ class WorkQueue(Generic[Key]):
         key, ready_at = keys.popitem(last=False)
         now = self._last_taken = clock.now()
         self._working[key] = now, self._ready.pop(key)
-        _shrink(keys)
-        _shrink(self._ready)
+        if not keys:
+            _shrink(keys)
+            _shrink(self._ready)
         self._metrics.waited.observe(now - ready_at)
         return key
 

@@ -403,8 +403,11 @@ class ManyKinds:
             namespaces is None or namespaces.has_seen(write)
         )
 
+    def is_always_settled(self) -> bool:
+        return self._spec.namespace_labels is None
+
     def is_settled_in(self, namespace: str) -> bool:
-        if self._spec.namespace_labels is None:
+        if self.is_always_settled():
             return True
         return all(
             each.source.scope.is_settled_in(namespace) or self._is_dispensable(name, namespace)

@@ -222,6 +222,9 @@ class OneKind:
     def has_seen(self, write: AwaitedWrite) -> bool:
         return True
 
+    def is_always_settled(self) -> bool:
+        return self.spec.namespace_labels is None
+
     def is_settled_in(self, namespace: str) -> bool:
         return True
 

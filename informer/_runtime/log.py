@@ -66,6 +66,13 @@ def _add_cluster(logger: Any, method: str, event: MutableMapping[str, Any]) -> M
     return event
 
 
+def _escaped(text: str) -> str:
+    """Write control characters and line separators as escapes, so that a field cannot forge a log line."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def _to_stdlib(logger: Any, method: str, event: MutableMapping[str, Any]) -> dict[str, Any]:
     """Put the fields in the message for people, and in `record.fields` for JSON formatters."""
     exc_info = event.pop("exc_info", None)
@@ -73,7 +80,7 @@ def _to_stdlib(logger: Any, method: str, event: MutableMapping[str, Any]) -> dic
     fields = dict(event)
     stack = event.pop("stack", None)
     if event:
-        message = f"{message} {_render_fields(logger, method, event)}"
+        message = f"{message} {_escaped(_render_fields(logger, method, event))}"
     if stack:
         message = f"{message}\n{stack}"
     return {"msg": message, "exc_info": exc_info, "extra": {"fields": fields}}

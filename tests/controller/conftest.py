@@ -20,6 +20,12 @@ def maps(factory):
     return factory.informer("configmaps")
 
 
+@pytest.fixture
+def one_replay(monkeypatch):
+    """Makes a controller's start reconcile each key exactly once, however long a thread is paused."""
+    monkeypatch.setattr("informer._controller.gate._WAIT_FOR_LISTENER", 10**6)
+
+
 @pytest.fixture(params=[Plain, Async], ids=["plain", "async"])
 def stage(request, cluster):
     with Stage(cluster, request.param) as stage:

@@ -15,6 +15,8 @@ from tests.support.operators import secret
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.usefixtures("one_replay")
+
 KEY = "default/a"
 _numbers = map(str, itertools.count(1))
 
@@ -215,7 +217,49 @@ def test_a_key_whose_condition_cannot_be_written(frozen_clock, fake_cluster, cli
 def test_a_key_that_waits_for_an_informer_to_sync(fake_cluster, factory, maps, obj):
     fake_cluster.fail_next(403, times=10**6, resource="secrets")
     with Scripted(maps).owns(factory.informer("secrets")) as controller:
-        says(controller, "waits for the informer of secrets to sync", "403")
+        says(controller, "waits for the informer of secrets to sync", "Forbidden (403")
+
+
+@pytest.mark.parametrize("has_synced", [False, True])
+def test_the_error_of_an_informer_is_named_but_not_quoted(clock, caplog, proxy, has_synced):
+    def break_secrets():
+        status = {"kind": "Status", "code": 500, "reason": "InternalError", "message": "hunter2"}
+        proxy.fail_next(500, times=10**6, match=lambda request: "/secrets" in request.path, body=status)
+
+    caplog.set_level("DEBUG", "informer")
+    if not has_synced:
+        break_secrets()
+    with InformerFactory(proxy.client) as factory:
+        secrets = factory.informer("secrets", label_selector="password=hunter2")
+        with Scripted(factory.informer("configmaps")).owns(secrets) as controller:
+            if has_synced:
+                controller.wait_idle()
+                eventually(lambda: any(each.is_watch and "/secrets" in each.path for each in proxy.requests))
+                break_secrets()
+                proxy.cut_watches(lambda request: "/secrets" in request.path)
+            eventually(lambda: "500 InternalError" in controller.explain(KEY) or clock.advance(0.2))
+            controller.enqueue(KEY)
+            assert "hunter2" not in says(controller, "500 InternalError")
+            eventually(lambda: any(each.startswith("a key is held") for each in caplog.messages))
+
+    debug_lines = [each for each in caplog.records if (each.name, each.levelname) == ("informer", "DEBUG")]
+    assert not any("hunter2" in f"{each.getMessage()} {each.fields}" for each in debug_lines)
+
+
+def test_a_key_in_a_namespace_that_is_joining(client, proxy):
+    gate = Gate()
+    with InformerFactory(proxy.client) as factory:
+        maps = factory.informer("configmaps", namespace_selector="tenant")
+        with Scripted(maps) as controller:
+            controller.wait_idle()
+            proxy.before_next(lambda request: "/shop/configmaps" in request.path, gate)
+            metadata = {"name": "shop", "labels": {"tenant": "shop"}}
+            client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+            gate.wait_until_reached()
+            controller.enqueue("shop/a")
+
+            says(controller, 'in namespace "shop", because the namespace is joining', key="shop/a")
+            gate.open()
 
 
 def test_a_key_that_waits_until_the_caches_are_mapped_to_keys(client, factory, maps, obj):
@@ -263,6 +307,25 @@ def test_a_key_that_waits_for_its_write_to_show(client, proxy):
             says(controller, "is idle")
 
 
+def test_a_key_whose_create_got_no_reply(client, proxy):
+    gate = Gate()
+
+    def reconcile(self, key, obj):
+        proxy.cut_next(0, lambda request: request.method == "POST")
+        proxy.before_next(lambda request: request.method == "GET" and request.path.endswith("/secrets"), gate)
+        self.client.create({"apiVersion": "v1", "kind": "Secret", "metadata": {"generateName": "child-"}})
+
+    with InformerFactory(proxy.client) as factory:
+        maps, secrets = factory.informer("configmaps"), factory.informer("secrets")
+        with Scripted(maps, reconcile).owns(secrets) as controller:
+            controller.wait_idle()
+            eventually(lambda: any(each.is_watch and "/secrets" in each.path for each in proxy.requests))
+            client.create(config_map("a"))
+            gate.wait_until_reached()
+            says(controller, "informer of secrets to show its create of a Secret, which got no reply")
+            gate.open()
+
+
 def test_a_key_on_a_standby_keeps_its_reasons_for_the_next_term(maps, obj):
     leader, gate = ManualLeadership(), Gate()
     with Scripted(maps, gate, leader=leader) as controller:
@@ -300,6 +363,10 @@ def test_a_key_in_a_shard_of_another_replica(client, maps, obj):
 
         says(controller, f"it is in shard {there}, which this replica does not hold", key=keys[there])
         says(controller, "is idle", key=keys[here])
+
+        engine_of(controller)._terms.terms()[here].close()
+        controller.enqueue(keys[here])
+        says(controller, f"this replica is handing shard {here} over", key=keys[here])
 
 
 def test_an_update_that_a_predicate_hid_until_the_next_reconcile(client, maps, obj):

@@ -2,13 +2,11 @@
 
 import asyncio
 import gc
-import os
-import sys
-import threading
+import types
 
 import pytest
 
-from informer import Controller, NotFound, Requeue, current_reconcile, predicates
+from informer import Controller, NotFound, Requeue, TerminalError, current_reconcile, predicates
 from informer._controller import key_record
 from informer._controller.controller import engine_of
 from informer.typing import Reconcile
@@ -16,6 +14,8 @@ from tests.support.controllers import FINALIZER, Scripted
 from tests.support.objects import Gate, config_map
 from tests.support.operators import secret
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("one_replay")
 
 KEY = "default/a"
 
@@ -196,13 +196,17 @@ def test_a_hidden_update_of_a_watched_object_is_logged_and_never_reaches_to_keys
     assert not mapped and "hunter2" not in caplog.text
 
 
-def test_a_key_cannot_forge_a_line(maps, obj, caplog):
+@pytest.mark.parametrize("separator", ["\n", "\r", "\x1b[1G", "\x85", "\u2028"])
+def test_neither_a_key_nor_an_error_can_forge_a_line(maps, obj, caplog, separator):
+    def reconcile(self, key, obj):
+        raise TerminalError(f"no{separator}ERROR forged")
+
     caplog.set_level("DEBUG", "informer")
-    with Scripted(maps) as controller:
-        controller.enqueue(key := "default/x\nERROR forged")
+    with Scripted(maps, reconcile) as controller:
+        controller.enqueue(key := f"default/x{separator}ERROR forged")
         controller.wait_idle()
-        assert "\n" not in controller.explain(key)
-    assert any("forged" in each for each in lines(caplog)) and not any("\n" in each for each in lines(caplog))
+        assert controller.explain(key).isprintable()
+    assert any("forged" in each for each in lines(caplog)) and all(map(str.isprintable, lines(caplog)))
 
 
 def test_each_request_is_logged_with_its_status_its_duration_and_its_reconcile(client, maps, caplog):
@@ -229,30 +233,40 @@ def test_a_watch_is_logged_when_the_server_has_answered(factory, caplog):
     assert "path=/api/v1/secrets status=200" in eventually(lambda: lines(caplog, "a watch was requested"))[0]
 
 
-def test_memory_stays_flat_over_keys_that_come_and_go(caplog, maps):
-    """Keys succeed, ask for a Requeue or fail first. INFORMER_CHURN_KEYS=1000000 gives the long form."""
-    total, batch = int(os.environ.get("INFORMER_CHURN_KEYS", 12_000)), 1000
-    caplog.set_level("CRITICAL", "informer")  # pytest would keep every record of a failure.
-    done = threading.Semaphore(0)
+def keys_held_by(root, prefix):
+    """The texts that begin with `prefix` and can be reached from `root`, other than through code."""
+    found, visited, todo = set(), set(), [root]
+    while todo:
+        each = todo.pop()
+        if id(each) in visited or isinstance(each, type | types.ModuleType | types.FunctionType):
+            continue
+        visited.add(id(each))
+        if isinstance(each, str) and each.startswith(prefix):
+            found.add(each)
+        todo += gc.get_referents(each)
+        if isinstance(each, dict):
+            todo += list(each)  # The garbage collector skips the keys of a dict if they are all strings.
+    return found
+
+
+def test_only_a_fixed_number_of_the_keys_that_came_and_went_stays_in_memory(monkeypatch, caplog, maps):
+    caplog.set_level("CRITICAL", "informer")
+    monkeypatch.setattr(key_record, "_MOST_IDLE", 50)
 
     class Churn(Controller):
         def reconcile(self, key, obj):
-            if "enqueue" in current_reconcile().reasons and key.endswith("00"):
+            if "enqueue" not in current_reconcile().reasons:
+                return None
+            if key.endswith("0"):
                 raise ValueError
-            if "enqueue" in current_reconcile().reasons and key.endswith("1"):
-                return Requeue()
-            return done.release()
+            if key.endswith("1"):
+                raise TerminalError("the object is gone")
+            return Requeue() if key.endswith("2") else None
 
-    blocks = []
     with Churn(maps, workers=2) as controller:
-        for first in range(0, total, batch):
-            for number in range(first, first + batch):
-                controller.enqueue(f"default/{number}")
-            assert all(done.acquire(timeout=20) for _ in range(batch))
-            if first + batch in (total, (key_record._MOST_IDLE // batch + 1) * batch):
-                controller.wait_idle()
-                gc.collect()
-                blocks.append(sys.getallocatedblocks())
+        for number in range(1000):
+            controller.enqueue(f"churn/{number}")
+        controller.wait_idle()
 
-    print(f"allocated blocks: {blocks}")
-    assert blocks[1] - blocks[0] < 3000  # A leak of one object for each key would add at least 7,000.
+        # The queue may also keep a few obsolete timers. A leak on any one path would add at least 50 keys.
+        assert 50 <= len(keys_held_by(engine_of(controller), "churn/")) <= 70

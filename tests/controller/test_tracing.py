@@ -8,6 +8,7 @@ import threading
 import types
 
 import pytest
+import yaml
 from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -19,6 +20,8 @@ from tests.support.objects import config_map
 from tests.support.operators import secret
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("one_replay")
 
 
 @pytest.fixture
@@ -151,15 +154,39 @@ def test_no_span_quotes_an_exception_or_the_server(frozen_clock, spans, fake_pro
     assert not any("hunter2" in each.to_json() for each in spans())
 
 
+def test_no_span_or_debug_line_holds_a_token_a_query_or_a_secret(spans, caplog, real_cluster, namespace):
+    def reconcile(self, key, obj):
+        self.client.create(
+            {**secret("s", password="hunter2"), "metadata": {"name": "s", "namespace": namespace}}
+        )
+        self.client.list("secrets", namespace=namespace, label_selector="password=hunter2")
+        self.client.get("secrets", "s", namespace=namespace)
+
+    caplog.set_level("DEBUG", "informer")
+    real_cluster.client.create(config_map("a", namespace, labels={"site": "a"}))
+    with InformerFactory(real_cluster.client, name="europe") as factory:
+        maps = factory.informer("configmaps", namespace=namespace, label_selector="site")
+        with Scripted(maps, reconcile) as controller:
+            root = eventually(lambda: reconciles(spans))[0]
+            explanation = controller.explain(f"{namespace}/a")
+
+    assert (root.attributes["informer.cluster"], len(children(spans, root))) == ("europe", 3)
+    tokens = [each["user"]["token"] for each in yaml.safe_load(real_cluster.kubeconfig.read_text())["users"]]
+    shown = " ".join([explanation, caplog.text, *(each.to_json() for each in spans())])
+    assert tokens and [each for each in (*tokens, "hunter2", "aHVudGVyMg") if each in shown] == []
+
+
 def test_a_call_outside_a_reconcile_is_a_child_of_the_current_span_even_with_no_reply(spans, fake_proxy):
     fake_proxy.client.create(config_map("a"))
     fake_proxy.refuse()
     with trace.get_tracer("test").start_as_current_span("page"), pytest.raises(Unreachable):
         fake_proxy.client.create(config_map("b"))
 
-    [request] = children(spans, spans()[-1])
-    assert request.attributes["error.type"] == "Unreachable"
-    assert "http.response.status_code" not in request.attributes
+    [page] = [each for each in spans() if each.name == "page"]
+    tries = [each.attributes for each in children(spans, page)]
+    assert {(each["error.type"], each.get("http.response.status_code")) for each in tries} == {
+        ("Unreachable", None)
+    }
 
 
 def test_informers_and_leases_make_no_span_and_no_processor_runs_on_their_threads(
@@ -180,13 +207,16 @@ def test_informers_and_leases_make_no_span_and_no_processor_runs_on_their_thread
     provider.add_span_processor(NotesThreads())
     with (
         InformerFactory(client, page_size=1) as factory,
-        LeaderElector("lock", client=client) as elector,
+        LeaderElector(
+            "lock", client=client, lease_duration=4000, renew_deadline=3000, retry_period=0.1
+        ) as elector,
         Shards("app", count=2, client=client) as shards,
     ):
         secrets = factory.informer("secrets", metadata_only=True)
         secrets.wait_for_sync()
         eventually(lambda: elector.is_leader and len(shards.held) == 2)
         eventually(lambda: any(each.is_watch and "secrets" in each.path for each in fake_proxy.requests))
+        eventually(lambda: any(each.method == "PUT" and "/lock" in each.path for each in fake_proxy.requests))
         secrets.fetch("default/a")
 
     [fetch] = spans()[before:]
