@@ -458,7 +458,8 @@ class Controller(Startable):
         """Say what is happening to this key now, and why. The text is for people, and its wording may change.
 
         The key may be running, queued, held or idle. For a held key, the text names what the key waits for.
-        An error is named by its class, since its text can quote a secret. Only a `TerminalError` is quoted.
+        An error is named by its class and status, since its text can quote a secret. Of the errors that a
+        reconcile raises, only a `TerminalError` is quoted.
 
         The call never waits for a reconcile or for the server, and any thread or event loop may make it. The
         last result is remembered for each key that is failing or queued, and for the 4,096 latest idle keys.

@@ -17,6 +17,7 @@ import yaml
 
 from informer.testing._control_plane import programs
 from tests.docs import pages, shell
+from tests.docs.programs import code_under
 from tests.support import installing
 from tests.support.objects import config_map
 from tests.support.waiting import eventually
@@ -249,6 +250,31 @@ def test_a_real_server_accepts_the_probes_and_run_answers_them(code, real_cluste
             )
         finally:
             process.kill()
+
+
+# Debugging
+
+
+def run_program_under(heading, cluster):
+    code = code_under("debugging.md", heading)
+    environment = os.environ | {"KUBECONFIG": str(cluster.kubeconfig)}
+    return subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True
+    )
+
+
+@checks("debugging.md", "text", "is held")
+def test_explain_prints_what_the_page_shows(code, fake_cluster):
+    def words(text):
+        return re.sub(r"(in|reconcile,) [\d.]+ s", r"\1 TIME", text).split()
+
+    assert words(run_program_under("Debugging a controller", fake_cluster).stdout) == words(code)
+
+
+def test_the_logging_filter_puts_the_key_into_the_programs_own_lines(fake_cluster):
+    done = run_program_under("The key in your own log lines", fake_cluster)
+
+    assert "[sites 'default'] queued by ('replay',)" in done.stderr.splitlines()
 
 
 # The guard
