@@ -1,7 +1,8 @@
 """Runs or checks each block of the manual that is not a Python program: commands, their output, and YAML.
 
 test_examples.py runs the `python` blocks, and test_tutorial.py runs every block of the tutorial. Any other
-block needs a test here that is marked with `checks`. The last test fails for a block that has none.
+block needs a test here that is marked with `checks`, or an entry in CHECKED_ELSEWHERE. A guard at the end
+fails for a block that has neither.
 """
 
 import os
@@ -282,11 +283,18 @@ def test_the_logging_filter_puts_the_key_into_the_programs_own_lines(fake_cluste
 # These blocks are pictures, so there is nothing to run.
 DIAGRAMS = {("architecture.md", "API server --->"), ("concepts.md", "one term")}
 
+# The blocks whose tests are in another file: the page, a text in the block, and that file.
+CHECKED_ELSEWHERE = [("running.md", "alert:", "tests/manager/test_alerts.py")]
+
 
 def test_every_block_of_the_manual_is_run_or_checked():
     def is_covered(page, block):
         is_diagram = any(page.name == name and text in block.code for name, text in DIAGRAMS)
         is_run = block.language == "python" or page == pages.TUTORIAL
+        is_run |= any(
+            page.name == name and text in block.code and f"docs/{name}" in pages.read(pages.ROOT / file)
+            for name, text, file in CHECKED_ELSEWHERE
+        )
         return is_run or (page, block) in CHECKED or (block.language == "text" and is_diagram)
 
     unchecked = [f"{page.name}: {block.heading}" for page, block in BLOCKS if not is_covered(page, block)]
