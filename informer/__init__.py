@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from informer._controller.work import current_reconcile
     from informer._controller.workqueue import WorkQueue
     from informer._informers.factory import InformerFactory
+    from informer._informers.fleet import Fleet
     from informer._informers.informer import Informer
     from informer._informers.informer_set import InformerSet
     from informer._informers.kinds import EVERYTHING
@@ -56,6 +57,7 @@ else:
     _HOMES = {
         "_client.client": "Client",
         "_informers.factory": "InformerFactory",
+        "_informers.fleet": "Fleet",
         "_cache.handlers": "AsyncEventHandler EventHandler",
         "_informers.informer": "Informer",
         "_informers.informer_set": "InformerSet",
@@ -107,6 +109,7 @@ __all__ = [
     "DeltaStream",
     "DeltaType",
     "EventHandler",
+    "Fleet",
     "Forbidden",
     "Informer",
     "InformerError",

@@ -69,6 +69,7 @@ class CatchUpRequest:
     purpose: Purpose
     resource: Resource | None = None
     namespace: str | None = None
+    cluster: str | None = None  # With `resource`, this picks one cluster in the InformerSet of a Fleet.
     number: int = field(default_factory=next_number)
     at: float = field(default_factory=lambda: clock.now())
 
@@ -96,7 +97,8 @@ class AwaitedWrite:
         self.gone = gone or ends_deletion(obj)
         # A cache that lacks the written kind or namespace uses this request to check with the server whether
         # that kind or namespace belongs in the cache.
-        self.request = CatchUpRequest(purpose, resource, (key or obj.key).rpartition("/")[0] or None)
+        namespace = (key or obj.key).rpartition("/")[0] or None
+        self.request = CatchUpRequest(purpose, resource, namespace, obj.cluster)
         self._selected: dict[Selection, bool] = {}  # whether each informer's selectors match the object
 
     def is_shown(self, version: str | None, cached: Object | None, selection: Selection) -> bool:

@@ -352,7 +352,7 @@ class Listener:
         )
 
     def _pending_deletes(self, number: int) -> list[Hashable]:
-        """Return the UIDs of one shard's deleted objects whose deletes have yet to reach the handler.
+        """Return the cluster and UID of each object in one shard whose delete has yet to reach the handler.
 
         The thread that renews Leases calls this, so it does not take _lock.
         """
@@ -360,7 +360,7 @@ class Listener:
         deltas = recent.peek() if recent else []
         if (shard := self._running.get(number)) is not None:
             deltas += shard.queue.undelivered()
-        return [delta.object.uid for delta in deltas if delta.type is DELETED]
+        return [(delta.object.cluster, delta.object.uid) for delta in deltas if delta.type is DELETED]
 
     def _by_shard(self, objects: list[Object]) -> Mapping[int, list[Object]]:
         if not self._source.is_sharded:

@@ -45,7 +45,15 @@ from informer._client.decoder import ObjectReader
 from informer._client.list_watch import Event, ListerWatcher, Pager
 from informer._model import rawjson
 from informer._model.delta import Cause
-from informer._model.errors import ApiError, ConfigError, Forbidden, InformerError, NotFound, Unreachable
+from informer._model.errors import (
+    ApiError,
+    ConfigError,
+    Forbidden,
+    InformerError,
+    NotFound,
+    UnknownResource,
+    Unreachable,
+)
 from informer._model.object import Object, read_head
 from informer._model.rawjson import Malformed, Members
 from informer._model.resource import url_path
@@ -258,6 +266,8 @@ class Reflector:
         try:
             if self._state.phase is Phase.BACKING_OFF:
                 return await self._back_off()
+            if not self._kind.is_looked_up:
+                await self._look_up_kind()
             if self._state.phase is Phase.ABSENT or self._kind.resource is None:
                 return await self._stay_absent()
             if self._reader is None or self._reader.resource != self._kind.resource:
@@ -314,6 +324,16 @@ class Reflector:
         with suppress(Cancelled):
             await self._interrupt.sleep_async(max(self._delay - required, required * random.random() / 10))
         return Happened.BACKOFF_OVER
+
+    async def _look_up_kind(self) -> None:
+        """Find the kind in discovery, for a caller that could not wait for the server."""
+        try:
+            found = await self._client.discovery.resolve_through(
+                self._channel(), self._kind.spelling, wait=False, tries=1
+            )
+        except UnknownResource:
+            found = None
+        self._kind.note_lookup(found)
 
     def _new_reader(self) -> ObjectReader:
         resource, spec = self._kind.resource, self._config.spec

@@ -89,8 +89,12 @@ class ServedKind:
     other lock is taken under it.
     """
 
-    def __init__(self, spelling: ResourceName, resource: Resource | None) -> None:
-        """`spelling` is the kind's name as the caller wrote it. `resource` is None if it is not installed."""
+    def __init__(self, spelling: ResourceName, resource: Resource | None, is_looked_up: bool = True) -> None:
+        """`spelling` is the kind's name as the caller wrote it. `resource` is None if it is not installed.
+
+        With `is_looked_up=False`, the server has not been asked about the kind, so the reflectors ask it.
+        """
+        self.is_looked_up = is_looked_up
         self.spelling = spelling
         self.resource = resource  # None until the kind is first found. It is kept if the kind is uninstalled.
         self.missing_at = 0.0  # when the latest read of discovery that lacked the kind began
@@ -105,16 +109,20 @@ class ServedKind:
         """The resource if it has been found, and otherwise the kind's name as the caller wrote it."""
         return self.resource or self.spelling
 
-    def share(self, spelling: ResourceName, resource: Resource | None) -> bool:
+    def share(self, spelling: ResourceName, resource: Resource | None, is_looked_up: bool = True) -> bool:
         """Whether another caller means this same kind and version, and so can share the informer.
 
         `spelling` is the kind's name as that caller wrote it. `resource` is what discovery found for the
-        name, or None if the kind is not installed. If the answer is True, this also records whether that
-        caller asked for a particular version.
+        name, or None if the kind is not installed or was not looked up. If the answer is True, this also
+        records whether that caller asked for a particular version.
         """
         with self._lock:
             mine = self.resource
-            if resource is None:
+            if not (is_looked_up and self.is_looked_up):  # Only the server can tell what a name stands for.
+                same = spelling == self.spelling
+                if same and resource is not None:
+                    self.resource, self.is_looked_up = resource, True
+            elif resource is None:
                 same = spelling == self.spelling or (mine is not None and spelling.rank(mine) is not None)
             elif mine is None:
                 same = self.spelling.rank(resource) is not None
@@ -125,6 +133,14 @@ class ServedKind:
             if same and (known := resource or mine) is not None:
                 self._note_spelling(spelling, known)
             return same
+
+    def note_lookup(self, resource: Resource | None) -> None:
+        """Record what a reflector has found in discovery. None means that the kind is not installed."""
+        with self._lock:
+            if not self.is_looked_up and resource is not None:
+                self.resource = resource
+                self._note_spelling(self.spelling, resource)
+            self.is_looked_up = True
 
     def _note_spelling(self, spelling: ResourceName, resource: Resource) -> None:
         self._pinned |= spelling.fixes_version(resource)

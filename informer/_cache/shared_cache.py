@@ -1,7 +1,8 @@
 """SharedCache: an Indexer, the members that fill it, and the listeners that hear of its changes.
 
 A member fills one part of the cache. In an Informer it is a Reflector for one namespace, or for all. In an
-InformerSet it copies the objects of one kind's informer. The cache's Scope decides which members there are.
+InformerSet it copies the objects of one kind's or one cluster's informer. The cache's Scope decides which
+members there are.
 
 1. The Scope adds and removes members, and marks those that cannot be read as skipped.
 2. The members write objects to `store`, and call `note_state` when their status changes.
@@ -47,19 +48,22 @@ class StalePart(NamedTuple):
     namespace: str | None
     reason: str
     # True for a kind that cannot be read and that the program never asked for by name, as in an InformerSet
-    # of EVERYTHING. No reconcile waits for such a part.
+    # of EVERYTHING, and for one cluster of a Fleet. A key waits for such a part only if one of the part's
+    # objects maps to the key.
     is_dispensable: bool = False
+    cluster: str | None = None  # This is set only in the InformerSet of a Fleet.
 
     def affects(self, namespace: str) -> bool:
         """Whether a reconcile in `namespace` must wait for this part. Pass "" for a cluster-scoped key."""
         return not self.is_dispensable and (self.namespace in (None, namespace) or not namespace)
 
     def covers(self, obj: Object) -> bool:
-        """Whether `obj` is of this part's kind and namespace."""
+        """Whether `obj` is of this part's kind, namespace and cluster."""
         return (
             self.resource is not None
             and group_kind(obj) == (self.resource.group, self.resource.kind)
             and self.namespace in (None, obj.namespace)
+            and self.cluster in (None, obj.cluster)
         )
 
 
@@ -101,8 +105,8 @@ class Scope(Stoppable, Protocol):
     def describe(self) -> str:
         """Say what the cache holds, for error messages."""
 
-    def member_name(self, resource: Resource, namespace: str | None) -> Hashable:
-        """Return the key in `SharedCache.members` for this kind and namespace. The key may not be in use."""
+    def member_name(self, request: CatchUpRequest) -> Hashable:
+        """Return the key in `SharedCache.members` for a request that names a kind. It may not be in use."""
 
     def is_known(self) -> bool:
         """Whether the cache has been given every namespace or kind that its first sync has to wait for."""
@@ -420,7 +424,7 @@ class SharedCache(Generic[S]):
         if request.resource is None:
             members_match: DoneCheck = EveryMember(lambda: self._awaited, lambda each: each.catch_up(request))
         else:
-            name = self.scope.member_name(request.resource, request.namespace)
+            name = self.scope.member_name(request)
 
             def members_match() -> bool:
                 member = self._member_to_wait_for(name)
@@ -455,7 +459,7 @@ class SharedCache(Generic[S]):
         """
         if not self.scope.has_seen(write) or not self.scope.catch_up(write.request)():
             return False
-        member = self._member_to_wait_for(self.scope.member_name(write.resource, write.request.namespace))
+        member = self._member_to_wait_for(self.scope.member_name(write.request))
         return member is None or member.has_seen(write, store or self.store)
 
     def may_gain(self, request: CatchUpRequest) -> bool:
@@ -463,7 +467,7 @@ class SharedCache(Generic[S]):
         assert request.resource is not None
         if not self.scope.catch_up(request)():
             return True
-        member = self._awaited.get(self.scope.member_name(request.resource, request.namespace))
+        member = self._awaited.get(self.scope.member_name(request))
         return member is not None and not member.is_listed()
 
     def _member_to_wait_for(self, name: Hashable) -> Member | None:

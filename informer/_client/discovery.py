@@ -43,7 +43,7 @@ class Discovery:
         self._cache: TTLCache[None, RESTMapper] = TTLCache(1, _CACHE_SECONDS, lambda: clock.now())
 
     async def resolve_through(
-        self, channel: Channel, spelling: ResourceName, *, wait: bool = True
+        self, channel: Channel, spelling: ResourceName, *, wait: bool = True, tries: int = 4
     ) -> Resource:
         """Return the resource that `spelling` names, or raise UnknownResource.
 
@@ -60,7 +60,7 @@ class Discovery:
             return self._resolve_cached(spelling) or await channel.with_retries(
                 lambda: self._resolve_afresh(channel, spelling),
                 when=lambda error: is_transient(error) or may_appear(error),
-                tries=4,
+                tries=tries,
             )
 
     def _resolve_cached(self, spelling: ResourceName) -> Resource | None:

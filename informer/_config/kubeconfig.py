@@ -16,6 +16,7 @@ from typing import Any
 from urllib.parse import quote
 
 from informer._model.errors import ConfigError
+from informer._runtime.log import log
 
 _PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 _TYPES: dict[str, type] = {
@@ -157,6 +158,20 @@ class Kubeconfig:
         if user_name in self.entries["user"] or (user_name and server.lower().startswith("https:")):
             user = self._entry("user", user_name)
         return Context(name, settings.get("namespace", ""), cluster, user)
+
+    def context_names(self, wanted: list[str] | None) -> list[str]:
+        """Return `wanted`, or the names of all contexts. Raises if a context is missing, or there is none."""
+        if wanted is not None:
+            return [self._entry("context", name).name for name in wanted]
+        names = []
+        for name in self.entries["context"]:
+            if name and name.isprintable():
+                names.append(name)
+            else:
+                log.warning("A context whose name is empty or not printable is left out", context=repr(name))
+        if not names:
+            raise ConfigError(f"The kubeconfig {self._paths} has no contexts. Add one for each cluster.")
+        return names
 
     def namespace_only(self, name: str | None) -> str | None:
         """If the context names no cluster and no user, return its namespace, which may be "".

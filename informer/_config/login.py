@@ -2,6 +2,7 @@
 
 - `default_login()` is for `Client()`. It tries the places that docs/login.md lists, in that order.
 - `kubeconfig_login()` is for `Client.from_kubeconfig()`.
+- `context_logins()` is for `Fleet.from_kubeconfig()`.
 - `api_client_login()` is for `Client(api_client)`.
 
 None of them changes the kubernetes package's default Configuration.
@@ -26,6 +27,7 @@ from informer._config.credentials import CredentialCache, read_token
 from informer._config.kubeconfig import Context, Kubeconfig, default_paths, existing_paths
 from informer._config.proxy import credentials_in_clear, is_safe_for_credentials, plain_url, set_proxy
 from informer._config.sources import (
+    BrokenSource,
     ConfigurationSource,
     KubeconfigSource,
     ServiceAccountSource,
@@ -35,7 +37,7 @@ from informer._config.sources import (
 from informer._config.tls import TlsFiles
 from informer._model.errors import ConfigError
 from informer._runtime import fork
-from informer._runtime.log import log
+from informer._runtime.log import about_cluster, log
 
 _HOME_KUBECONFIG = "~/.kube/config"
 
@@ -172,14 +174,43 @@ def kubeconfig_login(path: str | os.PathLike[str] | None, context: str | None) -
     return _as_default(login) if path is None else login
 
 
+def context_logins(path: str | os.PathLike[str] | None, contexts: list[str] | None) -> dict[str, Login]:
+    """Return a login for each of these contexts of a kubeconfig, or for all its contexts.
+
+    A context that is defined wrongly gets a login that raises the ConfigError at each request.
+    """
+    kubeconfig, logins = Kubeconfig(_kubeconfig_paths(path)), {}
+    for name in kubeconfig.context_names(contexts):
+        try:
+            with about_cluster(name):
+                login = _login_from(kubeconfig, name, is_default_path=path is None)
+        except ConfigError as error:
+            logins[name] = _broken_login(str(error))
+        else:
+            logins[name] = _as_default(login) if path is None else login
+    return logins
+
+
+def _broken_login(reason: str) -> Login:
+    from kubernetes.client import Configuration
+
+    # A request needs credentials before it connects, so this address is never used.
+    return Login(
+        "default", Configuration(host="https://unknown.invalid"), CredentialCache(BrokenSource(reason))
+    )
+
+
 def _read_kubeconfig(path: str | os.PathLike[str] | None, context: str | None) -> Login:
-    kubeconfig = Kubeconfig(_kubeconfig_paths(path))
+    return _login_from(Kubeconfig(_kubeconfig_paths(path)), context, is_default_path=path is None)
+
+
+def _login_from(kubeconfig: Kubeconfig, context: str | None, *, is_default_path: bool) -> Login:
     if _has_service_account():
         if (namespace := kubeconfig.namespace_only(context)) is not None:
             return _in_cluster_login(namespace)
         # Only the default kubeconfig falls back to the Pod's service account. A file that the program names
         # is meant for a particular cluster, which may not be the Pod's.
-        if path is None and not context and kubeconfig.chooses_no_context():
+        if is_default_path and not context and kubeconfig.chooses_no_context():
             return _in_cluster_login()
     return _context_login(kubeconfig.context(context))
 

@@ -71,6 +71,16 @@ class ConfigurationSource(CredentialSource):
         return Credentials(authorization, ca_file, cert_file, key_file, expires=-math.inf)
 
 
+class BrokenSource(CredentialSource):
+    """Stands in for a context that is defined wrongly, so that each request fails with the reason."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def fetch(self, scope: CancelScope, *, refused: bool) -> Credentials:
+        raise ConfigError(self._reason)
+
+
 class ServiceAccountSource(CredentialSource):
     """The token file of a Pod's service account, which the kubelet replaces from time to time."""
 

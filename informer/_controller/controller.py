@@ -21,6 +21,7 @@ from informer._controller.results import Requeue
 from informer._controller.sources import References, Source
 from informer._controller.status import StatusWriter, check_controller_name
 from informer._controller.work import current_work
+from informer._informers.clusters import ManyClusters
 from informer._informers.informer import Informer
 from informer._informers.informer_set import InformerSet
 from informer._model import validation
@@ -215,7 +216,8 @@ class Controller(Startable):
     ) -> Self:
         """Reconcile an object when a child that it controls (see `ensure`) changes in `informer`."""
         kind = self.__engine.cache.scope.kind
-        if _cache_of(informer).cluster != self.__engine.cache.cluster:
+        cache = _cache_of(informer)
+        if cache.cluster != self.__engine.cache.cluster or isinstance(cache.scope, ManyClusters):
             raise ValueError(
                 f"children are in the cluster of their owner, and {informer!r} is not known to be: take both "
                 "informers from one factory, or use watches() to follow another cluster"

@@ -71,7 +71,7 @@ class Expectations:
                 for each in caches
             )
         for resource, namespace in work.unanswered:
-            request = CatchUpRequest(Purpose.FAILED_WRITE, resource, namespace)
+            request = CatchUpRequest(Purpose.FAILED_WRITE, resource, namespace, work.cluster)
             name = f"create of a {resource.kind}, which got no reply"
             expectations += (_Expectation(each, request, each.catch_up(request), name) for each in caches)
         work.writes.clear()

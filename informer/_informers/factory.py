@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from informer._cache.reflector_context import CacheSpec, Settings
 from informer._cache.shared_cache import AnyCache
@@ -20,10 +21,11 @@ from informer._informers.informer_set import InformerSet, ManyKinds
 from informer._informers.kinds import Everything, KindChoice, can_be_cached
 from informer._informers.pool import InformerPool
 from informer._model import selectors, validation
-from informer._model.errors import SyncError, UnknownResource
+from informer._model.errors import ApiError, SyncError, UnknownResource, Unreachable
 from informer._model.resource import Resource, ResourceLike, ResourceName
 from informer._model.selectors import Selection, Selector
 from informer._runtime.cancelling import Cancelled
+from informer._runtime.retry import is_transient
 from informer._runtime.runnable import STOP_TIMEOUT, Runnable, interrupts_deferred, stop
 from informer._runtime.waiting import Default, Timeout, Wait, resolve_timeout
 from informer._transport.channel import AsyncChannel, BlockingChannel, run_inline
@@ -31,6 +33,11 @@ from informer._transport.observing import RequestCounter
 
 # An informer on more namespaces than this is started on a thread, so that it does not block an event loop.
 _MOST_NAMESPACES_ON_A_LOOP = 20
+
+
+class _Lookup(NamedTuple):
+    resource: Resource | None  # None if the kind is not installed, or if the server has not answered
+    is_answered: bool = True
 
 
 class InformerFactory(Runnable):
@@ -67,9 +74,7 @@ class InformerFactory(Runnable):
         page_size: int = 500,
         sync_timeout: float | None = 60,
     ) -> None:
-        validation.seconds("watch_timeout", watch_timeout)
-        validation.count("page_size", page_size)
-        validation.optional_seconds("sync_timeout", sync_timeout, zero=True)
+        check_options(watch_timeout, page_size, sync_timeout)
         if name is not None:
             validation.cluster_name(name)
         given, client = client, as_client(client)
@@ -119,7 +124,8 @@ class InformerFactory(Runnable):
           `kube-informer/owner`, which name a child's owner.
         - `keep_managed_fields` keeps `metadata.managedFields`, which is otherwise dropped.
         - `optional` accepts a kind that is not installed. The informer is synced and empty until the kind is
-          installed.
+          installed. It also accepts a server that is away. The informer then retries, and does not sync until
+          the server has answered.
 
         An empty dict as a selector raises ValueError, and so does an empty list of namespaces. Such a value
         could mean either everything or nothing.
@@ -130,7 +136,7 @@ class InformerFactory(Runnable):
         `hpa.v1.autoscaling`.
         """
         selection = Selection.of(namespace, label_selector, field_selector)
-        spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
+        spec = cache_spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
         spelling = ResourceName.of(resource)
         found = run_inline(self._resolve(BlockingChannel, spelling, optional))
         return self._acquire(spelling, found, spec, optional)
@@ -149,7 +155,7 @@ class InformerFactory(Runnable):
         namespace_selector: Selector | None = None,
     ) -> Informer:
         selection = Selection.of(namespace, label_selector, field_selector)
-        spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
+        spec = cache_spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
         spelling = ResourceName.of(resource)
         found = await self._resolve(AsyncChannel, spelling, optional)
         if len(selection.namespaces or ()) <= _MOST_NAMESPACES_ON_A_LOOP:
@@ -190,7 +196,7 @@ class InformerFactory(Runnable):
         """
         choice = KindChoice(resources, crd_selector, exclude)
         selection = Selection.of(namespace, label_selector, field_selector)
-        spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
+        spec = cache_spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
         for spelling in () if optional else choice.listed:
             run_inline(self._resolve(BlockingChannel, spelling, optional))
         return self._start_set(choice, spec)
@@ -212,7 +218,7 @@ class InformerFactory(Runnable):
     ) -> InformerSet:
         choice = KindChoice(resources, crd_selector, exclude)
         selection = Selection.of(namespace, label_selector, field_selector)
-        spec = _spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
+        spec = cache_spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
         for spelling in () if optional else choice.listed:
             await self._resolve(AsyncChannel, spelling, optional)
         return self._start_set(choice, spec)
@@ -253,31 +259,36 @@ class InformerFactory(Runnable):
 
     async def _resolve(
         self, channel: type[BlockingChannel | AsyncChannel], spelling: ResourceName, optional: bool
-    ) -> Resource | None:
-        """Look a kind up in discovery. If it is not installed, raise, or with `optional` return None."""
+    ) -> _Lookup:
+        """Look a kind up in discovery. Without `optional`, raise if it is missing or the server is away."""
         self._pool.check_open()
         client = self._pool.settings.client
         try:
             through = channel(client.transport, self._pool.stopping)
-            return await client.discovery.resolve_through(through, spelling, wait=not optional)
+            return _Lookup(await client.discovery.resolve_through(through, spelling, wait=not optional))
         except UnknownResource:
             if optional:
-                return None
+                return _Lookup(None)
+            raise
+        except (ApiError, Unreachable) as error:
+            if optional and is_transient(error):
+                return _Lookup(None, is_answered=False)
             raise
         except Cancelled:
             raise SyncError("the InformerFactory was stopped during discovery") from None
 
-    def _acquire(
-        self, spelling: ResourceName, found: Resource | None, spec: CacheSpec, optional: bool
-    ) -> Informer:
+    def _acquire(self, spelling: ResourceName, lookup: _Lookup, spec: CacheSpec, optional: bool) -> Informer:
         """Check that the kind can be cached as `spec` asks, and count one more caller of its informer."""
+        found = lookup.resource
         if found is not None and not can_be_cached(found):
             raise ValueError(f"{found} cannot be listed and watched, so there can be no informer of them")
         if found is not None and not found.namespaced and spec.names_namespaces:
             option = "namespace" if spec.namespace_labels is None else "namespace_selector"
             raise ValueError(f"{found} are cluster-scoped: leave out `{option}`")
         with interrupts_deferred():
-            informer = self._pool.acquire(spelling, found, spec, for_caller=True)
+            informer = self._pool.acquire(
+                spelling, found, spec, for_caller=True, is_looked_up=lookup.is_answered
+            )
             if optional and (found is None or "." in found.group):  # The group of a custom kind has a dot.
                 informer._cache.rights.note(rights.FOLLOWING_KINDS)
             return informer
@@ -303,7 +314,13 @@ class InformerFactory(Runnable):
                 raise
 
 
-def _spec(
+def check_options(watch_timeout: float, page_size: int, sync_timeout: float | None) -> None:
+    validation.seconds("watch_timeout", watch_timeout)
+    validation.count("page_size", page_size)
+    validation.optional_seconds("sync_timeout", sync_timeout, zero=True)
+
+
+def cache_spec(
     selection: Selection,
     metadata_only: bool,
     transform: Transform | None,

@@ -1,11 +1,12 @@
-"""`InformerSet.for_each`: keeps a user's context manager entered for each kind of an InformerSet.
+"""`InformerSet.for_each`: keeps a user's context manager entered for each member of an InformerSet.
 
-Each pair of a setup and a kind has a thread, which does this:
+A member is a kind, or in the set of a Fleet a cluster. Each pair of a setup and a member has a thread,
+which does this:
 
-1. It waits until the context from the kind's previous installation has exited.
+1. It waits until the context of the previous member with this name has exited.
 2. It calls `setup(informer)`, and enters the context that is returned. If either raises, it retries with
    backoff.
-3. It sleeps until the kind leaves the set, or the set stops.
+3. It sleeps until the member leaves the set, or the set stops.
 4. If the kind was uninstalled, it waits for the context's handlers to deal with the last deletes.
 5. It exits the context, and releases its reference to the shared informer.
 
@@ -16,7 +17,7 @@ task through a _LoopContext.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -33,7 +34,7 @@ from informer._informers.pool import InformerPool
 from informer._model import validation
 from informer._runtime import clock
 from informer._runtime.cancelling import Cancelled, CancelScope
-from informer._runtime.log import log
+from informer._runtime.log import about_cluster, log
 from informer._runtime.retry import Backoff
 from informer._runtime.runnable import RECHECK_SECONDS, STOP_TIMEOUT
 from informer._runtime.threads import LibraryThread, PerThread, this_thread
@@ -50,40 +51,41 @@ class _SetupAndLoop(NamedTuple):
 
 
 # Each context manager of `for_each` has a thread. On that thread, `set_stop` is the CancelScope that is
-# cancelled when the context's InformerSet stops.
-_this_thread = PerThread(set_stop=lambda: None)
+# cancelled when the context's InformerSet stops, and `context` is the thread's _MemberContext.
+_this_thread = PerThread(set_stop=lambda: None, context=lambda: None)
 
 
 class ForEach:
-    """The context managers that `for_each` runs for one InformerSet: one for each setup and each kind.
+    """The context managers that `for_each` runs for one InformerSet: one for each setup and each member.
 
     There is no lock. Any thread may call `add`, and only the set's thread changes the other fields.
     """
 
-    def __init__(self, pool: InformerPool, set_stop: CancelScope) -> None:
+    def __init__(self, set_stop: CancelScope) -> None:
         """`set_stop` is cancelled when the InformerSet begins to stop."""
-        self._pool = pool
         self._set_stop = set_stop
         self._setups: list[_SetupAndLoop] = []
-        # Both are keyed by the kind's full name and the position of the setup in _setups.
-        self._running: dict[tuple[str, int], _KindContext] = {}
-        self._ending: dict[tuple[str, int], _KindContext] = {}
+        # Both are keyed by the member's name and the position of the setup in _setups.
+        self._running: dict[tuple[str, int], _MemberContext] = {}
+        self._ending: dict[tuple[str, int], _MemberContext] = {}
 
     def add(self, setup: Setup, loop: asyncio.AbstractEventLoop | None) -> None:
         self._setups.append(_SetupAndLoop(setup, loop))
 
-    def start_missing(self, informers: Mapping[str, Informer]) -> None:
-        """Start a thread for each pair of a `for_each` setup and one of these kinds, if it has none."""
-        self._ending = {key: context for key, context in self._ending.items() if context.thread.is_running()}
+    def start_missing(self, name: str, pool: InformerPool, informer: Informer) -> None:
+        """Start a thread for each `for_each` setup that has none for the member `name`."""
         for number, setup in enumerate(self._setups):
-            for name, informer in informers.items():
-                if (key := (name, number)) not in self._running:
-                    previous = self._ending.get(key)
-                    self._running[key] = _KindContext(self._pool, informer, setup, previous, self._set_stop)
-                    self._ending.pop(key, None)  # The new context waits for the previous one.
+            if (key := (name, number)) not in self._running:
+                previous = self._ending.get(key)
+                with about_cluster(informer.cluster):
+                    self._running[key] = _MemberContext(pool, informer, setup, previous, self._set_stop)
+                self._ending.pop(key, None)  # The new context waits for the previous one.
+
+    def forget_ended(self) -> None:
+        self._ending = {key: context for key, context in self._ending.items() if context.thread.is_running()}
 
     def end(self, name: str, *, gone: bool) -> None:
-        """Ask the `for_each` contexts of the kind `name` to exit.
+        """Ask the `for_each` contexts of the member `name` to exit.
 
         `gone` means that the kind was uninstalled. The contexts then wait until its last deletes are handled.
         """
@@ -96,24 +98,29 @@ class ForEach:
         for context in self._ending.values():
             context.thread.join()
 
+    def is_ending(self, pool: InformerPool) -> bool:
+        """Whether a context on an informer of `pool` is still exiting. The caller's own does not count."""
+        ending = (each for each in self._ending.copy().values() if each is not _this_thread.context)
+        return any(each.pool is pool and each.thread.is_running() for each in ending)
+
     def is_current_thread(self) -> bool:
         """Whether the caller runs on the thread of one of this InformerSet's `for_each` contexts."""
         return _this_thread.set_stop is self._set_stop
 
 
-class _KindContext:
-    """A thread that calls one `for_each` setup for one kind, and keeps the returned context entered."""
+class _MemberContext:
+    """A thread that calls one `for_each` setup for one member, and keeps the returned context entered."""
 
     def __init__(
         self,
         pool: InformerPool,
         informer: Informer,
         setup: _SetupAndLoop,
-        previous: _KindContext | None,
+        previous: _MemberContext | None,
         set_stop: CancelScope,
     ) -> None:
-        """`previous` is the context from the kind's previous installation, which has to exit first."""
-        self._pool = pool
+        """`previous` is the context of the previous member with this name, which has to exit first."""
+        self.pool = pool
         self._informer = informer
         self._setup, self._loop = setup
         self._previous = previous
@@ -136,7 +143,7 @@ class _KindContext:
         self._ended.cancel()
 
     def _run(self) -> None:
-        _this_thread.set_stop = self._set_stop
+        _this_thread.set_stop, _this_thread.context = self._set_stop, self
         if self._previous is not None:
             self._previous.thread.join()
             self._previous = None
@@ -151,7 +158,7 @@ class _KindContext:
                 log.info("the event loop of for_each has ended, and its context with it", resource=self._name)
         finally:
             self._watchdog.close()
-            self._pool.release(self._informer)
+            self.pool.release(self._informer)
 
     def _enter_and_wait(self, until: CancelScope) -> None:
         """Enter the user's context, wait until `until` is cancelled, and exit the context.

@@ -60,8 +60,14 @@ class Informer(CacheView):
         """
         kind = self._cache.scope.kind
         if kind.resource is None:
-            raise UnknownResource(f"{kind} has not been installed yet: see status.state")
+            missing = "installed" if kind.is_looked_up else "found on the server"
+            raise UnknownResource(f"{kind} has not been {missing} yet: see status.state")
         return kind.resource
+
+    @property
+    def cluster(self) -> str | None:
+        """The `name` of the informer's factory, or None if the factory has no name."""
+        return self._cache.cluster
 
     @property
     def status(self) -> InformerStatus:

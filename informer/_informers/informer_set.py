@@ -1,81 +1,80 @@
-"""InformerSet: one cache over several kinds, which follows them as they are installed and uninstalled.
+"""InformerSet, and ManyKinds, which makes a set follow kinds as they are installed and uninstalled.
 
 1. The factory's KindMonitor wakes the set's MemberLoop after each read of discovery.
-2. `ManyKinds.wanted` says which kinds belong in the set. The loop starts a KindMember for each new kind,
-   which takes a reference that keeps the factory's informer of that kind running.
-3. Once that informer has listed, the member copies its objects and its later changes into the set's own
-   store. The Objects themselves are shared. The set's indexes and handlers are on its own store, so they do
-   not affect other users of the informer.
-4. The contexts of `for_each` are started for the kinds that are being copied.
+2. `ManyKinds.wanted` says which kinds belong in the set, and the loop starts a KindMember for each new kind.
+3. set_members.py says what happens to a member from then on.
 
 There is no lock. Only the MemberLoop's thread changes a ManyKinds or a KindMember.
 """
 
 from __future__ import annotations
 
-import asyncio
 import builtins
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import cast
+from typing import Any
 
 from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck, Purpose, already_done
-from informer._cache.indexer import Indexer
 from informer._cache.reflector_context import CacheSpec
-from informer._cache.reflector_state import ReflectorStatus, State
-from informer._cache.shared_cache import JOINING, AnyCache, SharedCache, StalePart, worst_of
+from informer._cache.reflector_state import State
+from informer._cache.shared_cache import JOINING, SharedCache, StalePart, worst_of
 from informer._cache.view import CacheView
 from informer._client import rights
 from informer._client.discovery import RESTMapper
-from informer._informers.for_each import ForEach, Setup
+from informer._informers.for_each import Setup
 from informer._informers.informer import Informer
 from informer._informers.kinds import KindChoice, Matches, can_be_cached
 from informer._informers.members import MemberLoop, Wanted
 from informer._informers.pool import InformerPool
+from informer._informers.set_members import InformerMember, SetScope
 from informer._model import validation
-from informer._model.delta import Cause
 from informer._model.object import Object, group_kind
 from informer._model.resource import Resource, ResourceName
-from informer._runtime.runnable import STOP_TIMEOUT, Runnable, join, stop, stopped_on_failure
+from informer._runtime.runnable import STOP_TIMEOUT, Runnable, stop, stopped_on_failure
 from informer._runtime.waiting import running_loop
 
 
 class InformerSet(CacheView, Runnable):
-    """One cache over several kinds. It follows the kinds as they are installed, uninstalled or upgraded.
+    """One cache over several kinds, or over several clusters. Reads, indexes and handlers cover them all.
 
-    Reads, indexes and handlers cover all its kinds. Get one from `InformerFactory.informer_set`.
+    A set from `InformerFactory.informer_set` follows the kinds as they are installed, uninstalled or
+    upgraded. A set from `Fleet.informer` follows the clusters as they are added and removed.
     """
 
-    _cache: SharedCache[ManyKinds]
+    _cache: SharedCache[Any]
 
-    def __init__(self, cache: SharedCache[ManyKinds]) -> None:
+    def __init__(self, cache: SharedCache[Any]) -> None:
         super().__init__(cache)
         self._cache = cache
+        self._scope: SetScope[Any] = cache.scope
 
     @property
     def resources(self) -> builtins.list[Resource]:
         """The kinds whose objects are in the set now."""
-        return sorted((informer.resource for informer in self._cache.scope.informers()), key=str)
+        kinds = {each._cache.scope.kind.resource for each in self._scope.informers()}
+        return sorted(filter(None, kinds), key=str)
 
     @property
     def skipped(self) -> dict[str, str]:
-        """The kinds that match but cannot be read now, by full name, with the reason. Each is retried."""
+        """The kinds or clusters that cannot be read now, by full name, with the reason. Each is retried."""
         return {str(name): reason for name, reason in self._cache.skipped.items()}
 
     def for_each(self, setup: Setup) -> None:
-        """Call `setup(informer)` for each kind, now and later, and enter the context that it returns.
+        """Call `setup(informer)` for each kind or cluster, now and later, and enter the returned context.
 
-        When the kind is uninstalled, its last deletes are delivered and the context is exited. Each kind has
-        a thread for this, but an `async def` setup or an async context runs on the loop that called
-        `for_each`. A `setup` that raises is logged and tried again.
+        When the kind is uninstalled, its last deletes are delivered and the context is exited. The context of
+        a cluster is also exited when the cluster is removed from its `Fleet`.
+
+        Each kind or cluster has a thread for this, but an `async def` setup or an async context runs on the
+        loop that called `for_each`. A `setup` that raises is logged and tried again.
         """
         if not callable(setup):
             raise TypeError("setup is a function from an Informer to a context manager")
         if validation.is_async(setup) and running_loop() is None:
             raise TypeError("an async setup runs on the loop that calls for_each: call it from a coroutine")
         self._cache.check_running()
-        self._cache.scope.for_each(setup, running_loop())
+        self._scope.for_each(setup, running_loop())
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
         """Exit the `for_each` contexts, cancel the set's handlers, and stop informers nobody else uses."""
@@ -90,52 +89,21 @@ def _identity(obj: Object) -> tuple[tuple[str, str], str]:
     return group_kind(obj), obj.key
 
 
-class KindMember:
-    """One kind of an InformerSet. It copies the objects of that kind's informer into the set's store."""
-
+class KindMember(InformerMember):
     def __init__(
         self,
+        pool: InformerPool,
         informer: Informer,
+        scope: ManyKinds,
         spelling: ResourceName,
         resource: Resource,
-        cache: AnyCache,
-        wake: Callable[[], None],
-        on_retire: Callable[[KindMember], None],
     ) -> None:
-        """`cache` is the InformerSet's cache. `wake` wakes the thread that adds and removes its kinds."""
-        self.informer = informer
-        self.source = informer._cache
         self.spelling = spelling
         self.resource = resource
-        self.is_copying = False  # The kind's objects are in the set's store.
         # When the latest read of discovery that lacked this kind began. Each such read makes the informer
         # reconnect once.
         self.rechecked_at = 0.0
-        self._cache = cache
-        self._wake = wake
-        self._on_retire = on_retire
-        self.source.changes.add(cache.changes.notify)
-        self.source.state_changes.add(self._on_state_change)
-
-    def _on_state_change(self) -> None:
-        self._wake()
-        self._cache.note_state()
-
-    def start_copying(self) -> None:
-        self.source.store.copy_to(self._cache.store)
-        self.is_copying = True
-
-    def stop_copying(self) -> None:
-        if self.is_copying:
-            self.source.store.stop_copying_to(self._cache.store)
-            self.is_copying = False
-
-    def has_list(self) -> bool:
-        """Whether the informer has stored a list of its kind.
-
-        `synced` alone does not tell, because an informer whose kind is not installed is synced too.
-        """
-        return self.source.store.synced and all(each.resource_version is not None for each in self.statuses())
+        super().__init__(str(resource), pool, informer, scope)
 
     def why_unreadable(self, mapper: RESTMapper) -> str | None:
         """Return the reason if the informer has died, or is not watching and its aggregated API is down."""
@@ -145,58 +113,15 @@ class KindMember:
         outage = mapper.unknown.get((resource.group, resource.version))
         return None if outage is None or worst_of(self.statuses())[0] is State.WATCHING else outage
 
-    def stale_parts(self, *, is_skipped: bool) -> list[StalePart]:
-        """Return the parts of this kind that may be behind the server.
 
-        If the kind's objects are missing from the InformerSet, the whole kind is one such part.
-
-        A kind that has just been installed is not stale while its first list is going well.
-        """
-        parts = self.source.scope.stale_parts()
-        if self.is_copying or self.is_absent() or not (parts or is_skipped or self.has_list()):
-            return parts
-        return [StalePart(self.source.scope.name, None, None, self.source.why_behind())]
-
-    # The methods of a Member
-
-    def is_listed(self) -> bool:
-        return self.is_copying
-
-    def is_absent(self) -> bool:
-        return self.source.scope.is_absent()
-
-    def catch_up(self, request: CatchUpRequest) -> DoneCheck:
-        source_matches = self.source.catch_up(request)
-        return lambda: self.is_copying and source_matches()
-
-    def has_seen(self, write: AwaitedWrite, store: Indexer) -> bool:
-        is_copied = self.is_copying or self.is_absent()
-        return self.source.has_seen(write, store) and is_copied
-
-    def statuses(self) -> list[ReflectorStatus]:
-        return self.source.statuses(skipped=False)
-
-    def retire(self, cause: Cause) -> None:
-        self.source.changes.remove(self._cache.changes.notify)
-        self.source.state_changes.remove(self._on_state_change)
-        self._on_retire(self)
-
-    def begin_stop(self) -> None:
-        """Do nothing, because the informer is shared. The InformerSet releases it when the set stops."""
-
-    def is_running(self) -> bool:
-        return False
-
-
-class ManyKinds:
+class ManyKinds(SetScope[KindMember]):
     """Decides which kinds an InformerSet covers. It has one KindMember for each kind that matches."""
 
     def __init__(self, pool: InformerPool, choice: KindChoice, spec: CacheSpec) -> None:
         self._pool = pool
         self._choice = choice
         self._spec = spec
-        self._loop = MemberLoop(self, "kind", "an informer set", set=str(choice))
-        self._contexts = ForEach(pool, self._loop.stopping)
+        super().__init__(MemberLoop(self, "kind", "an informer set", set=str(choice)))
         self.cache = SharedCache(
             self,
             _identity,
@@ -213,27 +138,15 @@ class ManyKinds:
                 self.cache.rights.note(rights.INFORMER, spelling)
         with stopped_on_failure(self.cache), ExitStack() as held:
             self.monitor = held.enter_context(pool.kinds.hold())
-            held.enter_context(self.monitor.changes.listening(self._loop.wake))
+            held.enter_context(self.monitor.changes.listening(self.loop.wake))
             # The KindMonitor is shared, and its latest read of discovery may lack a CRD that the caller has
             # just installed.
             self._has_first_read = self._read_kinds_again(CatchUpRequest(Purpose.WAIT))
-            self._loop.start("set", held, self._clean_up)
-
-    @property
-    def members(self) -> Mapping[str, KindMember]:
-        return cast("Mapping[str, KindMember]", self.cache.members)
-
-    def informers(self) -> list[Informer]:
-        """Return the informers whose objects are in the InformerSet now."""
-        return [each.informer for each in self.members.values() if each.is_copying]
+            self.loop.start("set", held, self.clean_up)
 
     def has_named_its_kinds(self) -> bool:
         """Whether the cache's `rights` name all the kinds that match now."""
-        return bool(self._choice.listed) or self._loop.is_known
-
-    def for_each(self, setup: Setup, loop: asyncio.AbstractEventLoop | None) -> None:
-        self._contexts.add(setup, loop)
-        self._loop.wake()
+        return bool(self._choice.listed) or self.loop.is_known
 
     def _read_kinds_again(self, request: CatchUpRequest) -> DoneCheck:
         """Read discovery again, and the CRDs too if the kinds are selected by the labels of their CRDs.
@@ -252,7 +165,7 @@ class ManyKinds:
 
         This also switches the informer of each present kind to the kind's preferred version.
         """
-        if not (self._loop.is_known or self._has_first_read()) or (mapper := self.monitor.mapper) is None:
+        if not (self.loop.is_known or self._has_first_read()) or (mapper := self.monitor.mapper) is None:
             return None
         crds, members = self.monitor.crds.store.snapshot(), self.members
         matching, skipped = self._matching(mapper, crds), self._choice.missing(mapper, crds)
@@ -313,20 +226,7 @@ class ManyKinds:
             spec = replace(spec, selection=replace(spec.selection, namespaces=None), namespace_labels=None)
         informer = self._pool.acquire(spelling, resource, spec)
         self.cache.rights.note(rights.INFORMER, resource)
-        return KindMember(informer, spelling, resource, self.cache, self._loop.wake, self._release)
-
-    def _release(self, member: KindMember) -> None:
-        """Clean up after a kind that is leaving the InformerSet.
-
-        End its `for_each` contexts, remove its objects, and release the reference that keeps its informer
-        running.
-        """
-        self._contexts.end(str(member.resource), gone=member.is_absent())
-        self.cache.rights.include(member.source.rights)
-        member.stop_copying()
-        self._pool.release(member.informer)
-        # The name by which the caller asked for this kind may now match a kind of another group.
-        self._loop.wake()
+        return KindMember(self._pool, informer, self, spelling, resource)
 
     def server_answered_at(self, needed: float) -> float | None:
         """Return when the latest read of discovery began, or None if discovery is not working.
@@ -340,30 +240,6 @@ class ManyKinds:
             self.monitor.refresh(unless_since=needed)
         return mapper.read_at
 
-    def after_pass(self) -> None:
-        """Begin copying each newly listed kind into the InformerSet, and start its `for_each` contexts.
-
-        For a kind that has been uninstalled, end the contexts and remove the objects.
-        """
-        for name, member in self.members.items():
-            if member.is_absent():
-                self._contexts.end(name, gone=True)
-                member.stop_copying()
-            elif not member.is_copying and member.has_list():
-                member.start_copying()
-        self.cache.note_state()
-        copied = {name: member.informer for name, member in self.members.items() if member.is_copying}
-        self._contexts.start_missing(copied)
-
-    def _clean_up(self) -> None:
-        """Remove every kind, and wait for the `for_each` contexts and the informers that this stops."""
-        sources = [member.source for member in self.members.values()]
-        self.cache.remove(dict.fromkeys(self.members, Cause.FILTER))
-        self._contexts.join()
-        for source in sources:
-            if source.stopped:
-                join(source)
-
     # The methods of a Scope
 
     @property
@@ -373,16 +249,16 @@ class ManyKinds:
     def describe(self) -> str:
         return self.name + self._pool.settings.in_cluster
 
-    def member_name(self, resource: Resource, namespace: str | None) -> Hashable:
-        return str(resource)
+    def member_name(self, request: CatchUpRequest) -> Hashable:
+        return str(request.resource)
 
     def is_known(self) -> bool:
-        return self._loop.is_known
+        return self.loop.is_known
 
     def catch_up(self, request: CatchUpRequest) -> DoneCheck:
         if (resource := request.resource) is not None:
             return lambda: self._has_joined_if_it_should(resource, request.at)
-        return self._loop.after_next_pass(self._read_kinds_again(request))
+        return self.loop.after_next_pass(self._read_kinds_again(request))
 
     def _has_joined_if_it_should(self, resource: Resource, written_at: float) -> bool:
         """Whether a kind that was just written to is in the InformerSet, or is known not to belong in it."""
@@ -457,25 +333,11 @@ class ManyKinds:
         is_skipped = member is None or name in self.cache.skipped or namespace in member.source.skipped
         return is_skipped and not self._choice.listed
 
-    def statuses(self) -> list[ReflectorStatus]:
-        return []
-
-    def origins(self) -> list[AnyCache]:
-        return [each._cache for each in self.informers()]
-
     def problem(self) -> str | None:
-        if self._loop.error is not None:
-            return str(self._loop.error)
+        if self.loop.error is not None:
+            return str(self.loop.error)
         if self.monitor.error is not None:
             return f"discovery fails: {self.monitor.error}"
         if self._choice.crd_selector is not None and self.monitor.crds.status().last_error:
             return f"the CRDs cannot be read: {self.monitor.crds.why_behind()}"
-        return None if self._loop.is_known else "the server has not answered yet"
-
-    def begin_stop(self) -> None:
-        self._loop.begin_stop()
-
-    def is_running(self) -> bool:
-        # The InformerSet's thread waits for the `for_each` contexts to exit. So a context that stops its own
-        # set must not wait for that thread, or neither would ever end.
-        return not self._contexts.is_current_thread() and self._loop.is_running()
+        return None if self.loop.is_known else "the server has not answered yet"

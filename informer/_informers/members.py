@@ -1,7 +1,9 @@
-"""MemberLoop: adds and removes the members (namespaces or kinds) of a cache, and skips unreadable ones.
+"""MemberLoop: adds and removes the members of a cache, and skips the unreadable ones.
 
-An InformerSet uses it for its kinds, and an informer with a `namespace_selector` for its namespaces. Each
-time that the loop is woken, its thread makes one pass:
+An InformerSet uses it for its kinds, and an informer with a `namespace_selector` for its namespaces. The set
+of a Fleet uses it for its clusters, and what is said here of a namespace or kind holds for a cluster too.
+
+Each time that the loop is woken, its thread makes one pass:
 
 1. Ask the owner which members are wanted.
 2. Remove the members that are no longer wanted, and start the missing ones.
@@ -98,7 +100,7 @@ class _MemberFailure:
 
 class MemberLoop(Generic[T]):
     def __init__(self, owner: MemberOwner[T], noun: str, activity: str, **log_fields: object) -> None:
-        """For the log, `noun` is "kind" or "namespace", and `activity` says what the loop does."""
+        """For the log, `noun` is "kind", "namespace" or "cluster", and `activity` names the loop's work."""
         # One pass has finished, so the cache has every namespace or kind that its first sync waits for.
         self.is_known = False
         self._owner = owner
@@ -230,12 +232,15 @@ class MemberLoop(Generic[T]):
         waiting = [each for each in statuses if each.resource_version is None]
         if not waiting or any(each.received or each.state is not State.STARTING for each in waiting):
             return False
-        silent_at = max(each.contact_at for each in waiting) + _SILENT_SECONDS
-        if not self._has_server_answered_since(silent_at):
+        if not self.has_been_silent(max(each.contact_at for each in waiting)):
             return False
         if not any_has_listed:  # No list at all has been answered, so the fault may be the server's.
             self._next_pass_at = min(self._next_pass_at, clock.after(_FAILING_SECONDS))
         return any_has_listed
+
+    def has_been_silent(self, since: float) -> bool:
+        """Whether a member that has not answered since `since` should be skipped. Call this during a pass."""
+        return self._has_server_answered_since(since + _SILENT_SECONDS)
 
     def _has_server_answered_since(self, moment: float) -> bool:
         """Whether the server was seen to work at `moment` or later.

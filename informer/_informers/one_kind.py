@@ -204,10 +204,10 @@ class OneKind:
             return self.kind.spelling.rank(resource) is not None
         return (own.plural, own.group) == (resource.plural, resource.group)
 
-    def member_name(self, resource: Resource, namespace: str | None) -> Hashable:
-        if not self.is_kind(resource):
+    def member_name(self, request: CatchUpRequest) -> Hashable:
+        if request.resource is None or not self.is_kind(request.resource):
             return _ANOTHER_KIND
-        return namespace if self.spec.names_namespaces else None
+        return request.namespace if self.spec.names_namespaces else None
 
     def is_known(self) -> bool:
         return self._has_started
@@ -215,7 +215,7 @@ class OneKind:
     def catch_up(self, request: CatchUpRequest) -> DoneCheck:
         if request.resource is None:
             return already_done
-        member = self.cache.members.get(self.member_name(request.resource, request.namespace))
+        member = self.cache.members.get(self.member_name(request))
         # The request follows a write to this kind. So if the kind seems absent, read discovery again.
         return lambda: member is None or not member.is_absent() or self.is_still_absent(request.at)
 

@@ -71,33 +71,48 @@ class InformerPool:
             raise SyncError("this InformerFactory is stopped: make a new one")
 
     def acquire(
-        self, spelling: ResourceName, resource: Resource | None, spec: CacheSpec, *, for_caller: bool = False
+        self,
+        spelling: ResourceName,
+        resource: Resource | None,
+        spec: CacheSpec,
+        *,
+        for_caller: bool = False,
+        is_looked_up: bool = True,
     ) -> Informer:
         """Return the informer for this kind and spec, and count a reference that keeps it running.
 
         The informer is started if there is none to share. `spelling` is the kind's name as the caller wrote
-        it. `resource` is what discovery found for that name, or None if the kind is not installed.
+        it. `resource` is what discovery found for that name, or None if the kind is not installed. With
+        `is_looked_up=False`, `resource` is None, and the informer looks the kind up by itself.
         """
         with self._lock, about_cluster(self.settings.client.cluster):
             self.check_open()
-            if (informer := self._find(spelling, resource, spec)) is None:
-                informer = self._start(spelling, resource, spec)
+            if (informer := self._find(spelling, resource, spec, is_looked_up)) is None:
+                informer = self._start(spelling, resource, spec, is_looked_up)
             self._holds[informer] = self._holds.get(informer, 0) + 1
             if for_caller:
                 self._caller_holds, self._inherited = self._caller_holds + Counter([informer]), []
         return informer
 
-    def _find(self, spelling: ResourceName, resource: Resource | None, spec: CacheSpec) -> Informer | None:
+    def _find(
+        self, spelling: ResourceName, resource: Resource | None, spec: CacheSpec, is_looked_up: bool
+    ) -> Informer | None:
         for informer in self._holds:
             cache = informer._cache
-            if cache.scope.spec == spec and not cache.stopped and cache.scope.kind.share(spelling, resource):
+            if (
+                cache.scope.spec == spec
+                and not cache.stopped
+                and cache.scope.kind.share(spelling, resource, is_looked_up)
+            ):
                 if resource is not None and cache.status().state is State.ABSENT:
                     self.kinds.refresh()  # This caller has found the kind, so do not wait for the next poll.
                 return informer
         return None
 
-    def _start(self, spelling: ResourceName, resource: Resource | None, spec: CacheSpec) -> Informer:
-        kind = ServedKind(spelling, resource)
+    def _start(
+        self, spelling: ResourceName, resource: Resource | None, spec: CacheSpec, is_looked_up: bool
+    ) -> Informer:
+        kind = ServedKind(spelling, resource, is_looked_up)
         kind.share(spelling, resource)  # This records whether the first caller has named a version.
         if spec.namespace_labels is None:
             cache = OneKind(self.settings, kind, spec, self.kinds).cache
@@ -119,6 +134,9 @@ class InformerPool:
         With `for_caller`, only a reference that was acquired `for_caller` is released, never an
         InformerSet's.
         """
+        if self.closed:  # A context of `for_each` may have used the client while it exited, after the stop.
+            for transport in self._transports:
+                transport.begin_stop()
         with self._lock:
             if informer not in self._holds or (for_caller and informer not in self._caller_holds):
                 return False

@@ -15,6 +15,7 @@ from informer._cache.view import CacheView
 from informer._controller.controller import Controller, engine_of
 from informer._controller.engine import Engine, running_engines
 from informer._informers.factory import InformerFactory
+from informer._informers.fleet import Fleet
 from informer._informers.informer import Informer
 from informer._leaderelection.candidate import Candidate
 from informer._leaderelection.elector import LeaderElector
@@ -36,6 +37,7 @@ class Parts:
                 )
         self.engines = [engine_of(part) for part in parts if isinstance(part, Controller)]
         self.factories = [part._pool for part in parts if isinstance(part, InformerFactory)]
+        self.fleets = [part._pool for part in parts if isinstance(part, Fleet)]
         leaders = (*parts, *(engine.leader for engine in self.engines))
         self.electors = list(dict.fromkeys(each for each in leaders if isinstance(each, LeaderElector)))
         self.shards = list(dict.fromkeys(each for each in leaders if isinstance(each, Shards)))
@@ -94,8 +96,9 @@ class Parts:
                 yield _stopped(f"the informer of {cache.scope.describe()}", cause, SyncError)
 
     def caches(self) -> list[AnyCache]:
-        """The caches of the informers, factories and controllers, unless the program has stopped them."""
+        """The caches of the informers, factories, fleets and controllers, unless the program stopped them."""
         caches = [*self._named_caches, *(cache for each in self.factories for cache in each.caches())]
+        caches += [cache for each in self.fleets for cache in each.caches()]
         caches += [cache for engine in self.engines for cache in engine.caches()]
         return [cache for cache in dict.fromkeys(caches) if not cache.stopped or cache.error]
 
@@ -106,6 +109,7 @@ class Parts:
         can still be read. A lasting 401 or 403 does count, unless the cache has skipped the part that has it.
         """
         found = [f"{each!r} is stopped" for each in self.factories if each.closed]
+        found += [f"{each!r} is stopped" for each in self.fleets if each.closed]
         for cache in self.caches():
             if cache.stopped or any(each.state is State.STOPPED for each in cache.statuses()):
                 found.append(f"stopped: {cache.scope.describe()}: {cache.why_behind()}")

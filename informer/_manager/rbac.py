@@ -23,7 +23,7 @@ def _records(given: tuple[Part, ...]) -> Iterator[RightsRecord]:
     for cache in parts.caches():
         _wait_for_kinds(cache)
     yield from (each._rest.rights for each in given if isinstance(each, Client))
-    for pool in parts.factories:
+    for pool in (*parts.factories, *(each for fleet in parts.fleets for each in fleet.pools().values())):
         yield from (pool.settings.client.rights, pool.client._rest.rights)
     yield from (engine.client._rest.rights for engine in parts.engines)
     yield from (candidate.rights for candidate in parts.candidates())

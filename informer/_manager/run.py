@@ -33,6 +33,7 @@ from informer._cache.subscription import AsyncSubscription
 from informer._cache.view import CacheView
 from informer._controller.controller import Controller, engine_of
 from informer._informers.factory import InformerFactory
+from informer._informers.fleet import Fleet
 from informer._informers.informer import Informer
 from informer._informers.informer_set import InformerSet
 from informer._leaderelection.elector import LeaderElector
@@ -103,8 +104,8 @@ def _unset_wakeup(ours: int) -> None:
 def run(*parts: Part, port: int | None = None, host: str = "") -> None:
     """Run the parts of a program until SIGTERM or SIGINT arrives.
 
-    The parts are factories, controllers, electors and any other context managers, in any order. If a
-    controller or a handler has an elector, you do not have to pass that elector. `run` also starts the
+    The parts are factories, fleets, controllers, electors and any other context managers, in any order. If
+    a controller or a handler has an elector, you do not have to pass that elector. `run` also starts the
     elector of a stream, or of a child of `for_each`, unless the program has started that elector. If such a
     part is added while `run` is running, its elector is started 5 s later.
 
@@ -189,13 +190,13 @@ class _Process:
         # The parts that own caches are entered before run() waits for the caches to sync. The parts in
         # _starters are entered after that wait.
         self.owners: list[Any] = [
-            *(part for part in parts if isinstance(part, InformerFactory)),
+            *(part for part in parts if isinstance(part, InformerFactory | Fleet)),
             *(part for part in parts if isinstance(part, InformerSet)),
         ]
         others = [
             part
             for part in parts
-            if not isinstance(part, InformerFactory | CacheView | LeaderElector | Shards)
+            if not isinstance(part, InformerFactory | Fleet | CacheView | LeaderElector | Shards)
         ]
         self._starters: list[Any] = [*others, *self.parts.leaders()]
         self._stopped_before = [engine for engine in self.parts.engines if engine.stopped]
@@ -263,6 +264,7 @@ class _Process:
             failure = next(self.parts.cache_failures(), None)
         failure = next(self.parts.failures(), failure)
         self.signalled |= any(factory.closed for factory in self.parts.factories)
+        self.signalled |= any(fleet.closed for fleet in self.parts.fleets)
         if not self.signalled:
             self.failure = failure
         return self.signalled or failure is not None
