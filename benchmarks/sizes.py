@@ -19,6 +19,8 @@ class Sizes:
     in_each_namespace: int
     owners: int
     referenced: tuple[int, int]  # How many Secrets an operator refers to, and how many there are.
+    clusters: tuple[int, int]
+    in_each_cluster: int
 
 
 # The idle time is longer than watch_timeout, so that it includes renewing every watch.
@@ -37,5 +39,9 @@ FULL = Sizes(
     200,
     1_000,
     (100, 10_000),
+    (10, 100),
+    1_000,
 )
-QUICK = Sizes(1, 200, 50, 10, (50, 500), (200, 2_000), (100, 1_000), 2, 5, 0.5, (2, 20), 10, 20, (5, 200))
+QUICK = Sizes(
+    1, 200, 50, 10, (50, 500), (200, 2_000), (100, 1_000), 2, 5, 0.5, (2, 20), 10, 20, (5, 200), (2, 6), 20
+)

@@ -11,9 +11,10 @@ import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 from benchmarks.contenders.protocol import Contender, Tally, best, serve, timed
-from informer import Client, Controller, Delta, InformerFactory, LeaderElector, Object
+from informer import Client, Controller, Delta, Fleet, InformerFactory, LeaderElector, Object
 
 
 class Ours(Contender):
@@ -38,6 +39,20 @@ class Ours(Contender):
         kinds.add_handler(self.tally(count))
         kinds.wait_for_sync()
         self.wait()
+
+    def sync_fleet(self, count: int, contexts: list[str]) -> int:
+        """Return the most threads that ran at once. That number can rise only when a thread starts."""
+        counts, start = [0], threading.Thread.start
+
+        def start_and_count(thread: threading.Thread) -> None:
+            start(thread)
+            counts.append(threading.active_count())
+
+        with mock.patch.object(threading.Thread, "start", start_and_count):
+            self.fleet = Fleet.from_kubeconfig(self.kubeconfig, contexts)
+            self.fleet.informer(self.kind, namespace="tenant").add_handler(self.tally(count))
+            self.wait()
+        return max(counts)
 
     def scan(self) -> dict[str, float]:
         pods = self.informer

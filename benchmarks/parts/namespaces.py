@@ -16,7 +16,7 @@ _TENANTS = "kubernetes.io/metadata.name notin (default, kube-node-lease, kube-pu
 _PAGES = {"page": "a page of 100", "first": "the first page ever asked for", "sort": "sorting them all"}
 
 
-def _fill(cluster: FakeCluster, namespaces: list[str], each: int) -> None:
+def fill(cluster: FakeCluster, namespaces: list[str], each: int) -> None:
     with closing(HTTPConnection(cluster.url.removeprefix("http://"))) as http:
 
         def create(path: str, name: str, **content: object) -> None:
@@ -32,21 +32,25 @@ def _fill(cluster: FakeCluster, namespaces: list[str], each: int) -> None:
                 path = f"/api/v1/namespaces/{namespace}/configmaps"
                 create(path, f"settings-{number}", data={"owner": namespace, "number": str(number)})
             cluster.requests.clear()
-    say(f"  loaded {len(namespaces) * each:,} ConfigMaps")
+
+
+def allow_many_files() -> None:
+    """Each watch takes a few descriptors in the fake, and the usual soft limit is 1,024."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def many(lab: Lab) -> Table:
     lab.close()  # The real server is not needed, and even idle it takes CPU.
-    # Each watch takes a few descriptors in the fake, and the usual soft limit is 1,024.
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_files()
 
     each = lab.sizes.in_each_namespace
     names = [f"tenant-{number}" for number in range(lab.sizes.namespaces[1])]
     note = "From a FakeCluster, over plain HTTP."
     table = Table(f"Many namespaces, of {each} ConfigMaps each", note)
     with FakeCluster() as cluster:
-        _fill(cluster, names, each)
+        fill(cluster, names, each)
+        say(f"  loaded {len(names) * each:,} ConfigMaps")
         for _ in lab.rounds():
             for key, count in zip(("few", "many"), lab.sizes.namespaces, strict=True):
                 with lab.start(OURS, "configmaps", cluster.kubeconfig) as own:
