@@ -61,9 +61,12 @@ any_of_them = st.integers(0, 11)
 
 
 class Contract(RuleBasedStateMachine):
+    cluster_name = None
+
     def __init__(self, cluster, proxy):
         super().__init__()
-        self.cluster, self.proxy = cluster, proxy
+        self.cluster, self.proxy, self.client = cluster, proxy, cluster.client
+        self.members_join = False
         self.namespaces = [new_namespace(cluster.client) for _ in range(2)]
         self.factory = InformerFactory(proxy.client, page_size=2)
         self.informer = None
@@ -81,22 +84,25 @@ class Contract(RuleBasedStateMachine):
     )
     def begin(self, writes, selects, by_label, handlers):
         self.write(writes)
-        self.selected = lambda obj: (
-            obj.namespace in self.joined and (not selects or obj.labels["colour"] != "blue")
-        )
-        selector, where = "colour!=blue" if selects else None, {"namespace": self.namespaces}
+        self.matches = lambda obj: not selects or obj.labels["colour"] != "blue"
+        self.selected = lambda obj: obj.namespace in self.joined and self.matches(obj)
+        self.informer = self.start_informer("colour!=blue" if selects else None, by_label)
+        for options in handlers:
+            self.subscribe(options)
+
+    def start_informer(self, selector, by_label):
+        where = {"namespace": self.namespaces}
         if by_label:
+            self.members_join = True
             self.label, self.fence = own_label(), new_namespace(self.cluster.client)
             where = {"namespace_selector": self.label}
             for namespace in self.namespaces:
                 self.set_label(namespace, True)
-        self.informer = self.factory.informer("configmaps", label_selector=selector, **where)
-        for options in handlers:
-            self.subscribe(options)
+        return self.factory.informer("configmaps", label_selector=selector, **where)
 
     @rule(writes=writes)
     def write(self, writes):
-        client = self.cluster.client
+        client = self.client
         for action, namespace, name, colour in writes:
             key = f"{self.namespaces[namespace]}/{name}"
             if action != "put" and key in self.model.objects:
@@ -119,6 +125,9 @@ class Contract(RuleBasedStateMachine):
     def cut(self, status):
         if status:
             self.proxy.fail_next(status, match=lambda request: request.path.endswith("/configmaps"))
+        self.cut_connections()
+
+    def cut_connections(self):
         self.proxy.cut()
 
     @rule()
@@ -146,7 +155,9 @@ class Contract(RuleBasedStateMachine):
         self.write_unseen(writes, expire=False) if unseen else self.write(writes)
         request = CatchUpRequest(Purpose.WAIT)
         if which is not None:
-            request = CatchUpRequest(Purpose.FAILED_WRITE, self.informer.resource, self.namespaces[which])
+            request = CatchUpRequest(
+                Purpose.FAILED_WRITE, self.informer.resource, self.namespaces[which], self.cluster_name
+            )
         self.catch_ups.append(CatchUp(self.informer._cache, request, self.model, self.selected))
 
     @rule(name=st.sampled_from(sorted(INDEXES)))
@@ -161,7 +172,7 @@ class Contract(RuleBasedStateMachine):
         options["replay"] |= bool(options["leader"])
         # With no replay, only a cache at rest tells where the handler starts from.
         known = () if options["replay"] else filter(options["where"], self.settle_cache())
-        witness = Witness(options, known, namespaces_join=bool(self.label))
+        witness = Witness(options, known, namespaces_join=self.members_join)
         witness.wins = []
         if options["leader"] and self.leadership.term:
             witness.wins = [self.won_at]
@@ -224,14 +235,14 @@ class Contract(RuleBasedStateMachine):
     def settle_cache(self):
         right = sorted(filter(self.selected, self.model.objects.values()))
         if self.lagging:
-            self.proxy.cut()
+            self.cut_connections()
             self.lagging = False
         for on in (True, False) if self.label else ():
             self.set_label(self.fence, on)
             eventually(lambda on=on: (self.fence in self.informer.namespaces) == on)
         # Equal contents are not enough: an add and its delete may both be still to come.
         for namespace in sorted(self.joined):
-            fence = self.cluster.client.create(config_map("fence", namespace, labels={"colour": "green"}))
+            fence = self.client.create(config_map("fence", namespace, labels={"colour": "green"}))
             self.model.record(fence.key, fence)
             self.informer.wait_for_write(fence, timeout=20)
             self.cluster.client.delete(fence)
@@ -285,16 +296,14 @@ class Contract(RuleBasedStateMachine):
         assert all(witness.calls <= most for witness, most in self.must_be_quiet.items())
 
 
-@pytest.mark.timeout(0 if LONG else 600)
-@pytest.mark.usefixtures("_either_switch_interval")
-def test_the_contract_holds_however_things_interleave(fake_cluster, monkeypatch):
+def play(contract, fake_cluster, monkeypatch, examples):
     monkeypatch.setattr(Backoff, "next", lambda self: 0.002)
     monkeypatch.setattr("informer._cache.catch_up._MIN_READ_INTERVAL", 0.05)
     with FaultProxy(fake_cluster) as proxy:
         run_state_machine_as_test(
-            lambda: Contract(fake_cluster, proxy),
+            lambda: contract(fake_cluster, proxy),
             settings=settings(
-                max_examples=LONG or 15,
+                max_examples=LONG or examples,
                 stateful_step_count=25,
                 derandomize=not LONG,
                 database=None,
@@ -303,3 +312,9 @@ def test_the_contract_holds_however_things_interleave(fake_cluster, monkeypatch)
                 suppress_health_check=list(HealthCheck),
             ),
         )
+
+
+@pytest.mark.timeout(0 if LONG else 600)
+@pytest.mark.usefixtures("_either_switch_interval")
+def test_the_contract_holds_however_things_interleave(fake_cluster, monkeypatch):
+    play(Contract, fake_cluster, monkeypatch, examples=15)

@@ -143,7 +143,9 @@ class CatchUp:
     def __init__(self, cache, request, model, selected):
         self.held = None
         self._cache, self._asked_at = cache, model.clock
-        self._covers = lambda obj: request.namespace in (None, obj.namespace)
+        self._covers = lambda obj: (
+            request.namespace in (None, obj.namespace) and request.cluster in (None, obj.cluster)
+        )
         self._wanted = [obj for obj in model.objects.values() if selected(obj) and self._covers(obj)]
         self._is_done = cache.catch_up(request)
         cache.state_changes.add(self._look)
