@@ -18,6 +18,9 @@ def problems(*parts: _parts.Part) -> list[str]:
     """Return the reasons why `parts` are not ready, or an empty list if they are ready.
 
     These are the reasons that `/readyz` would list under `run(*parts)`. This call never waits.
+
+    A `Fleet` is ready once its sets have synced. A cluster that is down or refuses the login is no reason by
+    itself, and neither is an informer from one cluster's own factory, unless you pass that factory too.
     """
     return _parts.Parts("problems", parts).problems()
 
@@ -26,6 +29,9 @@ def collector(*parts: _parts.Part) -> Collector:
     """Return a Prometheus collector of the metrics of `parts`, to register in your own registry.
 
     These are the metrics that `/metrics` would serve under `run(*parts)`. This needs the `metrics` extra.
+
+    The collector follows a `Fleet` as clusters are added and removed. Each cluster's series have the label
+    `cluster`. The fleet's set has no such label, and its `informer_skipped` counts the skipped clusters.
     """
     sorted_parts = _parts.Parts("collector", parts)
     try:
@@ -48,12 +54,16 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     `client`. An informer, a set, a handler or a stream covers the watches of its cache, calls of `fetch`, and
     the Leases of that cache's handlers. A context manager of your own adds no rules.
 
+    A `Fleet` covers its sets, and the factory of each cluster that it has now. The result is one list of
+    rules for all the clusters.
+
     After `InformerFactory(client)`, `factory.client` is that same client. If a test also creates its objects
     through that client, those calls count as the factory's. Write `InformerFactory()` in the test, or pass
     only the controller.
 
     A set of `EVERYTHING` or with `crd_selector` gives the kinds that have matched so far, so this call waits
-    until such a set knows its kinds. Raises `UnknownResource` if a kind is not installed and its name does
-    not show its plural and its group.
+    until such a set knows its kinds. It also waits for a fleet's set to sync.
+
+    Raises `UnknownResource` if a kind is not installed and its name does not show its plural and its group.
     """
     return _rbac.rules_for(parts)

@@ -165,6 +165,15 @@ class RightsRecord:
         for note, served in other._notes.copy().items():
             self._add(note, served)
 
+    def look_up_kinds_in(self, other: RightsRecord) -> None:
+        """Complete the names of kinds that are unknown here, with the discovery that `other` has cached.
+
+        A cluster of a Fleet may be down or lack a kind. Another cluster then shows what the name stands for.
+        """
+        for note, served in self._notes.copy().items():
+            if served is None and (found := _look_up(note.kind, other._cached_discovery())) is not None:
+                self._add(note, found)
+
     def clear(self) -> None:
         self._notes, self._has_overflowed = {}, False
 

@@ -20,6 +20,7 @@ from informer._cache.catch_up import AwaitedWrite, CatchUpRequest, DoneCheck, al
 from informer._cache.reflector_context import CacheSpec
 from informer._cache.reflector_state import ReflectorStatus
 from informer._cache.shared_cache import SharedCache, StalePart
+from informer._client import rights
 from informer._informers.informer import Informer
 from informer._informers.members import MemberLoop, Wanted
 from informer._informers.pool import InformerPool
@@ -91,6 +92,7 @@ class ManyClusters(SetScope[ClusterMember]):
         pools: Callable[[], Mapping[str, InformerPool]],
         spelling: ResourceName,
         spec: CacheSpec,
+        needed: rights.RightsRecord,
         *,
         optional: bool,
         sync_timeout: float | None,
@@ -102,7 +104,10 @@ class ManyClusters(SetScope[ClusterMember]):
         self._spec = spec
         self.optional = optional
         self._not_installed = f"{spelling} is not installed: check the name, or pass optional=True"
-        self.cache = SharedCache(self, _identity, sync_timeout, "InformerSet")
+        self.cache = SharedCache(self, _identity, sync_timeout, "InformerSet", needed)
+        needed.note(rights.INFORMER, spelling)
+        if spec.namespace_labels is not None:
+            needed.note(rights.NAMESPACE_SELECTOR)
         with stopped_on_failure(self.cache):
             self.loop.start("set", ExitStack(), self.clean_up)
 

@@ -11,6 +11,7 @@ from informer._cache.catch_up import DoneCheck, already_done
 from informer._cache.shared_cache import AnyCache, SharedCache
 from informer._client.client import ApiClient, Client, RestClient, client_over
 from informer._client.decoder import Transform
+from informer._client.rights import RightsRecord
 from informer._config.login import context_logins
 from informer._informers.clusters import ManyClusters
 from informer._informers.factory import InformerFactory, cache_spec, check_options
@@ -123,7 +124,12 @@ class Fleet(Runnable, Mapping[str, InformerFactory]):
 
         def start() -> SharedCache[ManyClusters]:
             return ManyClusters(
-                self._pool.pools, spelling, spec, optional=optional, sync_timeout=self._sync_timeout
+                self._pool.pools,
+                spelling,
+                spec,
+                self._pool.rights.child(),
+                optional=optional,
+                sync_timeout=self._sync_timeout,
             ).cache
 
         with interrupts_deferred(), about_cluster(None):
@@ -173,6 +179,7 @@ class FleetPool:
     def __init__(self) -> None:
         self.factories: Mapping[str, InformerFactory] = {}
         self.closed = False
+        self.rights = RightsRecord()  # what the Fleet's sets and their handlers need, for `rbac_rules`
         self._lock = fork.lock()
         self._sets: list[SharedCache[ManyClusters]] = []
         # In a forked child, the parent's sets. They are reported as stopped until the child makes its own.

@@ -100,6 +100,7 @@ class InformerMember:
         self.source.state_changes.remove(self._on_state_change)
         self._scope.contexts.end(self.name, gone=self.is_absent())
         self._cache.rights.include(self.source.rights)
+        self._cache.rights.look_up_kinds_in(self.source.rights)
         self.stop_copying()
         self.pool.release(self.informer)
         # The name by which the caller asked for this kind may now match a kind of another group.

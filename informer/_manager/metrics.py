@@ -45,7 +45,7 @@ class PartsCollector(Collector):
         engines = _named_engines()
         yield from _queue_metrics(_Series(["name", "controller"], engines))
         yield from _reconcile_metrics(_Series(["controller"], engines))
-        caches = self._parts.caches()
+        caches = [*self._parts.caches(), *self._parts.cluster_caches()]
         origins = dict.fromkeys(origin for cache in caches for origin in cache.scope.origins())
         every_cache = dict.fromkeys([*origins, *caches])
         views = _Series(["resource"], [(each.scope.name, each.cluster, each) for each in every_cache])

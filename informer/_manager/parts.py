@@ -7,16 +7,18 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, TypeAlias
 
 from informer._cache.listener import Listener
-from informer._cache.reflector_state import State, explain_all
+from informer._cache.reflector_state import ReflectorStatus, State, explain_all
 from informer._cache.shared_cache import AnyCache
 from informer._cache.stream import DeltaStream
 from informer._cache.subscription import Subscription
 from informer._cache.view import CacheView
 from informer._controller.controller import Controller, engine_of
 from informer._controller.engine import Engine, running_engines
+from informer._informers.clusters import ManyClusters
 from informer._informers.factory import InformerFactory
 from informer._informers.fleet import Fleet
 from informer._informers.informer import Informer
+from informer._informers.pool import InformerPool
 from informer._leaderelection.candidate import Candidate
 from informer._leaderelection.elector import LeaderElector
 from informer._leaderelection.shards import Shards
@@ -102,6 +104,20 @@ class Parts:
         caches += [cache for engine in self.engines for cache in engine.caches()]
         return [cache for cache in dict.fromkeys(caches) if not cache.stopped or cache.error]
 
+    def cluster_pools(self) -> list[InformerPool]:
+        """The pool of each cluster that is in one of the fleets now."""
+        return [pool for fleet in self.fleets for pool in fleet.pools().values()]
+
+    def cluster_caches(self) -> list[AnyCache]:
+        """The caches of the fleets' single clusters, including the clusters that have never been read.
+
+        They are kept apart from `caches()`, so that one cluster holds up neither run() nor /readyz.
+        """
+        scopes = [cache.scope for cache in self.caches() if isinstance(cache.scope, ManyClusters)]
+        caches: list[AnyCache] = [member.source for scope in scopes for member in scope.members.values()]
+        caches += [cache for pool in self.cluster_pools() for cache in pool.caches()]
+        return [cache for cache in caches if not cache.stopped or cache.error]
+
     def problems(self) -> list[str]:
         """A sentence for each part that keeps the process from being ready.
 
@@ -113,7 +129,7 @@ class Parts:
         for cache in self.caches():
             if cache.stopped or any(each.state is State.STOPPED for each in cache.statuses()):
                 found.append(f"stopped: {cache.scope.describe()}: {cache.why_behind()}")
-            elif refused := [each for each in cache.statuses(skipped=False) if each.is_refused]:
+            elif refused := _lasting_refusals(cache):
                 state = "refused" if cache.store.synced else "not synced"
                 found.append(f"{state}: {cache.scope.describe()}: {explain_all(refused, cache.scope.name)}")
             elif not cache.store.synced:
@@ -123,6 +139,13 @@ class Parts:
                 found.append(f"the controller {engine.name} is not running: {engine.error or 'not started'}")
         found += [f"{each!r} has ended: {each.error}" for each in self.listeners if each.error is not None]
         return found + [problem for each in self.candidates() if (problem := each.problem())]
+
+
+def _lasting_refusals(cache: AnyCache) -> list[ReflectorStatus]:
+    # A cluster that keeps refusing is always skipped, but a moment after the refusal has become lasting.
+    if isinstance(cache.scope, ManyClusters):
+        return []
+    return [each for each in cache.statuses(skipped=False) if each.is_refused]
 
 
 def _leaders_among(candidates: Iterable[object]) -> list[Leader]:
