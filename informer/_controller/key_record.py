@@ -107,7 +107,8 @@ class UnshownResult(NamedTuple):
     term: Term
 
 
-class KeyRecord(msgspec.Struct, eq=False):
+@dataclass(eq=False, slots=True)
+class KeyRecord:
     # What has queued the key since its last reconcile began. A retry or a Requeue is in `ending` instead.
     reasons: tuple[str, ...] = ()
     delay: Delay | None = None  # Of the delays that those reasons were given, this one ends first.

@@ -65,6 +65,7 @@ class Triggers:
         # The watch events that are expected for writes of the controller's condition. Each is a hash of the
         # key, the cluster, and the object's resourceVersions before and after the write.
         self._condition_echoes: LRUCache[int, bool] = LRUCache(_MOST_ECHOES_DUE)
+        self._has_condition_echoes = False  # Asking the LRUCache for each delta would be slow.
 
     def on_delta(self, key: str, delta: Delta, is_own: bool) -> None:
         """Queue `key` for a delta. `is_own` says that the delta is about the key's own object."""
@@ -112,7 +113,7 @@ class Triggers:
     def begin(self, work: Work) -> None:
         key = work.key
         with self._lock:
-            record = work.record = self._records.activate(key)
+            record = work.record = self._records.active.get(key) or self._records.activate(key)
             # The reasons are missing only if a scan found the key just as its previous reconcile began.
             reasons = record.next_reasons(work.began) or ("replay",)
             record.began = work.began
@@ -147,6 +148,7 @@ class Triggers:
             record.not_before = clock.after(_LEAST_BACKOFF) if keeps_failing else 0.0
             for versions in work.condition_writes:
                 self._condition_echoes[hash((key, work.cluster, *versions))] = True
+                self._has_condition_echoes = True
             if own:
                 self._hot_loops.wrote(key, own.values())
             # Remember the writes of a failed reconcile, so that their watch events do not cut the backoff
@@ -236,7 +238,7 @@ class Triggers:
         """
         if delta.cause is not Cause.WATCH:  # After a relist, one delta may stand for several writes.
             return Priority.FRESH, 0
-        if self._condition_echoes and delta.old is not None and delta.object.key == key:
+        if self._has_condition_echoes and delta.old is not None and delta.object.key == key:
             versions = delta.old.resource_version, delta.object.resource_version
             if hash((key, delta.object.cluster, *versions)) in self._condition_echoes:
                 return None, 0

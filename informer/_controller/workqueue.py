@@ -150,7 +150,7 @@ class WorkQueue(Generic[Key]):
         try:
             while True:
                 with self._lock:
-                    next_due = self._release_due()
+                    next_due = self._release_due() if self._timers else math.inf
                     if self._ready and clock.now() >= (next_due := self._last_taken + self._interval):
                         return self._take()
                     if self._shut_down or clock.now() >= deadline:

@@ -222,21 +222,21 @@ def test_a_key_that_waits_for_an_informer_to_sync(fake_cluster, factory, maps, o
 
 @pytest.mark.parametrize("has_synced", [False, True])
 def test_the_error_of_an_informer_is_named_but_not_quoted(clock, caplog, proxy, has_synced):
-    def break_secrets():
+    def break_services():
         status = {"kind": "Status", "code": 500, "reason": "InternalError", "message": "hunter2"}
-        proxy.fail_next(500, times=10**6, match=lambda request: "/secrets" in request.path, body=status)
+        proxy.fail_next(500, times=10**6, match=lambda request: "/services" in request.path, body=status)
 
     caplog.set_level("DEBUG", "informer")
     if not has_synced:
-        break_secrets()
+        break_services()
     with InformerFactory(proxy.client) as factory:
-        secrets = factory.informer("secrets", label_selector="password=hunter2")
-        with Scripted(factory.informer("configmaps")).owns(secrets) as controller:
+        services = factory.informer("services", label_selector="password=hunter2")
+        with Scripted(factory.informer("configmaps")).owns(services) as controller:
             if has_synced:
                 controller.wait_idle()
-                eventually(lambda: any(each.is_watch and "/secrets" in each.path for each in proxy.requests))
-                break_secrets()
-                proxy.cut_watches(lambda request: "/secrets" in request.path)
+                eventually(lambda: any(each.is_watch and "/services" in each.path for each in proxy.requests))
+                break_services()
+                proxy.cut_watches(lambda request: "/services" in request.path)
             eventually(lambda: "500 InternalError" in controller.explain(KEY) or clock.advance(0.2))
             controller.enqueue(KEY)
             assert "hunter2" not in says(controller, "500 InternalError")
@@ -244,6 +244,20 @@ def test_the_error_of_an_informer_is_named_but_not_quoted(clock, caplog, proxy, 
 
     debug_lines = [each for each in caplog.records if (each.name, each.levelname) == ("informer", "DEBUG")]
     assert not any("hunter2" in f"{each.getMessage()} {each.fields}" for each in debug_lines)
+
+
+def test_a_key_in_a_namespace_whose_label_the_informer_has_yet_to_act_on(monkeypatch, factory):
+    maps = factory.informer("configmaps", namespace_selector="tenant")
+    with Scripted(maps) as controller:
+        controller.wait_idle()
+        controller.drain()  # The controller has now seen that no cache is stale.
+        # This state lasts only a moment on a real informer.
+        monkeypatch.setattr(maps._cache.scope, "is_settled_in", lambda namespace: namespace != "shop")
+        controller.enqueue("shop/a")
+        controller.drain()
+
+        says(controller, "is held (reason: enqueue)", "the namespace is joining or leaving", key="shop/a")
+        assert controller.calls == []
 
 
 def test_a_key_in_a_namespace_that_is_joining(client, proxy):
