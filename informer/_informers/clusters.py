@@ -53,9 +53,9 @@ class ClusterMember(InformerMember):
         return self.is_copying or (self._is_optional and self.is_absent())
 
     def catch_up(self, request: CatchUpRequest) -> DoneCheck:
-        is_done = super().catch_up(request)
+        asked_at, is_done = clock.now(), super().catch_up(request)
         if request.resource is None and self.is_copying:
-            self._catch_ups.append((clock.now(), is_done))
+            self._catch_ups.append((asked_at, is_done))
             self._scope.loop.wake()
         return is_done
 

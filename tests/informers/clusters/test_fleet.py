@@ -135,7 +135,7 @@ def test_a_controller_that_watches_the_fleet_waits_for_its_write_in_its_own_clus
     twins.asia.proxy.hold_watches()
 
     with Writer(own).watches(maps, lambda obj: None) as controller:
-        eventually(lambda: "write" in str(controller.explain("default")))
+        eventually(lambda: "waits for the informer of configmaps to show" in controller.explain("default"))
         assert len(runs) == 1
         twins.europe.proxy.heal()
         eventually(lambda: len(runs) == 2)
@@ -163,6 +163,7 @@ def test_a_removed_cluster_leaves_no_thread_and_no_socket(fleet, join, new_clust
     def setup(informer):
         client = fleet[informer.cluster].client
         with Marker(informer):
+            entered.append(informer.cluster)
             yield
         client.list("namespaces")  # This opens a connection after the factory has stopped.
         exited.append(informer.cluster)
@@ -182,10 +183,10 @@ def test_a_removed_cluster_leaves_no_thread_and_no_socket(fleet, join, new_clust
     def marked():
         return places(obj for obj in maps if obj["data"].get("cluster") == obj.cluster)
 
-    exited, _ = [], join("europe", "a")
+    entered, exited, _ = [], [], join("europe", "a")
     maps = fleet.informer("configmaps", namespace="default")
     maps.for_each(setup)
-    eventually(lambda: marked() == ["europe:a"])
+    eventually(lambda: marked() == ["europe:a"] and entered)
     before, asia = own_threads(), join("asia", "a")
     eventually(lambda: marked() == ["asia:a", "europe:a"])
     assert sockets_to(asia) and own_threads() - before

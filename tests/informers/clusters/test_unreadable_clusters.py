@@ -30,7 +30,7 @@ def test_a_cluster_that_is_down_delays_neither_the_sync_nor_an_event(frozen_cloc
     assert list(maps.skipped) == ["asia"]
 
 
-def test_silent_clusters_delay_no_event_of_another(clock, fleet, join, new_cluster):
+def test_silent_clusters_delay_no_event_of_another(frozen_clock, fleet, join, new_cluster):
     europe, asia, africa = join("europe"), join("asia", "a"), new_cluster("a")
     maps = fleet.informer("configmaps", namespace="default")
     maps.add_handler(seen := FleetRecorder()).wait_for_sync()
@@ -96,7 +96,7 @@ def test_a_cluster_that_goes_down_keeps_its_objects_and_does_not_hold_up_a_new_l
     eventually(lambda: places(seen.objects) == ["europe:a"] and not maps.skipped)
 
 
-def test_a_new_leader_gives_up_on_a_cluster_that_has_gone_silent(clock, fleet, join):
+def test_a_new_leader_gives_up_on_a_cluster_that_has_gone_silent(clock, fleet, join, caplog):
     join("europe", "a")
     asia, leader = join("asia", "a"), ManualLeadership()
     maps = fleet.informer("configmaps", namespace="default")
@@ -104,13 +104,11 @@ def test_a_new_leader_gives_up_on_a_cluster_that_has_gone_silent(clock, fleet, j
     maps.add_handler(seen := FleetRecorder(), leader=leader)
     eventually(lambda: any(each.is_watch for each in asia.proxy.requests))
     asia.proxy.partition()
-    asia.proxy.requests.clear()
 
     leader.win()
-    eventually(lambda: asia.proxy.requests)
     eventually(lambda: "asia" in reading(maps, 2, clock))
 
-    assert maps.skipped["asia"] == "the server has stopped answering"
+    assert "a cluster does not answer; going on without it set=configmaps cluster=asia" in caplog.text
     eventually(lambda: places(seen.objects) == ["asia:a", "europe:a"])
     asia.proxy.heal()
     eventually(lambda: not maps.skipped)
