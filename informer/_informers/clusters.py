@@ -37,9 +37,12 @@ _MOST_REASONS_IN_AN_ERROR = 5
 _SILENT = "the server has stopped answering"
 
 
-def _identity(obj: Object) -> tuple[str | None, str]:
-    """Return the key in the set's store. It includes the cluster, as two clusters may have equal keys."""
-    return obj.cluster, obj.key
+def _identity(obj: Object) -> str:
+    """Return the key in the set's store. It includes the cluster, as two clusters may have equal keys.
+
+    A cluster's name has no line break. A tuple for each object would make Python collect garbage more often.
+    """
+    return f"{obj.cluster}\n{obj.key}"
 
 
 class ClusterMember(InformerMember):
@@ -69,7 +72,9 @@ class ClusterMember(InformerMember):
 
     def statuses(self) -> list[ReflectorStatus]:
         # If the watch of a cluster's Namespaces fails, that is a fault of this cluster alone.
-        return [each._replace(is_auxiliary=False) for each in super().statuses()]
+        return [
+            each._replace(is_auxiliary=False) if each.is_auxiliary else each for each in super().statuses()
+        ]
 
     def why_unreadable(self) -> str | None:
         """Return the reason if the informer has died, or if the cluster is down before its first list.
