@@ -9,7 +9,7 @@ import traceback
 
 import pytest
 
-from informer import InformerFactory, LeaderElector, StreamClosed, SyncError, monitoring, run
+from informer import Fleet, InformerFactory, LeaderElector, StreamClosed, SyncError, monitoring, run
 from tests.support.controllers import Scripted
 from tests.support.objects import Recorder, config_map
 from tests.support.probes import fetch, listening_ports
@@ -186,3 +186,25 @@ def test_a_child_of_run_can_be_terminated_and_does_not_keep_the_port(client, fac
     run(factory, Forks(), port=0, host="127.0.0.1")
 
     assert answers == [200]
+
+
+def test_a_fleets_set_runs_only_in_the_parent_and_the_child_can_make_its_own(real_cluster, namespace):
+    obj = real_cluster.client.create(config_map("a", namespace))
+    options = {"namespace": namespace, "field_selector": "metadata.name=a"}
+    with Fleet() as fleet:
+        fleet.add("europe", real_cluster.client)
+        inherited = fleet.informer("configmaps", **options)
+        inherited.wait_for_sync()
+
+        def story(warnings):
+            with pytest.raises(SyncError, match="forked"):
+                inherited.list()
+            assert [each.cluster for each in fleet.informer("configmaps", **options)] == ["europe"]
+            fleet.remove("europe")
+            fleet.stop()
+
+        in_a_child(story)
+
+        real_cluster.client.delete(obj)
+        eventually(lambda: not inherited.list())
+        assert list(fleet) == ["europe"]
