@@ -154,9 +154,7 @@ class Engine:
         self._timers: Timers | None = None
         self._time_limit: TimeLimit | None = None
         self._supervisor = ControlLoop("a controller", controller=name)
-        self._expectations = Expectations(
-            name, self._caches_of_own_cluster, self._release, self._supervisor.wake
-        )
+        self._expectations = Expectations(name, self._caches_of_cluster, self._release, self._supervisor.wake)
         self._stale_gate = StaleGate(name, self._sources, self.caches, self._supervisor.wake)
 
         client = self.cache.scope.settings.client
@@ -206,13 +204,12 @@ class Engine:
     def caches(self) -> list[AnyCache]:
         return self._caches
 
-    def _caches_of_own_cluster(self) -> list[AnyCache]:
-        """Return the caches that can show this controller's writes. Those of other clusters never will."""
-        own = self.cache.cluster
+    def _caches_of_cluster(self, name: str | None) -> list[AnyCache]:
+        """Return the caches that can show a write to the cluster `name`. The other caches never will."""
         return [
             cache
             for cache in self._caches
-            if cache.cluster == own or any(each.cluster == own for each in cache.scope.origins())
+            if cache.cluster == name or any(each.cluster == name for each in cache.scope.origins())
         ]
 
     def add_source(self, source: Source) -> None:

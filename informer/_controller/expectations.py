@@ -43,11 +43,14 @@ class Expectations:
     def __init__(
         self,
         controller: str,
-        caches: Callable[[], list[AnyCache]],
+        caches: Callable[[str | None], list[AnyCache]],
         release: Callable[[str], None],
         wake: Callable[[], None],
     ) -> None:
-        """`release` lets a key be reconciled again. `wake` asks the owner to call `sweep` soon."""
+        """`caches` returns the controller's caches that hold objects of the cluster with the given name.
+
+        `release` lets a key be reconciled again. `wake` asks the owner to call `sweep` soon.
+        """
         self._controller = controller
         self._caches = caches
         self._release = release
@@ -58,23 +61,31 @@ class Expectations:
 
     def hold(self, work: Work) -> None:
         """Release the key of a finished reconcile, now or once every cache shows its writes."""
-        if not work.writes and not work.unanswered:
+        if not work.writes and not work.unanswered and not work.writes_elsewhere:
             self._release(work.key)
             return
         expectations: deque[_Expectation] = deque()
-        caches = self._caches()
-        for write in work.writes:
+        caches = self._caches(work.cluster)
+        writes = [(write, caches) for write in work.writes]
+        # A write to another server can be matched with a cache only by the name of its cluster.
+        writes += [
+            (write, self._caches(write.object.cluster))
+            for write in work.writes_elsewhere
+            if write.object.cluster not in (None, work.cluster)
+        ]
+        for write, showing in writes:
             awaited = AwaitedWrite(write.resource, write.object, gone=write.gone)
             name = f"write to {write.resource.kind} {write.object.key}"
             expectations += (
                 _Expectation(each, awaited.request, functools.partial(each.has_seen, awaited), name)
-                for each in caches
+                for each in showing
             )
         for resource, namespace in work.unanswered:
             request = CatchUpRequest(Purpose.FAILED_WRITE, resource, namespace, work.cluster)
             name = f"create of a {resource.kind}, which got no reply"
             expectations += (_Expectation(each, request, each.catch_up(request), name) for each in caches)
         work.writes.clear()
+        work.writes_elsewhere.clear()
         if _are_met(expectations):
             self._release(work.key)
             return

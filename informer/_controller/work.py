@@ -75,8 +75,8 @@ class Work(Fence):
     echo_rounds: int | None = 0
     is_reconciling: bool = False  # True while `reconcile` runs. It is False while `finalize` runs.
     pending_prunes: list[PendingPrune] = field(default_factory=list)
-    # The reconcile's writes to servers other than `host`. The key does not wait for the caches to show them.
-    # Their watch events are still recognised as the key's own, since two addresses may lead to one cluster.
+    # The reconcile's writes to servers other than `host`. The key waits only for those whose cluster has a
+    # name. The watch events of all are recognised as the key's own, as two addresses may lead to one cluster.
     writes_elsewhere: list[Write] = field(default_factory=list)
     # When the reconcile ended and the write of the controller's condition began, if there is such a write.
     returned_at: float = math.inf
@@ -88,7 +88,6 @@ class Work(Fence):
     def drop_objects(self) -> None:
         """Free the objects of a finished reconcile, since a task that it started can keep this Work alive."""
         self.object = self.unshown = None
-        self.writes_elsewhere.clear()
         self.ensured.clear()
         self.pending_prunes.clear()
 

@@ -117,17 +117,20 @@ def test_a_wait_for_a_write_is_not_ended_by_the_same_write_to_a_twin(fleet, twin
     informer.wait_for_write(own)
 
 
-def test_a_controller_that_watches_the_fleet_waits_for_its_write_in_its_own_cluster_only(fleet, twins):
+@pytest.mark.parametrize("home", ["europe", "asia"])
+def test_a_controller_that_watches_the_fleet_waits_for_its_write_in_the_written_cluster_only(
+    fleet, twins, home
+):
     maps, runs = fleet.informer("configmaps", namespace="default"), []
 
     class Writer(Controller):
         def reconcile(self, key, obj):
             runs.append({each.cluster: each["data"]["n"] for each in maps if each.name == "a"})
             if len(runs) == 1:
-                self.client.update(config_map("a", data={"n": "own"}))
+                fleet["europe"].client.update(config_map("a", data={"n": "own"}))
                 self.enqueue(key)
 
-    own = fleet["europe"].informer("namespaces", field_selector="metadata.name=default")
+    own = fleet[home].informer("namespaces", field_selector="metadata.name=default")
     maps.wait_for_sync()
     twins.europe.proxy.hold_watches(lambda request: request.path.endswith("/configmaps"))
     twins.asia.client.update(config_map("a", data={"n": "twin"}))  # This takes the version of the write.
