@@ -19,6 +19,7 @@ from __future__ import annotations
 import functools
 import mmap
 import re
+import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
@@ -267,7 +268,7 @@ class Pager:
                     return metadata.resource_version
         finally:
             for page in prefetched:
-                page.abandon()
+                page.discard(sys.exception())
             # An error's traceback keeps the closures above alive. Without this `del`, they would keep the
             # parser's buffer and all the items taken so far in memory.
             del parser, take

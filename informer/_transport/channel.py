@@ -247,6 +247,11 @@ class Download:
                     channel.transport.warnings.report(request.warnings, str(request))
             raise failure
 
+    def discard(self, error: BaseException | None) -> None:
+        """Give up a Download whose `pass_to` will never be called, because `error` has ended the call."""
+        self.abandon()
+        self._observation.end(error)
+
     def abandon(self) -> None:
         """Stop reading the reply, and free its connection.
 

@@ -83,6 +83,9 @@ class Observation:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.end(error)
+
+    def end(self, error: BaseException | None) -> None:
         request = self._request
         if self._span is not None:
             self._span.end({"http.response.status_code": request.status} if request.status else {}, error)

@@ -189,6 +189,31 @@ def test_a_call_outside_a_reconcile_is_a_child_of_the_current_span_even_with_no_
     }
 
 
+def test_the_span_of_a_page_that_was_requested_but_never_read_is_ended(
+    monkeypatch, provider, spans, fake_proxy
+):
+    started = []
+
+    class NotesStarts(SpanProcessor):
+        def on_start(self, span, parent_context=None):
+            started.append(span)
+
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    for name in "ab":
+        fake_proxy.client.create(secret(name))
+    provider.add_span_processor(NotesStarts())
+    # The second page is requested before the items of the first page are decoded.
+    monkeypatch.setattr("informer._client.api_call._PAGE_SIZE", 1)
+    monkeypatch.setattr("informer._client.decoder.ObjectReader.read", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fake_proxy.client.list("secrets")
+
+    assert len(started) == 2
+    assert [each.attributes.get("error.type") for each in spans()[-2:]] == ["KeyboardInterrupt"] * 2
+
+
 def test_informers_and_leases_make_no_span_and_no_processor_runs_on_their_threads(
     provider, spans, fake_proxy
 ):
@@ -231,6 +256,7 @@ def test_a_sampler_that_raises_fails_nothing(monkeypatch, client, maps, caplog):
     sampler = types.SimpleNamespace(should_sample=lambda *args, **kwargs: 1 / 0)
     monkeypatch.setattr(trace, "_TRACER_PROVIDER", TracerProvider(sampler, shutdown_on_exit=False))
     client.create(config_map("a"))
+    eventually(lambda: maps.synced and "default/a" in maps)  # Otherwise it could be reconciled twice.
     with Scripted(maps, lambda self, key, obj: self.client.create(secret("s")) and None) as controller:
         controller.wait_idle()
         assert "succeeded" in controller.explain("default/a")
@@ -264,4 +290,5 @@ def test_a_program_that_does_not_use_opentelemetry_never_imports_it(fake_cluster
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM], env=environment, capture_output=True, text=True, check=True
     )
-    assert done.stdout.split() == ["0", "[]"]
+    *counts, imported = done.stdout.splitlines()  # A slow start may reconcile the key twice.
+    assert (set(counts), imported) == ({"0"}, "[]")

@@ -89,6 +89,8 @@ def test_terminal_errors_and_timeouts_are_counted_and_no_label_names_an_object(
 
     for name in ("hopeless-1", "hopeless-2", "sluggish", "punctual"):
         client.create(config_map(name))
+    # An object that arrives while the controller starts could be reconciled twice.
+    eventually(lambda: maps.synced and len(maps) == 4)
 
     def count(metric):
         return values(scrape(factory), f"controller_runtime_{metric}", "controller")["scripted"]
@@ -118,7 +120,7 @@ def test_requests_are_counted_by_code_method_and_host(real_cluster, namespace):
             client.get("configmaps", "missing", namespace=namespace)
         proxy.refuse()
         with pytest.raises(Unreachable):
-            client.create(config_map("c", namespace), timeout=1)
+            client.create(config_map("c", namespace))
 
         added = {series: count - before.get(series, 0) for series, count in counts().items()}
 
