@@ -5,15 +5,16 @@ priority than somebody else's change, and does not cut a failure's backoff short
 the reply to its write, so the deltas that arrive during a reconcile are classified when the reconcile ends.
 The echo of a write of the controller's condition does not queue the key at all.
 
-_lock guards _records, their fields, _echoes_due and _condition_echoes. The locks of the queue and of HotLoops
-are taken under it. The DEBUG line for a queued key is logged under it too, so that the line comes before the
-line for the reconcile that follows.
+_lock guards _records, their fields, _echoes_due, _condition_echoes and _lines. The locks of the queue and of
+HotLoops are taken under it. A log handler may block, or call `enqueue`. So a DEBUG line is only noted under
+the lock, and is logged after the lock is released. A worker may have begun the key's reconcile by then.
 """
 
 from __future__ import annotations
 
 import functools
 from collections import OrderedDict
+from typing import TypeAlias
 
 from cachetools import LRUCache
 
@@ -26,7 +27,9 @@ from informer._controller.workqueue import ControllerQueue, Priority
 from informer._model.body import echo_mark
 from informer._model.delta import ADDED, DELETED, MODIFIED, Cause, Delta
 from informer._runtime import clock, fork
-from informer._runtime.log import is_debugging, log
+from informer._runtime.log import is_debugging, log, reconcile_in_log
+
+_Line: TypeAlias = tuple[str, dict[str, str]]  # the message and the fields of a DEBUG line
 
 # Limits on what is remembered in order to recognise the watch events of a reconcile's own writes. Past a
 # limit, such an event is taken for somebody else's change, which costs one early reconcile.
@@ -66,6 +69,7 @@ class Triggers:
         # key, the cluster, and the object's resourceVersions before and after the write.
         self._condition_echoes: LRUCache[int, bool] = LRUCache(_MOST_ECHOES_DUE)
         self._has_condition_echoes = False  # Asking the LRUCache for each delta would be slow.
+        self._lines: tuple[_Line, ...] = ()  # Whoever adds lines takes them out before releasing the lock.
 
     def on_delta(self, key: str, delta: Delta, is_own: bool) -> None:
         """Queue `key` for a delta. `is_own` says that the delta is about the key's own object."""
@@ -75,6 +79,9 @@ class Triggers:
                 record.arrivals.append((delta, is_own, clock.now()))
             else:
                 self._queue_for(key, delta, is_own, clock.now())
+            lines, self._lines = self._lines, ()
+        if lines:
+            self._log(lines)
 
     def on_enqueue(self, key: str) -> None:
         work = current_work()
@@ -89,12 +96,18 @@ class Triggers:
                 self._add_later(key, record, priority, Delay(clock.after(self._debounce), _DEBOUNCED))
             else:
                 self._queue.add_now(key, priority)
+            lines, self._lines = self._lines, ()
+        if lines:
+            self._log(lines)
 
     def on_replay(self, keys: list[str]) -> None:
         """Note that a scan of the caches has found these keys. The caller queues them."""
         for key in dict.fromkeys(keys):
             with self._lock:
                 self._add_reason(key, self._records.activate(key), "replay")
+                lines, self._lines = self._lines, ()
+            if lines:
+                self._log(lines)
 
     def on_hidden(self, keys: list[str], delta: Delta) -> None:
         """Note that a predicate has kept `delta` from queueing `keys`. With no keys, only log the delta."""
@@ -171,6 +184,9 @@ class Triggers:
                 self._queue_for(key, *arrival)
             record.running = None
             self._records.retire_if_idle(key, record)
+            lines, self._lines = self._lines, ()
+        if lines:
+            self._log(lines)
 
     def failing(self) -> list[str]:
         """The keys whose last reconcile failed, including those for which no retry is coming."""
@@ -216,7 +232,16 @@ class Triggers:
     def _add_reason(self, key: str, record: KeyRecord, reason: str) -> None:
         record.reasons = with_reason(record.reasons, reason) if record.reasons else (reason,)
         if is_debugging():
-            log.debug("a key is queued", controller=self._controller, key=key, reason=reason)
+            self._lines += (("a key is queued", {"key": key, "reason": reason}),)
+
+    def _log(self, lines: tuple[_Line, ...]) -> None:
+        # If a reconcile has enqueued another key, the line is about that other key.
+        token = reconcile_in_log.set(None)
+        try:
+            for message, fields in lines:
+                log.debug(message, controller=self._controller, **fields)
+        finally:
+            reconcile_in_log.reset(token)
 
     def _add_later(self, key: str, record: KeyRecord, priority: Priority, delay: Delay) -> None:
         """Make `key` ready when `delay` ends, unless the key is ready already or is due sooner."""
@@ -224,9 +249,7 @@ class Triggers:
         if self._queue.due_of(key) == delay.until:
             record.delay = delay
             if is_debugging():
-                log.debug(
-                    "a key is held", controller=self._controller, key=key, why=delay.describe(clock.now())
-                )
+                self._lines += (("a key is held", {"key": key, "why": delay.describe(clock.now())}),)
 
     def _classify(self, key: str, record: KeyRecord, delta: Delta) -> tuple[Priority | None, int]:
         """Return the priority at which `delta` queues `key`, and a count that is used to detect hot loops.

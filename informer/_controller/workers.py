@@ -48,8 +48,8 @@ async def _call_directly(call: Callable[[], Any]) -> Any:
 def run_on_this_thread(reconciler: Reconciler, work: Work, watchdog: Watchdog, finish: Finish) -> None:
     token = current_fence.set(work)
     logging_token = reconcile_in_log.set((reconciler.name, work.key))
-    _STRUCTLOG_CONTROLLER.set(reconciler.name)
-    _STRUCTLOG_KEY.set(work.key)
+    controller_token = _STRUCTLOG_CONTROLLER.set(reconciler.name)
+    key_token = _STRUCTLOG_KEY.set(work.key)
     leave_span = work.span and work.span.make_current()
     watchdog.start(work.key)
     try:
@@ -66,6 +66,8 @@ def run_on_this_thread(reconciler: Reconciler, work: Work, watchdog: Watchdog, f
     if leave_span:
         leave_span()
     finish(work, result)
+    _STRUCTLOG_CONTROLLER.reset(controller_token)
+    _STRUCTLOG_KEY.reset(key_token)
 
 
 @dataclass

@@ -86,8 +86,9 @@ def _to_stdlib(logger: Any, method: str, event: MutableMapping[str, Any]) -> dic
     return {"msg": message, "exc_info": exc_info, "extra": {"fields": fields}}
 
 
-# The threads that must not wait for a log handler, each with the function that logs on another thread.
-log_handoffs: weakref.WeakKeyDictionary[object, Callable[[Callable[[], object]], None]]
+# The threads that must not wait for a log handler, each with the function that logs on another thread. That
+# function's second argument says whether to wait a moment for the handler.
+log_handoffs: weakref.WeakKeyDictionary[object, Callable[[Callable[[], object], bool], None]]
 log_handoffs = weakref.WeakKeyDictionary()
 _logger = logging.getLogger("informer")
 
@@ -98,7 +99,8 @@ def _hand_over(logger: Any, method: str, call: MutableMapping[str, Any]) -> Muta
         return call
     if call["exc_info"] is True:
         call["exc_info"] = sys.exception()
-    run(lambda: getattr(logger, "error" if method == "exception" else method)(**call))
+    # Every request has a DEBUG line. With a slow handler, even short waits for those lines would add up.
+    run(lambda: getattr(logger, "error" if method == "exception" else method)(**call), method != "debug")
     raise structlog.DropEvent
 
 

@@ -218,6 +218,8 @@ class Executor:
         self._threads: list[LibraryThread] = []
         self._thread_count = 0  # the threads that will still take a job
         self._unfinished = 0  # the jobs that are waiting or running
+        # The latest job that `hand_off` was asked to wait for. It needs no lock, since a race costs one wait.
+        self._last_awaited: Future[None] | None = None
 
     def start_threads(self) -> None:
         """Start all `max_threads` threads now, so that no later job fails because a thread cannot start."""
@@ -253,16 +255,19 @@ class Executor:
         """Like `submit`, for a job whose outcome nobody reads. An exception in it is logged."""
         return self.submit(lambda: self._run_and_log(job))
 
-    def hand_off(self, job: Callable[[], object]) -> None:
+    def hand_off(self, job: Callable[[], object], wait: bool = True) -> None:
         """Run users' code on the executor, for a caller that must not block for long.
 
         The thread that renews a Lease is such a caller. This waits a moment for `job` to end, so that a quick
-        job seems to be an ordinary call. It does not wait at all while an earlier job is unfinished.
+        job seems to be an ordinary call. It does not wait at all if `wait` is false, or while a job that was
+        handed off with `wait` is unfinished.
         """
-        is_next, ended = not self._unfinished, Wakeup()
         future = self.submit_or_run(lambda: self._run_and_log(job))
+        if not wait:
+            return
+        earlier, self._last_awaited, ended = self._last_awaited, future, Wakeup()
         future.finished.add(ended.wake)
-        if is_next and not future.done:
+        if (earlier is None or earlier.done) and not future.done:
             ended.wait(_HAND_OFF_SECONDS)
 
     def is_running(self) -> bool:

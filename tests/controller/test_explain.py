@@ -1,7 +1,6 @@
 """`Controller.explain` finds each state that a key can be in, and names what holds the key back."""
 
 import itertools
-import logging
 import re
 
 import pytest
@@ -287,11 +286,11 @@ def test_a_key_that_waits_until_the_caches_are_mapped_to_keys(client, factory, m
 
 def test_a_key_that_waits_for_a_stale_cache(clock, fake_cluster, factory, maps, obj, caplog):
     caplog.set_level("DEBUG", "informer")
-    with Scripted(maps).owns(factory.informer("secrets", namespace="default")) as controller:
+    secrets = factory.informer("secrets", namespace="default")
+    with Scripted(maps).owns(secrets) as controller:
         controller.wait_idle()
-        eventually(
-            lambda: any(each.verb == "watch" and each.resource == "secrets" for each in fake_cluster.requests)
-        )
+        fake_cluster.client.create(secret("s"))
+        eventually(lambda: "default/s" in secrets)  # The watch is open now.
         fake_cluster.fail_next(500, times=10**6, resource="secrets")
         fake_cluster.drop_watches()
         eventually(lambda: "informer of secrets" in controller.explain(KEY) or clock.advance(0.2))
@@ -431,27 +430,6 @@ def test_only_the_latest_idle_keys_are_remembered_but_every_failing_key(monkeypa
         controller.wait_idle()
         assert "no recent reconcile of it is remembered" in controller.explain(KEY)
         assert "TerminalError" in controller.explain("default/bad")
-
-
-def test_it_answers_while_a_log_handler_blocks_the_controller(caplog, client, maps, obj):
-    gate = Gate()
-
-    def block(record):
-        if "was modified" in record.getMessage():
-            gate()
-        return True
-
-    caplog.set_level("DEBUG", "informer")
-    logging.getLogger("informer").addFilter(block)
-    try:
-        with Scripted(maps) as controller:
-            controller.wait_idle()
-            touch(client, obj)
-            gate.wait_until_reached()
-            assert "is queued (reason: ConfigMap default/a was modified)" in controller.explain(KEY)
-            gate.open()
-    finally:
-        logging.getLogger("informer").removeFilter(block)
 
 
 @pytest.mark.parametrize(

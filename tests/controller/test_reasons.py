@@ -1,12 +1,23 @@
 """What queued a key: `current_reconcile()`, the DEBUG lines, and the memory that the reasons take."""
 
 import asyncio
+import contextlib
 import gc
+import logging
 import types
 
 import pytest
+import structlog
 
-from informer import Controller, NotFound, Requeue, TerminalError, current_reconcile, predicates
+from informer import (
+    Controller,
+    LeaderElector,
+    NotFound,
+    Requeue,
+    TerminalError,
+    current_reconcile,
+    predicates,
+)
 from informer._controller import key_record
 from informer._controller.controller import engine_of
 from informer.typing import Reconcile
@@ -122,6 +133,7 @@ def test_reasons_outlast_the_adding_of_the_finalizer_and_reach_finalize(client, 
 
 def test_an_async_reconcile_shares_its_record_with_its_tasks_until_it_ends(client, maps, obj):
     client.create(config_map("b"))
+    eventually(lambda: "default/b" in maps)  # If it arrived during the start, it could be reconciled twice.
     inside, late = {}, []
 
     async def main():
@@ -176,6 +188,84 @@ def test_the_debug_lines_tell_the_story_of_a_key(frozen_clock, client, factory, 
         'a key is queued reason="ConfigMap default/a was modified"',
         'a key is held why="the controller has a debounce, so it waits 4 s more"',
     ]
+
+
+@contextlib.contextmanager
+def on_each_line(caplog, act):
+    """Switch DEBUG on, and call `act` with the text of each line, on the thread that logs the line."""
+
+    def passes(record):
+        act(record.getMessage())
+        return True
+
+    caplog.set_level("DEBUG", "informer")
+    logging.getLogger("informer").addFilter(passes)
+    try:
+        yield
+    finally:
+        logging.getLogger("informer").removeFilter(passes)
+
+
+def test_a_log_handler_may_call_the_controller(caplog, client, maps, obj):
+    answers = []
+
+    def act(line):
+        if "key=default/a" in line:
+            controller.enqueue("default/other")
+            answers.append((controller.explain(KEY), current_reconcile()))
+
+    controller = Scripted(maps)
+    with on_each_line(caplog, act), controller:
+        controller.wait_idle()
+        client.patch(obj, {"data": {"n": "1"}})
+        controller.wait_idle()
+    assert answers and controller.names.count("a") == 2 and "other" in controller.names
+
+
+def test_a_log_handler_that_blocks_on_one_key_holds_up_no_other(caplog, client, maps, obj):
+    gate = Gate()
+    with on_each_line(caplog, lambda line: line.endswith('modified"') and gate()), Scripted(maps) as sites:
+        sites.wait_idle()
+        client.patch(obj, {"data": {"n": "1"}})
+        gate.wait_until_reached()
+        sites.drain()
+        assert "succeeded" in sites.explain(KEY)
+        gate.open()
+
+
+def test_neither_a_lease_nor_a_watch_waits_for_a_debug_line(monkeypatch, caplog, client, factory):
+    monkeypatch.setattr("informer._runtime.threads._HAND_OFF_SECONDS", 1000)
+    gate = Gate()
+
+    def block(line):
+        if "/leases" in line or "/secrets" in line:
+            gate()
+
+    with on_each_line(caplog, block), contextlib.ExitStack() as stack:
+        elector = stack.enter_context(
+            LeaderElector("lock", client=client, lease_duration=4000, renew_deadline=3000)
+        )
+        stack.callback(gate.open)
+        secrets = factory.informer("secrets")
+        gate.wait_until_reached()
+        eventually(lambda: elector.is_leader and secrets.synced)
+
+
+def test_no_line_about_one_key_gets_the_key_of_another_reconcile(caplog, maps, obj):
+    bound = {}
+
+    def reconcile(self, key, obj):
+        if key == KEY:
+            self.enqueue("default/b")
+
+    def act(line):
+        bound[line] = structlog.contextvars.get_contextvars()
+
+    with on_each_line(caplog, act), Scripted(maps, reconcile) as controller:
+        controller.wait_idle()
+
+    assert "a key is queued controller=scripted key=default/b reason=enqueue" in bound
+    assert bound["a reconcile begins controller=scripted key=default/b reasons=enqueue failures=0"] == {}
 
 
 def test_a_hidden_update_of_a_watched_object_is_logged_and_never_reaches_to_keys(
