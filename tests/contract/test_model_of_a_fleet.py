@@ -4,6 +4,7 @@ Both clusters of the fleet are the same server, so every object has a twin with 
 resourceVersion. The witnesses judge the deltas of "europe", which any mix-up with "asia" would disturb.
 """
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -126,4 +127,7 @@ class FleetContract(test_model.Contract):
 
 @pytest.mark.timeout(0 if test_model.LONG else 600)
 def test_the_contract_holds_while_clusters_join_and_leave(fake_cluster, monkeypatch):
+    # The model knows no skipping, so a pause of the machine must not get a cluster skipped.
+    for name in ("_FAILING_SECONDS", "_SILENT_SECONDS"):
+        monkeypatch.setattr(f"informer._informers.members.{name}", math.inf)
     test_model.play(FleetContract, fake_cluster, monkeypatch, examples=10)

@@ -107,7 +107,7 @@ def test_one_collector_follows_clusters_that_join_and_leave(fleet, lima):
 
 
 def test_a_cluster_that_has_never_been_listed_shows_in_the_metrics_and_fails_no_probe(fleet, proxy):
-    fleet.add("lima", proxy.client).informer("secrets")
+    fleet.add("lima", proxy.client).informer("secrets").wait_for_sync()
     proxy.refuse()
     maps = fleet.informer("configmaps")
 
