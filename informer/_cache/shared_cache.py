@@ -188,6 +188,10 @@ class EveryMember:
         self._progress = members, checks, in_order, passed
         return passed == len(in_order)
 
+    def forget(self) -> None:
+        """Drop the references to the members, so that a member that leaves later can be freed."""
+        self._progress = None, {}, [], 0
+
 
 _WORST_FIRST = (State.STOPPED, State.RETRYING, State.STARTING, State.WATCHING, State.ABSENT)
 
@@ -270,10 +274,10 @@ class SharedCache(Generic[S]):
         if not causes:
             return
         leaving = [self.members[name] for name in causes]
-        self._retiring = [each for each in self._retiring if each.is_running()] + leaving
         self._retired_relists += _relists(leaving)
         for member, cause in zip(leaving, causes.values(), strict=True):
             member.retire(cause)
+        self._retiring = [each for each in (*self._retiring, *leaving) if each.is_running()]
         self._set_members(
             {name: each for name, each in self.members.items() if name not in causes}, self.skipped
         )
@@ -294,6 +298,8 @@ class SharedCache(Generic[S]):
         """Mark the cache as synced if its first lists are all stored, and notify `state_changes`."""
         if not self.store.synced and self.scope.is_known() and self._all_listed():
             self.store.mark_synced()
+        if self.store.synced:
+            self._all_listed.forget()
         self.state_changes.notify()
 
     # Reading and waiting
@@ -421,8 +427,9 @@ class SharedCache(Generic[S]):
         The read is scheduled at once. `state_changes` is notified whenever the check may have turned true.
         """
         members_are_right, done = self.scope.catch_up(request), False
+        every_member = EveryMember(lambda: self._awaited, lambda each: each.catch_up(request))
         if request.resource is None:
-            members_match: DoneCheck = EveryMember(lambda: self._awaited, lambda each: each.catch_up(request))
+            members_match: DoneCheck = every_member
         else:
             name = self.scope.member_name(request)
 
@@ -436,7 +443,10 @@ class SharedCache(Generic[S]):
                 # Ask first whether the cache has the right namespaces or kinds. If it has, members_match()
                 # cannot overlook one that is being added.
                 right = members_are_right()
-                done = members_match() and right
+                if members_match() and right:
+                    done = True
+            if done:  # A new leader's check is kept for its whole term.
+                every_member.forget()
             return done
 
         is_caught_up()

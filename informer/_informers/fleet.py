@@ -91,8 +91,12 @@ class Fleet(Runnable, Mapping[str, InformerFactory]):
 
         The cluster's objects leave each of the fleet's sets as deletes with the cause `filter`, and its
         `for_each` contexts are exited. The call waits for that, except in a callback or on an event loop.
+
+        A handler can still get queued deltas of the cluster afterwards. `fleet[obj.cluster]` then raises
+        KeyError, so use `fleet.get(obj.cluster)` in a handler.
         """
         stop(self._pool.remove(name))
+        self._pool.forget_departed()
 
     def informer(
         self,
@@ -207,6 +211,9 @@ class FleetPool:
             if name in self.factories:
                 raise ValueError(f"the fleet has a cluster {name!r}: remove it first, or choose another name")
             self.factories = {**self.factories, name: factory}
+        self._wake_sets()
+
+    def _wake_sets(self) -> None:
         for cache in self._sets:
             cache.scope.loop.wake()
 
@@ -216,9 +223,15 @@ class FleetPool:
             if name not in self.factories:
                 raise KeyError(f"the fleet has no cluster {name!r}, only {sorted(self.factories)}")
             leaving = _LeavingCluster(self.factories[name]._pool, [each.scope for each in self._sets])
-            self._leaving = [*(each for each in self._leaving if not each.has_left()), leaving]
+            self._leaving = [*self._leaving, leaving]
             self.factories = {other: each for other, each in self.factories.items() if other != name}
         return leaving
+
+    def forget_departed(self) -> None:
+        """Drop the references to the removed clusters that have stopped, so that their caches are freed."""
+        with self._lock:
+            self._leaving = [each for each in self._leaving if not each.has_left()]
+        self._wake_sets()  # Each set drops the `for_each` contexts that have exited.
 
     def add_set(self, start: Callable[[], SharedCache[ManyClusters]]) -> SharedCache[ManyClusters]:
         """Call `start` to make the cache of an InformerSet, and record it so that a stop cannot miss it."""

@@ -65,9 +65,10 @@ class ForEach:
         """`set_stop` is cancelled when the InformerSet begins to stop."""
         self._set_stop = set_stop
         self._setups: list[_SetupAndLoop] = []
-        # Both are keyed by the member's name and the position of the setup in _setups.
+        # Both are keyed by the member's name and the position of the setup in _setups. A name can be given
+        # to another member before a context has exited, so one key can have several ending contexts.
         self._running: dict[tuple[str, int], _MemberContext] = {}
-        self._ending: dict[tuple[str, int], _MemberContext] = {}
+        self._ending: list[tuple[tuple[str, int], _MemberContext]] = []  # oldest first
 
     def add(self, setup: Setup, loop: asyncio.AbstractEventLoop | None) -> None:
         self._setups.append(_SetupAndLoop(setup, loop))
@@ -76,13 +77,12 @@ class ForEach:
         """Start a thread for each `for_each` setup that has none for the member `name`."""
         for number, setup in enumerate(self._setups):
             if (key := (name, number)) not in self._running:
-                previous = self._ending.get(key)
+                previous = next((each for at, each in reversed(self._ending) if at == key), None)
                 with about_cluster(informer.cluster):
                     self._running[key] = _MemberContext(pool, informer, setup, previous, self._set_stop)
-                self._ending.pop(key, None)  # The new context waits for the previous one.
 
     def forget_ended(self) -> None:
-        self._ending = {key: context for key, context in self._ending.items() if context.thread.is_running()}
+        self._ending = [(key, context) for key, context in self._ending if context.thread.is_running()]
 
     def end(self, name: str, *, gone: bool) -> None:
         """Ask the `for_each` contexts of the member `name` to exit.
@@ -90,17 +90,18 @@ class ForEach:
         `gone` means that the kind was uninstalled. The contexts then wait until its last deletes are handled.
         """
         for key in [key for key in self._running if key[0] == name]:
-            self._ending[key] = self._running.pop(key)
-            self._ending[key].end(gone=gone)
+            context = self._running.pop(key)
+            self._ending.append((key, context))
+            context.end(gone=gone)
 
     def join(self) -> None:
         """Wait for the thread of every `for_each` context that has been asked to exit."""
-        for context in self._ending.values():
+        for _, context in self._ending:
             context.thread.join()
 
     def is_ending(self, pool: InformerPool) -> bool:
         """Whether a context on an informer of `pool` is still exiting. The caller's own does not count."""
-        ending = (each for each in self._ending.copy().values() if each is not _this_thread.context)
+        ending = (each for _, each in self._ending if each is not _this_thread.context)
         return any(each.pool is pool and each.thread.is_running() for each in ending)
 
     def is_current_thread(self) -> bool:
@@ -149,7 +150,7 @@ class _MemberContext:
             self._previous = None
         backoff = Backoff()
         try:
-            while True:
+            while not self.pool.closed:  # The factory of a removed cluster stops before its contexts end.
                 self._ended.check()
                 self._enter_and_wait(CancelScope(parent=self._ended))
                 self._ended.sleep(backoff.next())
@@ -157,6 +158,8 @@ class _MemberContext:
             if not self._ended.cancelled:
                 log.info("the event loop of for_each has ended, and its context with it", resource=self._name)
         finally:
+            # This context refers to its thread. As the thread's value it would therefore never be freed.
+            _this_thread.context = None
             self._watchdog.close()
             self.pool.release(self._informer)
 
@@ -184,7 +187,7 @@ class _MemberContext:
         except BaseException as error:
             if has_entered:
                 log.exception("exiting the context of for_each failed", resource=self._name)
-            elif repr(error) != self._last_failure and not self._ended.cancelled:
+            elif repr(error) != self._last_failure and not (self._ended.cancelled or self.pool.closed):
                 log.exception("setup of for_each failed; retrying", resource=self._name)
             self._last_failure = repr(error)
         finally:

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import gc
 import threading
+import weakref
 from types import SimpleNamespace
 
 import psutil
@@ -192,12 +194,102 @@ def test_a_removed_cluster_leaves_no_thread_and_no_socket(fleet, join, new_clust
     eventually(lambda: marked() == ["europe:a"] and entered)
     before, asia = own_threads(), join("asia", "a")
     eventually(lambda: marked() == ["asia:a", "europe:a"])
-    assert sockets_to(asia) and own_threads() - before
+    eventually(lambda: sockets_to(asia) and own_threads() - before)
 
     fleet.remove("asia")
 
     assert exited == ["asia"]
     eventually(lambda: not own_threads() - before and not sockets_to(asia))
+    assert [each.getMessage() for each in caplog.records if each.levelname == "ERROR"] == []
+
+
+def test_the_caches_of_removed_clusters_are_freed(fleet, join):
+    class Idle(Controller):
+        def reconcile(self, key, obj):
+            pass
+
+    @contextlib.contextmanager
+    def setup(informer):
+        secrets = fleet[informer.cluster].informer("secrets")
+        with Idle(informer).owns(secrets) as controller:
+            controller.wait_idle()
+            stores.extend(weakref.ref(each._cache.store) for each in (informer, secrets))
+            yield
+
+    def count_stores():
+        gc.collect()
+        return sum(each() is not None for each in stores)
+
+    for name in ("europe", "asia", "africa"):
+        join(name, "a")
+    maps, leader, stores = fleet.informer("configmaps"), ManualLeadership(), []
+    maps.for_each(setup)
+    leader.win()
+    maps.add_handler(lambda delta: None, leader=leader).wait_for_sync()
+    eventually(lambda: len(stores) == 6)
+
+    fleet.remove("asia")
+    fleet.remove("africa")
+
+    eventually(lambda: count_stores() == 2)
+
+
+def test_a_removal_waits_for_the_clusters_context_even_if_the_name_is_in_use_again(fleet, join):
+    @contextlib.contextmanager
+    def setup(informer):
+        entered.append(informer)
+        yield
+        gate()
+
+    cluster, gate, entered = join("europe", "a"), Gate(), []
+    maps = fleet.informer("configmaps")
+    maps.for_each(setup)
+    eventually(lambda: entered)
+
+    async def replace():
+        fleet.remove("europe")
+        fleet.add("europe", cluster.client)
+
+    try:
+        asyncio.run(replace())
+        (removal,) = fleet._pool._leaving  # A call of remove() that may block waits for this to end.
+        gate.wait_until_reached()
+        eventually(lambda: places(maps) == ["europe:a"])
+        join("asia", "a")  # Once its context is entered, the set has started the new context of europe.
+        eventually(lambda: len(entered) == 2 and not entered[0]._cache.is_running())
+        assert removal.is_running()
+    finally:
+        gate.open()
+    eventually(lambda: len(entered) == 3 and not removal.is_running())
+
+
+def test_a_setup_that_fails_because_its_cluster_has_just_been_removed_is_no_error(fleet, join, caplog):
+    def setup(informer):
+        if informer.cluster == "europe":
+            tries.append(threading.current_thread())
+            before_setup()
+            informer.list()
+
+    tries, before_setup, busy = [], Gate(), Gate()
+    join("europe", "a")
+    maps = fleet.informer("configmaps")
+    maps.add_index("slow", lambda obj: busy() if obj.name == "slow" else None)
+    maps.for_each(setup)
+    before_setup.wait_until_reached()
+    join("asia", "slow")
+    busy.wait_until_reached()  # The set's thread cannot tell the context of the removal now.
+
+    async def remove():
+        fleet.remove("europe")
+
+    try:
+        asyncio.run(remove())
+        before_setup.open()
+        eventually(lambda: not tries[0].is_alive() or tries[1:])
+    finally:
+        busy.open()
+
+    assert len(tries) == 1
     assert [each.getMessage() for each in caplog.records if each.levelname == "ERROR"] == []
 
 
