@@ -66,20 +66,21 @@ STATUS = _feature("`set_status` or `condition=`", Grant(KIND, "get"), Grant(f"{K
 STATUS_IN_THE_OBJECT = _feature(
     "`set_status` or `condition=`, if the kind has no status subresource", Grant(KIND, "get patch")
 )
-ENSURE = _feature("`ensure`, for the child's kind", Grant(KIND, "create get patch"))
+ENSURE = _feature("`ensure`. `KIND` is the child's kind.", Grant(KIND, "create get patch"))
 ENSURE_SCALABLE = _feature(
-    "`ensure` that may change a custom kind with a `scale` subresource", Grant(_CRDS, "get", is_named=True)
+    '`ensure` of a custom resource that has a `scale` subresource, unless `if_exists="keep"`',
+    Grant(_CRDS, "get", is_named=True),
 )
 REPLACE_CHILD = _feature(
-    '`ensure` with `if_exists="recreate"`, or outside the owner\'s namespace', Grant(KIND, "delete")
+    '`ensure` with `if_exists="recreate"`, or of a child in another namespace', Grant(KIND, "delete")
 )
 CHECK_OWNER = _feature(
-    "`ensure` with `take_over=True` or outside the owner's namespace, for the owner's kind",
+    "`ensure` with `take_over=True`, or of a child in another namespace. `KIND` is the owner's kind.",
     Grant(KIND, "get"),
 )
 PRUNE = _feature("`prune`, for each kind that it covers", Grant(KIND, "delete get"))
 BLOCK_OWNER = _feature(
-    "Setting an owner, as `ensure` and `adopt` do, for the owner's kind",
+    "Setting an owner, as `ensure` and `adopt` do. `KIND` is the owner's kind.",
     Grant(f"{KIND}/finalizers", "update"),
 )
 CHANGE_OWNERS = _feature(
@@ -90,11 +91,14 @@ LIST = _feature("`client.list` or `finalizers.find_stuck`", Grant(KIND, "list"))
 CREATE = _feature("`client.create`", Grant(KIND, "create"))
 UPDATE = _feature("`client.update`", Grant(KIND, "update"))
 UPDATE_CREATES = _feature(
-    "`client.update` with no UID, of a kind that an update can create, such as a Lease", Grant(KIND, "create")
+    "`client.update` of a body with no UID, if a PUT can create the object, as for a Lease",
+    Grant(KIND, "create"),
 )
 UPDATE_MODEL = _feature("`client.update` of a model that the official client has read", Grant(KIND, "get"))
 APPLY = _feature("`client.apply`", Grant(KIND, "patch"))
-APPLY_CREATES = _feature("`client.apply` with no UID and no subresource", Grant(KIND, "create"))
+APPLY_CREATES = _feature(
+    "`client.apply` of a body with no UID, unless to a subresource", Grant(KIND, "create")
+)
 PATCH = _feature("`client.patch`", Grant(KIND, "patch"))
 PATCH_CHECKS_UID = _feature("`client.patch` of an object that has a UID", Grant(KIND, "get"))
 DELETE = _feature("`client.delete`", Grant(KIND, "delete"))

@@ -64,8 +64,8 @@ class Controller(Startable):
 
     The condition is written only when it changes, and that write causes no reconcile. A failed write is
     logged and retried, and does not fail the reconcile. If the schema drops the condition, a warning says so.
-    `NotLeader` and `Conflict` usually pass, so they show in the condition only from the eighth failure in a
-    row. `NotOwned` shows at once.
+    `NotLeader` and `Conflict` are usually temporary, so they show in the condition only from the eighth
+    failure in a row. `NotOwned` shows at once.
 
     Two controllers in one process may share a name if they write to different objects, or if they are
     replicas that each have their own `leader`. Otherwise the second controller's writes raise ValueError.
@@ -361,10 +361,10 @@ class Controller(Startable):
 
         A child outside the namespace of `owner` needs the controller's `finalizer` on `owner`, and an
         informer given to `owns` that holds the child. Otherwise ValueError is raised. Such a child gets the
-        label `kube-informer/owner-uid` and the annotation `kube-informer/owner`. A copy under another name
-        does not count as a child. When `owner` is deleted, the controller deletes these children after
-        `finalize`, and does not wait for their own finalizers. If `owner` only loses the finalizer, the
-        children stay.
+        label `kube-informer/owner-uid` and the annotation `kube-informer/owner`. If somebody copies the
+        child to another name, the copy is not a child. When `owner` is deleted, the controller deletes these
+        children after `finalize`, and does not wait for their own finalizers. If `owner` only loses the
+        finalizer, the children stay.
 
         If the child's namespace is being deleted, the server answers `Forbidden`. That failure is logged
         once, at level INFO, and the key is retried after 5 minutes or at its next change.

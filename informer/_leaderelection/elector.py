@@ -282,7 +282,7 @@ class LeaderElector(LeaseHolder):
     know that the earlier process is dead.
 
     The two callbacks take no arguments, and run on threads of their own. Once the term is lost, writes from
-    `on_started_leading` raise `NotLeader`. `on_stopped_leading` may always write.
+    `on_started_leading` raise `NotLeader`. Writes from `on_stopped_leading` are never refused.
     """
 
     _candidate: LeaderCandidate

@@ -183,15 +183,16 @@ class Shards(LeaseHolder):
       calls has been running for over 7 s.
     - A new replica has not seen earlier deletes. So the holder keeps a shard until it has handled the deletes
       that are waiting, for at most 60 s.
-    - After a crash, a replica waits twice as long as it had run, up to 8 times `lease_duration`. It does not
-      wait if no other replica is working. It is recognised by its `identity`, or else by its host name.
+    - A replica that restarts after a crash puts off asking for shards, in case it crashes again. The delay is
+      twice its previous uptime, and at most 8 times `lease_duration`. There is no delay if no other replica
+      is working. A replica is recognised by its `identity`, or else by its host name.
     - If a replica does not claim its share within two `retry_period`s, the others divide those shards. The
       replica asks again after about `lease_duration`, and then at growing intervals.
 
     A handler's deltas keep their order within a shard, but not between shards. `max_backlog` applies to each
     shard. The handover does not wait for `on_shard_lost`, so the next holder may already have started.
-    `on_shard_lost` may always write. A handler that overrides `on_replay` raises TypeError, because it would
-    forget the shards that it still holds.
+    Writes from `on_shard_lost` are never refused. `add_handler` raises TypeError for a handler that overrides
+    `on_replay`, because resetting all state there would also lose the state of the other shards.
     """
 
     _candidate: ShardCandidate
