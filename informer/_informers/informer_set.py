@@ -58,7 +58,7 @@ class InformerSet(CacheView, Runnable):
     @property
     def skipped(self) -> dict[str, str]:
         """The kinds or clusters that cannot be read now, by full name, with the reason. Each is retried."""
-        return {str(name): reason for name, reason in self._cache.skipped.items()}
+        return self._scope.unreadable()
 
     def for_each(self, setup: Setup) -> None:
         """Call `setup(informer)` for each kind or cluster, now and later, and enter the returned context.

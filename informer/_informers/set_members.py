@@ -133,6 +133,10 @@ class SetScope(Generic[M]):
         """Return the informers whose objects are in the InformerSet now."""
         return [each.informer for each in self.members.values() if each.is_copying]
 
+    def unreadable(self) -> dict[str, str]:
+        """Return the reason for each member that cannot be read, for `InformerSet.skipped`."""
+        return {str(name): reason for name, reason in self.cache.skipped.items()}
+
     def for_each(self, setup: Setup, loop: asyncio.AbstractEventLoop | None) -> None:
         self.contexts.add(setup, loop)
         self.loop.wake()

@@ -137,6 +137,19 @@ def test_only_the_keys_that_a_stale_clusters_objects_map_to_wait_for_it(clock, f
         eventually(lambda: reconciled[2:] == ["europe", "asia"])
 
 
+@pytest.mark.usefixtures("_short_backoffs")
+def test_a_cluster_with_a_forbidden_namespace_does_not_pass_for_complete(fleet, join):
+    join("europe", "a")
+    asia = join("asia", "a")
+    asia.proxy.fail_next(403, times=10**6, match=lambda each: each.path.endswith("/default/configmaps"))
+    maps = fleet.informer("configmaps", namespace_selector="!nothing", field_selector="metadata.name=a")
+
+    assert places(maps) == ["europe:a"]
+    assert list(maps.skipped) == ["asia"] and '"default"' in maps.skipped["asia"]
+    asia.proxy.forget_faults()
+    eventually(lambda: places(maps) == ["asia:a", "europe:a"] and not maps.skipped)
+
+
 def plugin(code):
     command = {"command": sys.executable, "args": ["-c", code], "interactiveMode": "Never"}
     return {"exec": {"apiVersion": "client.authentication.k8s.io/v1", **command}}
