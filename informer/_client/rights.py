@@ -91,10 +91,10 @@ LIST = _feature("`client.list` or `finalizers.find_stuck`", Grant(KIND, "list"))
 CREATE = _feature("`client.create`", Grant(KIND, "create"))
 UPDATE = _feature("`client.update`", Grant(KIND, "update"))
 UPDATE_CREATES = _feature(
-    "`client.update` of a body with no UID, if a PUT can create the object, as for a Lease",
+    "`client.update` with no UID, for the few kinds where that creates a missing object",
     Grant(KIND, "create"),
 )
-UPDATE_MODEL = _feature("`client.update` of a model that the official client has read", Grant(KIND, "get"))
+UPDATE_MODEL = _feature("`client.update` of a model that the official client returned", Grant(KIND, "get"))
 APPLY = _feature("`client.apply`", Grant(KIND, "patch"))
 APPLY_CREATES = _feature(
     "`client.apply` of a body with no UID, unless to a subresource", Grant(KIND, "create")

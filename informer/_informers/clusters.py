@@ -121,14 +121,6 @@ class ManyClusters(SetScope[ClusterMember]):
         # Look at the members first. A member's contexts are listed as ending before the member is removed.
         return any(each.pool is pool for each in self.members.values()) or self.contexts.is_ending(pool)
 
-    def unreadable(self) -> dict[str, str]:
-        """Also name each cluster that has skipped a namespace. The set still waits for its other ones."""
-        reasons = super().unreadable()
-        for name, member in self.members.items():
-            for namespace, reason in member.source.skipped.items():
-                reasons.setdefault(name, f'the namespace "{namespace}" is skipped: {reason}')
-        return reasons
-
     # The methods that the MemberLoop calls
 
     def wanted(self) -> Wanted[InformerPool]:

@@ -134,8 +134,15 @@ class SetScope(Generic[M]):
         return [each.informer for each in self.members.values() if each.is_copying]
 
     def unreadable(self) -> dict[str, str]:
-        """Return the reason for each member that cannot be read, for `InformerSet.skipped`."""
-        return {str(name): reason for name, reason in self.cache.skipped.items()}
+        """Return the reason for each member that cannot be read in full, for `InformerSet.skipped`.
+
+        A member that has skipped one of its namespaces is included, although the set still waits for it.
+        """
+        reasons = {str(name): reason for name, reason in self.cache.skipped.items()}
+        for name, member in self.members.items():
+            for namespace, reason in member.source.skipped.items():
+                reasons.setdefault(name, f'the namespace "{namespace}" is skipped: {reason}')
+        return reasons
 
     def for_each(self, setup: Setup, loop: asyncio.AbstractEventLoop | None) -> None:
         self.contexts.add(setup, loop)

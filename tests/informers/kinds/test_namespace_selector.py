@@ -319,3 +319,14 @@ def test_equal_selectors_share_an_informer_and_all_share_one_watch_of_namespaces
 def test_a_selector_that_cannot_apply_is_refused(factory, kind, options, words):
     with pytest.raises(ValueError, match=words):
         factory.informer(kind, namespace_selector="a=b", **options)
+
+
+def test_a_set_names_a_kind_that_is_forbidden_in_one_namespace(fake_cluster, tenants, factory_for):
+    tenants.new("a")
+    closed = tenants.new("b")
+    with FaultProxy(fake_cluster) as proxy, factory_for(proxy) as factory:
+        proxy.fail_next(403, times=10**6, match=lambda each: each.path.endswith(f"/{closed}/configmaps"))
+        kinds = factory.informer_set(["configmaps"], namespace_selector=tenants.label)
+
+        assert "b" not in names(kinds.list())
+        assert list(kinds.skipped) == ["configmaps"] and closed in kinds.skipped["configmaps"]
