@@ -44,13 +44,14 @@ from informer._runtime.log import log_user_error
 from informer._runtime.term import Term
 from informer._runtime.threads import Executor, Future
 from informer._runtime.timers import Timers, Watchdog
+from informer._runtime.waiting import Wait
 
 # A new leader also reconciles the keys of objects that were deleted within this many seconds. The value
 # equals the default of a handler's `replay_deletes_within`.
 _DELETES_WITHIN = 60
-# A new leader scans each cache, to queue all of its keys. The scan first lets the informer's listener finish
-# its backlog, or a change would queue its key twice. The scan waits for at most this many seconds, since an
-# extra reconcile does no harm.
+# A new leader scans each cache, to queue all of its keys. The scan then lets the informer's listener finish
+# its backlog, or a change that the scan has seen would cause a second reconcile. The scan waits for at most
+# this many seconds, since an extra reconcile does no harm.
 _WAIT_FOR_LISTENER = 1.0
 
 
@@ -68,8 +69,6 @@ class _GatedSource:
         self.source = source
         self.cache = cache = source.cache
         self.shards: frozenset[int] = frozenset()  # the shards whose keys the listener queues
-        # After this moment, a scan of the cache no longer waits for the listener to finish its backlog.
-        self.scan_by = math.inf
         self.scan: Future[None] | None = None  # the latest scan
         self.deletes = RecentDeletes(
             cache.store.identity, _DELETES_WITHIN, cache.timers, with_leaves=source.replay_leaves
@@ -137,7 +136,6 @@ class TermGate:
     def add_source(self, source: Source) -> Listener:
         """Begin to listen to `source`. No reconcile begins until its cached objects are mapped to keys."""
         gated = _GatedSource(source, self._controller, self._on_delta, self._on_hidden)
-        gated.listener.progress.add(self._wake_if_scanning)
         source.cache.state_changes.add(self._wake_if_scanning)
         with self._lock:
             self._sources.append(gated)
@@ -329,7 +327,7 @@ class TermGate:
             self._is_scanning = bool(unscanned)
             for source in set(self._sources) - unscanned:
                 source.deletes.freeze(False)
-            self._sweep_at = min([self._queue_parked_keys(), *(source.scan_by for source in self._sources)])
+            self._sweep_at = self._queue_parked_keys()
         self._on_progress()
         return self._sweep_at
 
@@ -349,11 +347,6 @@ class TermGate:
         with self._lock:
             waiting = {number: shard for number, shard in self._held.items() if source in shard.unscanned}
         shards = {number: shard for number, shard in waiting.items() if shard.unscanned[source]()}
-        if shards and source.cache.store.synced:
-            source.scan_by = min(source.scan_by, clock.after(_WAIT_FOR_LISTENER))
-            if not source.listener.is_idle() and clock.now() < source.scan_by:
-                return {}
-        source.scan_by = math.inf
         return shards if source.cache.store.synced else {}
 
     def _scan(self, source: _GatedSource, shards: dict[int, _HeldShard]) -> None:
@@ -378,6 +371,8 @@ class TermGate:
                 log_user_error("to_keys failed", controller=self._controller, key=delta.object.key)
             watchdog.stop()
         watchdog.close()
+        listener = source.listener
+        Wait(listener.progress, lambda: listener.closed or listener.is_idle(), _WAIT_FOR_LISTENER).block()
         self._triggers.on_replay(keys)
         numbers = [self._terms.shard_of(key) for key in keys]
         with self._lock:

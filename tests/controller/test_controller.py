@@ -4,6 +4,7 @@ import pytest
 
 from informer import Controller, InformerFactory, Requeue, SyncError, adopt, predicates
 from informer._controller.controller import engine_of
+from informer._controller.gate import TermGate
 from tests.support.controllers import FINALIZER, Scripted, problems
 from tests.support.objects import Gate, config_map
 from tests.support.proxy import FaultProxy
@@ -354,3 +355,35 @@ class WithoutFinalize(Controller):
 def test_bad_arguments_raise_at_the_call(maps, misuse, error, words):
     with pytest.raises(error, match=words):
         misuse(maps)
+
+
+@pytest.mark.usefixtures("one_replay")
+def test_an_object_that_arrives_just_before_the_first_scan_is_reconciled_once(client, maps, monkeypatch):
+    gate, store, take_snapshot = Gate(), maps._cache.store, type(maps._cache.store).snapshot
+    scanned = threading.Event()
+
+    def snapshot(self):
+        if self is store and "scan" in threading.current_thread().name:
+            maps.wait_for_write(client.create(config_map("a")))
+            gate.wait_until_reached()  # The listener now has the add, and has yet to queue its key.
+            scanned.set()
+        return take_snapshot(self)
+
+    def on_delta(self, *args, queue_the_keys=TermGate._on_delta):
+        gate()
+        queue_the_keys(self, *args)
+
+    maps.wait_for_sync()
+    monkeypatch.setattr(type(store), "snapshot", snapshot)
+    monkeypatch.setattr(TermGate, "_on_delta", on_delta)
+    with Scripted(maps) as controller:
+        assert scanned.wait(30)
+        try:
+            with pytest.raises(SyncError):
+                controller.wait_idle(0.2)
+            assert controller.names == []
+        finally:
+            gate.open()
+        controller.wait_idle()
+
+    assert controller.names == ["a"]
