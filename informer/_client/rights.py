@@ -72,10 +72,10 @@ ENSURE_SCALABLE = _feature(
     Grant(_CRDS, "get", is_named=True),
 )
 REPLACE_CHILD = _feature(
-    '`ensure` with `if_exists="recreate"`, or of a child in another namespace', Grant(KIND, "delete")
+    '`ensure`, if you pass `if_exists="recreate"` or the child is in another namespace', Grant(KIND, "delete")
 )
 CHECK_OWNER = _feature(
-    "`ensure` with `take_over=True`, or of a child in another namespace. `KIND` is the owner's kind.",
+    "Checking the owner, for `take_over=True` or a child in another namespace. `KIND` is the owner's kind.",
     Grant(KIND, "get"),
 )
 PRUNE = _feature("`prune`, for each kind that it covers", Grant(KIND, "delete get"))
@@ -91,7 +91,7 @@ LIST = _feature("`client.list` or `finalizers.find_stuck`", Grant(KIND, "list"))
 CREATE = _feature("`client.create`", Grant(KIND, "create"))
 UPDATE = _feature("`client.update`", Grant(KIND, "update"))
 UPDATE_CREATES = _feature(
-    "`client.update` with no UID, for the few kinds where that creates a missing object",
+    "Creating an object through `client.update`, which Leases and a few other kinds allow",
     Grant(KIND, "create"),
 )
 UPDATE_MODEL = _feature("`client.update` of a model that the official client returned", Grant(KIND, "get"))
