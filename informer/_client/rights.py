@@ -96,9 +96,7 @@ UPDATE_CREATES = _feature(
 )
 UPDATE_MODEL = _feature("`client.update` of a model that the official client returned", Grant(KIND, "get"))
 APPLY = _feature("`client.apply`", Grant(KIND, "patch"))
-APPLY_CREATES = _feature(
-    "`client.apply` of a body with no UID, unless to a subresource", Grant(KIND, "create")
-)
+APPLY_CREATES = _feature("`client.apply` that could create the object", Grant(KIND, "create"))
 PATCH = _feature("`client.patch`", Grant(KIND, "patch"))
 PATCH_CHECKS_UID = _feature("`client.patch` of an object that has a UID", Grant(KIND, "get"))
 DELETE = _feature("`client.delete`", Grant(KIND, "delete"))
