@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -22,6 +23,8 @@ pytest_plugins = ["pytester"]
 
 
 def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C need the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if interval := os.environ.get("INFORMER_SWITCH_INTERVAL"):
         sys.setswitchinterval(float(interval))
     # Before collection, because the kubernetes package reads KUBECONFIG when it is imported.

@@ -188,6 +188,7 @@ def test_shards_are_lost_on_time_while_requests_hang_and_come_back(clock, fake_c
 def test_metrics_count_shards_and_members(new_shards):
     with new_shards() as a, new_shards() as b:
         wait_for_shares([a, b], 2, 2)
+        eventually(lambda: len(a.members) == 2)  # It may have lost two claims before it saw the other member.
         registry = CollectorRegistry()
         registry.register(monitoring.collector(a))
 

@@ -101,7 +101,7 @@ def test_a_controllers_own_slow_writes_do_not_cost_it_the_lease(own_cluster, ser
 
         async def main():
             async with kind(informer, name="load", workers=WORKERS, leader=elector):
-                await asyncio.to_thread(eventually, is_over, 60)
+                await asyncio.to_thread(eventually, is_over, 150)  # The writes are slow on purpose.
                 assert elector.current() is term
 
         asyncio.run(main())
