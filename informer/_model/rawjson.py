@@ -250,6 +250,9 @@ class CompiledPath:
         for position, step in reversed(list(enumerate(steps))):
             if isinstance(step, int) or step == _EACH:
                 shape = list[shape]
+            elif not (step + last_keys.get(position, "")).isascii():
+                # msgspec takes a TypedDict's non-ASCII key for the empty key. So decode this part whole.
+                shape, self._only_keys = Any, False
             else:
                 last_key = {last_keys[position]: Any} if position in last_keys else {}
                 shape = _make_typed_dict("Step", {step: shape, **last_key}, total=False)

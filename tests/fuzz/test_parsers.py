@@ -149,3 +149,19 @@ def test_deep_json_of_the_wrong_shape_is_refused(shape):
 
 def test_the_fuzzer_starts_from_inputs_that_pass():
     assert all(target(seed) is None for target, seeds in targets.SEEDS.items() for seed in seeds)
+
+
+@pytest.mark.parametrize(
+    ("path", "right"),
+    [
+        ("a.é", 1),
+        ("a.ü", MISSING),
+        ("a.é.b", MISSING),
+        ("a.b.é", 3),
+        ("a.c.é", MISSING),
+        ("a.list[*].ü", []),
+    ],
+)
+def test_a_key_that_is_not_ascii_finds_its_own_field_and_never_the_empty_key(path, right):
+    text = '{"a":{"é":1,"":2,"b.é":3,"list":[{"":4}]}}'.encode()
+    assert compile_path(path).read(text) == right
