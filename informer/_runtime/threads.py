@@ -119,6 +119,10 @@ class LibraryThread:
             start_is_over.wait_until()
             if has_started:
                 run()
+            if greenlets.is_patched():
+                # gevent has patched the program since this thread began, which changed the thread's ident.
+                # This call registers the new ident. Otherwise the thread ends with a KeyError on stderr.
+                threading.current_thread()
 
         self._thread = threading.Thread(target=run_if_started, name=f"informer {name}", daemon=True)
         try:

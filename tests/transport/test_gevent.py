@@ -56,6 +56,19 @@ def test_a_program_works_whenever_gevent_patches_it(real_cluster, namespace, whe
     assert printed == "10 other greenlets ran"
 
 
+def test_a_thread_that_began_before_the_patch_ends_quietly(fake_cluster):
+    before = (
+        "import threading; (io,) = (each for each in threading.enumerate() if 'io' in each.name.split())\n"
+    )
+    after = "client.close()\nwhile len(sys._current_frames()) > 1: time.sleep(0.01)\nprint(io.name)"
+
+    printed = run_program(
+        PRELUDE + IMPORT + CONNECT + before + PATCH + after, fake_cluster.kubeconfig, timeout=25
+    )
+
+    assert printed == "informer io"
+
+
 @contextlib.contextmanager
 def running(*arguments, **options):
     """A Python process, which is killed at the end together with its children."""
