@@ -40,10 +40,13 @@ def start_module(module, *args, **options):
 
 def idle_connections():
     """A pool keeps these for 50 s, so their number shows the latest burst of requests, and no leak."""
-    loops = filter(None, (IO_THREAD._current, REFLECTOR_THREAD._current))
-    return sum(
-        len(user._idle) for loop in loops for user in list(loop.users) if isinstance(user, ConnectionPool)
-    )
+
+    async def count(thread):
+        pools = [user for user in list(thread._running().users) if isinstance(user, ConnectionPool)]
+        # A pool also lists the connections that the server has closed, until it opens another.
+        return sum(not each.is_closing() for pool in pools for each in pool._idle)
+
+    return sum(each.submit(count(each)).block() for each in (IO_THREAD, REFLECTOR_THREAD) if each._current)
 
 
 def serial(obj):
