@@ -610,7 +610,7 @@ def worst_of(statuses: Iterable[ReflectorStatus]) -> tuple[State, Exception | No
 
 
 def _cause_among(statuses: Iterable[ReflectorStatus]) -> Exception | None:
-    """Return the error of one of these reflectors, or None. A 403 comes first, as it will not pass."""
+    """Return the error of one of these reflectors, or None. A 403 is preferred, as it needs a fix."""
     errors = [each.error for each in statuses if each.error is not None]
     return min(errors, key=lambda error: not isinstance(error, Forbidden), default=None)
 

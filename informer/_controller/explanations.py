@@ -1,7 +1,7 @@
 """Tells people what is happening to a key: through `Controller.explain`, DEBUG lines and spans.
 
 The key's KeyRecord says what queued the key, what delays it, and how its last reconcile ended. Three parts
-can also keep a key back: the TermGate, the StaleGate and the Expectations. Their obstacles change while a key
+can also keep a key back: the TermGate, the StaleGate and the Expectations. Their reasons change while a key
 waits, so the record keeps no copy that could go out of date. `_why_held` asks those parts each time.
 
 Nothing here waits for a worker, a handler or the server. The key may move on while it is being described.

@@ -124,7 +124,7 @@ class InformerFactory(Runnable):
           `kube-informer/owner`, which name a child's owner.
         - `keep_managed_fields` keeps `metadata.managedFields`, which is otherwise dropped.
         - `optional` accepts a kind that is not installed. The informer is synced and empty until the kind is
-          installed. It also accepts a server that is away. The informer then retries, and does not sync until
+          installed. It also accepts an unreachable server. The informer then retries, and does not sync until
           the server has answered.
 
         An empty dict as a selector raises ValueError, and so does an empty list of namespaces. Such a value
@@ -260,7 +260,7 @@ class InformerFactory(Runnable):
     async def _resolve(
         self, channel: type[BlockingChannel | AsyncChannel], spelling: ResourceName, optional: bool
     ) -> _Lookup:
-        """Look a kind up in discovery. Without `optional`, raise if it is missing or the server is away."""
+        """Look a kind up in discovery. Without `optional`, a missing kind or a server outage raises."""
         self._pool.check_open()
         client = self._pool.settings.client
         try:

@@ -1,7 +1,7 @@
 """`InformerSet.for_each`: keeps a user's context manager entered for each member of an InformerSet.
 
-A member is a kind, or in the set of a Fleet a cluster. Each pair of a setup and a member has a thread,
-which does this:
+A member is a kind, or a cluster if the set belongs to a Fleet. Each pair of a setup and a member has a
+thread, which does this:
 
 1. It waits until the context of the previous member with this name has exited.
 2. It calls `setup(informer)`, and enters the context that is returned. If either raises, it retries with
@@ -158,7 +158,7 @@ class _MemberContext:
             if not self._ended.cancelled:
                 log.info("the event loop of for_each has ended, and its context with it", resource=self._name)
         finally:
-            # This context refers to its thread. As the thread's value it would therefore never be freed.
+            # The context and its thread refer to each other. Clear this reference so that both are freed.
             _this_thread.context = None
             self._watchdog.close()
             self.pool.release(self._informer)

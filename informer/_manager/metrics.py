@@ -95,11 +95,12 @@ class _Series(Generic[T]):
     def histogram(self, name: str, about: str, read: Callable[[T], Histogram]) -> Metric:
         metric = Metric(name, about, "histogram")
         for labels, part in self._parts:
-            buckets = read(part).buckets()
+            histogram = read(part)
+            buckets = histogram.buckets()
             for bound, count in buckets:
                 metric.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
             metric.add_sample(f"{name}_count", labels, buckets[-1][1])
-            metric.add_sample(f"{name}_sum", labels, read(part).sum)
+            metric.add_sample(f"{name}_sum", labels, histogram.sum)
         return metric
 
 
@@ -177,8 +178,8 @@ def _reconcile_metrics(each: _Series[Engine]) -> Iterator[Metric]:
 def _informer_metrics(each: _Series[SharedCache[Any]]) -> Iterator[Metric]:
     """The metrics of each Informer, including those that fill an InformerSet.
 
-    A skipped namespace counts only in `informer_skipped`, so that one tenant cannot hide an outage or pass
-    for one.
+    A skipped namespace counts only in `informer_skipped`, so that one forbidden namespace neither hides an
+    outage nor looks like an outage.
     """
     yield each.gauge("informer_cache_objects", "Objects in the cache.", lambda cache: cache.store.count())
     yield each.counter("informer_relists_total", "Lists after the first.", lambda cache: cache.relists())
@@ -201,7 +202,7 @@ def _informer_metrics(each: _Series[SharedCache[Any]]) -> Iterator[Metric]:
 
 
 def _view_metrics(each: _Series[AnyCache]) -> Iterator[Metric]:
-    """The metrics that an InformerSet has of its own, as an Informer does."""
+    """The metrics that both an Informer and an InformerSet have."""
     yield each.gauge(
         "informer_skipped",
         "Namespaces, kinds or clusters that are skipped because they cannot be read.",

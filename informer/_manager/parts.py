@@ -142,7 +142,8 @@ class Parts:
 
 
 def _lasting_refusals(cache: AnyCache) -> list[ReflectorStatus]:
-    # A cluster that keeps refusing is always skipped, but a moment after the refusal has become lasting.
+    # A fleet skips a cluster whose requests keep being refused, but only a moment after `is_refused` turns
+    # true. Ignore a fleet's refusals here, or /readyz would fail during that moment.
     if isinstance(cache.scope, ManyClusters):
         return []
     return [each for each in cache.statuses(skipped=False) if each.is_refused]

@@ -26,7 +26,7 @@ current_cluster: ContextVar[str | None] = ContextVar("informer_cluster", default
 
 @contextmanager
 def about_cluster(name: str | None) -> Iterator[None]:
-    """Put `name` in the `cluster` field of what the block logs, and of what the work that it starts logs."""
+    """Add `cluster=name` to the log lines of the block, and of the threads and jobs that it starts."""
     token = current_cluster.set(name)
     try:
         yield

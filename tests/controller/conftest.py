@@ -1,7 +1,9 @@
 import pytest
 
 from informer import InformerFactory
+from tests.support.objects import config_map
 from tests.support.operators import Async, Plain, Stage
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -18,6 +20,14 @@ def factory(client):
 @pytest.fixture
 def maps(factory):
     return factory.informer("configmaps")
+
+
+@pytest.fixture
+def obj(client, maps):
+    """The ConfigMap "a", once it is in the cache of `maps`."""
+    obj = client.create(config_map("a"))
+    eventually(lambda: maps.synced and obj.key in maps)
+    return obj
 
 
 @pytest.fixture

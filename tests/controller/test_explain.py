@@ -47,13 +47,6 @@ def touch(client, obj):
 
 
 @pytest.fixture
-def obj(client, maps):
-    obj = client.create(config_map("a"))
-    eventually(lambda: maps.synced and obj.key in maps)
-    return obj
-
-
-@pytest.fixture
 def proxy(fake_cluster):
     with FaultProxy(fake_cluster) as proxy:
         yield proxy

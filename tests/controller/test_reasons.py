@@ -32,13 +32,6 @@ KEY = "default/a"
 
 
 @pytest.fixture
-def obj(client, maps):
-    obj = client.create(config_map("a"))
-    eventually(lambda: maps.synced and obj.key in maps)
-    return obj
-
-
-@pytest.fixture
 def seen():
     return []
 

@@ -22,12 +22,12 @@ from urllib.parse import urlencode
 from urllib.request import urlopen
 
 import prometheus_client
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from informer import monitoring
 from informer.testing._control_plane import installer
 from informer.testing._control_plane.programs import Ports, Supervisor
+from informer.testing._plugin import skip_or_fail
 
 _VERSION = "2.34.0"
 
@@ -58,8 +58,8 @@ def install():
         command = [sys.executable, "-P", installer.__file__, prefix, f"prometheus=={_VERSION}"]
         done = subprocess.run(command, capture_output=True, text=True, timeout=900)
         if not (prefix / installer.COMPLETE).exists():
-            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-            give_up(f"Prometheus could not be installed from conda-forge: {done.stderr[-1000:]}")
+            message = f"Prometheus could not be installed from conda-forge: {done.stderr[-1000:]}"
+            skip_or_fail(RuntimeError(message))
     return prefix / "bin" / "prometheus"
 
 
