@@ -35,6 +35,7 @@ from informer._runtime.runnable import stopped_on_failure
 
 _MOST_REASONS_IN_AN_ERROR = 5
 _SILENT = "the server has stopped answering"
+_NOT_LISTED = "it has not been listed yet"
 
 
 def _identity(obj: Object) -> str:
@@ -120,6 +121,19 @@ class ManyClusters(SetScope[ClusterMember]):
         """Whether the set still has objects or a `for_each` context of the cluster that `pool` belongs to."""
         # Look at the members first. A member's contexts are listed as ending before the member is removed.
         return any(each.pool is pool for each in self.members.values()) or self.contexts.is_ending(pool)
+
+    def unreadable(self) -> dict[str, str]:
+        """Also name each cluster that has been added since the sync, until its objects are in the set.
+
+        No read waits for such a cluster, so the caller must be able to tell that its objects are missing.
+        """
+        members = self.members
+        missing = [
+            name
+            for name, pool in self._pools().items()
+            if (member := members.get(name)) is None or member.pool is not pool or not member.is_listed()
+        ]
+        return dict.fromkeys(missing if self.cache.store.synced else (), _NOT_LISTED) | super().unreadable()
 
     # The methods that the MemberLoop calls
 

@@ -40,6 +40,10 @@ class InformerSet(CacheView, Runnable):
 
     A set from `InformerFactory.informer_set` follows the kinds as they are installed, uninstalled or
     upgraded. A set from `Fleet.informer` follows the clusters as they are added and removed.
+
+    The objects of a kind or cluster that joins arrive as adds with the cause `replay`. If it is no longer
+    selected, its objects leave as deletes with the cause `filter`. A new leader's catch-up also checks which
+    kinds exist. The set shares its watches with the factory's informers that have the same options.
     """
 
     _cache: SharedCache[Any]
@@ -57,17 +61,29 @@ class InformerSet(CacheView, Runnable):
 
     @property
     def skipped(self) -> dict[str, str]:
-        """The kinds or clusters that cannot be read now, by full name, with the reason. Each is retried."""
+        """The kinds or clusters that cannot be read now, by full name, with the reason. Each is retried.
+
+        A cluster is skipped at once if its first list fails because of the network, the login, the context or
+        a missing right. After any other failure, the cluster is skipped once it has been failing for 5 s. If
+        the cluster or its credential plugin is silent during the first list or a catch-up, the cluster is
+        skipped after 20 s. A cluster that you add after the set has synced shows here until it is listed.
+
+        A kind or cluster also shows here if one of the namespaces of a `namespace_selector` cannot be read in
+        it. Its other namespaces stay up to date.
+        """
         return self._scope.unreadable()
 
     def for_each(self, setup: Setup) -> None:
         """Call `setup(informer)` for each kind or cluster, now and later, and enter the returned context.
 
-        When the kind is uninstalled, its last deletes are delivered and the context is exited. The context of
-        a cluster is also exited when the cluster is removed from its `Fleet`.
+        `setup` may return any context manager, such as a `Controller` or a `Subscription`. The context is
+        exited when the kind leaves the set, when the cluster is removed from its `Fleet`, or when the set
+        stops. If the kind was uninstalled, its last deletes are delivered first. The informer may keep
+        running afterwards, so the context's exit should remove any handler that `setup` has added.
 
-        Each kind or cluster has a thread for this, but an `async def` setup or an async context runs on the
-        loop that called `for_each`. A `setup` that raises is logged and tried again.
+        A plain `setup` runs on a separate thread for each kind or cluster. An `async def` setup or an async
+        context runs on the event loop that called `for_each`. A `setup` that raises is logged and tried
+        again.
         """
         if not callable(setup):
             raise TypeError("setup is a function from an Informer to a context manager")
@@ -165,6 +181,9 @@ class ManyKinds(SetScope[KindMember]):
 
         This also switches the informer of each present kind to the kind's preferred version.
         """
+        if self.monitor.death is not None:  # Without discovery, the set would never notice another kind.
+            self.cache.begin_stop(self.monitor.death)
+            return None
         if not (self.loop.is_known or self._has_first_read()) or (mapper := self.monitor.mapper) is None:
             return None
         crds, members = self.monitor.crds.store.snapshot(), self.members

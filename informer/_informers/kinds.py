@@ -167,12 +167,13 @@ _FOLLOW_UP_SECONDS = 4.0
 class KindMonitor:
     """Reads discovery on a thread of its own, and notifies `changes` after each read and each CRD event.
 
-    There is no lock. Only that thread sets `mapper`, which is the latest read, and `error`.
+    There is no lock. Only that thread sets `mapper`, which is the latest read, `error` and `death`.
     """
 
     def __init__(self, settings: Settings) -> None:
         self.mapper: RESTMapper | None = None
         self.error: Exception | None = None
+        self.death: Exception | None = None  # Why the thread has died. Its users must then give it up.
         self.changes = Notifier()
         self._client = settings.client
         self._cancel = CancelScope()
@@ -206,7 +207,7 @@ class KindMonitor:
             self.refresh()
 
     def _died(self, error: Exception) -> None:
-        self.error = error
+        self.error = self.death = error
         self.changes.notify()
 
     def _run(self) -> None:
@@ -269,6 +270,8 @@ class SharedKindMonitor(RefCounted[KindMonitor]):
 
             def served() -> bool:
                 stop.check()
+                if monitor.death is not None:  # The caller's retry starts a new KindMonitor.
+                    raise monitor.death
                 mapper = monitor.mapper
                 found = mapper is not None and mapper.read_at > since and kind.find(mapper)
                 if not found:

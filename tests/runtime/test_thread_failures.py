@@ -6,10 +6,11 @@ import threading
 
 import pytest
 
-from informer import InformerFactory, LeaderElector, SyncError, monitoring
+from informer import InformerFactory, LeaderElector, SyncError, monitoring, run
 from informer._cache.listener import Listener
 from informer._cache.reflector import Reflector
 from informer._informers.informer_set import ManyKinds
+from informer._informers.kinds import KindMonitor
 from informer._leaderelection.elector import LeaderCampaign
 from informer._runtime.retry import Backoff
 from tests.support.controllers import Scripted, problems
@@ -90,6 +91,39 @@ def test_a_thread_that_ends_unasked_says_so_in_its_status_and_in_the_log(
     eventually(lambda: any("has ended unasked" in each for each in problems(caplog)))
     if part == "reflector":
         assert config_maps.status.state == "stopped" and "Unforeseen" in str(config_maps.status.last_error)
+
+
+def kill_the_discovery_thread_once(monkeypatch):
+    reads, read = itertools.count(), KindMonitor._seconds_to_next_read
+
+    def die_at_first(monitor):
+        if next(reads) == 0:
+            raise Unforeseen
+        return read(monitor)
+
+    monkeypatch.setattr(KindMonitor, "_seconds_to_next_read", die_at_first)
+
+
+def test_a_set_ends_run_if_its_discovery_thread_dies(factory, monkeypatch):
+    kill_the_discovery_thread_once(monkeypatch)
+    factory.informer_set(["secrets"])
+
+    with pytest.raises(SyncError, match="Unforeseen"):
+        run(factory)
+
+
+def test_an_informer_still_finds_its_kind_after_the_discovery_thread_has_died(
+    client, factory, monkeypatch, caplog
+):
+    kill_the_discovery_thread_once(monkeypatch)
+    widgets = Widgets()
+    informer = factory.informer(widgets.name, optional=True)
+    eventually(lambda: any("has ended unasked" in each for each in problems(caplog)))
+
+    widgets.install(client)
+    client.create(widgets.body("w"))
+
+    eventually(lambda: names(informer) == ["w"])
 
 
 class Refusal:

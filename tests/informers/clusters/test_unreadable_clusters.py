@@ -49,6 +49,22 @@ def test_silent_clusters_delay_no_event_of_another(frozen_clock, fleet, join, ne
     eventually(lambda: "africa:a" in places(seen.objects))
 
 
+def test_a_cluster_that_is_added_after_the_sync_is_skipped_until_it_is_listed(
+    frozen_clock, fleet, join, new_cluster
+):
+    join("europe", "a")
+    maps, asia = fleet.informer("configmaps", namespace="default"), new_cluster("a")
+    maps.wait_for_sync()
+    asia.proxy.partition()
+
+    fleet.add("asia", asia.proxy.client)
+
+    assert (places(maps), maps.skipped) == (["europe:a"], {"asia": "it has not been listed yet"})
+    asia.proxy.heal()
+    eventually(lambda: not maps.skipped)
+    assert places(maps) == ["asia:a", "europe:a"]
+
+
 def test_the_first_sync_gives_up_on_a_silent_cluster_and_for_each_never_waits_for_it(clock, fleet, join):
     join("asia", "a").proxy.partition()
     join("europe", "a")
