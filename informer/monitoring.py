@@ -19,8 +19,9 @@ def problems(*parts: _parts.Part) -> list[str]:
 
     These are the reasons that `/readyz` would list under `run(*parts)`. This call never waits.
 
-    A `Fleet` is ready once its sets have synced. A cluster that is down or refuses the login is no reason by
-    itself, and neither is an informer from one cluster's own factory, unless you pass that factory too.
+    A `Fleet` is ready once its sets have synced. One cluster that is down or refuses the login does not make
+    the fleet unready. Informers from `fleet[name].informer(...)` are checked only if you also pass
+    `fleet[name]`.
     """
     return _parts.Parts("problems", parts).problems()
 
@@ -29,6 +30,12 @@ def collector(*parts: _parts.Part) -> Collector:
     """Return a Prometheus collector of the metrics of `parts`, to register in your own registry.
 
     These are the metrics that `/metrics` would serve under `run(*parts)`. This needs the `metrics` extra.
+
+    `informer_up` and `informer_seconds_since_contact` ignore a skipped namespace, unless every namespace is
+    skipped. If two controllers have the same name, their `controller` labels also hold the resource, as in
+    `audit:pods`. If the labels would still be equal, `#2`, `#3` and so on are appended.
+
+    The metrics of a factory that has a `name`, and of its controllers, have the label `cluster`.
 
     The collector follows a `Fleet` as clusters are added and removed. Each cluster's series have the label
     `cluster`. The fleet's set has no such label, and its `informer_skipped` counts the skipped clusters.
@@ -45,17 +52,18 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     """Return the `rules` of a Role or ClusterRole that `parts` need, merged and sorted.
 
     The rules cover the informers, Leases, finalizers, conditions and Events of `parts`. They also cover every
-    call made so far through the parts' clients, including the requests that such a call sends only in a race
-    or after a failure. Call this at the end of a test, and compare the result with your manifest. The parts
-    may have stopped by then.
+    call made so far through the parts' clients. That includes the extra requests that the call would send
+    after a conflict or a failure. Call this at the end of a test, and compare the result with your manifest.
+    The parts may have stopped by then.
 
-    A part is anything that `run` takes, including a `Client`. A factory covers its informers, the controllers
-    on those informers, and `factory.client`. A controller covers its informers, its leader and its own
-    `client`. An informer, a set, a handler or a stream covers the watches of its cache, calls of `fetch`, and
-    the Leases of that cache's handlers. A context manager of your own adds no rules.
+    A part is anything that `run` takes, including a `Client`. Each part adds these rules:
 
-    A `Fleet` covers its sets, and the factory of each cluster that it has now. The result is one list of
-    rules for all the clusters.
+    - A factory adds the rules for its informers, the controllers on those informers, and `factory.client`.
+    - A controller adds the rules for its informers, its elector and its own `client`.
+    - An informer adds the rules for its watches, its calls of `fetch`, and its handlers' electors. Passing a
+      set, a subscription or a stream has the same effect.
+    - A `Fleet` adds the rules for its sets and for each of its clusters' factories, as one list.
+    - A context manager of your own adds no rules.
 
     After `InformerFactory(client)`, `factory.client` is that same client. If a test also creates its objects
     through that client, those calls count as the factory's. Write `InformerFactory()` in the test, or pass
@@ -64,6 +72,16 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     A set of `EVERYTHING` or with `crd_selector` gives the kinds that have matched so far, so this call waits
     until such a set knows its kinds. It also waits for a fleet's set to sync.
 
-    Raises `UnknownResource` if a kind is not installed and its name does not show its plural and its group.
+    The rules miss a few rare requests:
+
+    - With the admission plugin `OwnerReferencesPermissionEnforcement`, every change to an owner reference
+      needs extra rights. The rules do not include them for an owner reference that you write by hand and pass
+      to `client.update`, or for an `ensure` that restores an owner reference which somebody has edited.
+    - `take_over=True` reads the previous owner of a child in another namespace. If that owner is of a
+      different kind than the new owner, add `get` on that kind.
+    - After its kind is uninstalled, an informer tries to watch the CRDs. It polls if it may not watch them.
+
+    If a kind is not installed, your program must name it in full, as in `widgets.example.com`. Otherwise this
+    call raises `UnknownResource`.
     """
     return _rbac.rules_for(parts)

@@ -62,7 +62,7 @@ def changed(path: rawjson.FieldPath) -> Predicate:
 generation_changed: Predicate = _differs(lambda obj: obj.generation) | (
     lambda delta: not delta.object.generation
 )
-"""True when the spec has changed, and always for kinds that have no generation."""
+"""True when `metadata.generation` has changed, and always for kinds that have no generation."""
 
 labels_changed: Predicate = _differs(lambda obj: obj.labels)
 """True when a label has changed."""

@@ -26,7 +26,7 @@ class EventHandler:
         """An object changed. In a resync, `old` is `new`."""
 
     def on_delete(self, obj: Object, /) -> None:
-        """An object was deleted, or no longer matches the informer's selectors.
+        """An object was deleted, or no longer matches the informer's label or field selector.
 
         `obj` is the object's last known state.
         """

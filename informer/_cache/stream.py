@@ -53,7 +53,7 @@ class DeltaStream(Runnable):
 
     @property
     def merged(self) -> int:
-        """The number of deltas that were dropped because more than `max_backlog` were waiting."""
+        """The number of deltas that were merged or dropped because more than `max_backlog` were waiting."""
         return self._listener.merged
 
     def get(self, timeout: Timeout = Default.TIMEOUT) -> Delta:

@@ -59,7 +59,7 @@ class Subscription(Runnable):
 
     @property
     def merged(self) -> int:
-        """The number of deltas that were dropped because more than `max_backlog` were waiting."""
+        """The number of deltas that were merged or dropped because more than `max_backlog` were waiting."""
         return self._listener.merged
 
     def wait_for_sync(self, timeout: Timeout = Default.TIMEOUT) -> None:

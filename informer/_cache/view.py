@@ -109,23 +109,24 @@ class CacheView:
           only for the shards that this replica holds. Each gain of leadership or of a shard starts a replay.
         - `where` tests an Object. An object that starts to match is delivered as an add, and an object that
           stops matching is delivered as a delete. If `where` raises, its last answer for that object is used.
-          The last answer is also used if `where` needs a field that is missing because a transform failed.
+          If a transform raises, only the object's metadata is cached, and that loss alone does not count as
+          ceasing to match.
         - `predicate` tests the Delta of an update, after `where`. If it returns false, the update is hidden.
-          The next update's `old` is then the hidden state. A resync is never hidden, and neither is the
-          update that starts a deletion.
+          The next update's `old` is then a state that the handler has not seen. A resync is never hidden, and
+          neither is the update that starts a deletion.
         - `resync` delivers every cached object again as an update, at this interval. It sends no request.
         - `replay=False` leaves out the replay.
         - `catch_up` applies only with `leader`. By default, a replay waits until the cache has been checked
           against the server. With False, the replay starts at once, from a cache that may be behind.
-        - `replay_deletes_within` applies only with `leader`. A new leader first gets the deletes that it saw
-          within this many seconds before it won.
+        - `replay_deletes_within` applies only with `leader`. A standby remembers each delete for this many
+          seconds. When it becomes the leader, the handler gets those deletes first, in case the old leader
+          missed them.
         - `max_backlog` is the number of waiting deltas above which each object's updates are merged. With
           None, updates are never merged, and the queue can use unlimited memory.
 
-        While updates are being merged, the handler still learns of an object that matched `where` only
-        briefly. For that purpose the queue keeps up to 100,000 intermediate states, or 128 MiB of them.
-        Beyond that limit, a brief match can be missed. The limit is for the whole subscription, not for each
-        shard.
+        While updates are being merged, the handler still learns of an object that existed only briefly, or
+        that matched `where` only briefly. For that purpose, each subscription keeps up to 100,000 extra
+        deltas, or 128 MiB of them. Beyond that limit, such objects can be missed.
         """
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog

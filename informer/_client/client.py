@@ -140,20 +140,20 @@ class Client(Runnable):
     than version 3.
 
     **Proxies.** A proxy variable may be in upper or lower case, and upper case wins. `ALL_PROXY` is ignored.
-    Host names are not resolved for a comparison with `NO_PROXY`. A SOCKS proxy resolves the server's name. An
-    `https://` proxy must be signed by the cluster's CA, and is not shown the client certificate. An
-    `ApiClient` or a loaded configuration keeps the proxy settings that the kubernetes package gave it.
-    Version 33 of that package reads no proxy variables.
+    Host names are not resolved for a comparison with `NO_PROXY`. A SOCKS proxy resolves the server's name.
+    The certificate of an `https://` proxy must be signed by the cluster's CA. The client certificate is not
+    sent to the proxy. An `ApiClient` or a loaded configuration keeps the proxy settings that the kubernetes
+    package gave it. Version 33 of that package reads no proxy variables.
 
     **Logins that another package has loaded.** The kubernetes packages do not always record which context
     they loaded. The client then searches the default kubeconfig for a matching context. `from_kubeconfig`
     avoids all of the following limits.
 
     - After `load_kube_config()` with a client certificate, the client looks for a context with the same
-      server and certificate. It tries the current context first. If several contexts match and their `as`
-      fields differ, the client raises `ConfigError`.
-    - If no context matches, the namespace is `default`, and `as` fields do not apply. The certificate is then
-      renewed only if it is in a file. A certificate from an `exec` plugin is never renewed.
+      server and certificate. It tries the current context first. If several contexts match and their
+      impersonation (`as`) settings differ, the client raises `ConfigError`.
+    - If no context matches, the namespace is `default`, and impersonation is not used. A rotated certificate
+      is then picked up only if it is in a file, and not if it came from an `exec` plugin.
     - A login from `kubernetes_asyncio` or `kubernetes.aio` must be the Pod's service account, or a context of
       the default kubeconfig. Any other login raises `ConfigError`. If several contexts could match, the
       current context is used.
@@ -170,8 +170,8 @@ class Client(Runnable):
     - An idle connection is kept for 50 s while an informer or an elector runs, and otherwise for 2 to 4 s.
     - While the process holds a Lease, the number of other writes in flight is limited, so that they cannot
       delay a renewal. The limit starts at 16. It grows by a quarter when a renewal is on time, and halves
-      when a renewal is late. Even 16 writes can be too many if the server's own limit is set far below its
-      default of 600 requests.
+      when a renewal is late. By default, the API server allows 600 requests in flight. If yours allows far
+      fewer, even 16 writes can delay a renewal.
     """
 
     def __init__(self, api_client: ApiClient | None = None, *, strict: bool = True) -> None:
@@ -215,11 +215,11 @@ class Client(Runnable):
         open watch keeps its connection. If the cluster's `server` or the user's `as` fields change, the
         client logs a warning and ignores the changed file until the program restarts.
 
-        **Plugins.** A token or a password takes precedence over an auth-provider and over a plugin. If a
-        plugin has run for 30 s, a warning is logged. When a call times out or is cancelled, its plugin keeps
-        running for the next request. `close()` ends the plugin, unless another request is waiting for it. A
-        plugin's output never appears in an error. A forked child runs its own plugin when it needs new
-        credentials.
+        **Plugins.** A token or a password takes precedence over an auth-provider and over an `exec` plugin.
+        If a plugin has run for 30 s, a warning is logged. If a call times out or is cancelled while the
+        plugin runs, the plugin is left to finish, and the next request uses its credentials. `close()` ends
+        the plugin, unless another request is waiting for it. A plugin's output never appears in an error. A
+        forked child runs its own plugin when it needs new credentials.
 
         **OIDC.** The OIDC client secret is sent to the provider in a header. If the provider refuses that,
         the secret is sent in the request's body. The provider's certificate is checked against
@@ -323,10 +323,11 @@ class Client(Runnable):
         - Your own dataclass, Struct or pydantic model raises TypeError, because the update would erase the
           fields that your class lacks.
 
-        An official model has no attributes for fields that are newer than its package. A model from
-        `to_model` carries such fields anyway, and `update` writes them back. For a model from the official
-        client, `update` first reads the object, and raises ValueError if such a field would be erased. That
-        check is skipped if the account may neither get nor list the object.
+        A model class such as `V1Pod` has no attributes for fields that are newer than the `kubernetes`
+        package. If you got the model from `to_model`, it remembers such fields, and `update` writes them
+        back. If you got it from a call such as `read_namespaced_pod`, the fields are lost. `update` then
+        reads the object first, and raises ValueError if it would erase one of them. That check is skipped if
+        the account may neither get nor list the object.
         """
         call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.update(call, body, subresource))
@@ -359,8 +360,8 @@ class Client(Runnable):
 
         A Secret's `stringData` is sent as `data`, so that a later apply can remove a key by leaving it out.
 
-        An Object that came from the server raises ValueError. So does a body from `adopt` that has no UID. To
-        apply a child, use `Controller.ensure`.
+        An Object that came from the server raises ValueError. So does a result of `adopt`, unless it has its
+        own `metadata.uid`. To apply a child, use `Controller.ensure`.
         """
         call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.apply_by_name(call, body, field_manager, force, subresource))
@@ -427,7 +428,8 @@ class Client(Runnable):
     ) -> Object | None:
         """Delete an object. Returns None if it is gone, or the object if its deletion is still pending.
 
-        Finalizers or a grace period keep a deletion pending.
+        Finalizers or a grace period keep a deletion pending. If the object does not exist, the call raises
+        `NotFound`, unless you pass `missing_ok=True`.
 
         If `obj` has a UID and its name now belongs to another object, that other object is left alone. The
         call then raises `Conflict`, or returns None with `missing_ok`.
@@ -453,8 +455,8 @@ class Client(Runnable):
     def close(self) -> None:
         """Close the connections. Calls in flight still finish, and a later call opens new connections.
 
-        Closing a client is optional. A factory or an elector has its own connections, and never closes the
-        connections of a client that you gave it.
+        Closing a client is optional. Informers and electors use separate connections. Stopping a factory or
+        an elector never closes the connections of a client that you gave it.
         """
         stop(self._rest.transport)
 

@@ -68,14 +68,14 @@ STATUS_IN_THE_OBJECT = _feature(
 )
 ENSURE = _feature("`ensure`. `KIND` is the child's kind.", Grant(KIND, "create get patch"))
 ENSURE_SCALABLE = _feature(
-    '`ensure` of a custom resource that has a `scale` subresource, unless `if_exists="keep"`',
+    "`ensure` of a scalable custom resource, whose CRD says which field holds the replica count",
     Grant(_CRDS, "get", is_named=True),
 )
 REPLACE_CHILD = _feature(
     '`ensure`, if you pass `if_exists="recreate"` or the child is in another namespace', Grant(KIND, "delete")
 )
 CHECK_OWNER = _feature(
-    "Checking the owner, for `take_over=True` or a child in another namespace. `KIND` is the owner's kind.",
+    "`ensure` with `take_over=True`, or of a child in another namespace. `KIND` is the owner's kind.",
     Grant(KIND, "get"),
 )
 PRUNE = _feature("`prune`, for each kind that it covers", Grant(KIND, "delete get"))
@@ -94,11 +94,16 @@ UPDATE_CREATES = _feature(
     "Creating an object through `client.update`, which Leases and a few other kinds allow",
     Grant(KIND, "create"),
 )
-UPDATE_MODEL = _feature("`client.update` of a model that the official client returned", Grant(KIND, "get"))
+UPDATE_MODEL = _feature(
+    "`client.update` of a model such as `V1Pod`, to check first that no field would be lost",
+    Grant(KIND, "get"),
+)
 APPLY = _feature("`client.apply`", Grant(KIND, "patch"))
 APPLY_CREATES = _feature("`client.apply` that could create the object", Grant(KIND, "create"))
 PATCH = _feature("`client.patch`", Grant(KIND, "patch"))
-PATCH_CHECKS_UID = _feature("`client.patch` of an object that has a UID", Grant(KIND, "get"))
+PATCH_CHECKS_UID = _feature(
+    "`client.patch`, to find out whether a new object has taken the name", Grant(KIND, "get")
+)
 DELETE = _feature("`client.delete`", Grant(KIND, "delete"))
 
 # A program uses far fewer combinations of a feature and a kind, unless it keeps inventing kinds.

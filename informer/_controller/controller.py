@@ -49,8 +49,9 @@ class Controller(Startable):
     - `leader` is an elector or `Shards`. The controller then works only on the keys that this replica leads.
     - `predicate` and `resync` are the same as for `add_handler`.
     - `finalizer` is the name of a finalizer that the controller adds to its objects.
-    - With `restore_finalizer=False`, the finalizer is not added again after a person has removed it. A copy
-      of the object has a new UID, so the copy does get the finalizer.
+    - With `restore_finalizer=False`, the finalizer is not added again after a person has removed it. The
+      removal is remembered by UID, so a new object that is created from the same manifest does get the
+      finalizer.
     - `name` is the field manager of the controller's writes, and has at most 121 bytes. `ensure`, `prune` and
       `set_status` require a name. Logs, Events and metrics use the class name in lower case if there is none.
     - `reconcile_timeout` is the time after which a reconcile counts as failed. An async reconcile is
@@ -62,17 +63,35 @@ class Controller(Startable):
     - `condition` is a type such as "Ready". The controller keeps a condition of that type on each object,
       which shows how the object's last reconcile ended.
 
-    The condition is written only when it changes, and that write causes no reconcile. A failed write is
+    **The condition** is written only when it changes, and that write causes no reconcile. A failed write is
     logged and retried, and does not fail the reconcile. If the schema drops the condition, a warning says so.
     `NotLeader` and `Conflict` are usually temporary, so they show in the condition only from the eighth
     failure in a row. `NotOwned` shows at once.
 
-    Two controllers in one process may share a name if they write to different objects, or if they are
-    replicas that each have their own `leader`. Otherwise the second controller's writes raise ValueError.
+    **Order.** Keys whose objects have changed are reconciled before the keys of a replay or a resync. After
+    every ten changed keys, one key of the replay or resync is reconciled, so that those keys never starve.
 
-    A method that would never be called raises TypeError. Examples are `finalize` without `finalizer=`, and a
-    misspelling such as `finalise`. Only `reconcile` and `finalize` may be async. `needs_finalizer`,
-    predicates and `to_keys` are plain functions, and run on threads.
+    **Stale caches.** While a watch of one of the controller's informers is failing, some keys wait:
+
+    - If the watch covers all namespaces, every key waits.
+    - If the watch covers one namespace, the keys in that namespace wait, and so do all cluster-scoped keys.
+      A key also waits if `owns`, `references` or `watches` connects it to a cached object in that namespace.
+    - If the watch is for one kind in an informer set with `EVERYTHING` or `crd_selector`, only the keys that
+      are connected to a cached object of that kind wait.
+    - If the watch is for one cluster of a `Fleet`, a key waits only if it is connected to a cached object in
+      that cluster, or if its last reconcile wrote to that cluster.
+
+    The other keys are still reconciled. If such a reconcile reads the stale part of the cache, the read
+    raises `SyncError`, and the key is retried. A read of a fleet's cache returns the stale objects instead.
+
+    **Names.** Two controllers in one process may share a name if they write to different objects, or if each
+    has its own elector, as when a test runs two replicas. Otherwise the second controller's writes raise
+    ValueError.
+
+    **Methods.** If your subclass has a method that the controller would never call, you get a TypeError.
+    Examples are `finalize` without `finalizer=`, and a misspelling such as `finalise`. Only `reconcile` and
+    `finalize` may be async. `needs_finalizer`, predicates and `to_keys` are plain functions, and run on
+    threads.
     """
 
     def __init__(
@@ -179,8 +198,8 @@ class Controller(Startable):
         not done yet. It may be called again after it has succeeded.
 
         If an object is being deleted and lacks the finalizer, neither `finalize` nor `reconcile` is called
-        for it. An object that stops matching the informer's selector loses the finalizer without a call of
-        `finalize`, unless its deletion starts first.
+        for it. If an object stops matching the informer's selector, the controller removes the finalizer. It
+        calls `finalize` only if the object is already being deleted by then.
         """
         return None
 
@@ -204,10 +223,10 @@ class Controller(Startable):
         the informer does a catch-up. A create with `generateName` that got no answer or a 5xx may have
         succeeded, so the key then waits for a catch-up too.
 
-        The controller cannot tell which reconcile has started a thread. If such a thread writes through this
-        client, all running reconciles wait for that write, and the write raises `NotLeader` only while the
-        controller leads nothing. To tie a thread to its reconcile, start it with
-        `contextvars.copy_context().run`, as `asyncio.to_thread` does.
+        The controller cannot tell which reconcile has started a thread. So a write from such a thread counts
+        as a write of every running reconcile. It raises `NotLeader` only if this replica is not the leader
+        and holds no shard. To tie a thread to its reconcile, start it with `contextvars.copy_context().run`,
+        as `asyncio.to_thread` does.
         """
         return self.__engine.client
 
@@ -252,9 +271,10 @@ class Controller(Startable):
     ) -> Self:
         """When an object changes in `informer`, reconcile the keys or Objects that `to_keys` returns for it.
 
-        For an update, `to_keys` is called with both the old state and the new. A name with no namespace is
-        resolved as by `enqueue`, and is logged if it cannot be resolved. Keys outside the namespaces of the
-        controller's own informer are ignored. With `Shards`, every replica calls `to_keys` for every change.
+        For an update, `to_keys` is called with both the old state and the new. A name with no namespace works
+        if the controller's kind is cluster-scoped, or if its informer has only one namespace. Otherwise the
+        name is logged and ignored. Keys outside the namespaces of the controller's own informer are ignored.
+        With `Shards`, every replica calls `to_keys` for every change.
         """
         self.__watch(informer, to_keys, predicate, runs_user_code=True)
         return self
@@ -304,8 +324,9 @@ class Controller(Startable):
         `by` is a path or a function, as for `add_index`. It is applied to each of the controller's own
         objects, and gives the names or keys that the object refers to.
 
-        A name with no namespace refers to the namespace of the object that has the reference. If that object
-        is cluster-scoped, the name matches in every namespace. A name also matches a cluster-scoped object.
+        A name with no namespace refers to the namespace of the object that has the reference. If the object
+        with the reference is cluster-scoped, the name matches in every namespace. If the objects in
+        `informer` are cluster-scoped, the name alone identifies one.
         """
         cache, engine = _cache_of(informer), self.__engine
         validation.plain_function("predicate", predicate)
@@ -332,17 +353,20 @@ class Controller(Startable):
         `take_over`, an object that has no controlling owner is adopted instead, provided that `owner` still
         exists and is not being deleted.
 
-        Others' changes to the fields in `body` are undone. A field that an earlier `body` had and this one
-        lacks is removed, even if the child's creator set that field too. Three kinds of field are not
-        removed:
+        Others' changes to the fields in `body` are undone. If an earlier `body` had a field and this one
+        lacks it, the field is removed. That is so even if the child already had the field when you adopted
+        it. Three kinds of field are not removed:
 
-        - The field behind the kind's `scale`, such as `replicas`, stays so that an autoscaler can take over.
-          For a custom kind, the field's path is read from the CRD.
+        - The replica count stays, so that an autoscaler can take over. This is the field that the `scale`
+          subresource sets. For a custom kind, `ensure` finds that field by reading the CRD. If the account
+          may not read the CRD, `ensure` uses `spec.replicas` if it exists, and otherwise reads the `scale`
+          subresource. If that is forbidden too, it raises `Forbidden`.
         - The `rules` of a ClusterRole with an `aggregationRule` stay, because Kubernetes fills them in.
         - A field that another controller's `ensure` also sets stays until both controllers have dropped it.
 
-        If other fields of the child conflict with `body`, they are removed, but never a finalizer or an owner
-        reference. If removing them would not help, `Invalid` is raised and no value is changed.
+        Fields that others have added can make the child invalid in combination with `body`. `ensure` removes
+        those fields, but it never removes a finalizer or an owner reference. If removing them would not help,
+        `Invalid` is raised and no value is changed.
 
         With `if_exists="keep"`, the child is created if it is missing, and otherwise never changed. An object
         that is adopted in this mode keeps its content, and gets the owner and the labels of `body`.
@@ -350,8 +374,9 @@ class Controller(Startable):
         With `if_exists="recreate"`, the child is deleted and created again if the server refuses to change an
         immutable field. These rules apply:
 
-        - A dry run must first accept the new body, or its error is raised. The body may reuse the old child's
-          node ports and cluster IP, but a quota needs room for both children.
+        - A dry run must first accept the new body, or its error is raised. The old child still exists during
+          that dry run. Reusing its node ports or cluster IP is fine, but a quota must have room for one more
+          object.
         - A PersistentVolumeClaim, a PersistentVolume, a Namespace or a CRD is never deleted. `Invalid` is
           raised.
         - A StatefulSet's Pods keep running if the new selector matches them. Otherwise the Pods are deleted.
@@ -361,10 +386,10 @@ class Controller(Startable):
 
         A child outside the namespace of `owner` needs the controller's `finalizer` on `owner`, and an
         informer given to `owns` that holds the child. Otherwise ValueError is raised. Such a child gets the
-        label `kube-informer/owner-uid` and the annotation `kube-informer/owner`. If somebody copies the
-        child to another name, the copy is not a child. When `owner` is deleted, the controller deletes these
-        children after `finalize`, and does not wait for their own finalizers. If `owner` only loses the
-        finalizer, the children stay.
+        label `kube-informer/owner-uid` and the annotation `kube-informer/owner`. If somebody copies the child
+        to another name, the copy is not a child. When `owner` is deleted, the controller deletes these
+        children after `finalize`, and does not wait for their own finalizers. If the finalizer is removed
+        from an owner that is not being deleted, the children stay.
 
         If the child's namespace is being deleted, the server answers `Forbidden`. That failure is logged
         once, at level INFO, and the key is retried after 5 minutes or at its next change.
@@ -387,8 +412,8 @@ class Controller(Startable):
     def children(self, owner: Body, resource: ResourceLike | None = None) -> list[Object]:
         """The objects that `owner` controls in the informers given to `owns`, of all kinds or of `resource`.
 
-        Raises ValueError if none of those informers covers the owner's namespace, unless the controller has a
-        finalizer.
+        Raises ValueError if none of those informers covers the owner's namespace. A controller with a
+        finalizer skips that check, because its children may be in other namespaces.
         """
         return self.__children.of(owner, resource)
 
@@ -430,8 +455,8 @@ class Controller(Startable):
         list is marked, a dry run is sent at most once a minute.
 
         If the kind has no status subresource, this call needs the right to `patch` the kind itself, and each
-        write raises the generation. `observedGeneration` is then written as the generation that the write
-        produces, provided that the spec has not changed since you read it.
+        write raises the generation. If `status` has an `observedGeneration`, the call then raises that value
+        to match, unless the spec has changed since you read it.
 
         Raises `NotFound` if `obj` is gone, and `Conflict` if a new object has taken its name. Raises
         ValueError if `status` would change the condition that the controller's `condition` option maintains.
@@ -459,9 +484,9 @@ class Controller(Startable):
     def explain(self, key: str | Object) -> str:
         """Say what is happening to this key now, and why. The text is for people, and its wording may change.
 
-        The key may be running, queued, held or idle. For a held key, the text names what the key waits for.
-        An error is named by its class and status, since its text can quote a secret. Of the errors that a
-        reconcile raises, only a `TerminalError` is quoted.
+        The key may be running, queued, held or idle. A held key is waiting for something, such as a backoff
+        or leadership, and the text says for what. An error is named by its class and status, since its text
+        can quote a secret. Of the errors that a reconcile raises, only a `TerminalError` is quoted.
 
         The call never waits for a reconcile or for the server, and any thread or event loop may make it. The
         last result is remembered for each key that is failing or queued, and for the 4,096 latest idle keys.
@@ -476,9 +501,9 @@ class Controller(Startable):
         A repeat within an hour raises the count of the earlier Event. A message is cut at 1,024 bytes. Events
         about cluster-scoped objects go to the namespace `default`.
 
-        One object gets 25 Events for each reason, and after that one Event in five minutes. From the tenth
-        different message on, the Events are combined. An Event is dropped if the server refuses it, or if
-        1,000 different Events are waiting to be sent.
+        One object gets 25 Events for each reason, and after that one Event in five minutes. After nine
+        different messages for one object and reason, further messages update a single Event. An Event is
+        dropped if the server refuses it, or if 1,000 different Events are waiting to be sent.
         """
         if type not in ("Normal", "Warning"):
             raise ValueError(f"an Event's type is 'Normal' or 'Warning', not {type!r}")
@@ -504,7 +529,7 @@ class Controller(Startable):
         stop(self.__engine, timeout)
 
     def wait_idle(self, timeout: Timeout = Default.TIMEOUT) -> None:
-        """Wait until all that was written before this call, and all that follows from it, is reconciled.
+        """Wait until every earlier change is reconciled, along with the changes that those reconciles make.
 
         A key that is waiting for a retry after a failure counts as work. A key that is waiting for the delay
         of a `Requeue` does not. This call reads the metadata of every informer's objects from the server, so

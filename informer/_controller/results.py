@@ -40,8 +40,9 @@ class Requeue(_RequeueFields, Exception):
     """Return or raise this in `reconcile` or `finalize` to be called again in `after` seconds.
 
     The call comes sooner if the object changes, and the result of that call then replaces this Requeue. A
-    Requeue is not a failure. If it is raised, a pending `prune` does not take effect. If several tasks of a
-    `TaskGroup` raise a Requeue, the shortest delay counts, unless another task has failed.
+    Requeue is not a failure. If it is raised, a pending `prune` does not take effect. Take care that an
+    `except Exception` does not swallow a raised Requeue. If several tasks of a `TaskGroup` raise a Requeue,
+    the shortest delay counts, unless another task has failed.
 
     A Requeue that has a `reason`, or that is raised, makes the controller's `condition` False. Whoever can
     read the object can then read `message`.

@@ -47,8 +47,8 @@ class InformerFactory(Runnable):
     - `name` names the cluster. The name becomes `Object.cluster`, and the `cluster` field of the library's
       log lines. The factory's `client` then raises ValueError for an Object of another cluster.
     - `watch_timeout` is the longest that a watch request lasts. A connection that has gone silent is replaced
-      after this time, plus a few seconds. A watch lasts at least 4 s, because the server sends no bookmark on
-      a shorter watch.
+      after this time, plus a few seconds. A value below 4 counts as 4, because the server sends no bookmark
+      on a shorter watch.
     - `page_size` is the number of objects in each page of a list. If the server's history expires before the
       last page is read, the list is read again without pages.
     - `sync_timeout` is the default timeout of every wait, including a read's wait for the first sync. None
@@ -131,8 +131,8 @@ class InformerFactory(Runnable):
         could mean either everything or nothing.
 
         An ambiguous name is resolved as kubectl resolves it. A plural or a singular wins over another kind's
-        short name, and a built-in kind wins over a custom kind. The start of a group is enough, as in
-        `roles.rbac`. Unlike kubectl, the factory obeys a version after a short name, as in
+        short name, and a built-in kind wins over a custom kind. You can shorten the API group to a prefix, as
+        in `roles.rbac`. Unlike kubectl, the factory obeys a version after a short name, as in
         `hpa.v1.autoscaling`.
         """
         selection = Selection.of(namespace, label_selector, field_selector)

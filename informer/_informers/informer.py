@@ -39,6 +39,10 @@ class Informer(CacheView):
     - The read would have to wait on an event loop.
     - The informer is stopped.
     - The read names a skipped namespace that has never been listed.
+    - A reconcile reads a stale cache, as described under `Controller`.
+
+    The informer's kind counts as uninstalled when its requests get a 404 and discovery no longer shows the
+    kind. A 403 that lasts 5 s counts like the 404, because uninstalling a kind often removes your rights too.
 
     A read that names a namespace outside the informer's `namespace=` raises ValueError. Iterating over the
     informer goes through a snapshot of the cache.
@@ -186,7 +190,18 @@ class Informer(CacheView):
         return self.get(item if isinstance(item, str) else item.key) is not None
 
     def relist(self) -> None:
-        """Start a new list from the server. Handlers get only the differences from the cache."""
+        """Start a new list from the server. Handlers get only the differences from the cache.
+
+        Call this after etcd has been restored from a backup, because the informer cannot always tell. When it
+        reconnects, the informer relists by itself if either of these is true:
+
+        1. The server's resourceVersion is lower than the informer's. New writes soon hide this sign.
+        2. The informer asks the server for the cached object that changed last, and the server does not have
+           that change.
+
+        The second check finds nothing if the only lost changes were deletes. It is impossible if etcd has
+        compacted the informer's resourceVersion, or if the kind cannot be listed by `metadata.name`.
+        """
         self._cache.check_running()
         self._cache.scope.relist()
 

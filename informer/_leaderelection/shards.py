@@ -168,8 +168,9 @@ class Shards(LeaseHolder):
     A key belongs to one of `count` shards, by a hash of the key. With `by="namespace"`, the namespace is
     hashed instead, or the name if the object is cluster-scoped. Each shard is a Lease, with the rules and
     timings of `LeaderElector`. The replicas' shares differ by at most one shard. If there are more replicas
-    than shards, the spare replicas stand by. All replicas also hold the Lease `name` together, which keeps
-    out a `LeaderElector` of that name, and replicas with another `count` or `by`.
+    than shards, the spare replicas stand by. The replicas also keep one shared Lease renewed, which is named
+    after the `name` argument. While they do so, a `LeaderElector` of that name cannot lead, and a replica
+    with a different `count` or `by` gets no shards.
 
     A replica checks its rights with dry runs before it takes any shard. If it lacks only the right to watch
     Leases, it logs a warning and polls. If another live replica has the same `identity`, the newer replica
@@ -178,16 +179,16 @@ class Shards(LeaseHolder):
     Shards move by these rules:
 
     - A new replica asks for its share after two `retry_period`s. The others hand over idle shards first.
-    - A busy shard is paused for up to 7 s, so that its running calls can end. If they do not end, the shard
-      resumes in the same term, and is not paused again for 10 s. A shard is never paused while one of its
-      calls has been running for over 7 s.
-    - A new replica has not seen earlier deletes. So the holder keeps a shard until it has handled the deletes
-      that are waiting, for at most 60 s.
+    - To hand over a busy shard, its holder pauses it: the holder starts no new calls in it, and waits up to
+      7 s for the running calls to end. If they do not end, the shard resumes in the same term, and is not
+      paused again for 10 s. A shard is never paused while one of its calls has been running for over 7 s.
+    - Before a handover, the holder handles the shard's queued deletes, because a new replica has never seen
+      them. This delays the handover by at most 60 s.
     - A replica that restarts after a crash puts off asking for shards, in case it crashes again. The delay is
       twice its previous uptime, and at most 8 times `lease_duration`. There is no delay if no other replica
       is working. A replica is recognised by its `identity`, or else by its host name.
-    - If a replica does not claim its share within two `retry_period`s, the others divide those shards. The
-      replica asks again after about `lease_duration`, and then at growing intervals.
+    - If shards are released for a replica and it does not acquire them within two `retry_period`s, the others
+      take them back. The replica asks again after about `lease_duration`, and then at growing intervals.
 
     A handler's deltas keep their order within a shard, but not between shards. `max_backlog` applies to each
     shard. The handover does not wait for `on_shard_lost`, so the next holder may already have started.

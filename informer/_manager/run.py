@@ -104,23 +104,24 @@ def _unset_wakeup(ours: int) -> None:
 def run(*parts: Part, port: int | None = None, host: str = "") -> None:
     """Run the parts of a program until SIGTERM or SIGINT arrives.
 
-    The parts are factories, fleets, controllers, electors and any other context managers, in any order. If
-    a controller or a handler has an elector, you do not have to pass that elector. `run` also starts the
-    elector of a stream, or of a child of `for_each`, unless the program has started that elector. If such a
-    part is added while `run` is running, its elector is started 5 s later.
+    The parts are factories, fleets, controllers, electors and any other context managers, in any order. You
+    do not have to pass an elector that a controller, a handler or a stream uses, because `run` finds it and
+    starts it. If such an elector first comes into use after `run` has begun, `run` gives you 5 s to start it
+    yourself, and then starts it.
 
     `run` waits for the caches to sync, starts the controllers, and takes part in the election. After the
-    signal, it lets running work finish, releases the Lease, stops all parts, and returns. A second Ctrl-C
-    raises KeyboardInterrupt without waiting. Python delivers signals only to the main thread. On any thread,
-    `run` also returns when one of its factories is stopped.
+    signal, it lets running work finish, releases the Lease, stops all parts, and returns. Each part may wait
+    30 s for its running calls. A second Ctrl-C raises KeyboardInterrupt without waiting. `run` also returns
+    when you stop one of its factories. Use that to end a `run` that is not on the main thread, since only the
+    main thread gets signals.
 
     With `port`, it serves /healthz, /readyz and /metrics. It listens on `host`, or on every interface if
     `host` is empty. If the port is in use, it raises `ConfigError` and starts nothing.
 
     Raises `SyncError` if a cache does not sync within its factory's `sync_timeout`. If a part stops
     unexpectedly, `run` stops the other parts. It then raises an `InformerError` that names the part and the
-    cause. That error is a `SyncError` if the part is an informer or an InformerSet. An async part is a
-    TypeError, because it needs `run_async`.
+    cause. That error is a `SyncError` if the part is an informer or an InformerSet. A part that needs an
+    event loop, such as a controller with an async `reconcile`, raises TypeError. Use `run_async` for it.
     """
     process = _Process(parts)
     if on_event_loop():

@@ -21,9 +21,10 @@ class Cause(StrEnum):
     """Why a Delta is delivered.
 
     - `replay`: The handler is getting the objects that already exist. This happens when the handler is added,
-      when its replica becomes the leader, and when a namespace or a kind joins the cache.
+      when its replica becomes the leader, and when a namespace, a kind or a cluster joins the cache. In the
+      last case, only the new objects are delivered, and `on_replay` is not called.
     - `watch`: The server sent an event.
-    - `relist`: A new list differed from the cache. This is also the cause of a delete if the object's
+    - `relist`: A new list differed from the cache. A `DELETED` delta also has this cause if the object's
       namespace disappeared before the object's own delete event arrived.
     - `resync`: The handler's `resync` interval has passed.
     - `filter`: The object started or stopped matching `where`, or its namespace or kind is no longer

@@ -65,8 +65,8 @@ class ApiError(InformerError):
     example of a reason is "Invalid". `retry_after` is the number of seconds that the server asked the client
     to wait, or None.
 
-    The server's message can quote values. So for a Secret, the error keeps only the status code, the field
-    names and the types of the causes.
+    For a Secret, the server's message is dropped, because it can quote the Secret's data. The error still has
+    the status code, and says which fields were refused and in what way.
     """
 
     def __init__(

@@ -289,7 +289,8 @@ class Object(Mapping[str, Any]):
         Writing a partial Object would erase the missing fields, so `create`, `update`, `apply` and
         `Controller.ensure` refuse it. They also refuse a dict, an official model or a pydantic model that was
         made from a partial Object, and any copy of such a body. They cannot recognise a body that was
-        serialised and read back. A dataclass or a Struct is refused only by `update`. `patch` and `delete`
+        serialised and read back. Nor can they tell that a dataclass or a Struct was made from a partial
+        Object. `update` is still safe, because it refuses every dataclass and Struct. `patch` and `delete`
         accept a partial Object.
 
         A partial Secret lacks the annotation `kubectl.kubernetes.io/last-applied-configuration`, because
@@ -355,12 +356,13 @@ class Object(Mapping[str, Any]):
         `null`.
 
         **Bytes.** In a dataclass or a Struct, a field that is declared as `bytes` holds raw data. `to_model`
-        decodes the data from base64, and a write encodes it again. A write refuses bytes that are already the
-        base64 of some text, and bytes in `stringData`.
+        decodes the data from base64, and a write encodes it again. To prevent double encoding, a write
+        refuses bytes that look like base64-encoded text. If your data really looks like that, encode it
+        yourself and use a `str` field. Bytes in `stringData` are refused too.
 
         In a pydantic model, the model's own serializers apply, including `Base64Bytes`. A plain `bytes` field
-        holds the text as the server sent it. Such a field can be written only from a model that `to_model`
-        returned.
+        is not decoded, so it holds base64. A write accepts such a field in a model that `to_model` returned,
+        and refuses it in a model that you built yourself.
         """
         text = self.to_json(partial=partial)
         cls = cls or models.model_for(self.api_version, self.kind)

@@ -21,7 +21,8 @@ class Resource:
     """One kind at one version, such as `Resource("apps", "v1", "deployments", "Deployment")`.
 
     The name of the core group is the empty string. `str()` gives the full name that kubectl uses, such as
-    `deployments.apps`. Within its group, a Resource is looked up only by its plural.
+    `deployments.apps`. When you pass a Resource, the library finds it on the server by its plural, and not by
+    its `kind` or its short names.
     """
 
     group: str

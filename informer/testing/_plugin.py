@@ -23,20 +23,21 @@ def fake_cluster() -> Iterator[FakeCluster]:
     """A new `FakeCluster` for each test. During the test, it is the default cluster.
 
     - `Client()`, `InformerFactory()` and `Client.from_kubeconfig()` with no path connect to the test's
-      cluster. If the test points the default at another cluster, their calls raise `ConfigError`.
+      cluster. If the test changes `KUBECONFIG` or loads another cluster's configuration, their calls raise
+      `ConfigError`.
     - If such a client was created for another cluster before the test, its calls raise `ConfigError`. Its
       running informers are stopped for good.
     - `load_kube_config()`, `new_client_from_config()` and the default `Configuration` lead to the test's
       cluster. That is true for `kubernetes`, `kubernetes.aio` and `kubernetes_asyncio`.
-    - An `ApiClient` of those packages from before the test raises `ConfigError`, if it is for a cluster of
-      your default kubeconfig or your default `Configuration`.
+    - The official APIs, such as `CoreV1Api`, raise `ConfigError` if their `ApiClient` was created before the
+      test for one of your own clusters. Those are the clusters in your default kubeconfig or `Configuration`.
     - `load_incluster_config()` raises, as it does outside a Pod.
     - Other processes inherit a `KUBECONFIG` that names the test's cluster.
 
-    `Client.from_kubeconfig(path)` and `Client(api_client)` still reach the cluster that you name. The
-    exception is an `api_client` with the credentials of the default `Configuration`, which is treated like
-    `Client()`. An `ApiClient` does not record how it was configured. So a `Client(new_client_from_config())`
-    that was created at import still reaches your own cluster. Write `Client()` instead.
+    **Clients that are not protected.** `Client.from_kubeconfig(path)` and `Client(api_client)` name a cluster
+    on purpose, so they still reach it. That includes a `Client(new_client_from_config())` that was created at
+    import: it reaches your own cluster. Write `Client()` instead. `Client(api_client)` is protected only if
+    `api_client` has the same credentials as the default `Configuration`.
     """
     from informer.testing._default_cluster import as_default
     from informer.testing._fake.cluster import FakeCluster

@@ -36,7 +36,7 @@ The signatures use the type names below. You can import `Body`, `FieldPath`, `Ha
 | `Selector` | A string in Kubernetes' selector syntax, or a dict |
 | `Setup` | A plain or async function that takes an `Informer` and returns a context manager or None |
 | `Sharded` | A `Shards` object |
-| `Timeout` | Seconds, or None for no limit. The default, shown as `...`, is the factory's `sync_timeout` |
+| `Timeout` | Seconds, or None for no limit. A default of `...` stands for the factory's `sync_timeout` |
 | `Transform` | A function that takes a dict and returns a dict |"""
 
 _SYNTAX = {

@@ -89,14 +89,15 @@ class FakeCluster:
       older than your cluster.
     - A CRD's CEL rules are not run, and installing such a CRD gives a warning. The only `format` that is
       checked is `date-time`. A `pattern` that Python cannot compile is skipped.
-    - A built-in kind's `managedFields` lack the defaults, and may divide a map or a list among managers
-      differently. Old entries are not merged after more than ten managers have updated an object.
+    - A built-in kind's `managedFields` do not list defaulted fields, and may divide a map or a list among
+      managers differently. A real cluster merges the oldest entries once more than ten managers have updated
+      an object, and the fake never does.
     - `kubectl apply --server-side` does not take over the fields of a client-side apply.
     - A ControllerRevision's `data` is parsed like any other field, so its exact bytes are not kept.
     - `kubectl get` prints only names and ages, and `kubectl explain` does not work.
     - Garbage collection, the emptying of a namespace, and the installation or removal of a CRD finish before
-      the reply is sent. A real cluster takes up to seconds. It also collects no objects of a new CRD for the
-      first half minute.
+      the reply is sent. A real cluster takes up to seconds. A real cluster also does not garbage-collect the
+      objects of a new CRD for the first half minute.
     - Reads are never stale. A watch can resume from any of the last 10,000 changes of its kind.
     - An error has the real status code, reason and fields, but its message may differ.
     """
@@ -218,7 +219,10 @@ class FakeCluster:
                 warnings.warn(UNCHECKED_RULES, stacklevel=2)
 
     def settle(self) -> None:
-        """Return when garbage collection is done. Watchers may not have read its events yet."""
+        """Wait for the garbage collection of a delete that another thread is sending.
+
+        Your own deletes need no such wait. Informers may not have received the deletes yet.
+        """
         # A forked child has nothing to wait for, because the parent collects garbage before each reply.
         if not _is_inherited(self._server):
             self._api.settle()
