@@ -38,7 +38,8 @@ def collector(*parts: _parts.Part) -> Collector:
     The metrics of a factory that has a `name`, and of its controllers, have the label `cluster`.
 
     The collector follows a `Fleet` as clusters are added and removed. Each cluster's series have the label
-    `cluster`. The fleet's set has no such label, and its `informer_skipped` counts the skipped clusters.
+    `cluster`. The series of a whole cache from `Fleet.informer` have no such label. For such a cache,
+    `informer_skipped` counts the clusters that cannot be read.
     """
     sorted_parts = _parts.Parts("collector", parts)
     try:
@@ -66,19 +67,21 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     - A context manager of your own adds no rules.
 
     After `InformerFactory(client)`, `factory.client` is that same client. If a test also creates its objects
-    through that client, those calls count as the factory's. Write `InformerFactory()` in the test, or pass
-    only the controller.
+    through that client, those calls count as the factory's. To avoid that, let the factory make its own
+    client, with `InformerFactory()`.
 
-    A set of `EVERYTHING` or with `crd_selector` gives the kinds that have matched so far, so this call waits
-    until such a set knows its kinds. It also waits for a fleet's set to sync.
+    If an InformerSet uses `EVERYTHING` or `crd_selector`, this call first waits until the set has looked for
+    its kinds. The rules cover only the kinds that it has found. The call also waits for a fleet's caches to
+    sync.
 
     The rules miss a few rare requests:
 
     - With the admission plugin `OwnerReferencesPermissionEnforcement`, every change to an owner reference
       needs extra rights. The rules do not include them for an owner reference that you write by hand and pass
       to `client.update`, or for an `ensure` that restores an owner reference which somebody has edited.
-    - `take_over=True` reads the previous owner of a child in another namespace. If that owner is of a
-      different kind than the new owner, add `get` on that kind.
+    - A child outside its owner's namespace names that owner in a label. Before `take_over=True` gives such a
+      child to a new owner, it checks that the old owner is gone. If the old owner is of another kind, add
+      `get` on that kind.
     - After its kind is uninstalled, an informer tries to watch the CRDs. It polls if it may not watch them.
 
     If a kind is not installed, your program must name it in full, as in `widgets.example.com`. Otherwise this

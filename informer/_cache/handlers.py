@@ -32,7 +32,7 @@ class EventHandler:
         """
 
     def on_leave(self, obj: Object, /) -> None:
-        """An object stopped matching `where`, or its namespace or kind is no longer selected.
+        """An object stopped matching `where`, or its namespace, kind or cluster is no longer watched.
 
         By default this calls `on_delete`.
         """

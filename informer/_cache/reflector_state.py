@@ -34,8 +34,8 @@ class State(StrEnum):
     """What an informer is doing.
 
     - `starting`: The first list is in progress.
-    - `watching`: Changes arrive. If there is a `last_error`, either the changes arrive late, or a catch-up is
-      being retried.
+    - `watching`: Changes arrive. If there is a `last_error`, either the informer cannot keep up with the
+      events, or a catch-up is being retried.
     - `retrying`: A list or a watch has failed, or a transform or an index function hangs. The cache is kept.
       Retries are up to about 30 s apart.
     - `absent`: The kind is not installed, and the cache is empty.
@@ -54,12 +54,13 @@ class State(StrEnum):
 class InformerStatus:
     """The status of an informer at one moment.
 
-    If the informer has several namespaces, each field shows the worst value among those namespaces.
+    If the informer has several namespaces, the status shows the least healthy state among them, the oldest
+    resourceVersion, and the longest time since contact.
 
-    `last_error` becomes None again once a watch is open, unless a catch-up is still failing.
-    `seconds_since_contact` is the time since a list or watch last worked. An error from the server does not
-    count as contact. If no object changes, that time can reach the factory's `watch_timeout` even on a
-    healthy informer.
+    `last_error` becomes None again once a watch is open, unless a catch-up is still failing or the informer
+    cannot keep up with the events. `seconds_since_contact` is the time since a list or watch last worked. An
+    error from the server does not count as contact. If no object changes, that time can reach the factory's
+    `watch_timeout` even on a healthy informer.
     """
 
     state: State

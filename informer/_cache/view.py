@@ -109,8 +109,7 @@ class CacheView:
           only for the shards that this replica holds. Each gain of leadership or of a shard starts a replay.
         - `where` tests an Object. An object that starts to match is delivered as an add, and an object that
           stops matching is delivered as a delete. If `where` raises, its last answer for that object is used.
-          If a transform raises, only the object's metadata is cached, and that loss alone does not count as
-          ceasing to match.
+
         - `predicate` tests the Delta of an update, after `where`. If it returns false, the update is hidden.
           The next update's `old` is then a state that the handler has not seen. A resync is never hidden, and
           neither is the update that starts a deletion.
@@ -125,8 +124,11 @@ class CacheView:
           None, updates are never merged, and the queue can use unlimited memory.
 
         While updates are being merged, the handler still learns of an object that existed only briefly, or
-        that matched `where` only briefly. For that purpose, each subscription keeps up to 100,000 extra
-        deltas, or 128 MiB of them. Beyond that limit, such objects can be missed.
+        that matched `where` only briefly. Each subscription keeps up to 100,000 such objects, or 128 MiB of
+        them. Beyond that limit, they can be missed.
+
+        If the informer's `transform` raises, only the object's metadata is cached. The handler does not get a
+        delete merely because the fields that `where` tests are now missing.
         """
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog

@@ -123,6 +123,7 @@ class Client(Runnable):
       count. When the time runs out, the call raises `Unreachable`.
     - A `timeout` limits the whole call, including login, discovery, pages and retries. When the time runs
       out, the call raises an `Unreachable` that is also a TimeoutError.
+    - A write is repeated only after a 429, because after a 5xx it may have been stored.
     - If the server answers with `Retry-After`, a call with no `timeout` is retried a few times. If the server
       asks for more than 10 s, the call raises the `ApiError` at once.
     - A call with a `timeout` obeys `Retry-After` for as long as time remains. If the next wait would pass the
@@ -130,14 +131,15 @@ class Client(Runnable):
     - A write that times out or is cancelled may still have been stored.
 
     **asyncio.** An async method has the same results, errors and retries as its blocking version. It never
-    blocks your event loop, not even to log in. It does not call the blocking method, so a subclass must
-    override both.
+    blocks your event loop, not even to log in. `get_async` does not call `get`, so to change a call in a
+    subclass, override both versions.
 
     **TLS.** The client uses TLS 1.2 or newer, and follows no redirects. A trusted certificate may be a root,
     an intermediate, or the server's own certificate. A CA without key identifiers is accepted, because older
     EKS and GKE clusters have such CAs. The server's name, or `tls-server-name`, must be among the alternative
-    names of the server's certificate. An RSA key needs 1024 bits, or 2048 bits if Python's OpenSSL is older
-    than version 3.
+    names of the server's certificate. Like kubectl, the client accepts RSA keys of 1024 bits or more. If
+    Python's OpenSSL is older than version 3, such short keys cannot be allowed safely, so the minimum is 2048
+    bits.
 
     **Proxies.** A proxy variable may be in upper or lower case, and upper case wins. `ALL_PROXY` is ignored.
     Host names are not resolved for a comparison with `NO_PROXY`. A SOCKS proxy resolves the server's name.
@@ -145,9 +147,10 @@ class Client(Runnable):
     sent to the proxy. An `ApiClient` or a loaded configuration keeps the proxy settings that the kubernetes
     package gave it. Version 33 of that package reads no proxy variables.
 
-    **Logins that another package has loaded.** The kubernetes packages do not always record which context
-    they loaded. The client then searches the default kubeconfig for a matching context. `from_kubeconfig`
-    avoids all of the following limits.
+    **Logins that another package has loaded.** The client needs the kubeconfig's context for the namespace,
+    for impersonation, and to pick up rotated certificates. But the kubernetes packages do not always record
+    which context they loaded. The client then searches the default kubeconfig for a matching context.
+    `from_kubeconfig` avoids all of the following limits.
 
     - After `load_kube_config()` with a client certificate, the client looks for a context with the same
       server and certificate. It tries the current context first. If several contexts match and their
@@ -223,8 +226,8 @@ class Client(Runnable):
 
         **OIDC.** The OIDC client secret is sent to the provider in a header. If the provider refuses that,
         the secret is sent in the request's body. The provider's certificate is checked against
-        `idp-certificate-authority`, or else against the system's roots. `~/.netrc` is not read. Stopping the
-        client waits up to half a second for a running token renewal. The renewal then finishes in the
+        `idp-certificate-authority`, or else against the system's roots. `~/.netrc` is not read. `close()`
+        waits up to half a second for a running token renewal. A renewal that takes longer finishes in the
         background, so that the new tokens are not lost.
         """
         client = cls.__new__(cls)
@@ -360,8 +363,8 @@ class Client(Runnable):
 
         A Secret's `stringData` is sent as `data`, so that a later apply can remove a key by leaving it out.
 
-        An Object that came from the server raises ValueError. So does a result of `adopt`, unless it has its
-        own `metadata.uid`. To apply a child, use `Controller.ensure`.
+        An Object that came from the server raises ValueError. So does a dict from `adopt` that lacks the
+        child's `metadata.uid`. To apply a child, use `Controller.ensure`.
         """
         call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.apply_by_name(call, body, field_manager, force, subresource))

@@ -42,13 +42,14 @@ class Feature:
 
     title: str
     grants: tuple[Grant, ...]
+    kind: str  # what the manual writes in place of KIND
 
 
 FEATURES: list[Feature] = []
 
 
-def _feature(title: str, *grants: Grant) -> Feature:
-    FEATURES.append(feature := Feature(title, grants))
+def _feature(title: str, *grants: Grant, kind: str = KIND) -> Feature:
+    FEATURES.append(feature := Feature(title, grants, kind))
     return feature
 
 
@@ -66,25 +67,27 @@ STATUS = _feature("`set_status` or `condition=`", Grant(KIND, "get"), Grant(f"{K
 STATUS_IN_THE_OBJECT = _feature(
     "`set_status` or `condition=`, if the kind has no status subresource", Grant(KIND, "get patch")
 )
-ENSURE = _feature("`ensure`. `KIND` is the child's kind.", Grant(KIND, "create get patch"))
+ENSURE = _feature("`ensure`", Grant(KIND, "create get patch"), kind="CHILD")
 ENSURE_SCALABLE = _feature(
-    "`ensure` of a scalable custom resource, whose CRD says which field holds the replica count",
+    "`ensure`, if the child is a custom resource that has a `scale` subresource",
     Grant(_CRDS, "get", is_named=True),
 )
 REPLACE_CHILD = _feature(
-    '`ensure`, if you pass `if_exists="recreate"` or the child is in another namespace', Grant(KIND, "delete")
+    '`ensure`, if you pass `if_exists="recreate"` or the child is in another namespace',
+    Grant(KIND, "delete"),
+    kind="CHILD",
 )
 CHECK_OWNER = _feature(
-    "`ensure` with `take_over=True`, or of a child in another namespace. `KIND` is the owner's kind.",
+    "`ensure`, if you pass `take_over=True` or the child is in another namespace",
     Grant(KIND, "get"),
+    kind="OWNER",
 )
-PRUNE = _feature("`prune`, for each kind that it covers", Grant(KIND, "delete get"))
+PRUNE = _feature("`prune`", Grant(KIND, "delete get"), kind="CHILD")
 BLOCK_OWNER = _feature(
-    "Setting an owner, as `ensure` and `adopt` do. `KIND` is the owner's kind.",
-    Grant(f"{KIND}/finalizers", "update"),
+    "Setting an owner, as `ensure` and `adopt` do", Grant(f"{KIND}/finalizers", "update"), kind="OWNER"
 )
 CHANGE_OWNERS = _feature(
-    "Changing the owners of an existing object, as `take_over=True` does", Grant(KIND, "delete")
+    "Changing the owners of an existing object, as `take_over=True` does", Grant(KIND, "delete"), kind="CHILD"
 )
 GET = _feature("`client.get`", Grant(KIND, "get"))
 LIST = _feature("`client.list` or `finalizers.find_stuck`", Grant(KIND, "list"))
@@ -95,15 +98,13 @@ UPDATE_CREATES = _feature(
     Grant(KIND, "create"),
 )
 UPDATE_MODEL = _feature(
-    "`client.update` of a model such as `V1Pod`, to check first that no field would be lost",
+    "`client.update`, if the body is a model such as `V1Pod`",
     Grant(KIND, "get"),
 )
 APPLY = _feature("`client.apply`", Grant(KIND, "patch"))
 APPLY_CREATES = _feature("`client.apply` that could create the object", Grant(KIND, "create"))
 PATCH = _feature("`client.patch`", Grant(KIND, "patch"))
-PATCH_CHECKS_UID = _feature(
-    "`client.patch`, to find out whether a new object has taken the name", Grant(KIND, "get")
-)
+PATCH_CHECKS_UID = _feature("`client.patch`, which reads the object after some errors", Grant(KIND, "get"))
 DELETE = _feature("`client.delete`", Grant(KIND, "delete"))
 
 # A program uses far fewer combinations of a feature and a kind, unless it keeps inventing kinds.

@@ -53,7 +53,7 @@ class Controller(Startable):
       removal is remembered by UID, so a new object that is created from the same manifest does get the
       finalizer.
     - `name` is the field manager of the controller's writes, and has at most 121 bytes. `ensure`, `prune` and
-      `set_status` require a name. Logs, Events and metrics use the class name in lower case if there is none.
+      `set_status` require a name. Without `name`, logs, Events and metrics use the class name in lower case.
     - `reconcile_timeout` is the time after which a reconcile counts as failed. An async reconcile is
       cancelled. A plain reconcile cannot be cancelled, but its requests through `self.client` and `fetch`
       raise TimeoutError. If it is still running a minute later, `/healthz` fails.
@@ -180,10 +180,10 @@ class Controller(Startable):
     def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
         """Make the world match `obj`, which is None if the object is not in the cache. May be `async def`.
 
-        Return None, or return or raise a `Requeue`. Both reset the key's backoff. Raise `TerminalError` if a
-        retry cannot help. After any other exception, the key is retried with backoff, or sooner if somebody
-        else changes the object. After ten failures in a row, a key waits at least one second, even if the
-        object changes.
+        Return None, or return or raise a `Requeue`. Each of these resets the key's backoff. Raise
+        `TerminalError` if a retry cannot help. After any other exception, the key is retried with backoff, or
+        sooner if somebody else changes the object. After ten failures in a row, a key waits at least one
+        second, even if the object changes.
 
         If a key keeps failing in the same way, its traceback is logged once. The number of failures is then
         logged at 8, 16, 32 and so on, and the recovery is logged at level INFO. During the call, `controller`
@@ -198,8 +198,8 @@ class Controller(Startable):
         not done yet. It may be called again after it has succeeded.
 
         If an object is being deleted and lacks the finalizer, neither `finalize` nor `reconcile` is called
-        for it. If an object stops matching the informer's selector, the controller removes the finalizer. It
-        calls `finalize` only if the object is already being deleted by then.
+        for it. If an object stops matching the informer's selector, the controller removes the finalizer
+        without calling `finalize`. An object that is already being deleted is still finalized first.
         """
         return None
 
@@ -223,10 +223,11 @@ class Controller(Startable):
         the informer does a catch-up. A create with `generateName` that got no answer or a 5xx may have
         succeeded, so the key then waits for a catch-up too.
 
-        The controller cannot tell which reconcile has started a thread. So a write from such a thread counts
-        as a write of every running reconcile. It raises `NotLeader` only if this replica is not the leader
-        and holds no shard. To tie a thread to its reconcile, start it with `contextvars.copy_context().run`,
-        as `asyncio.to_thread` does.
+        If `reconcile` starts a thread, start it with `contextvars.copy_context().run`, as `asyncio.to_thread`
+        does. Otherwise the controller cannot tell which key the thread's writes belong to. Every key that is
+        being reconciled then waits for those writes to reach the cache. Such a write raises `NotLeader` if
+        the replica is not the leader at that moment. With `Shards`, it raises only if the replica holds no
+        shard at all.
         """
         return self.__engine.client
 
@@ -324,8 +325,8 @@ class Controller(Startable):
         `by` is a path or a function, as for `add_index`. It is applied to each of the controller's own
         objects, and gives the names or keys that the object refers to.
 
-        A name with no namespace refers to the namespace of the object that has the reference. If the object
-        with the reference is cluster-scoped, the name matches in every namespace. If the objects in
+        A name with no namespace is looked up in the namespace of the object that has the reference. If the
+        object with the reference is cluster-scoped, the name matches in every namespace. If the objects in
         `informer` are cluster-scoped, the name alone identifies one.
         """
         cache, engine = _cache_of(informer), self.__engine
@@ -358,9 +359,9 @@ class Controller(Startable):
         it. Three kinds of field are not removed:
 
         - The replica count stays, so that an autoscaler can take over. This is the field that the `scale`
-          subresource sets. For a custom kind, `ensure` finds that field by reading the CRD. If the account
-          may not read the CRD, `ensure` uses `spec.replicas` if it exists, and otherwise reads the `scale`
-          subresource. If that is forbidden too, it raises `Forbidden`.
+          subresource sets. For a custom kind, `ensure` reads the field's path from the CRD. Without the right
+          to read the CRD, it assumes `spec.replicas`. If the child has no `spec.replicas`, it reads the count
+          from the `scale` subresource, and keeps the field that has that value.
         - The `rules` of a ClusterRole with an `aggregationRule` stay, because Kubernetes fills them in.
         - A field that another controller's `ensure` also sets stays until both controllers have dropped it.
 
@@ -369,7 +370,8 @@ class Controller(Startable):
         `Invalid` is raised and no value is changed.
 
         With `if_exists="keep"`, the child is created if it is missing, and otherwise never changed. An object
-        that is adopted in this mode keeps its content, and gets the owner and the labels of `body`.
+        that is adopted in this mode keeps its content, and gets only an owner reference and the labels in
+        `body`.
 
         With `if_exists="recreate"`, the child is deleted and created again if the server refuses to change an
         immutable field. These rules apply:
@@ -380,16 +382,18 @@ class Controller(Startable):
         - A PersistentVolumeClaim, a PersistentVolume, a Namespace or a CRD is never deleted. `Invalid` is
           raised.
         - A StatefulSet's Pods keep running if the new selector matches them. Otherwise the Pods are deleted.
-          If that would also delete their claims, `Invalid` is raised instead.
+          If its `persistentVolumeClaimRetentionPolicy` would delete their claims too, nothing is deleted, and
+          `Invalid` is raised.
         - While the old child is still being deleted, a `Requeue` with the reason `Recreating` is raised.
           Outside a reconcile, `Conflict` is raised.
 
         A child outside the namespace of `owner` needs the controller's `finalizer` on `owner`, and an
         informer given to `owns` that holds the child. Otherwise ValueError is raised. Such a child gets the
         label `kube-informer/owner-uid` and the annotation `kube-informer/owner`. If somebody copies the child
-        to another name, the copy is not a child. When `owner` is deleted, the controller deletes these
-        children after `finalize`, and does not wait for their own finalizers. If the finalizer is removed
-        from an owner that is not being deleted, the children stay.
+        to another name, the copy is not a child. With `take_over`, a child whose label names an owner that no
+        longer exists is adopted. When `owner` is deleted, the controller deletes these children after
+        `finalize`, and does not wait for their own finalizers. If the finalizer is removed from an owner that
+        is not being deleted, the children stay.
 
         If the child's namespace is being deleted, the server answers `Forbidden`. That failure is logged
         once, at level INFO, and the key is retried after 5 minutes or at its next change.
@@ -410,10 +414,11 @@ class Controller(Startable):
         return await self.__children.ensure(self.__call(AsyncChannel), body, owner, take_over, if_exists)
 
     def children(self, owner: Body, resource: ResourceLike | None = None) -> list[Object]:
-        """The objects that `owner` controls in the informers given to `owns`, of all kinds or of `resource`.
+        """Return the cached children of `owner`, or with `resource` only those of that kind.
 
-        Raises ValueError if none of those informers covers the owner's namespace. A controller with a
-        finalizer skips that check, because its children may be in other namespaces.
+        The children come from the informers given to `owns`. Raises ValueError if none of those informers
+        covers the owner's namespace. A controller with a finalizer skips that check, because its children may
+        be in other namespaces.
         """
         return self.__children.of(owner, resource)
 
@@ -425,9 +430,10 @@ class Controller(Startable):
         `keep` holds Objects or bodies. With `resource`, only children of that kind are deleted.
 
         Inside a reconcile, the deletes are made when the reconcile returns, and spare every child that the
-        reconcile passed to `ensure`. If the reconcile raises, nothing is deleted. With `now=True`, in
-        `finalize`, or outside a reconcile, the deletes are made at once, and spare the children ensured so
-        far. If the server refuses a delete, the other deletes are still made, and then the reconcile fails.
+        reconcile passed to `ensure`. If the reconcile raises, nothing is deleted. The deletes are made at
+        once in three cases: with `now=True`, inside `finalize`, and outside a reconcile. Children that the
+        running call has already ensured are still spared. If the server refuses a delete, the other deletes
+        are still made, and then the reconcile fails.
 
         Returns the children that were deleted, or are due to be. A child that is due to be deleted is still
         spared if the reconcile ensures it later.
@@ -450,13 +456,13 @@ class Controller(Startable):
         `<name>-status`. Nothing is sent if nothing would change. Fields that an earlier call set and this
         call leaves out are removed. Other writers' fields stay, and so do fields that you wrote with `patch`.
 
-        Conditions of the types that you do not pass stay. There is one exception: if the schema marks the
-        list with `x-kubernetes-list-type: map`, a type that you stop passing is removed. To learn how the
-        list is marked, a dry run is sent at most once a minute.
+        A condition is kept even if you leave it out. There is one exception: if the schema marks the list
+        with `x-kubernetes-list-type: map`, a condition that you set earlier and now leave out is removed. To
+        learn how the list is marked, a dry run is sent at most once a minute.
 
         If the kind has no status subresource, this call needs the right to `patch` the kind itself, and each
-        write raises the generation. If `status` has an `observedGeneration`, the call then raises that value
-        to match, unless the spec has changed since you read it.
+        write increments the generation. If `status` has an `observedGeneration`, the call sets it to the
+        incremented generation, unless the spec has changed since you read `obj`.
 
         Raises `NotFound` if `obj` is gone, and `Conflict` if a new object has taken its name. Raises
         ValueError if `status` would change the condition that the controller's `condition` option maintains.
@@ -489,7 +495,8 @@ class Controller(Startable):
         can quote a secret. Of the errors that a reconcile raises, only a `TerminalError` is quoted.
 
         The call never waits for a reconcile or for the server, and any thread or event loop may make it. The
-        last result is remembered for each key that is failing or queued, and for the 4,096 latest idle keys.
+        controller remembers how the last reconcile ended for each key that is failing or queued, and for the
+        4,096 latest idle keys.
         """
         return self.__engine.explain(self.__key_of(key))
 
@@ -501,9 +508,10 @@ class Controller(Startable):
         A repeat within an hour raises the count of the earlier Event. A message is cut at 1,024 bytes. Events
         about cluster-scoped objects go to the namespace `default`.
 
-        One object gets 25 Events for each reason, and after that one Event in five minutes. After nine
-        different messages for one object and reason, further messages update a single Event. An Event is
-        dropped if the server refuses it, or if 1,000 different Events are waiting to be sent.
+        For each object and reason, the first 25 Events are sent. After that, at most one is sent every five
+        minutes. After nine different messages for one object and reason, further messages update a single
+        Event. An Event is dropped if the server refuses it, or if 1,000 different Events are waiting to be
+        sent.
         """
         if type not in ("Normal", "Warning"):
             raise ValueError(f"an Event's type is 'Normal' or 'Warning', not {type!r}")

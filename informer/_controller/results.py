@@ -44,8 +44,8 @@ class Requeue(_RequeueFields, Exception):
     `except Exception` does not swallow a raised Requeue. If several tasks of a `TaskGroup` raise a Requeue,
     the shortest delay counts, unless another task has failed.
 
-    A Requeue that has a `reason`, or that is raised, makes the controller's `condition` False. Whoever can
-    read the object can then read `message`.
+    A Requeue that has a `reason`, or that is raised, makes the controller's `condition` False. `message` is
+    written into that condition, so keep secrets out of it.
     """
 
     def __str__(self) -> str:

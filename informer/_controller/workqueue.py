@@ -78,8 +78,8 @@ class WorkQueue(Generic[Key]):
     added while a worker has it comes out again after `done`. `retry` waits `first_delay`, and twice as long
     each time, up to `max_delay`. The queue remembers a key's failures until you call `forget`.
 
-    Keys from `add` come out first, then keys whose delay is over, and then keys added with `fresh=False`. No
-    key starves. `len()` counts the keys that are ready.
+    Keys from a plain `add(key)` come out first, then keys whose delay is over, and then keys from
+    `add(key, fresh=False)`. No key starves. `len()` counts the keys that are ready.
     """
 
     def __init__(self, *, first_delay: float = 0.005, max_delay: float = 300) -> None:

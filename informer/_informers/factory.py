@@ -124,16 +124,16 @@ class InformerFactory(Runnable):
           `kube-informer/owner`, which name a child's owner.
         - `keep_managed_fields` keeps `metadata.managedFields`, which is otherwise dropped.
         - `optional` accepts a kind that is not installed. The informer is synced and empty until the kind is
-          installed. It also accepts an unreachable server. The informer then retries, and does not sync until
-          the server has answered.
+          installed. With this option, the call also succeeds if the server is unreachable. The informer then
+          retries, and does not sync until the server has answered.
 
         An empty dict as a selector raises ValueError, and so does an empty list of namespaces. Such a value
         could mean either everything or nothing.
 
         An ambiguous name is resolved as kubectl resolves it. A plural or a singular wins over another kind's
         short name, and a built-in kind wins over a custom kind. You can shorten the API group to a prefix, as
-        in `roles.rbac`. Unlike kubectl, the factory obeys a version after a short name, as in
-        `hpa.v1.autoscaling`.
+        in `roles.rbac`. You can combine a short name with a version: `hpa.v1.autoscaling` selects `v1`.
+        kubectl ignores the version there.
         """
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = cache_spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
@@ -189,10 +189,12 @@ class InformerFactory(Runnable):
     ) -> InformerSet:
         """Return an InformerSet, which has one informer for each kind that matches, now or later.
 
-        Give either `resources` (a list, or `EVERYTHING`) or `crd_selector` (CRDs by label). A listed kind
-        that is not installed joins when it is installed; with `optional=False` this call raises
-        `UnknownResource` instead. The other options are those of `informer`. With `namespace` or
-        `namespace_selector`, a cluster-scoped kind joins only if it is listed in `resources`.
+        Give either `resources` (a list, or `EVERYTHING`) or `crd_selector` (CRDs by label). `exclude` names
+        kinds to leave out. If a kind in `resources` is not installed yet, it joins the set once it is
+        installed. With `optional=False`, this call raises `UnknownResource` for such a kind.
+
+        The other options are those of `informer`. With `namespace` or `namespace_selector`, a cluster-scoped
+        kind joins only if you name it in `resources`.
         """
         choice = KindChoice(resources, crd_selector, exclude)
         selection = Selection.of(namespace, label_selector, field_selector)

@@ -89,8 +89,9 @@ class Fleet(Runnable, Mapping[str, InformerFactory]):
     def remove(self, name: str) -> None:
         """Remove a cluster, and stop its factory. An unknown name raises KeyError.
 
-        The cluster's objects leave each of the fleet's sets as deletes with the cause `filter`, and its
-        `for_each` contexts are exited. The call waits for that, except in a callback or on an event loop.
+        Each cache from `Fleet.informer` delivers the cluster's objects as deletes, with the cause `filter`.
+        Whatever `for_each` has started for the cluster is stopped. `remove` waits for that, unless you call
+        it from a handler, a reconcile or an event loop.
 
         A handler can still get queued deltas of the cluster afterwards. `fleet[obj.cluster]` then raises
         KeyError, so use `fleet.get(obj.cluster)` in a handler.

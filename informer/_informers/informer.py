@@ -36,13 +36,14 @@ class Informer(CacheView):
     also waits for that namespace's first list. A read raises `SyncError` in these cases:
 
     - The wait lasts longer than the factory's `sync_timeout`.
-    - The read would have to wait on an event loop.
+    - The read is made on an event loop, where it must not wait, and the objects have not been listed yet.
     - The informer is stopped.
     - The read names a skipped namespace that has never been listed.
     - A reconcile reads a stale cache, as described under `Controller`.
 
-    The informer's kind counts as uninstalled when its requests get a 404 and discovery no longer shows the
-    kind. A 403 that lasts 5 s counts like the 404, because uninstalling a kind often removes your rights too.
+    The kind counts as uninstalled only when two things are true. First, discovery no longer shows the kind.
+    Second, requests get a 404, or have been getting a 403 for 5 s. The 403 counts because uninstalling a kind
+    often removes your rights too.
 
     A read that names a namespace outside the informer's `namespace=` raises ValueError. Iterating over the
     informer goes through a snapshot of the cache.
@@ -92,7 +93,8 @@ class Informer(CacheView):
         server does not count towards those times.
 
         The informer keeps retrying a skipped namespace, and keeps any objects that it has cached from there.
-        A sync does not wait for a skipped namespace. `status` does include skipped namespaces.
+        A sync does not wait for a skipped namespace. A skipped namespace still affects `status`, so its
+        `state` can be `retrying`.
         """
         return {str(name): reason for name, reason in self._cache.skipped.items()}
 
@@ -108,7 +110,8 @@ class Informer(CacheView):
     def fetch(self, key: str, namespace: str | None = None) -> Object | None:
         """Return the whole object, or None, even if the informer is `metadata_only`.
 
-        The arguments are those of `get`. If the informer is not `metadata_only`, this is the same as `get`.
+        Name the object as you would for `get`. If the informer is not `metadata_only`, this is the same as
+        `get`.
 
         Each version of an object is read from the server once, however many callers ask. The account needs
         the right to `get` the kind. The result is kept until the cache sees the object change or disappear.
@@ -196,17 +199,17 @@ class Informer(CacheView):
         reconnects, the informer relists by itself if either of these is true:
 
         1. The server's resourceVersion is lower than the informer's. New writes soon hide this sign.
-        2. The informer asks the server for the cached object that changed last, and the server does not have
-           that change.
+        2. The server lacks the newest change that is in the cache.
 
-        The second check finds nothing if the only lost changes were deletes. It is impossible if etcd has
-        compacted the informer's resourceVersion, or if the kind cannot be listed by `metadata.name`.
+        The second check finds nothing if the only lost changes were deletes. That check cannot be made if
+        etcd has compacted the informer's resourceVersion, or if the kind supports no field selector on
+        `metadata.name`.
         """
         self._cache.check_running()
         self._cache.scope.relist()
 
     def wait_for_write(self, written: Body, timeout: Timeout = Default.TIMEOUT) -> None:
-        """Wait until the cache shows the write that returned `written`, or a later one.
+        """Wait until a write of yours has reached the cache. Pass the Object that the write returned.
 
         If the write removed the object's last finalizer during a deletion, or made the object stop matching
         the informer's selectors, this waits until the object is absent from the cache.

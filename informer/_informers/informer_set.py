@@ -41,9 +41,10 @@ class InformerSet(CacheView, Runnable):
     A set from `InformerFactory.informer_set` follows the kinds as they are installed, uninstalled or
     upgraded. A set from `Fleet.informer` follows the clusters as they are added and removed.
 
-    The objects of a kind or cluster that joins arrive as adds with the cause `replay`. If it is no longer
-    selected, its objects leave as deletes with the cause `filter`. A new leader's catch-up also checks which
-    kinds exist. The set shares its watches with the factory's informers that have the same options.
+    The objects of a kind or cluster that joins arrive as adds with the cause `replay`. When a kind stops
+    matching or a cluster is removed, its objects are delivered as deletes with the cause `filter`. A new
+    leader's catch-up also checks which kinds exist. The set shares its watches with the factory's informers
+    that have the same options.
     """
 
     _cache: SharedCache[Any]

@@ -168,9 +168,11 @@ class Shards(LeaseHolder):
     A key belongs to one of `count` shards, by a hash of the key. With `by="namespace"`, the namespace is
     hashed instead, or the name if the object is cluster-scoped. Each shard is a Lease, with the rules and
     timings of `LeaderElector`. The replicas' shares differ by at most one shard. If there are more replicas
-    than shards, the spare replicas stand by. The replicas also keep one shared Lease renewed, which is named
-    after the `name` argument. While they do so, a `LeaderElector` of that name cannot lead, and a replica
-    with a different `count` or `by` gets no shards.
+    than shards, the spare replicas stand by.
+
+    One more Lease, which is called `name`, keeps incompatible replicas from working at the same time. While
+    the replicas renew that Lease, a `LeaderElector` of that name cannot lead, and a replica with a different
+    `count` or `by` gets no shards.
 
     A replica checks its rights with dry runs before it takes any shard. If it lacks only the right to watch
     Leases, it logs a warning and polls. If another live replica has the same `identity`, the newer replica
@@ -181,12 +183,14 @@ class Shards(LeaseHolder):
     - A new replica asks for its share after two `retry_period`s. The others hand over idle shards first.
     - To hand over a busy shard, its holder pauses it: the holder starts no new calls in it, and waits up to
       7 s for the running calls to end. If they do not end, the shard resumes in the same term, and is not
-      paused again for 10 s. A shard is never paused while one of its calls has been running for over 7 s.
-    - Before a handover, the holder handles the shard's queued deletes, because a new replica has never seen
-      them. This delays the handover by at most 60 s.
+      paused again for 10 s. The holder does not begin a pause if a call has already been running for more
+      than 7 s.
+    - Before a handover, the holder handles the shard's queued deletes, because the next holder may have
+      started after those objects were deleted. This delays the handover by at most 60 s.
     - A replica that restarts after a crash puts off asking for shards, in case it crashes again. The delay is
       twice its previous uptime, and at most 8 times `lease_duration`. There is no delay if no other replica
-      is working. A replica is recognised by its `identity`, or else by its host name.
+      is working. A restart is recognised by the `identity` that you passed, or by the host name if you passed
+      none.
     - If shards are released for a replica and it does not acquire them within two `retry_period`s, the others
       take them back. The replica asks again after about `lease_duration`, and then at growing intervals.
 
@@ -233,7 +237,7 @@ class Shards(LeaseHolder):
     def members(self) -> list[str]:
         """The identities of the replicas that share the work, sorted.
 
-        The list is empty while this replica takes no part, as when a LeaderElector holds the Lease.
+        The list is empty while this replica is shut out, for example by a LeaderElector of the same name.
         """
         return self._candidate.members()
 

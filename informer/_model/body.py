@@ -112,8 +112,9 @@ def adopt(body: Body, owner: Body) -> dict[str, Any]:
     This raises ValueError if Kubernetes would not honour the reference. That is the case if the owner has no
     UID, if the owner is in another namespace, or if the body already has another controller.
 
-    Pass the result to `create`. `Client.apply` refuses a result that has no `metadata.uid`, because the apply
-    would take over any existing object of the same name. To apply a child, use `Controller.ensure`.
+    Pass the result to `create`. Do not pass it to `Client.apply`, because an apply could take over an
+    unrelated object of the same name. `apply` refuses the dict unless it has the child's `metadata.uid`. To
+    apply a child, use `Controller.ensure`.
     """
     parent, child = as_owner(owner), wire_dict(body)
     metadata = child["metadata"]

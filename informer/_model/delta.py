@@ -27,8 +27,8 @@ class Cause(StrEnum):
     - `relist`: A new list differed from the cache. A `DELETED` delta also has this cause if the object's
       namespace disappeared before the object's own delete event arrived.
     - `resync`: The handler's `resync` interval has passed.
-    - `filter`: The object started or stopped matching `where`, or its namespace or kind is no longer
-      selected.
+    - `filter`: The object started or stopped matching `where`, or its namespace, kind or cluster is no longer
+      watched.
     """
 
     REPLAY = "replay"

@@ -352,8 +352,8 @@ class Object(Mapping[str, Any]):
         different spelling of a field, such as `node_name` for `nodeName`.
 
         **Writing your own class.** An instance can be a body for `create` or `apply`, or a status for
-        `set_status`. Its fields that are None are then left out. Inside a patch or a dict, None is written as
-        `null`.
+        `set_status`. Its fields that are None are then left out. If the instance is nested in a patch or a
+        dict, those fields are sent as `null` instead.
 
         **Bytes.** In a dataclass or a Struct, a field that is declared as `bytes` holds raw data. `to_model`
         decodes the data from base64, and a write encodes it again. To prevent double encoding, a write

@@ -33,7 +33,7 @@ class Leadership(Protocol):
     """The protocol that `leader=` accepts. `LeaderElector` implements it, and so can a class of your own.
 
     Create a new `Term` each time that you win your lock, and call `end()` on the Term when you lose the lock.
-    Tell the subscribers of both events.
+    Call the subscribers each time.
 
     If your lock expires, create the Term with a deadline, and call `extend()` after each renewal. To hand
     over cleanly, call `close()`, `wait_idle()` and `end()` on the Term, and then release your lock.

@@ -43,7 +43,10 @@ class Term:
             return clock.now() < self._deadline
 
     def enter(self) -> bool:
-        """Begin a piece of work, unless the term is closed or over. After True, call `leave()`."""
+        """Begin a piece of work, and return True. Call `leave()` when that work ends.
+
+        If the term is closed or over, this returns False, and the work must not begin.
+        """
         with self._lock:
             admitted = not self._closed and clock.now() < self._deadline
             self._work += admitted

@@ -22,22 +22,23 @@ if TYPE_CHECKING:
 def fake_cluster() -> Iterator[FakeCluster]:
     """A new `FakeCluster` for each test. During the test, it is the default cluster.
 
-    - `Client()`, `InformerFactory()` and `Client.from_kubeconfig()` with no path connect to the test's
-      cluster. If the test changes `KUBECONFIG` or loads another cluster's configuration, their calls raise
-      `ConfigError`.
-    - If such a client was created for another cluster before the test, its calls raise `ConfigError`. Its
+    - During the test, `Client()`, `InformerFactory()` and `Client.from_kubeconfig()` with no path connect to
+      the test's cluster. If the test changes `KUBECONFIG` or loads another cluster's configuration, their
+      calls raise `ConfigError`.
+    - If one of those was created before the test, for example at import, its calls raise `ConfigError`. Its
       running informers are stopped for good.
     - `load_kube_config()`, `new_client_from_config()` and the default `Configuration` lead to the test's
       cluster. That is true for `kubernetes`, `kubernetes.aio` and `kubernetes_asyncio`.
-    - The official APIs, such as `CoreV1Api`, raise `ConfigError` if their `ApiClient` was created before the
-      test for one of your own clusters. Those are the clusters in your default kubeconfig or `Configuration`.
+    - The official APIs, such as `CoreV1Api`, raise `ConfigError` if their `ApiClient` is older than the test
+      and points to a cluster in your default kubeconfig or `Configuration`.
     - `load_incluster_config()` raises, as it does outside a Pod.
     - Other processes inherit a `KUBECONFIG` that names the test's cluster.
 
-    **Clients that are not protected.** `Client.from_kubeconfig(path)` and `Client(api_client)` name a cluster
-    on purpose, so they still reach it. That includes a `Client(new_client_from_config())` that was created at
-    import: it reaches your own cluster. Write `Client()` instead. `Client(api_client)` is protected only if
-    `api_client` has the same credentials as the default `Configuration`.
+    **Some clients can still reach your own cluster.** `Client.from_kubeconfig(path)` always reaches the
+    cluster in that file. `Client(api_client)` reaches the cluster of `api_client`, unless its credentials
+    come from the default `Configuration`, in which case it behaves like `Client()`. In particular, a
+    `Client(new_client_from_config())` that was created at import reaches your own cluster. Write `Client()`
+    instead.
     """
     from informer.testing._default_cluster import as_default
     from informer.testing._fake.cluster import FakeCluster

@@ -2,7 +2,7 @@
 
 import re
 
-from informer._client.rights import FEATURES
+from informer._client.rights import FEATURES, KIND
 from tests.docs import pages
 
 PAGE = pages.ROOT / "docs/rights.md"
@@ -11,7 +11,8 @@ _HEAD = "| Feature | Resource | Verbs |\n|---|---|---|\n"
 
 def _row(feature, grant):
     verbs = ", ".join(f"`{verb}`" for verb in grant.verbs.split())
-    return f"| {feature.title} | `{grant.resource}`{', by name' * grant.is_named} | {verbs} |\n"
+    resource = grant.resource.replace(KIND, feature.kind)
+    return f"| {feature.title} | `{resource}`{', by name' * grant.is_named} | {verbs} |\n"
 
 
 def render():

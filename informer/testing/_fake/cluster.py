@@ -49,7 +49,7 @@ class FakeCluster:
     ResourceQuota, Secret, Service, ServiceAccount and StorageClass.
 
     **What works as on a real cluster.** The tests in `tests/conformance` compare both clusters on these
-    subjects, among others:
+    subjects, among others. The next two lists give the exceptions.
 
     - finalizers, owner references and the three propagation policies
     - server-side apply, including its preconditions, `null` values and YAML parsing
@@ -70,7 +70,7 @@ class FakeCluster:
     - any subresource other than `status`, `scale` and a Namespace's `finalize`
     - protobuf, which commands such as `kubectl create namespace` send (`kubectl create -f` works)
     - an apply without force that would change another writer's field, which a real cluster answers with 409
-    - a CRD that has a conversion webhook, or a name that another CRD has taken
+    - a CRD that has a conversion webhook, or whose kind or short name another CRD already uses
 
     **What differs with no error.**
 
@@ -219,9 +219,9 @@ class FakeCluster:
                 warnings.warn(UNCHECKED_RULES, stacklevel=2)
 
     def settle(self) -> None:
-        """Wait for the garbage collection of a delete that another thread is sending.
+        """If another thread is deleting an object, wait until that object's children are deleted too.
 
-        Your own deletes need no such wait. Informers may not have received the deletes yet.
+        Your own deletes need no such wait. This does not wait for informers to see the deletes.
         """
         # A forked child has nothing to wait for, because the parent collects garbage before each reply.
         if not _is_inherited(self._server):
