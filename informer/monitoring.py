@@ -53,9 +53,9 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     """Return the `rules` of a Role or ClusterRole that `parts` need, merged and sorted.
 
     The rules cover the informers, Leases, finalizers, conditions and Events of `parts`. They also cover every
-    call made so far through the parts' clients. That includes the extra requests that the call would send
-    after a conflict or a failure. Call this at the end of a test, and compare the result with your manifest.
-    The parts may have stopped by then.
+    call made so far through the parts' clients, and the extra requests that those calls would have sent after
+    a conflict or a failure. Call `rbac_rules` at the end of a test, and compare the result with your
+    manifest. The parts may have stopped by then.
 
     A part is anything that `run` takes, including a `Client`. Each part adds these rules:
 
@@ -66,9 +66,8 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     - A `Fleet` adds the rules for its sets and for each of its clusters' factories, as one list.
     - A context manager of your own adds no rules.
 
-    After `InformerFactory(client)`, `factory.client` is that same client. If a test also creates its objects
-    through that client, those calls count as the factory's. To avoid that, let the factory make its own
-    client, with `InformerFactory()`.
+    If your test creates objects through the client that it gave to the factory, the rules include those calls
+    too. To avoid that, let the factory make its own client, with `InformerFactory()`.
 
     If an InformerSet uses `EVERYTHING` or `crd_selector`, this call first waits until the set has looked for
     its kinds. The rules cover only the kinds that it has found. The call also waits for a fleet's caches to
@@ -76,9 +75,9 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
 
     The rules miss a few rare requests:
 
-    - With the admission plugin `OwnerReferencesPermissionEnforcement`, every change to an owner reference
-      needs extra rights. The rules do not include them for an owner reference that you write by hand and pass
-      to `client.update`, or for an `ensure` that restores an owner reference which somebody has edited.
+    - The admission plugin `OwnerReferencesPermissionEnforcement` can require `delete` on the child and
+      `update` on the owner's `finalizers`. The rules may lack those rights in two cases: you write an owner
+      reference by hand with `client.update`, or `ensure` restores one that somebody has edited.
     - A child outside its owner's namespace names that owner in a label. Before `take_over=True` gives such a
       child to a new owner, it checks that the old owner is gone. If the old owner is of another kind, add
       `get` on that kind.

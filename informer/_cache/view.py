@@ -127,8 +127,8 @@ class CacheView:
         that matched `where` only briefly. Each subscription keeps up to 100,000 such objects, or 128 MiB of
         them. Beyond that limit, they can be missed.
 
-        If the informer's `transform` raises, only the object's metadata is cached. The handler does not get a
-        delete merely because the fields that `where` tests are now missing.
+        If the informer's `transform` raises, only the object's metadata is cached. If `where` tests other
+        fields, its last answer is used. So a handler that had the object gets an update, and not a delete.
         """
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog

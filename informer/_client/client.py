@@ -124,8 +124,8 @@ class Client(Runnable):
     - A `timeout` limits the whole call, including login, discovery, pages and retries. When the time runs
       out, the call raises an `Unreachable` that is also a TimeoutError.
     - A write is repeated only after a 429, because after a 5xx it may have been stored.
-    - If the server answers with `Retry-After`, a call with no `timeout` is retried a few times. If the server
-      asks for more than 10 s, the call raises the `ApiError` at once.
+    - Apart from that, if the server answers with `Retry-After`, a call with no `timeout` is retried a few
+      times. If the server asks for more than 10 s, the call raises the `ApiError` at once.
     - A call with a `timeout` obeys `Retry-After` for as long as time remains. If the next wait would pass the
       deadline, the call raises its timeout error at once. The `ApiError` is that error's `__cause__`.
     - A write that times out or is cancelled may still have been stored.
@@ -142,15 +142,16 @@ class Client(Runnable):
     bits.
 
     **Proxies.** A proxy variable may be in upper or lower case, and upper case wins. `ALL_PROXY` is ignored.
-    Host names are not resolved for a comparison with `NO_PROXY`. A SOCKS proxy resolves the server's name.
-    The certificate of an `https://` proxy must be signed by the cluster's CA. The client certificate is not
-    sent to the proxy. An `ApiClient` or a loaded configuration keeps the proxy settings that the kubernetes
-    package gave it. Version 33 of that package reads no proxy variables.
+    Host names are not resolved for a comparison with `NO_PROXY`. With a SOCKS proxy, the client leaves the
+    DNS lookup to the proxy. The certificate of an `https://` proxy must be signed by the cluster's CA. The
+    client certificate is not sent to the proxy. An `ApiClient` or a loaded configuration keeps the proxy
+    settings that the kubernetes package gave it. Version 33 of that package reads no proxy variables.
 
-    **Logins that another package has loaded.** The client needs the kubeconfig's context for the namespace,
-    for impersonation, and to pick up rotated certificates. But the kubernetes packages do not always record
-    which context they loaded. The client then searches the default kubeconfig for a matching context.
-    `from_kubeconfig` avoids all of the following limits.
+    **Logins that another package has loaded.** If your program has called `load_kube_config()`, the client
+    must find out which context was loaded. That context gives it the namespace, the impersonation settings,
+    and the certificate to reload. The kubernetes packages do not always record the context. The client then
+    searches the default kubeconfig for a matching context. `from_kubeconfig` avoids all of the following
+    limits.
 
     - After `load_kube_config()` with a client certificate, the client looks for a context with the same
       server and certificate. It tries the current context first. If several contexts match and their
@@ -170,11 +171,12 @@ class Client(Runnable):
     - A `Retry-After` of more than 300 s counts as 300 s.
     - Each call in flight uses one connection. All clients together use up to half of `ulimit -n`, and further
       calls wait.
-    - An idle connection is kept for 50 s while an informer or an elector runs, and otherwise for 2 to 4 s.
+    - An idle connection is closed after 2 to 4 s, or after 50 s if the program is running an informer or an
+      elector.
     - While the process holds a Lease, the number of other writes in flight is limited, so that they cannot
       delay a renewal. The limit starts at 16. It grows by a quarter when a renewal is on time, and halves
-      when a renewal is late. By default, the API server allows 600 requests in flight. If yours allows far
-      fewer, even 16 writes can delay a renewal.
+      when a renewal is late. The starting limit suits an API server with the default capacity of 600
+      requests. On a much smaller server, even 16 writes can delay a renewal.
     """
 
     def __init__(self, api_client: ApiClient | None = None, *, strict: bool = True) -> None:
@@ -202,7 +204,7 @@ class Client(Runnable):
         that contradict each other raise `ConfigError`, such as a token together with a password. A few things
         that kubectl refuses are accepted, because their meaning is clear:
 
-        - a number as a name
+        - a context, cluster or user whose name YAML reads as a number
         - a path that begins with `~`
         - the same entry twice
         - a plugin with no `interactiveMode`
@@ -328,9 +330,9 @@ class Client(Runnable):
 
         A model class such as `V1Pod` has no attributes for fields that are newer than the `kubernetes`
         package. If you got the model from `to_model`, it remembers such fields, and `update` writes them
-        back. If you got it from a call such as `read_namespaced_pod`, the fields are lost. `update` then
-        reads the object first, and raises ValueError if it would erase one of them. That check is skipped if
-        the account may neither get nor list the object.
+        back. A model from a call such as `read_namespaced_pod` does not remember them. For such a model,
+        `update` first reads the object from the server, and raises ValueError if the object has a field that
+        the model cannot hold. That check is skipped if the account may neither get nor list the object.
         """
         call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.update(call, body, subresource))

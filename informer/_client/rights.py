@@ -73,12 +73,12 @@ ENSURE_SCALABLE = _feature(
     Grant(_CRDS, "get", is_named=True),
 )
 REPLACE_CHILD = _feature(
-    '`ensure`, if you pass `if_exists="recreate"` or the child is in another namespace',
+    '`ensure`, if you pass `if_exists="recreate"` or the child is outside the namespace of its owner',
     Grant(KIND, "delete"),
     kind="CHILD",
 )
 CHECK_OWNER = _feature(
-    "`ensure`, if you pass `take_over=True` or the child is in another namespace",
+    "`ensure`, if you pass `take_over=True` or the child is outside the namespace of its owner",
     Grant(KIND, "get"),
     kind="OWNER",
 )
@@ -104,7 +104,10 @@ UPDATE_MODEL = _feature(
 APPLY = _feature("`client.apply`", Grant(KIND, "patch"))
 APPLY_CREATES = _feature("`client.apply` that could create the object", Grant(KIND, "create"))
 PATCH = _feature("`client.patch`", Grant(KIND, "patch"))
-PATCH_CHECKS_UID = _feature("`client.patch`, which reads the object after some errors", Grant(KIND, "get"))
+PATCH_CHECKS_UID = _feature(
+    "Every `client.patch` of a stored object, because it may have to read the object to explain an error",
+    Grant(KIND, "get"),
+)
 DELETE = _feature("`client.delete`", Grant(KIND, "delete"))
 
 # A program uses far fewer combinations of a feature and a kind, unless it keeps inventing kinds.

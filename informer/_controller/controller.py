@@ -49,9 +49,8 @@ class Controller(Startable):
     - `leader` is an elector or `Shards`. The controller then works only on the keys that this replica leads.
     - `predicate` and `resync` are the same as for `add_handler`.
     - `finalizer` is the name of a finalizer that the controller adds to its objects.
-    - With `restore_finalizer=False`, the finalizer is not added again after a person has removed it. The
-      removal is remembered by UID, so a new object that is created from the same manifest does get the
-      finalizer.
+    - With `restore_finalizer=False`, the finalizer is not added again after a person has removed it. This
+      applies only to that object. If it is deleted and created again, it gets the finalizer.
     - `name` is the field manager of the controller's writes, and has at most 121 bytes. `ensure`, `prune` and
       `set_status` require a name. Without `name`, logs, Events and metrics use the class name in lower case.
     - `reconcile_timeout` is the time after which a reconcile counts as failed. An async reconcile is
@@ -71,22 +70,23 @@ class Controller(Startable):
     **Order.** Keys whose objects have changed are reconciled before the keys of a replay or a resync. After
     every ten changed keys, one key of the replay or resync is reconciled, so that those keys never starve.
 
-    **Stale caches.** While a watch of one of the controller's informers is failing, some keys wait:
+    **Stale caches.** While a watch of one of the controller's informers is failing, some keys wait. Below, a
+    key is connected to an object if a change to that object would queue the key.
 
     - If the watch covers all namespaces, every key waits.
     - If the watch covers one namespace, the keys in that namespace wait, and so do all cluster-scoped keys.
-      A key also waits if `owns`, `references` or `watches` connects it to a cached object in that namespace.
-    - If the watch is for one kind in an informer set with `EVERYTHING` or `crd_selector`, only the keys that
-      are connected to a cached object of that kind wait.
+      A key also waits if it is connected to a cached object in that namespace.
+    - If the watch is for one kind in an informer set with `EVERYTHING` or `crd_selector`, a key waits only if
+      it is connected to a cached object of that kind.
     - If the watch is for one cluster of a `Fleet`, a key waits only if it is connected to a cached object in
       that cluster, or if its last reconcile wrote to that cluster.
 
     The other keys are still reconciled. If such a reconcile reads the stale part of the cache, the read
     raises `SyncError`, and the key is retried. A read of a fleet's cache returns the stale objects instead.
 
-    **Names.** Two controllers in one process may share a name if they write to different objects, or if each
-    has its own elector, as when a test runs two replicas. Otherwise the second controller's writes raise
-    ValueError.
+    **Names.** Two controllers with the same name would undo each other's writes. So if both write the same
+    status or child in one process, the later write raises ValueError. This check is skipped if each
+    controller has its own elector, as when a test runs two replicas.
 
     **Methods.** If your subclass has a method that the controller would never call, you get a TypeError.
     Examples are `finalize` without `finalizer=`, and a misspelling such as `finalise`. Only `reconcile` and
@@ -185,9 +185,9 @@ class Controller(Startable):
         sooner if somebody else changes the object. After ten failures in a row, a key waits at least one
         second, even if the object changes.
 
-        If a key keeps failing in the same way, its traceback is logged once. The number of failures is then
-        logged at 8, 16, 32 and so on, and the recovery is logged at level INFO. During the call, `controller`
-        and `key` are bound in structlog's context variables.
+        If a key keeps failing in the same way, its traceback is logged once. After that, a line is logged at
+        the 8th, 16th and 32nd failure, and so on. The recovery is logged at level INFO. During the call,
+        `controller` and `key` are bound in structlog's context variables.
         """
         return None
 
@@ -199,12 +199,16 @@ class Controller(Startable):
 
         If an object is being deleted and lacks the finalizer, neither `finalize` nor `reconcile` is called
         for it. If an object stops matching the informer's selector, the controller removes the finalizer
-        without calling `finalize`. An object that is already being deleted is still finalized first.
+        without calling `finalize`. But if the object is already being deleted when it stops matching,
+        `finalize` is called as usual.
         """
         return None
 
     def needs_finalizer(self, obj: Object, /) -> bool:
-        """Whether `obj` should have the finalizer. If not, the finalizer is removed after `reconcile`."""
+        """Override this to return False for the objects that should not have the finalizer.
+
+        If such an object has the finalizer, it is removed after `reconcile`, and `finalize` is not called.
+        """
         return True
 
     @property
@@ -224,17 +228,19 @@ class Controller(Startable):
         succeeded, so the key then waits for a catch-up too.
 
         If `reconcile` starts a thread, start it with `contextvars.copy_context().run`, as `asyncio.to_thread`
-        does. Otherwise the controller cannot tell which key the thread's writes belong to. Every key that is
-        being reconciled then waits for those writes to reach the cache. Such a write raises `NotLeader` if
-        the replica is not the leader at that moment. With `Shards`, it raises only if the replica holds no
-        shard at all.
+        does. Otherwise the controller cannot tell which key the thread's writes belong to, which has two
+        effects:
+
+        - Every key that is being reconciled waits for those writes to reach the cache.
+        - The check of leadership is weaker. A write goes through if the replica leads at that moment, even in
+          a later term. With `Shards`, holding any shard is enough.
         """
         return self.__engine.client
 
     def owns(
         self, informer: Informer | InformerSet, *, predicate: Callable[[Delta], object] | None = None
     ) -> Self:
-        """Reconcile an object when a child that it controls (see `ensure`) changes in `informer`."""
+        """When a child in `informer` changes, reconcile the child's owner. See `ensure`."""
         kind = self.__engine.cache.scope.kind
         cache = _cache_of(informer)
         if cache.cluster != self.__engine.cache.cluster or isinstance(cache.scope, ManyClusters):
@@ -272,10 +278,11 @@ class Controller(Startable):
     ) -> Self:
         """When an object changes in `informer`, reconcile the keys or Objects that `to_keys` returns for it.
 
-        For an update, `to_keys` is called with both the old state and the new. A name with no namespace works
-        if the controller's kind is cluster-scoped, or if its informer has only one namespace. Otherwise the
-        name is logged and ignored. Keys outside the namespaces of the controller's own informer are ignored.
-        With `Shards`, every replica calls `to_keys` for every change.
+        For an update, `to_keys` is called with both the old state and the new. `to_keys` may return a name
+        with no namespace if the controller's own kind is cluster-scoped, or if the controller's own informer
+        covers only one namespace. Otherwise the name is logged and ignored. Keys outside the namespaces of
+        the controller's own informer are ignored. With `Shards`, every replica calls `to_keys` for every
+        change.
         """
         self.__watch(informer, to_keys, predicate, runs_user_code=True)
         return self
@@ -346,9 +353,10 @@ class Controller(Startable):
         """Make `body` exist as a child of `owner`, by a forced server-side apply, and return the child.
 
         Nothing is sent if the informers given to `owns` show that nothing would change. The cached Object is
-        then returned, which is partial if that informer keeps partial objects. After a restart and in a new
-        term, each child is applied once. If no informer given to `owns` holds the child, a warning is logged.
-        The child gets the annotation `kube-informer/ensured-by-<hash>`, which holds the controller's name.
+        then returned, which is partial if that informer keeps partial objects. However, each child is applied
+        once after a restart, and once in each new term. If no informer given to `owns` holds the child, a
+        warning is logged. The child gets the annotation `kube-informer/ensured-by-<hash>`, which holds the
+        controller's name.
 
         An existing object that `owner` does not control is never changed, and `NotOwned` is raised. With
         `take_over`, an object that has no controlling owner is adopted instead, provided that `owner` still
@@ -359,19 +367,17 @@ class Controller(Startable):
         it. Three kinds of field are not removed:
 
         - The replica count stays, so that an autoscaler can take over. This is the field that the `scale`
-          subresource sets. For a custom kind, `ensure` reads the field's path from the CRD. Without the right
-          to read the CRD, it assumes `spec.replicas`. If the child has no `spec.replicas`, it reads the count
-          from the `scale` subresource, and keeps the field that has that value.
+          subresource sets. For a custom kind, `ensure` finds that field in the CRD. The right to read the CRD
+          is not needed if the field is `spec.replicas`, or if the account may `get` the `scale` subresource.
         - The `rules` of a ClusterRole with an `aggregationRule` stay, because Kubernetes fills them in.
         - A field that another controller's `ensure` also sets stays until both controllers have dropped it.
 
         Fields that others have added can make the child invalid in combination with `body`. `ensure` removes
-        those fields, but it never removes a finalizer or an owner reference. If removing them would not help,
-        `Invalid` is raised and no value is changed.
+        those fields, but it never removes a finalizer or an owner reference. If the child would be invalid
+        even without those fields, `ensure` raises `Invalid` and removes nothing.
 
-        With `if_exists="keep"`, the child is created if it is missing, and otherwise never changed. An object
-        that is adopted in this mode keeps its content, and gets only an owner reference and the labels in
-        `body`.
+        With `if_exists="keep"`, the child is created if it is missing, and its content is never changed. If
+        `take_over` adopts an object in this mode, the object becomes a child and gets the labels in `body`.
 
         With `if_exists="recreate"`, the child is deleted and created again if the server refuses to change an
         immutable field. These rules apply:
@@ -387,13 +393,13 @@ class Controller(Startable):
         - While the old child is still being deleted, a `Requeue` with the reason `Recreating` is raised.
           Outside a reconcile, `Conflict` is raised.
 
-        A child outside the namespace of `owner` needs the controller's `finalizer` on `owner`, and an
-        informer given to `owns` that holds the child. Otherwise ValueError is raised. Such a child gets the
-        label `kube-informer/owner-uid` and the annotation `kube-informer/owner`. If somebody copies the child
-        to another name, the copy is not a child. With `take_over`, a child whose label names an owner that no
-        longer exists is adopted. When `owner` is deleted, the controller deletes these children after
-        `finalize`, and does not wait for their own finalizers. If the finalizer is removed from an owner that
-        is not being deleted, the children stay.
+        A child outside its owner's namespace needs two things. The owner must have the controller's
+        finalizer, and an informer that you passed to `owns` must cover the child. Otherwise ValueError is
+        raised. Such a child gets the label `kube-informer/owner-uid` and the annotation
+        `kube-informer/owner`. If somebody copies the child to another name, the copy is not a child. With
+        `take_over`, a child whose label names an owner that no longer exists is adopted. When `owner` is
+        deleted, the controller deletes these children after `finalize`, and does not wait for their own
+        finalizers. If the finalizer is removed from an owner that is not being deleted, the children stay.
 
         If the child's namespace is being deleted, the server answers `Forbidden`. That failure is logged
         once, at level INFO, and the key is retried after 5 minutes or at its next change.
@@ -431,9 +437,9 @@ class Controller(Startable):
 
         Inside a reconcile, the deletes are made when the reconcile returns, and spare every child that the
         reconcile passed to `ensure`. If the reconcile raises, nothing is deleted. The deletes are made at
-        once in three cases: with `now=True`, inside `finalize`, and outside a reconcile. Children that the
-        running call has already ensured are still spared. If the server refuses a delete, the other deletes
-        are still made, and then the reconcile fails.
+        once in three cases: with `now=True`, inside `finalize`, and outside a reconcile. Even then, `prune`
+        spares the children that this `reconcile` or `finalize` has already passed to `ensure`. If the server
+        refuses a delete, the other deletes are still made, and then the reconcile fails.
 
         Returns the children that were deleted, or are due to be. A child that is due to be deleted is still
         spared if the reconcile ensures it later.
@@ -456,13 +462,14 @@ class Controller(Startable):
         `<name>-status`. Nothing is sent if nothing would change. Fields that an earlier call set and this
         call leaves out are removed. Other writers' fields stay, and so do fields that you wrote with `patch`.
 
-        A condition is kept even if you leave it out. There is one exception: if the schema marks the list
-        with `x-kubernetes-list-type: map`, a condition that you set earlier and now leave out is removed. To
-        learn how the list is marked, a dry run is sent at most once a minute.
+        What happens to a condition that you set earlier and now leave out depends on the schema of
+        `status.conditions`. With `x-kubernetes-list-type: map`, the condition is removed. Otherwise it stays.
+        To learn how the list is marked, a dry run is sent at most once a minute.
 
         If the kind has no status subresource, this call needs the right to `patch` the kind itself, and each
-        write increments the generation. If `status` has an `observedGeneration`, the call sets it to the
-        incremented generation, unless the spec has changed since you read `obj`.
+        write increments the generation. That would make your `observedGeneration` out of date at once, so the
+        call stores the incremented generation instead. If the spec has changed since you read `obj`, your
+        value is stored unchanged.
 
         Raises `NotFound` if `obj` is gone, and `Conflict` if a new object has taken its name. Raises
         ValueError if `status` would change the condition that the controller's `condition` option maintains.
@@ -491,8 +498,8 @@ class Controller(Startable):
         """Say what is happening to this key now, and why. The text is for people, and its wording may change.
 
         The key may be running, queued, held or idle. A held key is waiting for something, such as a backoff
-        or leadership, and the text says for what. An error is named by its class and status, since its text
-        can quote a secret. Of the errors that a reconcile raises, only a `TerminalError` is quoted.
+        or leadership, and the text says for what. The text gives an error's class and HTTP status, but not
+        its message, which could contain a secret. Only the message of a `TerminalError` is shown.
 
         The call never waits for a reconcile or for the server, and any thread or event loop may make it. The
         controller remembers how the last reconcile ended for each key that is failing or queued, and for the

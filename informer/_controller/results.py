@@ -42,7 +42,7 @@ class Requeue(_RequeueFields, Exception):
     The call comes sooner if the object changes, and the result of that call then replaces this Requeue. A
     Requeue is not a failure. If it is raised, a pending `prune` does not take effect. Take care that an
     `except Exception` does not swallow a raised Requeue. If several tasks of a `TaskGroup` raise a Requeue,
-    the shortest delay counts, unless another task has failed.
+    the shortest delay counts. If any task raises another exception, the reconcile fails instead.
 
     A Requeue that has a `reason`, or that is raised, makes the controller's `condition` False. `message` is
     written into that condition, so keep secrets out of it.

@@ -51,8 +51,8 @@ class InformerFactory(Runnable):
       on a shorter watch.
     - `page_size` is the number of objects in each page of a list. If the server's history expires before the
       last page is read, the list is read again without pages.
-    - `sync_timeout` is the default timeout of every wait, including a read's wait for the first sync. None
-      means no limit.
+    - `sync_timeout` is the default timeout of every wait for a cache, including a read's wait for the first
+      sync. None means no limit.
 
     **Forks.** In a forked child, the inherited informers are stopped, and `informer()` starts new ones. A
     request that was in flight during the fork gets its reply only in the parent. In the child, that call
@@ -132,8 +132,8 @@ class InformerFactory(Runnable):
 
         An ambiguous name is resolved as kubectl resolves it. A plural or a singular wins over another kind's
         short name, and a built-in kind wins over a custom kind. You can shorten the API group to a prefix, as
-        in `roles.rbac`. You can combine a short name with a version: `hpa.v1.autoscaling` selects `v1`.
-        kubectl ignores the version there.
+        in `roles.rbac`. There is one difference from kubectl. A short name can be combined with a version, so
+        `hpa.v1.autoscaling` selects `v1`.
         """
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = cache_spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)

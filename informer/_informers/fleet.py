@@ -58,8 +58,9 @@ class Fleet(Runnable, Mapping[str, InformerFactory]):
         sent.
 
         A kubeconfig that cannot be read raises `ConfigError`, and so does a name in `contexts` that the
-        kubeconfig lacks. A context that is defined wrongly does not raise. Its cluster is skipped, with the
-        reason. After you have corrected such a context, `remove` the cluster and `add` it again.
+        kubeconfig lacks. A context that is defined wrongly does not raise. Its cluster is skipped, and
+        `InformerSet.skipped` gives the reason. After you have corrected such a context, `remove` the cluster
+        and `add` it again.
         """
         if isinstance(contexts, str):
             raise TypeError(f"`contexts` is a list, such as [{contexts!r}]")
@@ -76,7 +77,7 @@ class Fleet(Runnable, Mapping[str, InformerFactory]):
     def add(self, name: str, client: Client | ApiClient) -> InformerFactory:
         """Add a cluster, and return its factory. This does not wait for the cluster.
 
-        The cluster's objects arrive in each of the fleet's sets as adds. A name that is in use raises
+        Each cache from `Fleet.informer` delivers the cluster's objects as adds. A name that is in use raises
         ValueError.
         """
         validation.cluster_name(name)
@@ -118,10 +119,10 @@ class Fleet(Runnable, Mapping[str, InformerFactory]):
         `InformerFactory.informer`. A cluster that lacks the kind is skipped. With `optional=True`, such a
         cluster counts as empty instead.
 
-        The set has synced once each cluster has been listed or skipped, and at least one has been listed. The
-        set of a fleet with no clusters syncs at once, so add the first clusters before this call.
+        The cache has synced once each cluster has been listed or skipped, and at least one has been listed.
+        If the fleet has no clusters, the cache syncs at once, so add the first clusters before this call.
 
-        Each call returns a new set, but sets with equal arguments share their watches.
+        Each call returns a new InformerSet, but calls with equal arguments share their watches.
         """
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = cache_spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)
@@ -141,7 +142,7 @@ class Fleet(Runnable, Mapping[str, InformerFactory]):
             return InformerSet(self._pool.add_set(start))
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
-        """Stop the fleet's sets and factories, and wait up to `timeout` for callbacks that are running."""
+        """Stop the fleet's caches and factories, and wait up to `timeout` for callbacks that are running."""
         stop(self._pool, timeout)
 
     def __exit__(self, *exc_info: object) -> None:

@@ -41,9 +41,9 @@ class Informer(CacheView):
     - The read names a skipped namespace that has never been listed.
     - A reconcile reads a stale cache, as described under `Controller`.
 
-    The kind counts as uninstalled only when two things are true. First, discovery no longer shows the kind.
-    Second, requests get a 404, or have been getting a 403 for 5 s. The 403 counts because uninstalling a kind
-    often removes your rights too.
+    If the kind is uninstalled, the cache is emptied. The informer concludes this only when two things are
+    true. First, discovery no longer shows the kind. Second, requests get a 404, or have been getting a 403
+    for 5 s. The 403 counts because uninstalling a kind often removes your rights too.
 
     A read that names a namespace outside the informer's `namespace=` raises ValueError. Iterating over the
     informer goes through a snapshot of the cache.
@@ -108,7 +108,7 @@ class Informer(CacheView):
         return self._cache.read(key.rpartition("/")[0] or None).get(key)
 
     def fetch(self, key: str, namespace: str | None = None) -> Object | None:
-        """Return the whole object, or None, even if the informer is `metadata_only`.
+        """On a `metadata_only` informer, return the whole object, or None if there is none.
 
         Name the object as you would for `get`. If the informer is not `metadata_only`, this is the same as
         `get`.
@@ -198,7 +198,8 @@ class Informer(CacheView):
         Call this after etcd has been restored from a backup, because the informer cannot always tell. When it
         reconnects, the informer relists by itself if either of these is true:
 
-        1. The server's resourceVersion is lower than the informer's. New writes soon hide this sign.
+        1. The server's resourceVersion is lower than the informer's. This check works only until new writes
+           have raised the server's resourceVersion again.
         2. The server lacks the newest change that is in the cache.
 
         The second check finds nothing if the only lost changes were deletes. That check cannot be made if
@@ -246,8 +247,8 @@ class Informer(CacheView):
         If `key` is a string, `test` gets whichever object has that key, or None while there is no such
         object.
 
-        If `key` is an object, the call follows that object's UID. `test` never gets None, a state older than
-        the one you passed, or another object of the same name. These rules then apply:
+        If `key` is an object, the call follows that object's UID. `test` gets only states of that object, and
+        none that is older than the one you passed. It never gets None. These rules then apply:
 
         - If the object is deleted or leaves the informer's selection, `test` gets its last state. If that
           state does not pass, the call raises `NotFound`.

@@ -69,8 +69,8 @@ class InformerSet(CacheView, Runnable):
         the cluster or its credential plugin is silent during the first list or a catch-up, the cluster is
         skipped after 20 s. A cluster that you add after the set has synced shows here until it is listed.
 
-        A kind or cluster also shows here if one of the namespaces of a `namespace_selector` cannot be read in
-        it. Its other namespaces stay up to date.
+        With `namespace_selector`, a kind or cluster also shows here if its objects cannot be read in one of
+        the selected namespaces. Its objects in the other namespaces stay up to date.
         """
         return self._scope.unreadable()
 
@@ -79,8 +79,10 @@ class InformerSet(CacheView, Runnable):
 
         `setup` may return any context manager, such as a `Controller` or a `Subscription`. The context is
         exited when the kind leaves the set, when the cluster is removed from its `Fleet`, or when the set
-        stops. If the kind was uninstalled, its last deletes are delivered first. The informer may keep
-        running afterwards, so the context's exit should remove any handler that `setup` has added.
+        stops. If the kind was uninstalled, its last deletes are delivered first.
+
+        Other code may share the informer, so the informer can outlive the context. If `setup` adds a handler,
+        return the `Subscription`, so that the handler is removed when the context is exited.
 
         A plain `setup` runs on a separate thread for each kind or cluster. An `async def` setup or an async
         context runs on the event loop that called `for_each`. A `setup` that raises is logged and tried

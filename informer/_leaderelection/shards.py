@@ -170,9 +170,8 @@ class Shards(LeaseHolder):
     timings of `LeaderElector`. The replicas' shares differ by at most one shard. If there are more replicas
     than shards, the spare replicas stand by.
 
-    One more Lease, which is called `name`, keeps incompatible replicas from working at the same time. While
-    the replicas renew that Lease, a `LeaderElector` of that name cannot lead, and a replica with a different
-    `count` or `by` gets no shards.
+    The replicas also share one Lease, named by the `name` argument. That Lease shuts out any replica with a
+    different `count` or `by`, and any `LeaderElector` of the same name.
 
     A replica checks its rights with dry runs before it takes any shard. If it lacks only the right to watch
     Leases, it logs a warning and polls. If another live replica has the same `identity`, the newer replica
@@ -185,12 +184,13 @@ class Shards(LeaseHolder):
       7 s for the running calls to end. If they do not end, the shard resumes in the same term, and is not
       paused again for 10 s. The holder does not begin a pause if a call has already been running for more
       than 7 s.
-    - Before a handover, the holder handles the shard's queued deletes, because the next holder may have
-      started after those objects were deleted. This delays the handover by at most 60 s.
-    - A replica that restarts after a crash puts off asking for shards, in case it crashes again. The delay is
-      twice its previous uptime, and at most 8 times `lease_duration`. There is no delay if no other replica
-      is working. A restart is recognised by the `identity` that you passed, or by the host name if you passed
-      none.
+    - Before it gives up a shard, a replica processes that shard's queued deletes. The next replica may be too
+      new to have seen those objects, so it would never learn of the deletes. This delays the handover by at
+      most 60 s.
+    - A replica that restarts after a crash puts off asking for shards, in case it crashes again. To show that
+      it is stable, it must first run twice as long as it ran before the crash, up to 8 times
+      `lease_duration`. There is no delay if no other replica is working. A restart is recognised by the
+      `identity` that you passed, or by the host name if you passed none.
     - If shards are released for a replica and it does not acquire them within two `retry_period`s, the others
       take them back. The replica asks again after about `lease_duration`, and then at growing intervals.
 

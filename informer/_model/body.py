@@ -113,8 +113,8 @@ def adopt(body: Body, owner: Body) -> dict[str, Any]:
     UID, if the owner is in another namespace, or if the body already has another controller.
 
     Pass the result to `create`. Do not pass it to `Client.apply`, because an apply could take over an
-    unrelated object of the same name. `apply` refuses the dict unless it has the child's `metadata.uid`. To
-    apply a child, use `Controller.ensure`.
+    unrelated object of the same name. `apply` accepts the dict only if you add the `metadata.uid` of an
+    existing child. To apply a child, use `Controller.ensure`.
     """
     parent, child = as_owner(owner), wire_dict(body)
     metadata = child["metadata"]

@@ -360,9 +360,9 @@ class Object(Mapping[str, Any]):
         refuses bytes that look like base64-encoded text. If your data really looks like that, encode it
         yourself and use a `str` field. Bytes in `stringData` are refused too.
 
-        In a pydantic model, the model's own serializers apply, including `Base64Bytes`. A plain `bytes` field
-        is not decoded, so it holds base64. A write accepts such a field in a model that `to_model` returned,
-        and refuses it in a model that you built yourself.
+        pydantic is different, because the model's own serializers apply. Declare binary data as `Base64Bytes`
+        there. A plain `bytes` field keeps the server's base64 text, and you can write that model back. If you
+        built the model yourself, such a field is refused, because its bytes might not be encoded.
         """
         text = self.to_json(partial=partial)
         cls = cls or models.model_for(self.api_version, self.kind)

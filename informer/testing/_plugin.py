@@ -25,8 +25,8 @@ def fake_cluster() -> Iterator[FakeCluster]:
     - During the test, `Client()`, `InformerFactory()` and `Client.from_kubeconfig()` with no path connect to
       the test's cluster. If the test changes `KUBECONFIG` or loads another cluster's configuration, their
       calls raise `ConfigError`.
-    - If one of those was created before the test, for example at import, its calls raise `ConfigError`. Its
-      running informers are stopped for good.
+    - If such a client or factory was created before the test, for example at import, its calls raise
+      `ConfigError`. Its running informers are stopped for good.
     - `load_kube_config()`, `new_client_from_config()` and the default `Configuration` lead to the test's
       cluster. That is true for `kubernetes`, `kubernetes.aio` and `kubernetes_asyncio`.
     - The official APIs, such as `CoreV1Api`, raise `ConfigError` if their `ApiClient` is older than the test
@@ -35,10 +35,10 @@ def fake_cluster() -> Iterator[FakeCluster]:
     - Other processes inherit a `KUBECONFIG` that names the test's cluster.
 
     **Some clients can still reach your own cluster.** `Client.from_kubeconfig(path)` always reaches the
-    cluster in that file. `Client(api_client)` reaches the cluster of `api_client`, unless its credentials
-    come from the default `Configuration`, in which case it behaves like `Client()`. In particular, a
-    `Client(new_client_from_config())` that was created at import reaches your own cluster. Write `Client()`
-    instead.
+    cluster in that file. `Client(api_client)` is as safe as `Client()` if the `ApiClient` has the credentials
+    of the default `Configuration`. With any other `ApiClient`, the client reaches that `ApiClient`'s cluster.
+    In particular, a `Client(new_client_from_config())` that was created at import reaches your own cluster.
+    Write `Client()` instead.
     """
     from informer.testing._default_cluster import as_default
     from informer.testing._fake.cluster import FakeCluster

@@ -29,8 +29,8 @@ The signatures use the type names below. You can import `Body`, `FieldPath`, `Ha
 | `Handler` | An `EventHandler`, an `AsyncEventHandler`, or a plain or async function that takes a `Delta` |
 | `IndexBy` | A `FieldPath`, or a function that takes an `Object` |
 | `Key` | Any hashable value |
-| `Part` | A factory, an informer, a controller, an elector, `Shards`, or any other context manager |
-| `Reconcile` | An immutable record with `controller`, `key`, `failures` and `reasons` |
+| `Part` | An informer, or any context manager, such as a factory, a controller, an elector or `Shards` |
+| `Reconcile` | The result of `current_reconcile()`, with `controller`, `key`, `failures` and `reasons` |
 | `RequestRecord` | A record with `method`, `path`, `query`, `verb`, `resource` and `status` |
 | `ResourceLike` | A kind's name as kubectl accepts it, an official model class, or a `Resource` |
 | `Selector` | A string in Kubernetes' selector syntax, or a dict |

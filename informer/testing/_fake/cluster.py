@@ -74,7 +74,7 @@ class FakeCluster:
 
     **What differs with no error.**
 
-    - Every request is allowed. No webhook is called, no quota is enforced, and volumes get no protection
+    - RBAC is not enforced. No webhook is called, no quota is enforced, and volumes get no protection
       finalizers.
     - No workload controller or kubelet runs. A deleted Pod that is assigned to a node stays Terminating,
       until you delete it with a grace period of 0.
