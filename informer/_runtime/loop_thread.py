@@ -56,10 +56,10 @@ class Job(Generic[T]):
     `done`, so the caller never misses the end.
     """
 
-    def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
+    def __init__(self) -> None:
         self.done = False
         self.task: asyncio.Task[T] | None = None
-        self._loop = loop
+        self.loop: asyncio.AbstractEventLoop | None = None  # None if no loop will ever run this Job
         self._wake: Callable[[], object] = endings.notify
         self._outcome: Callable[[], T] | None = None
 
@@ -77,14 +77,14 @@ class Job(Generic[T]):
 
     def call_soon(self, callback: Callable[[], object]) -> None:
         """Run `callback` on the Job's loop, unless that loop has ended. This takes no lock."""
-        if self._loop is not None:
+        if self.loop is not None:
             with suppress(RuntimeError):
-                self._loop.call_soon_threadsafe(callback)
+                self.loop.call_soon_threadsafe(callback)
 
     def fail_after_fork(self) -> None:
         """In a forked child, end the wait for this Job, because its loop runs only in the parent."""
         _inherited.append(self.task)
-        self._loop = None
+        self.loop = None
         self.finish(_raise_forked)
 
     def block(self) -> T:
@@ -193,11 +193,11 @@ class LoopThread:
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Job[T]:
         """Run `coroutine` on the loop. Raises RuntimeError if the loop's thread cannot be started."""
+        job: Job[T] = Job()
         if sys.is_finalizing():  # A `__del__` is calling. No other thread will run again.
             coroutine.close()
-            refused: Job[T] = Job(None)
-            refused.finish(_refuse_at_exit)
-            return refused
+            job.finish(_refuse_at_exit)
+            return job
 
         def begin() -> None:
             job.task = running.loop.create_task(_contained(coroutine))
@@ -212,6 +212,15 @@ class LoopThread:
             self._unfinished.discard(job)
             self.job_ends.notify()
 
+        def withdraw() -> None:
+            """Undo a submit that was interrupted. If `begin` was scheduled, it has run by now."""
+            if job.task is not None:
+                job.task.cancel()
+            elif not job.done:
+                coroutine.close()
+                self._leave(running, job)
+                self._unfinished.discard(job)
+
         with self._lock:
             try:
                 if self._current is not None and self._current.is_greenlet != greenlets.is_patched():
@@ -220,12 +229,16 @@ class LoopThread:
             except BaseException:
                 coroutine.close()
                 raise
-            job: Job[T] = Job(running.loop)
-            running.users.add(job)
-            self._unfinished.add(job)
-            # Run in a new context. Otherwise a long-lived task, such as a watch, would inherit the context
-            # variables of the reconcile that happened to start it, and with them its leadership check.
-            running.loop.call_soon_threadsafe(begin, context=new_context())
+            try:
+                job.loop = running.loop
+                running.users.add(job)
+                self._unfinished.add(job)
+                # Run in a new context. Otherwise a long-lived task, such as a watch, would inherit the
+                # context variables of the reconcile that happened to start it, and so its leadership check.
+                running.loop.call_soon_threadsafe(begin, context=new_context())
+            except BaseException:  # A Ctrl-C must not leave a user that keeps the thread running for ever.
+                running.loop.call_soon_threadsafe(withdraw)
+                raise
         return job
 
     def _leave_behind(self, running: _RunningLoop) -> None:

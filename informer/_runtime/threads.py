@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import queue
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -113,10 +114,12 @@ class LibraryThread:
     def _start(self, name: str, run: Callable[[], None]) -> None:
         # Thread.start() can raise KeyboardInterrupt after the thread has begun. The caller then has no way to
         # stop that thread, so the thread runs only once it knows that start() has returned.
-        start_is_over, has_started = Wakeup(), False
+        # `starting` guards no data. It is held until start() has ended. A `with` releases a lock even if a
+        # Ctrl-C arrives at that very moment, which a call in a `finally` would not.
+        starting, has_started = threading.Lock(), False
 
         def run_if_started() -> None:
-            start_is_over.wait_until()
+            starting.acquire()
             if has_started:
                 run()
             if greenlets.is_patched():
@@ -125,11 +128,17 @@ class LibraryThread:
                 threading.current_thread()
 
         self._thread = threading.Thread(target=run_if_started, name=f"informer {name}", daemon=True)
+        handled_before = sys.exception()
         try:
-            self._thread.start()
-            has_started = True
-        finally:
-            start_is_over.wake()
+            with starting:
+                self._thread.start()
+                has_started = True
+        except RuntimeError as error:
+            # Thread.start() waits on a Condition. A Ctrl-C at the wrong moment leaves that Condition
+            # unlocked, and Python then replaces the KeyboardInterrupt with "release unlocked lock".
+            if error.__context__ is None or error.__context__ is handled_before:
+                raise
+            raise error.__context__ from None
 
     @property
     def is_current(self) -> bool:

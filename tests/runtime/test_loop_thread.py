@@ -62,6 +62,41 @@ def test_an_interrupt_while_the_thread_starts_is_raised_and_leaves_no_thread(mon
     eventually(lambda: not started[0].is_alive())
 
 
+INTERRUPTED_SUBMITS = """
+import asyncio, itertools, sys, threading
+from informer._runtime.loop_thread import LoopThread
+
+def interrupt(frame, event, argument):  # These events are where Python runs signal handlers.
+    if event in ("call", "c_return") and next(steps) == step:
+        raise KeyboardInterrupt
+
+sys.unraisablehook = lambda _: None  # A half-made event loop complains when it is collected.
+for step in itertools.count():
+    steps, thread, coroutine = itertools.count(), LoopThread("test"), asyncio.sleep(0)
+    try:
+        sys.setprofile(interrupt)
+        thread.submit(coroutine)
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        pass
+    for each in threading.enumerate():
+        if each.name == "informer test" and each.is_alive():
+            each.join(30)
+            assert not each.is_alive(), f"an interrupt at step {step} has left the thread running"
+    if next(steps) <= step:
+        break
+print(step)
+"""
+
+
+def test_an_interrupt_at_any_step_of_a_submit_is_raised_and_leaves_no_thread():
+    # An interrupt inside the module `threading` can leave a lock held, so this needs a process of its own.
+    done = subprocess.run([sys.executable, "-c", INTERRUPTED_SUBMITS], capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) > 50
+
+
 def test_a_finalizer_that_uses_a_client_does_not_hang_the_exit(fake_cluster):
     program = """
 import os, sys, informer

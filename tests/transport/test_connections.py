@@ -127,7 +127,7 @@ with Client.from_kubeconfig(sys.argv[1]) as client:
             pass
         except Exception as error:
             signal.setitimer(signal.ITIMER_REAL, 0)
-            wrong[type(error).__name__] += 1
+            wrong[repr(error)] += 1
     print(dict(wrong), client.get("configmaps", "a", timeout=10).name)
 """
 
