@@ -19,9 +19,9 @@ def problems(*parts: _parts.Part) -> list[str]:
 
     These are the reasons that `/readyz` would list under `run(*parts)`. This call never waits.
 
-    A `Fleet` is ready once its sets have synced. One cluster that is down or refuses the login does not make
-    the fleet unready. Informers from `fleet[name].informer(...)` are checked only if you also pass
-    `fleet[name]`.
+    A `Fleet` is ready once every cache from `Fleet.informer` has synced. One cluster that is down or refuses
+    the login does not make the fleet unready. Informers from `fleet[name].informer(...)` are checked only if
+    you also pass `fleet[name]`.
     """
     return _parts.Parts("problems", parts).problems()
 
@@ -37,9 +37,12 @@ def collector(*parts: _parts.Part) -> Collector:
 
     The metrics of a factory that has a `name`, and of its controllers, have the label `cluster`.
 
+    Adding a finalizer counts as one reconcile in `controller_runtime_reconcile_total`, with
+    `result="requeue"`.
+
     The collector follows a `Fleet` as clusters are added and removed. Each cluster's series have the label
-    `cluster`. The series of a whole cache from `Fleet.informer` have no such label. For such a cache,
-    `informer_skipped` counts the clusters that cannot be read.
+    `cluster`. Each cache from `Fleet.informer` also has fleet-wide series, with no `cluster` label. The
+    fleet-wide `informer_skipped` counts the clusters that cannot be read.
     """
     sorted_parts = _parts.Parts("collector", parts)
     try:
@@ -53,21 +56,21 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     """Return the `rules` of a Role or ClusterRole that `parts` need, merged and sorted.
 
     The rules cover the informers, Leases, finalizers, conditions and Events of `parts`. They also cover every
-    call made so far through the parts' clients, and the extra requests that those calls would have sent after
-    a conflict or a failure. Call `rbac_rules` at the end of a test, and compare the result with your
-    manifest. The parts may have stopped by then.
+    call made so far through the parts' clients. They include the rights that are needed to recover from a
+    conflict or a failure, even if none occurred. Call `rbac_rules` at the end of a test, and compare the
+    result with your manifest. The parts may have stopped by then.
 
     A part is anything that `run` takes, including a `Client`. Each part adds these rules:
 
     - A factory adds the rules for its informers, the controllers on those informers, and `factory.client`.
     - A controller adds the rules for its informers, its elector and its own `client`.
-    - An informer adds the rules for its watches, its calls of `fetch`, and its handlers' electors. Passing a
-      set, a subscription or a stream has the same effect.
-    - A `Fleet` adds the rules for its sets and for each of its clusters' factories, as one list.
+    - An informer adds the rules for its watches, its calls of `fetch`, and its handlers' electors.
+    - An InformerSet, a Subscription or a DeltaStream adds the rules of the informers behind it.
+    - A `Fleet` adds the rules for its caches and for each of its clusters' factories, as one list.
     - A context manager of your own adds no rules.
 
     If your test creates objects through the client that it gave to the factory, the rules include those calls
-    too. To avoid that, let the factory make its own client, with `InformerFactory()`.
+    too. To avoid that, write `InformerFactory()`, and create the test's objects with `fake_cluster.client`.
 
     If an InformerSet uses `EVERYTHING` or `crd_selector`, this call first waits until the set has looked for
     its kinds. The rules cover only the kinds that it has found. The call also waits for a fleet's caches to
@@ -81,7 +84,8 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     - A child outside its owner's namespace names that owner in a label. Before `take_over=True` gives such a
       child to a new owner, it checks that the old owner is gone. If the old owner is of another kind, add
       `get` on that kind.
-    - After its kind is uninstalled, an informer tries to watch the CRDs. It polls if it may not watch them.
+    - After its kind is uninstalled, an informer watches the CRDs to notice a reinstall. That right is
+      optional, because without it the informer polls.
 
     If a kind is not installed, your program must name it in full, as in `widgets.example.com`. Otherwise this
     call raises `UnknownResource`.

@@ -107,8 +107,9 @@ class CacheView:
 
         - `leader` is an elector or a `Shards`. The handler is then called only while this replica leads, or
           only for the shards that this replica holds. Each gain of leadership or of a shard starts a replay.
-        - `where` tests an Object. An object that starts to match is delivered as an add, and an object that
-          stops matching is delivered as a delete. If `where` raises, its last answer for that object is used.
+        - `where` tests an Object. An object that starts to match is delivered as an add. An object that stops
+          matching is delivered as a delete, for which an `EventHandler` gets `on_leave`. If `where` raises,
+          its last answer for that object is used.
 
         - `predicate` tests the Delta of an update, after `where`. If it returns false, the update is hidden.
           The next update's `old` is then a state that the handler has not seen. A resync is never hidden, and
@@ -127,8 +128,9 @@ class CacheView:
         that matched `where` only briefly. Each subscription keeps up to 100,000 such objects, or 128 MiB of
         them. Beyond that limit, they can be missed.
 
-        If the informer's `transform` raises, only the object's metadata is cached. If `where` tests other
-        fields, its last answer is used. So a handler that had the object gets an update, and not a delete.
+        If the informer's `transform` raises for an object, only that object's metadata is cached. If `where`
+        depends on the missing fields, its previous result is kept. An object that matched is therefore
+        delivered as an update, and not as a delete.
         """
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog

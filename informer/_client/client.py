@@ -100,10 +100,10 @@ class RestClient:
 class Client(Runnable):
     """Reads and writes objects of any kind. Threads and event loops can share one client.
 
-    With no argument, the client logs in as kubectl does. A configuration that the program has loaded into
-    `kubernetes`, `kubernetes_asyncio` or `kubernetes.aio` comes first. Otherwise the client uses
-    `KUBECONFIG`, `~/.kube/config` or the Pod's service account, in that order. Creating a client reads files,
-    so create one client at startup.
+    With no argument, the client uses the configuration that the program has loaded into `kubernetes`,
+    `kubernetes_asyncio` or `kubernetes.aio`. If there is none, the client uses `KUBECONFIG`, `~/.kube/config`
+    or the Pod's service account, in that order. Creating a client reads files, so create one client at
+    startup.
 
     With `api_client`, the client uses the address, TLS settings, proxy and headers of that `ApiClient`, but
     opens its own connections. If you filled in the `Configuration` yourself, its `api_key` and
@@ -123,10 +123,11 @@ class Client(Runnable):
       count. When the time runs out, the call raises `Unreachable`.
     - A `timeout` limits the whole call, including login, discovery, pages and retries. When the time runs
       out, the call raises an `Unreachable` that is also a TimeoutError.
-    - A write is repeated only after a 429, because after a 5xx it may have been stored.
-    - Apart from that, if the server answers with `Retry-After`, a call with no `timeout` is retried a few
-      times. If the server asks for more than 10 s, the call raises the `ApiError` at once.
-    - A call with a `timeout` obeys `Retry-After` for as long as time remains. If the next wait would pass the
+    - A read is retried if the reply has `Retry-After`. A write is retried only after a 429 that has
+      `Retry-After`, because after a 5xx the write may have been stored.
+    - With no `timeout`, there are only a few retries. If the server asks for a pause of more than 10 s, the
+      call raises the `ApiError` at once.
+    - With a `timeout`, the retries go on for as long as time remains. If the next wait would pass the
       deadline, the call raises its timeout error at once. The `ApiError` is that error's `__cause__`.
     - A write that times out or is cancelled may still have been stored.
 
@@ -142,25 +143,32 @@ class Client(Runnable):
     bits.
 
     **Proxies.** A proxy variable may be in upper or lower case, and upper case wins. `ALL_PROXY` is ignored.
-    Host names are not resolved for a comparison with `NO_PROXY`. With a SOCKS proxy, the client leaves the
+     With a SOCKS proxy, the client leaves the
     DNS lookup to the proxy. The certificate of an `https://` proxy must be signed by the cluster's CA. The
     client certificate is not sent to the proxy. An `ApiClient` or a loaded configuration keeps the proxy
     settings that the kubernetes package gave it. Version 33 of that package reads no proxy variables.
 
+    `NO_PROXY` is a comma-separated list of the servers that are reached directly:
+
+    - `*` matches every server.
+    - `corp` matches `corp` and its subdomains. `.corp` and `*.corp` match only the subdomains.
+    - `192.0.2.7` and `192.0.2.0/24` match a server whose URL has such an IP address. They never match a
+      server that is given by host name.
+    - `api.corp:6443` matches that server on that port only.
+
     **Logins that another package has loaded.** If your program has called `load_kube_config()`, the client
     must find out which context was loaded. That context gives it the namespace, the impersonation settings,
     and the certificate to reload. The kubernetes packages do not always record the context. The client then
-    searches the default kubeconfig for a matching context. `from_kubeconfig` avoids all of the following
-    limits.
+    searches the default kubeconfig for a matching context. `from_kubeconfig` needs no such search.
 
     - After `load_kube_config()` with a client certificate, the client looks for a context with the same
       server and certificate. It tries the current context first. If several contexts match and their
       impersonation (`as`) settings differ, the client raises `ConfigError`.
-    - If no context matches, the namespace is `default`, and impersonation is not used. A rotated certificate
-      is then picked up only if it is in a file, and not if it came from an `exec` plugin.
+    - If that search finds no context, the namespace is `default`, and impersonation is not used. A rotated
+      certificate is then picked up only if it is in a file, and not if it came from an `exec` plugin.
     - A login from `kubernetes_asyncio` or `kubernetes.aio` must be the Pod's service account, or a context of
-      the default kubeconfig. Any other login raises `ConfigError`. If several contexts could match, the
-      current context is used.
+      the default kubeconfig. Any other login raises `ConfigError`. If the login fits several contexts, the
+      current context is preferred.
 
     **Limits.**
 
@@ -171,11 +179,11 @@ class Client(Runnable):
     - A `Retry-After` of more than 300 s counts as 300 s.
     - Each call in flight uses one connection. All clients together use up to half of `ulimit -n`, and further
       calls wait.
-    - An idle connection is closed after 2 to 4 s, or after 50 s if the program is running an informer or an
-      elector.
-    - While the process holds a Lease, the number of other writes in flight is limited, so that they cannot
-      delay a renewal. The limit starts at 16. It grows by a quarter when a renewal is on time, and halves
-      when a renewal is late. The starting limit suits an API server with the default capacity of 600
+    - An idle connection is kept for up to 50 s. In a program with no informer and no elector, it is closed
+      after 2 to 4 s, so that the library's threads can end.
+    - While the process holds a Lease, it limits its concurrent writes, so that they are unlikely to delay the
+      Lease's renewal. The limit starts at 16. It grows by a quarter when a renewal is on time, and halves
+      when a renewal is late. The starting limit suits an API server that allows the default of 600 concurrent
       requests. On a much smaller server, even 16 writes can delay a renewal.
     """
 
@@ -214,17 +222,18 @@ class Client(Runnable):
         or if the context names neither a cluster nor a user.
 
         **Plain HTTP.** Credentials go to an `http://` server only if both the server and any proxy are on a
-        loopback address. Otherwise they raise `ConfigError`. A `server` with no scheme counts as `http://`.
+        loopback address. Otherwise the client raises `ConfigError`. A `server` with no scheme counts as
+        `http://`.
 
-        **Rotation.** Before each request, the client checks whether the files of its login have changed. An
-        open watch keeps its connection. If the cluster's `server` or the user's `as` fields change, the
-        client logs a warning and ignores the changed file until the program restarts.
+        **Rotation.** Before each request, the client reloads its kubeconfig, token and certificate files if
+        they have changed. An open watch keeps its connection. If the cluster's `server` or the user's `as`
+        fields change, the client logs a warning and ignores the changed file until the program restarts.
 
         **Plugins.** A token or a password takes precedence over an auth-provider and over an `exec` plugin.
         If a plugin has run for 30 s, a warning is logged. If a call times out or is cancelled while the
-        plugin runs, the plugin is left to finish, and the next request uses its credentials. `close()` ends
-        the plugin, unless another request is waiting for it. A plugin's output never appears in an error. A
-        forked child runs its own plugin when it needs new credentials.
+        plugin runs, the plugin is left to finish, and the next request uses its credentials. `close()` ends a
+        running plugin, unless a request is still waiting for it. A plugin's output never appears in an error.
+        A forked child runs its own plugin when it needs new credentials.
 
         **OIDC.** The OIDC client secret is sent to the provider in a header. If the provider refuses that,
         the secret is sent in the request's body. The provider's certificate is checked against
@@ -320,7 +329,7 @@ class Client(Runnable):
     ) -> Object:
         """Replace an object. Raises `Conflict` if it has changed since the body's resourceVersion.
 
-        Pass an edited result of `obj.to_dict()` or `obj.to_model()`. These bodies are refused:
+        Pass an edited result of `obj.to_dict()` or `obj.to_model()`. The following bodies are refused:
 
         - An Object that came from the server raises ValueError. An Object is immutable, so it cannot hold
           your edits.
@@ -365,8 +374,9 @@ class Client(Runnable):
 
         A Secret's `stringData` is sent as `data`, so that a later apply can remove a key by leaving it out.
 
-        An Object that came from the server raises ValueError. So does a dict from `adopt` that lacks the
-        child's `metadata.uid`. To apply a child, use `Controller.ensure`.
+        Pass a body with only the fields that you manage. An Object that an informer or a client returned
+        raises ValueError. So does a dict from `adopt` that lacks the child's `metadata.uid`. To apply a
+        child, use `Controller.ensure`.
         """
         call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.apply_by_name(call, body, field_manager, force, subresource))
@@ -431,7 +441,7 @@ class Client(Runnable):
         timeout: float | None = None,
         dry_run: bool = False,
     ) -> Object | None:
-        """Delete an object. Returns None if it is gone, or the object if its deletion is still pending.
+        """Delete an object. Returns None if this removed it, or the object if its deletion is pending.
 
         Finalizers or a grace period keep a deletion pending. If the object does not exist, the call raises
         `NotFound`, unless you pass `missing_ok=True`.

@@ -98,14 +98,14 @@ UPDATE_CREATES = _feature(
     Grant(KIND, "create"),
 )
 UPDATE_MODEL = _feature(
-    "`client.update`, if the body is a model such as `V1Pod`",
+    "`client.update` of a model such as `V1Pod`. It first reads the object, to check that no field is lost.",
     Grant(KIND, "get"),
 )
 APPLY = _feature("`client.apply`", Grant(KIND, "patch"))
 APPLY_CREATES = _feature("`client.apply` that could create the object", Grant(KIND, "create"))
 PATCH = _feature("`client.patch`", Grant(KIND, "patch"))
 PATCH_CHECKS_UID = _feature(
-    "Every `client.patch` of a stored object, because it may have to read the object to explain an error",
+    "`client.patch`",
     Grant(KIND, "get"),
 )
 DELETE = _feature("`client.delete`", Grant(KIND, "delete"))

@@ -49,10 +49,11 @@ class Controller(Startable):
     - `leader` is an elector or `Shards`. The controller then works only on the keys that this replica leads.
     - `predicate` and `resync` are the same as for `add_handler`.
     - `finalizer` is the name of a finalizer that the controller adds to its objects.
-    - With `restore_finalizer=False`, the finalizer is not added again after a person has removed it. This
-      applies only to that object. If it is deleted and created again, it gets the finalizer.
-    - `name` is the field manager of the controller's writes, and has at most 121 bytes. `ensure`, `prune` and
-      `set_status` require a name. Without `name`, logs, Events and metrics use the class name in lower case.
+    - With `restore_finalizer=False`, if somebody else removes the finalizer from an object, the controller
+      does not add it back. A new object of the same name does get the finalizer.
+    - `name` is the field manager of the controller's writes, and has at most 121 bytes. Status writes use
+      `<name>-status`. `ensure`, `prune` and `set_status` require a name. Without `name`, logs, Events and
+      metrics use the class name in lower case.
     - `reconcile_timeout` is the time after which a reconcile counts as failed. An async reconcile is
       cancelled. A plain reconcile cannot be cancelled, but its requests through `self.client` and `fetch`
       raise TimeoutError. If it is still running a minute later, `/healthz` fails.
@@ -63,30 +64,31 @@ class Controller(Startable):
       which shows how the object's last reconcile ended.
 
     **The condition** is written only when it changes, and that write causes no reconcile. A failed write is
-    logged and retried, and does not fail the reconcile. If the schema drops the condition, a warning says so.
-    `NotLeader` and `Conflict` are usually temporary, so they show in the condition only from the eighth
-    failure in a row. `NotOwned` shows at once.
+    logged and retried, and does not fail the reconcile. If the server drops the condition because the CRD's
+    schema lacks it, a warning is logged. If `reconcile` raises `Conflict` or `NotLeader`, the condition is
+    not changed until the key has failed eight times in a row. Any other error, including `NotOwned`, sets it
+    to False at once.
 
     **Order.** Keys whose objects have changed are reconciled before the keys of a replay or a resync. After
     every ten changed keys, one key of the replay or resync is reconciled, so that those keys never starve.
 
-    **Stale caches.** While a watch of one of the controller's informers is failing, some keys wait. Below, a
-    key is connected to an object if a change to that object would queue the key.
+    **Stale caches.** While a watch of one of the controller's informers is failing, some keys wait. In this
+    list, a key "depends on" an object if a change to that object would queue the key.
 
-    - If the watch covers all namespaces, every key waits.
+    - If the watch covers all namespaces, every key waits, except in the last two cases of this list.
     - If the watch covers one namespace, the keys in that namespace wait, and so do all cluster-scoped keys.
-      A key also waits if it is connected to a cached object in that namespace.
+      A key also waits if it depends on a cached object in that namespace.
     - If the watch is for one kind in an informer set with `EVERYTHING` or `crd_selector`, a key waits only if
-      it is connected to a cached object of that kind.
-    - If the watch is for one cluster of a `Fleet`, a key waits only if it is connected to a cached object in
+      it depends on a cached object of that kind.
+    - If the watch is for one cluster of a `Fleet`, a key waits only if it depends on a cached object in
       that cluster, or if its last reconcile wrote to that cluster.
 
     The other keys are still reconciled. If such a reconcile reads the stale part of the cache, the read
     raises `SyncError`, and the key is retried. A read of a fleet's cache returns the stale objects instead.
 
-    **Names.** Two controllers with the same name would undo each other's writes. So if both write the same
-    status or child in one process, the later write raises ValueError. This check is skipped if each
-    controller has its own elector, as when a test runs two replicas.
+    **Names.** Two controllers with the same name would undo each other's writes. If two such controllers in
+    one process write the same status or child, the later write raises ValueError. Controllers with separate
+    electors count as separate replicas, and are not checked.
 
     **Methods.** If your subclass has a method that the controller would never call, you get a TypeError.
     Examples are `finalize` without `finalizer=`, and a misspelling such as `finalise`. Only `reconcile` and
@@ -197,17 +199,18 @@ class Controller(Startable):
         It may be `async def`. Return None to have the finalizer removed, or a `Requeue` if the clean-up is
         not done yet. It may be called again after it has succeeded.
 
-        If an object is being deleted and lacks the finalizer, neither `finalize` nor `reconcile` is called
-        for it. If an object stops matching the informer's selector, the controller removes the finalizer
-        without calling `finalize`. But if the object is already being deleted when it stops matching,
-        `finalize` is called as usual.
+        If an object is being deleted and never got this controller's `finalizer`, neither `finalize` nor
+        `reconcile` is called for it. If an object stops matching the informer's selector, the controller
+        removes the finalizer without calling `finalize`. But if the object is already being deleted when it
+        stops matching, `finalize` is called as usual.
         """
         return None
 
     def needs_finalizer(self, obj: Object, /) -> bool:
         """Override this to return False for the objects that should not have the finalizer.
 
-        If such an object has the finalizer, it is removed after `reconcile`, and `finalize` is not called.
+        The controller removes the finalizer from such an object after `reconcile`, without calling
+        `finalize`.
         """
         return True
 
@@ -231,7 +234,8 @@ class Controller(Startable):
         does. Otherwise the controller cannot tell which key the thread's writes belong to, which has two
         effects:
 
-        - Every key that is being reconciled waits for those writes to reach the cache.
+        - The write is attributed to all the keys that are being reconciled. None of them is reconciled again
+          until the write is in the cache.
         - The check of leadership is weaker. A write goes through if the replica leads at that moment, even in
           a later term. With `Shards`, holding any shard is enough.
         """
@@ -278,11 +282,12 @@ class Controller(Startable):
     ) -> Self:
         """When an object changes in `informer`, reconcile the keys or Objects that `to_keys` returns for it.
 
-        For an update, `to_keys` is called with both the old state and the new. `to_keys` may return a name
-        with no namespace if the controller's own kind is cluster-scoped, or if the controller's own informer
-        covers only one namespace. Otherwise the name is logged and ignored. Keys outside the namespaces of
-        the controller's own informer are ignored. With `Shards`, every replica calls `to_keys` for every
-        change.
+        For an update, `to_keys` is called with both the old state and the new. With `Shards`, every replica
+        calls `to_keys` for every change.
+
+        Return keys as `namespace/name`. A name alone works only if the reconciled kind is cluster-scoped, or
+        is watched in only one namespace. Any other name is logged and ignored. A key in a namespace that is
+        not watched is ignored.
         """
         self.__watch(informer, to_keys, predicate, runs_user_code=True)
         return self
@@ -332,9 +337,9 @@ class Controller(Startable):
         `by` is a path or a function, as for `add_index`. It is applied to each of the controller's own
         objects, and gives the names or keys that the object refers to.
 
-        A name with no namespace is looked up in the namespace of the object that has the reference. If the
-        object with the reference is cluster-scoped, the name matches in every namespace. If the objects in
-        `informer` are cluster-scoped, the name alone identifies one.
+        A name with no namespace means an object in the referring object's namespace, or in any namespace if
+        the referring object is cluster-scoped. If the referenced kind is cluster-scoped, no namespace is
+        needed.
         """
         cache, engine = _cache_of(informer), self.__engine
         validation.plain_function("predicate", predicate)
@@ -362,19 +367,18 @@ class Controller(Startable):
         `take_over`, an object that has no controlling owner is adopted instead, provided that `owner` still
         exists and is not being deleted.
 
-        Others' changes to the fields in `body` are undone. If an earlier `body` had a field and this one
-        lacks it, the field is removed. That is so even if the child already had the field when you adopted
-        it. Three kinds of field are not removed:
+        Others' changes to the fields in `body` are undone. Once a field has been in your `body`, leaving it
+        out removes it, even if another writer set the field first. Three kinds of field are not removed:
 
         - The replica count stays, so that an autoscaler can take over. This is the field that the `scale`
-          subresource sets. For a custom kind, `ensure` finds that field in the CRD. The right to read the CRD
-          is not needed if the field is `spec.replicas`, or if the account may `get` the `scale` subresource.
+          subresource sets. If a custom kind keeps its count somewhere other than `spec.replicas`, the account
+          needs `get` on the CRD or on the `scale` subresource, so that `ensure` can find the field.
         - The `rules` of a ClusterRole with an `aggregationRule` stay, because Kubernetes fills them in.
         - A field that another controller's `ensure` also sets stays until both controllers have dropped it.
 
-        Fields that others have added can make the child invalid in combination with `body`. `ensure` removes
-        those fields, but it never removes a finalizer or an owner reference. If the child would be invalid
-        even without those fields, `ensure` raises `Invalid` and removes nothing.
+        If a field that somebody else added cannot coexist with `body`, such as a second type of probe,
+        `ensure` removes that field. It never removes a finalizer or an owner reference. If the child would be
+        invalid even without such fields, `ensure` raises `Invalid` and removes nothing.
 
         With `if_exists="keep"`, the child is created if it is missing, and its content is never changed. If
         `take_over` adopts an object in this mode, the object becomes a child and gets the labels in `body`.
@@ -393,11 +397,13 @@ class Controller(Startable):
         - While the old child is still being deleted, a `Requeue` with the reason `Recreating` is raised.
           Outside a reconcile, `Conflict` is raised.
 
-        A child outside its owner's namespace needs two things. The owner must have the controller's
-        finalizer, and an informer that you passed to `owns` must cover the child. Otherwise ValueError is
-        raised. Such a child gets the label `kube-informer/owner-uid` and the annotation
-        `kube-informer/owner`. If somebody copies the child to another name, the copy is not a child. With
-        `take_over`, a child whose label names an owner that no longer exists is adopted. When `owner` is
+        If the owner is namespaced, a child that is cluster-scoped or in another namespace needs two things.
+        The owner must have the controller's finalizer, and an informer that you passed to `owns` must cover
+        the child. Otherwise ValueError is raised. Such a child gets the label `kube-informer/owner-uid` and
+        the annotation `kube-informer/owner`. If the owner that they name no longer exists, `take_over=True`
+        gives the child to a new owner. If somebody copies the child to another name, the copy is not a child.
+
+        When `owner` is
         deleted, the controller deletes these children after `finalize`, and does not wait for their own
         finalizers. If the finalizer is removed from an owner that is not being deleted, the children stay.
 
@@ -444,8 +450,10 @@ class Controller(Startable):
         Returns the children that were deleted, or are due to be. A child that is due to be deleted is still
         spared if the reconcile ensures it later.
 
-        Raises ValueError, and deletes nothing, in two cases. One is that no informer given to `owns` covers
-        the children. The other is that deleting a Namespace or a CRD would also delete a child that is kept.
+        Raises ValueError, and deletes nothing, in two cases:
+
+        - No informer given to `owns` covers the children.
+        - You would prune a Namespace that contains a kept child, or the CRD of a kept child.
         """
         return run_inline(self.__pruner.prune(self.__call(BlockingChannel), owner, keep, resource, now))
 
@@ -464,12 +472,11 @@ class Controller(Startable):
 
         What happens to a condition that you set earlier and now leave out depends on the schema of
         `status.conditions`. With `x-kubernetes-list-type: map`, the condition is removed. Otherwise it stays.
-        To learn how the list is marked, a dry run is sent at most once a minute.
+        To find out the list's type, the controller sends a dry run, at most once a minute.
 
-        If the kind has no status subresource, this call needs the right to `patch` the kind itself, and each
-        write increments the generation. That would make your `observedGeneration` out of date at once, so the
-        call stores the incremented generation instead. If the spec has changed since you read `obj`, your
-        value is stored unchanged.
+        If the kind has no status subresource, this call needs the right to `patch` the kind itself. Writing
+        such a status increments `metadata.generation`. To compensate, the call adds 1 to any
+        `observedGeneration` in `status`, unless the spec has changed since you read `obj`.
 
         Raises `NotFound` if `obj` is gone, and `Conflict` if a new object has taken its name. Raises
         ValueError if `status` would change the condition that the controller's `condition` option maintains.
@@ -512,8 +519,8 @@ class Controller(Startable):
     ) -> None:
         """Record an Event about `obj`, in the background.
 
-        A repeat within an hour raises the count of the earlier Event. A message is cut at 1,024 bytes. Events
-        about cluster-scoped objects go to the namespace `default`.
+        A repeat within an hour increments the count of the earlier Event. A message is cut at 1,024 bytes.
+        Events about cluster-scoped objects go to the namespace `default`.
 
         For each object and reason, the first 25 Events are sent. After that, at most one is sent every five
         minutes. After nine different messages for one object and reason, further messages update a single
@@ -547,8 +554,9 @@ class Controller(Startable):
         """Wait until every earlier change is reconciled, along with the changes that those reconciles make.
 
         A key that is waiting for a retry after a failure counts as work. A key that is waiting for the delay
-        of a `Requeue` does not. This call reads the metadata of every informer's objects from the server, so
-        it is meant for tests. Raises `SyncError` on timeout.
+        of a `Requeue` does not. On a standby, this call does not wait for the leader's reconciles. This call
+        reads the metadata of every informer's objects from the server, so it is meant for tests. Raises
+        `SyncError` on timeout.
         """
         runner = self.__engine.on_loop
         if runner is not None and runner.loop is running_loop():

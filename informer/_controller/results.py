@@ -44,8 +44,9 @@ class Requeue(_RequeueFields, Exception):
     `except Exception` does not swallow a raised Requeue. If several tasks of a `TaskGroup` raise a Requeue,
     the shortest delay counts. If any task raises another exception, the reconcile fails instead.
 
-    A Requeue that has a `reason`, or that is raised, makes the controller's `condition` False. `message` is
-    written into that condition, so keep secrets out of it.
+    Raising a Requeue sets the controller's `condition` to False. Returning one does so only if it has a
+    `reason`, and otherwise sets the condition to True. `message` is written into that condition, so keep
+    secrets out of it.
     """
 
     def __str__(self) -> str:

@@ -45,7 +45,7 @@ class InformerFactory(Runnable):
 
     - `client` chooses the cluster. The default is `Client()`.
     - `name` names the cluster. The name becomes `Object.cluster`, and the `cluster` field of the library's
-      log lines. The factory's `client` then raises ValueError for an Object of another cluster.
+      log lines. A named factory's client refuses to write an Object that came from another cluster.
     - `watch_timeout` is the longest that a watch request lasts. A connection that has gone silent is replaced
       after this time, plus a few seconds. A value below 4 counts as 4, because the server sends no bookmark
       on a shorter watch.
@@ -57,8 +57,8 @@ class InformerFactory(Runnable):
     **Forks.** In a forked child, the inherited informers are stopped, and `informer()` starts new ones. A
     request that was in flight during the fork gets its reply only in the parent. In the child, that call
     raises `Unreachable`, unless it is a read that can be retried. An inherited elector gets a new identity,
-    unless you chose its identity. To give cached objects to a `multiprocessing` pool, pass the result of
-    `list()`.
+    unless you chose its identity. Do not pass an informer to a `multiprocessing` pool. Pass the objects that
+    `Informer.list` returns.
 
     **gevent.** gunicorn's `--preload` works with sync workers and with gevent workers. gevent may patch the
     process before or after this library is imported. If gevent patches while an informer is running, creating
@@ -123,9 +123,9 @@ class InformerFactory(Runnable):
           it can change only labels and annotations. It cannot change `kube-informer/owner-uid` or
           `kube-informer/owner`, which name a child's owner.
         - `keep_managed_fields` keeps `metadata.managedFields`, which is otherwise dropped.
-        - `optional` accepts a kind that is not installed. The informer is synced and empty until the kind is
-          installed. With this option, the call also succeeds if the server is unreachable. The informer then
-          retries, and does not sync until the server has answered.
+        - `optional` accepts a kind that is not installed. While the kind is not installed, the informer
+          counts as synced, and its cache is empty. With this option, the call also succeeds if the server is
+          unreachable. The informer then retries, and does not sync until the server has answered.
 
         An empty dict as a selector raises ValueError, and so does an empty list of namespaces. Such a value
         could mean either everything or nothing.

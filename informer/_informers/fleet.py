@@ -91,8 +91,8 @@ class Fleet(Runnable, Mapping[str, InformerFactory]):
         """Remove a cluster, and stop its factory. An unknown name raises KeyError.
 
         Each cache from `Fleet.informer` delivers the cluster's objects as deletes, with the cause `filter`.
-        Whatever `for_each` has started for the cluster is stopped. `remove` waits for that, unless you call
-        it from a handler, a reconcile or an event loop.
+        Whatever `InformerSet.for_each` has started for the cluster is stopped. `remove` waits for that,
+        unless you call it from a handler, a reconcile or an event loop.
 
         A handler can still get queued deltas of the cluster afterwards. `fleet[obj.cluster]` then raises
         KeyError, so use `fleet.get(obj.cluster)` in a handler.

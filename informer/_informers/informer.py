@@ -45,6 +45,14 @@ class Informer(CacheView):
     true. First, discovery no longer shows the kind. Second, requests get a 404, or have been getting a 403
     for 5 s. The 403 counts because uninstalling a kind often removes your rights too.
 
+    One malformed object never stops an informer:
+
+    - Text that is not valid Unicode gets U+FFFD in place of the invalid part, as in Go programs.
+    - A metadata field of the wrong type, such as a `generation` that is a string, is dropped.
+    - An object with no name is skipped.
+    - An object is cached even if it has a number that is too large for a float, or is nested too deeply for
+      Python. Reading that field raises ValueError.
+
     A read that names a namespace outside the informer's `namespace=` raises ValueError. Iterating over the
     informer goes through a snapshot of the cache.
     """
@@ -113,7 +121,7 @@ class Informer(CacheView):
         Name the object as you would for `get`. If the informer is not `metadata_only`, this is the same as
         `get`.
 
-        Each version of an object is read from the server once, however many callers ask. The account needs
+        Callers that ask for the same version of an object share one request. The account needs
         the right to `get` the kind. The result is kept until the cache sees the object change or disappear.
         An informer keeps up to 64 MiB of results, and then drops the least recently used.
 
@@ -195,15 +203,16 @@ class Informer(CacheView):
     def relist(self) -> None:
         """Start a new list from the server. Handlers get only the differences from the cache.
 
-        Call this after etcd has been restored from a backup, because the informer cannot always tell. When it
-        reconnects, the informer relists by itself if either of these is true:
+        Call this after etcd has been restored from a backup, because the informer cannot always detect a
+        restore. When it reconnects, the informer relists by itself if either of these is true:
 
         1. The server's resourceVersion is lower than the informer's. This check works only until new writes
            have raised the server's resourceVersion again.
-        2. The server lacks the newest change that is in the cache.
+        2. The server lacks the newest change that is in the cache. To test this, the informer lists that one
+           object with a field selector.
 
-        The second check finds nothing if the only lost changes were deletes. That check cannot be made if
-        etcd has compacted the informer's resourceVersion, or if the kind supports no field selector on
+        The second check misses a restore if the only changes since the backup were deletes. The check is
+        skipped if etcd has compacted the informer's resourceVersion, or if the kind has no field selector for
         `metadata.name`.
         """
         self._cache.check_running()
@@ -252,9 +261,9 @@ class Informer(CacheView):
 
         - If the object is deleted or leaves the informer's selection, `test` gets its last state. If that
           state does not pass, the call raises `NotFound`.
-        - If the object was deleted before this call, `test` gets only its last state. The informer remembers
-          last states for 60 s, up to 1,024 objects or 8 MiB, and never for Secrets. If the last state is not
-          remembered, the call raises `NotFound`.
+        - If the object was deleted before this call, `test` is called once, with the object's last state. The
+          informer remembers last states for 60 s, up to 1,024 objects or 8 MiB, and never for Secrets. If the
+          last state is not remembered, the call raises `NotFound`.
         - If the object does not match the informer's selectors yet, the call waits. It logs a warning if the
           object's labels do not match.
         - The call raises ValueError if the object has no UID or no resourceVersion. It also raises ValueError

@@ -41,10 +41,12 @@ class InformerSet(CacheView, Runnable):
     A set from `InformerFactory.informer_set` follows the kinds as they are installed, uninstalled or
     upgraded. A set from `Fleet.informer` follows the clusters as they are added and removed.
 
-    The objects of a kind or cluster that joins arrive as adds with the cause `replay`. When a kind stops
-    matching or a cluster is removed, its objects are delivered as deletes with the cause `filter`. A new
-    leader's catch-up also checks which kinds exist. The set shares its watches with the factory's informers
-    that have the same options.
+    The objects of a kind or cluster that joins arrive as adds with the cause `replay`. When a CRD stops
+    matching `crd_selector`, or a cluster is removed, the objects are delivered as deletes with the cause
+    `filter`.
+
+    A new leader refreshes the list of kinds before its replay. The set shares its watches with the factory's
+    informers that have the same options.
     """
 
     _cache: SharedCache[Any]
@@ -84,9 +86,9 @@ class InformerSet(CacheView, Runnable):
         Other code may share the informer, so the informer can outlive the context. If `setup` adds a handler,
         return the `Subscription`, so that the handler is removed when the context is exited.
 
-        A plain `setup` runs on a separate thread for each kind or cluster. An `async def` setup or an async
-        context runs on the event loop that called `for_each`. A `setup` that raises is logged and tried
-        again.
+        A plain `setup` runs on a separate thread for each kind or cluster. An `async def` setup runs on the
+        event loop that called `for_each`. So does an async context manager that `setup` returns. A `setup`
+        that raises is logged and tried again.
         """
         if not callable(setup):
             raise TypeError("setup is a function from an Informer to a context manager")

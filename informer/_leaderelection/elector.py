@@ -281,8 +281,9 @@ class LeaderElector(LeaseHolder):
     poll. A process that restarts with the same `identity` waits for the Lease to expire, because it cannot
     know that the earlier process is dead.
 
-    The two callbacks take no arguments, and run on threads of their own. Once the term is lost, writes from
-    `on_started_leading` raise `NotLeader`. Writes from `on_stopped_leading` are never refused.
+    The two callbacks take no arguments, and run on threads of their own. If `on_started_leading` is still
+    running when the term ends, its writes through any `Client` raise `NotLeader`. Writes from
+    `on_stopped_leading` are never refused.
     """
 
     _candidate: LeaderCandidate

@@ -170,8 +170,9 @@ class Shards(LeaseHolder):
     timings of `LeaderElector`. The replicas' shares differ by at most one shard. If there are more replicas
     than shards, the spare replicas stand by.
 
-    The replicas also share one Lease, named by the `name` argument. That Lease shuts out any replica with a
-    different `count` or `by`, and any `LeaderElector` of the same name.
+    One more Lease, named by the `name` argument, stops incompatible replicas from working at once. Replicas
+    with the same `count` and `by` renew it together. A replica with other settings, or a `LeaderElector` of
+    that name, must wait. Whichever side gets the Lease first keeps the other side out.
 
     A replica checks its rights with dry runs before it takes any shard. If it lacks only the right to watch
     Leases, it logs a warning and polls. If another live replica has the same `identity`, the newer replica
@@ -187,12 +188,13 @@ class Shards(LeaseHolder):
     - Before it gives up a shard, a replica processes that shard's queued deletes. The next replica may be too
       new to have seen those objects, so it would never learn of the deletes. This delays the handover by at
       most 60 s.
-    - A replica that restarts after a crash puts off asking for shards, in case it crashes again. To show that
-      it is stable, it must first run twice as long as it ran before the crash, up to 8 times
-      `lease_duration`. There is no delay if no other replica is working. A restart is recognised by the
-      `identity` that you passed, or by the host name if you passed none.
-    - If shards are released for a replica and it does not acquire them within two `retry_period`s, the others
-      take them back. The replica asks again after about `lease_duration`, and then at growing intervals.
+    - After a crash, a restarted replica waits before it asks for shards. It waits for twice its previous
+      uptime, or for 8 times `lease_duration` if that is shorter. This keeps shards away from a replica that
+      keeps crashing soon after it starts. There is no delay if no other replica is working. A restart is
+      recognised by the `identity` that you passed, or by the host name if you passed none.
+    - A new replica must acquire its shards within two `retry_period`s of their release. If it does not, the
+      other replicas take those shards back. The replica asks again after about `lease_duration`, and then at
+      growing intervals.
 
     A handler's deltas keep their order within a shard, but not between shards. `max_backlog` applies to each
     shard. The handover does not wait for `on_shard_lost`, so the next holder may already have started.

@@ -110,18 +110,20 @@ def run(*parts: Part, port: int | None = None, host: str = "") -> None:
     `run` starts that elector.
 
     `run` waits for the caches to sync, starts the controllers, and takes part in the election. After the
-    signal, it lets running work finish, releases the Lease, stops all parts, and returns. Each part may wait
-    30 s for its running calls. A second Ctrl-C raises KeyboardInterrupt without waiting. `run` also returns
-    when you stop one of its factories. Use that to end a `run` that is not on the main thread, since only the
-    main thread gets signals.
+    signal, it lets running work finish, releases the Lease, stops all parts, and returns. It waits up to 30 s
+    for each part's running calls, one part after another. A second Ctrl-C raises KeyboardInterrupt without
+    waiting. `run` also returns when you stop one of its factories. Use that to end a `run` that is not on the
+    main thread, since only the main thread gets signals.
 
     With `port`, it serves /healthz, /readyz and /metrics. It listens on `host`, or on every interface if
     `host` is empty. If the port is in use, it raises `ConfigError` and starts nothing.
 
     Raises `SyncError` if a cache does not sync within its factory's `sync_timeout`. If a part stops
     unexpectedly, `run` stops the other parts. It then raises an `InformerError` that names the part and the
-    cause. That error is a `SyncError` if the part is an informer or an InformerSet. A part that needs an
-    event loop, such as a controller with an async `reconcile`, raises TypeError. Use `run_async` for it.
+    cause. That error is a `SyncError` if the part is an informer or an InformerSet.
+
+    `run` raises TypeError if a part needs an event loop, such as a controller with an async `reconcile`. Use
+    `run_async` for such a part.
     """
     process = _Process(parts)
     if on_event_loop():

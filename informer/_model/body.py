@@ -112,9 +112,9 @@ def adopt(body: Body, owner: Body) -> dict[str, Any]:
     This raises ValueError if Kubernetes would not honour the reference. That is the case if the owner has no
     UID, if the owner is in another namespace, or if the body already has another controller.
 
-    Pass the result to `create`. Do not pass it to `Client.apply`, because an apply could take over an
-    unrelated object of the same name. `apply` accepts the dict only if you add the `metadata.uid` of an
-    existing child. To apply a child, use `Controller.ensure`.
+    Pass the result to `create`. `Client.apply` refuses the result, unless you set its `metadata.uid` to the
+    UID of the existing child. Without a UID, the apply could take over an unrelated object of the same name.
+    To apply a child, use `Controller.ensure`.
     """
     parent, child = as_owner(owner), wire_dict(body)
     metadata = child["metadata"]
@@ -191,8 +191,8 @@ def set_condition(
 
     `status` is a bool, "True", "False" or "Unknown". `lastTransitionTime` changes only if `status` changes.
     If nothing changes, the result equals `conditions`. A message or a reason that is too long for the server
-    is shortened. Without `observed_generation`, the condition keeps its earlier `observedGeneration` only if
-    its status, reason and message are unchanged.
+    is shortened. If you omit `observed_generation`, any change to the status, reason or message removes the
+    old `observedGeneration`.
     """
     text = str(status)
     if text not in ("True", "False", "Unknown"):

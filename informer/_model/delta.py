@@ -21,8 +21,8 @@ class Cause(StrEnum):
     """Why a Delta is delivered.
 
     - `replay`: The handler is getting the objects that already exist. This happens when the handler is added,
-      when its replica becomes the leader, and when a namespace, a kind or a cluster joins the cache. In the
-      last case, only the new objects are delivered, and `on_replay` is not called.
+      and when its replica becomes the leader. The objects of a namespace, kind or cluster that joins the
+      cache have this cause too, although `on_replay` is not called for them.
     - `watch`: The server sent an event.
     - `relist`: A new list differed from the cache. A `DELETED` delta also has this cause if the object's
       namespace disappeared before the object's own delete event arrived.

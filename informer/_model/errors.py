@@ -48,8 +48,8 @@ class TerminalError(InformerError):
     """Raise it from `reconcile` or `finalize` when trying again cannot help.
 
     The error is logged without a traceback, and recorded as a Warning Event with `reason`. The key is not
-    retried. It is reconciled again at a resync, or when another writer changes the object or a watched
-    object.
+    retried. The controller's own writes do not trigger it again, but anything else does, such as another
+    writer's change or a resync.
     """
 
     def __init__(self, message: str, *, reason: str = "Failed") -> None:

@@ -288,10 +288,10 @@ class Object(Mapping[str, Any]):
 
         Writing a partial Object would erase the missing fields, so `create`, `update`, `apply` and
         `Controller.ensure` refuse it. They also refuse a dict, an official model or a pydantic model that was
-        made from a partial Object, and any copy of such a body. They cannot recognise a body that was
-        serialised and read back. Nor can they tell that a dataclass or a Struct was made from a partial
-        Object. `update` is still safe, because it refuses every dataclass and Struct. `patch` and `delete`
-        accept a partial Object.
+        made from a partial Object, and any copy of such a body. `patch` and `delete` accept a partial Object.
+
+        These checks have two gaps. No call recognises a partial body that was serialised and read back. Also,
+        `create`, `apply` and `ensure` accept a dataclass or a Struct that was made from a partial Object.
 
         A partial Secret lacks the annotation `kubectl.kubernetes.io/last-applied-configuration`, because
         `kubectl apply` keeps a copy of the data there. If another tool keeps such a copy in an annotation,
@@ -351,18 +351,19 @@ class Object(Mapping[str, Any]):
         Two common mistakes raise ValueError. One is a class that describes only the spec. The other is a
         different spelling of a field, such as `node_name` for `nodeName`.
 
-        **Writing your own class.** An instance can be a body for `create` or `apply`, or a status for
-        `set_status`. Its fields that are None are then left out. If the instance is nested in a patch or a
-        dict, those fields are sent as `null` instead.
+        **Sending an instance of your class.** An instance can be a body for `create` or `apply`, or a status
+        for `set_status`. Its fields that are None are then left out. If the instance is nested in a patch or
+        a dict, those fields are sent as `null` instead.
 
         **Bytes.** In a dataclass or a Struct, a field that is declared as `bytes` holds raw data. `to_model`
         decodes the data from base64, and a write encodes it again. To prevent double encoding, a write
         refuses bytes that look like base64-encoded text. If your data really looks like that, encode it
-        yourself and use a `str` field. Bytes in `stringData` are refused too.
+        yourself and use a `str` field. `stringData` never accepts bytes.
 
         pydantic is different, because the model's own serializers apply. Declare binary data as `Base64Bytes`
-        there. A plain `bytes` field keeps the server's base64 text, and you can write that model back. If you
-        built the model yourself, such a field is refused, because its bytes might not be encoded.
+        there. A plain `bytes` field keeps the server's base64 text. If a model has a plain `bytes` field,
+        `create` and `apply` accept only instances that came from `to_model`. In an instance that you built,
+        the bytes might not be base64.
         """
         text = self.to_json(partial=partial)
         cls = cls or models.model_for(self.api_version, self.kind)

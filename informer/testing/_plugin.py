@@ -23,8 +23,8 @@ def fake_cluster() -> Iterator[FakeCluster]:
     """A new `FakeCluster` for each test. During the test, it is the default cluster.
 
     - During the test, `Client()`, `InformerFactory()` and `Client.from_kubeconfig()` with no path connect to
-      the test's cluster. If the test changes `KUBECONFIG` or loads another cluster's configuration, their
-      calls raise `ConfigError`.
+      the test's cluster. If the test makes another cluster the default, for example by changing `KUBECONFIG`,
+      the clients for that cluster raise `ConfigError` on every call.
     - If such a client or factory was created before the test, for example at import, its calls raise
       `ConfigError`. Its running informers are stopped for good.
     - `load_kube_config()`, `new_client_from_config()` and the default `Configuration` lead to the test's
@@ -34,11 +34,12 @@ def fake_cluster() -> Iterator[FakeCluster]:
     - `load_incluster_config()` raises, as it does outside a Pod.
     - Other processes inherit a `KUBECONFIG` that names the test's cluster.
 
-    **Some clients can still reach your own cluster.** `Client.from_kubeconfig(path)` always reaches the
-    cluster in that file. `Client(api_client)` is as safe as `Client()` if the `ApiClient` has the credentials
-    of the default `Configuration`. With any other `ApiClient`, the client reaches that `ApiClient`'s cluster.
-    In particular, a `Client(new_client_from_config())` that was created at import reaches your own cluster.
-    Write `Client()` instead.
+    A plain `Client(ApiClient())` behaves like `Client()`.
+
+    **Two kinds of client can still reach your own cluster.** One is `Client.from_kubeconfig(path)`. The other
+    is a client whose `ApiClient` has a configuration of its own. For example, a
+    `Client(new_client_from_config())` that was created at import reaches your own cluster. Write `Client()`
+    instead.
     """
     from informer.testing._default_cluster import as_default
     from informer.testing._fake.cluster import FakeCluster

@@ -24,18 +24,18 @@ The signatures use the type names below. You can import `Body`, `FieldPath`, `Ha
 | `ApiClient` | The `ApiClient` of the official `kubernetes` package |
 | `Body` | An `Object`, a dict like a manifest, or a model (official, msgspec, dataclass or pydantic) |
 | `Collector` | A collector of prometheus-client |
-| `Everything` | The constant `EVERYTHING` |
+| `Everything` | The type of the constant `EVERYTHING` |
 | `FieldPath` | A path such as `"spec.containers[0].name"`, or a tuple of keys and list positions |
 | `Handler` | An `EventHandler`, an `AsyncEventHandler`, or a plain or async function that takes a `Delta` |
 | `IndexBy` | A `FieldPath`, or a function that takes an `Object` |
-| `Key` | Any hashable value |
+| `Key` | Any hashable value except None |
 | `Part` | An informer, or any context manager, such as a factory, a controller, an elector or `Shards` |
 | `Reconcile` | The result of `current_reconcile()`, with `controller`, `key`, `failures` and `reasons` |
 | `RequestRecord` | A record with `method`, `path`, `query`, `verb`, `resource` and `status` |
 | `ResourceLike` | A kind's name as kubectl accepts it, an official model class, or a `Resource` |
 | `Selector` | A string in Kubernetes' selector syntax, or a dict |
 | `Setup` | A plain or async function that takes an `Informer` and returns a context manager or None |
-| `Sharded` | A `Shards` object |
+| `Sharded` | The same as `Shards` |
 | `Timeout` | Seconds, or None for no limit. A default of `...` stands for the factory's `sync_timeout` |
 | `Transform` | A function that takes a dict and returns a dict |"""
 

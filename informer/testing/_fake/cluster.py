@@ -48,8 +48,8 @@ class FakeCluster:
     PersistentVolume, PersistentVolumeClaim, Pod, PodDisruptionBudget, PodTemplate, ReplicationController,
     ResourceQuota, Secret, Service, ServiceAccount and StorageClass.
 
-    **What works as on a real cluster.** The tests in `tests/conformance` compare both clusters on these
-    subjects, among others. The next two lists give the exceptions.
+    **What works as on a real cluster.** The following subjects work as on a real cluster, except as noted
+    further down. The tests in `tests/conformance` check that.
 
     - finalizers, owner references and the three propagation policies
     - server-side apply, including its preconditions, `null` values and YAML parsing
@@ -83,8 +83,9 @@ class FakeCluster:
     - Quantities are not normalised, so replacing `1Gi` with `1024Mi` counts as a change.
     - Zero values such as `paused: false` are kept in a built-in kind's spec or status. A real cluster drops
       most of them.
-    - In built-in kinds, only metadata, data keys, Leases, Events and the subjects listed above are validated.
-      A value of the wrong type in a spec is stored. The size of the whole object is not checked.
+    - Built-in kinds are validated only in part. The fake checks metadata, data keys, and the limits and
+      immutable fields in the first list above. It also validates Leases and Events. A value of the wrong type
+      in a spec is stored. The size of the whole object is not checked.
     - The known fields of a built-in kind are those of the installed kubernetes package, which may be newer or
       older than your cluster.
     - A CRD's CEL rules are not run, and installing such a CRD gives a warning. The only `format` that is
