@@ -32,8 +32,8 @@ def collector(*parts: _parts.Part) -> Collector:
     These are the metrics that `/metrics` would serve under `run(*parts)`. This needs the `metrics` extra.
 
     `informer_up` and `informer_seconds_since_contact` ignore a skipped namespace, unless every namespace is
-    skipped. If two controllers have the same name, their `controller` labels also hold the resource, as in
-    `audit:pods`. If the labels would still be equal, `#2`, `#3` and so on are appended.
+    skipped. Two controllers that are both named `audit` get `controller` labels such as `audit:pods` and
+    `audit:secrets`. If the labels would still be equal, `#2`, `#3` and so on are appended.
 
     The metrics of a factory that has a `name`, and of its controllers, have the label `cluster`.
 
@@ -70,7 +70,8 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     - A context manager of your own adds no rules.
 
     If your test creates objects through the client that it gave to the factory, the rules include those calls
-    too. To avoid that, write `InformerFactory()`, and create the test's objects with `fake_cluster.client`.
+    too. So pass no client to the factory, which then creates its own. Create the test's objects with a
+    different client.
 
     If an InformerSet uses `EVERYTHING` or `crd_selector`, this call first waits until the set has looked for
     its kinds. The rules cover only the kinds that it has found. The call also waits for a fleet's caches to

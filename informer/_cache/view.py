@@ -110,7 +110,6 @@ class CacheView:
         - `where` tests an Object. An object that starts to match is delivered as an add. An object that stops
           matching is delivered as a delete, for which an `EventHandler` gets `on_leave`. If `where` raises,
           its last answer for that object is used.
-
         - `predicate` tests the Delta of an update, after `where`. If it returns false, the update is hidden.
           The next update's `old` is then a state that the handler has not seen. A resync is never hidden, and
           neither is the update that starts a deletion.
@@ -128,9 +127,9 @@ class CacheView:
         that matched `where` only briefly. Each subscription keeps up to 100,000 such objects, or 128 MiB of
         them. Beyond that limit, they can be missed.
 
-        If the informer's `transform` raises for an object, only that object's metadata is cached. If `where`
-        depends on the missing fields, its previous result is kept. An object that matched is therefore
-        delivered as an update, and not as a delete.
+        If the informer's `transform` raises for an object, only that object's metadata is cached. An object
+        that matched `where` does not stop matching merely because of that loss, so the handler gets an update
+        and no delete.
         """
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog

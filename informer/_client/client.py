@@ -125,7 +125,7 @@ class Client(Runnable):
       out, the call raises an `Unreachable` that is also a TimeoutError.
     - A read is retried if the reply has `Retry-After`. A write is retried only after a 429 that has
       `Retry-After`, because after a 5xx the write may have been stored.
-    - With no `timeout`, there are only a few retries. If the server asks for a pause of more than 10 s, the
+    - With no `timeout`, there are at most four retries. If the server asks for a pause of more than 10 s, the
       call raises the `ApiError` at once.
     - With a `timeout`, the retries go on for as long as time remains. If the next wait would pass the
       deadline, the call raises its timeout error at once. The `ApiError` is that error's `__cause__`.
@@ -138,15 +138,14 @@ class Client(Runnable):
     **TLS.** The client uses TLS 1.2 or newer, and follows no redirects. A trusted certificate may be a root,
     an intermediate, or the server's own certificate. A CA without key identifiers is accepted, because older
     EKS and GKE clusters have such CAs. The server's name, or `tls-server-name`, must be among the alternative
-    names of the server's certificate. Like kubectl, the client accepts RSA keys of 1024 bits or more. If
-    Python's OpenSSL is older than version 3, such short keys cannot be allowed safely, so the minimum is 2048
-    bits.
+    names of the server's certificate. Like kubectl, the client accepts RSA keys of 1024 bits or more. Before
+    version 3, OpenSSL cannot allow 1024 bits without also allowing SHA-1, so the minimum is 2048 bits there.
 
     **Proxies.** A proxy variable may be in upper or lower case, and upper case wins. `ALL_PROXY` is ignored.
-     With a SOCKS proxy, the client leaves the
-    DNS lookup to the proxy. The certificate of an `https://` proxy must be signed by the cluster's CA. The
-    client certificate is not sent to the proxy. An `ApiClient` or a loaded configuration keeps the proxy
-    settings that the kubernetes package gave it. Version 33 of that package reads no proxy variables.
+    With a SOCKS proxy, the client leaves the DNS lookup to the proxy. The certificate of an `https://` proxy
+    must be signed by the cluster's CA. The client certificate is not sent to the proxy. An `ApiClient` or a
+    loaded configuration keeps the proxy settings that the kubernetes package gave it. Version 33 of that
+    package reads no proxy variables.
 
     `NO_PROXY` is a comma-separated list of the servers that are reached directly:
 
@@ -157,15 +156,17 @@ class Client(Runnable):
     - `api.corp:6443` matches that server on that port only.
 
     **Logins that another package has loaded.** If your program has called `load_kube_config()`, the client
-    must find out which context was loaded. That context gives it the namespace, the impersonation settings,
-    and the certificate to reload. The kubernetes packages do not always record the context. The client then
-    searches the default kubeconfig for a matching context. `from_kubeconfig` needs no such search.
+    must find out which context was loaded. That context gives it the namespace and the impersonation
+    settings, and says where to find the client certificate after a rotation. The kubernetes packages do not
+    always record the context. The client then searches the default kubeconfig for a matching context.
+    `from_kubeconfig` needs no such search.
 
     - After `load_kube_config()` with a client certificate, the client looks for a context with the same
       server and certificate. It tries the current context first. If several contexts match and their
       impersonation (`as`) settings differ, the client raises `ConfigError`.
-    - If that search finds no context, the namespace is `default`, and impersonation is not used. A rotated
-      certificate is then picked up only if it is in a file, and not if it came from an `exec` plugin.
+    - If that search finds no context, the namespace is `default`, and impersonation is not used. The client
+      then reloads a rotated certificate only from the file that the loaded configuration names. It cannot
+      renew a certificate that an `exec` plugin issued.
     - A login from `kubernetes_asyncio` or `kubernetes.aio` must be the Pod's service account, or a context of
       the default kubeconfig. Any other login raises `ConfigError`. If the login fits several contexts, the
       current context is preferred.
@@ -216,7 +217,9 @@ class Client(Runnable):
         - a path that begins with `~`
         - the same entry twice
         - a plugin with no `interactiveMode`
-        - the `gcp` auth-provider, and `azure` if the installed kubernetes package still supports it
+
+        The `gcp` auth-provider, which kubectl has removed, still works. So does `azure`, if the installed
+        kubernetes package supports it.
 
         **In a Pod.** The client uses the service account if the default kubeconfig has no `current-context`,
         or if the context names neither a cluster nor a user.
@@ -331,8 +334,8 @@ class Client(Runnable):
 
         Pass an edited result of `obj.to_dict()` or `obj.to_model()`. The following bodies are refused:
 
-        - An Object that came from the server raises ValueError. An Object is immutable, so it cannot hold
-          your edits.
+        - An Object that came from the server raises ValueError, because it is immutable and writing it back
+          would change nothing.
         - A body that was made from a metadata-only or transformed Object raises ValueError.
         - Your own dataclass, Struct or pydantic model raises TypeError, because the update would erase the
           fields that your class lacks.
@@ -341,7 +344,8 @@ class Client(Runnable):
         package. If you got the model from `to_model`, it remembers such fields, and `update` writes them
         back. A model from a call such as `read_namespaced_pod` does not remember them. For such a model,
         `update` first reads the object from the server, and raises ValueError if the object has a field that
-        the model cannot hold. That check is skipped if the account may neither get nor list the object.
+        the model cannot hold. If the account cannot get or list the object, the update is sent unchecked, and
+        can erase those fields.
         """
         call = self._rest.call(BlockingChannel, timeout, dry_run)
         return run_inline(verbs.update(call, body, subresource))

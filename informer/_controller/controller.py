@@ -65,9 +65,9 @@ class Controller(Startable):
 
     **The condition** is written only when it changes, and that write causes no reconcile. A failed write is
     logged and retried, and does not fail the reconcile. If the server drops the condition because the CRD's
-    schema lacks it, a warning is logged. If `reconcile` raises `Conflict` or `NotLeader`, the condition is
-    not changed until the key has failed eight times in a row. Any other error, including `NotOwned`, sets it
-    to False at once.
+    schema lacks it, a warning is logged. An error in `reconcile` sets the condition to False at once.
+    `Conflict` and `NotLeader` do so only after eight failures in a row. `NotOwned` does so at once, although
+    it is a `Conflict`.
 
     **Order.** Keys whose objects have changed are reconciled before the keys of a replay or a resync. After
     every ten changed keys, one key of the replay or resync is reconciled, so that those keys never starve.
@@ -75,23 +75,23 @@ class Controller(Startable):
     **Stale caches.** While a watch of one of the controller's informers is failing, some keys wait. In this
     list, a key "depends on" an object if a change to that object would queue the key.
 
-    - If the watch covers all namespaces, every key waits, except in the last two cases of this list.
-    - If the watch covers one namespace, the keys in that namespace wait, and so do all cluster-scoped keys.
-      A key also waits if it depends on a cached object in that namespace.
     - If the watch is for one kind in an informer set with `EVERYTHING` or `crd_selector`, a key waits only if
       it depends on a cached object of that kind.
     - If the watch is for one cluster of a `Fleet`, a key waits only if it depends on a cached object in
       that cluster, or if its last reconcile wrote to that cluster.
+    - Otherwise, if the watch covers one namespace, the keys in that namespace wait, and so do all
+      cluster-scoped keys. A key also waits if it depends on a cached object in that namespace.
+    - Otherwise every key waits.
 
     The other keys are still reconciled. If such a reconcile reads the stale part of the cache, the read
     raises `SyncError`, and the key is retried. A read of a fleet's cache returns the stale objects instead.
 
     **Names.** Two controllers with the same name would undo each other's writes. If two such controllers in
-    one process write the same status or child, the later write raises ValueError. Controllers with separate
-    electors count as separate replicas, and are not checked.
+    one process write the same status or child, the later write raises ValueError. The check is skipped if the
+    two controllers have different electors, as when a test runs two replicas in one process.
 
-    **Methods.** If your subclass has a method that the controller would never call, you get a TypeError.
-    Examples are `finalize` without `finalizer=`, and a misspelling such as `finalise`. Only `reconcile` and
+    **Methods.** You get a TypeError if you define `finalize` without passing `finalizer=`, or if a method's
+    name looks like a misspelling of one of this class's methods, such as `finalise`. Only `reconcile` and
     `finalize` may be async. `needs_finalizer`, predicates and `to_keys` are plain functions, and run on
     threads.
     """
@@ -236,8 +236,9 @@ class Controller(Startable):
 
         - The write is attributed to all the keys that are being reconciled. None of them is reconciled again
           until the write is in the cache.
-        - The check of leadership is weaker. A write goes through if the replica leads at that moment, even in
-          a later term. With `Shards`, holding any shard is enough.
+        - The check of leadership is weaker. A write goes through if the replica leads at that moment, even if
+          it has lost and regained leadership since the reconcile began. With `Shards`, holding any shard is
+          enough.
         """
         return self.__engine.client
 
@@ -337,9 +338,8 @@ class Controller(Startable):
         `by` is a path or a function, as for `add_index`. It is applied to each of the controller's own
         objects, and gives the names or keys that the object refers to.
 
-        A name with no namespace means an object in the referring object's namespace, or in any namespace if
-        the referring object is cluster-scoped. If the referenced kind is cluster-scoped, no namespace is
-        needed.
+        A name with no namespace is looked up in your object's namespace. If your object is cluster-scoped,
+        the name matches in every namespace. For a cluster-scoped target, the name is the whole key.
         """
         cache, engine = _cache_of(informer), self.__engine
         validation.plain_function("predicate", predicate)
@@ -367,8 +367,9 @@ class Controller(Startable):
         `take_over`, an object that has no controlling owner is adopted instead, provided that `owner` still
         exists and is not being deleted.
 
-        Others' changes to the fields in `body` are undone. Once a field has been in your `body`, leaving it
-        out removes it, even if another writer set the field first. Three kinds of field are not removed:
+        Others' changes to the fields in `body` are undone. If you drop a field from `body`, `ensure` removes
+        it from the child, even if another writer had set it before you did. Three kinds of field are not
+        removed:
 
         - The replica count stays, so that an autoscaler can take over. This is the field that the `scale`
           subresource sets. If a custom kind keeps its count somewhere other than `spec.replicas`, the account
@@ -377,8 +378,8 @@ class Controller(Startable):
         - A field that another controller's `ensure` also sets stays until both controllers have dropped it.
 
         If a field that somebody else added cannot coexist with `body`, such as a second type of probe,
-        `ensure` removes that field. It never removes a finalizer or an owner reference. If the child would be
-        invalid even without such fields, `ensure` raises `Invalid` and removes nothing.
+        `ensure` removes that field. It never removes a finalizer or an owner reference. If removing the
+        conflicting fields would not make the child valid, `ensure` raises `Invalid` and removes nothing.
 
         With `if_exists="keep"`, the child is created if it is missing, and its content is never changed. If
         `take_over` adopts an object in this mode, the object becomes a child and gets the labels in `body`.
@@ -400,12 +401,13 @@ class Controller(Startable):
         If the owner is namespaced, a child that is cluster-scoped or in another namespace needs two things.
         The owner must have the controller's finalizer, and an informer that you passed to `owns` must cover
         the child. Otherwise ValueError is raised. Such a child gets the label `kube-informer/owner-uid` and
-        the annotation `kube-informer/owner`. If the owner that they name no longer exists, `take_over=True`
-        gives the child to a new owner. If somebody copies the child to another name, the copy is not a child.
+        the annotation `kube-informer/owner`. If the owner that is recorded there no longer exists,
+        `take_over=True` makes `owner` the child's owner. If somebody copies the child to another name, the
+        copy is not a child.
 
-        When `owner` is
-        deleted, the controller deletes these children after `finalize`, and does not wait for their own
-        finalizers. If the finalizer is removed from an owner that is not being deleted, the children stay.
+        When `owner` is deleted, the controller deletes these children after `finalize`, and does not wait for
+        their own finalizers. If the controller's finalizer is removed from an owner that is not being
+        deleted, these children are not deleted.
 
         If the child's namespace is being deleted, the server answers `Forbidden`. That failure is logged
         once, at level INFO, and the key is retried after 5 minutes or at its next change.
@@ -429,8 +431,8 @@ class Controller(Startable):
         """Return the cached children of `owner`, or with `resource` only those of that kind.
 
         The children come from the informers given to `owns`. Raises ValueError if none of those informers
-        covers the owner's namespace. A controller with a finalizer skips that check, because its children may
-        be in other namespaces.
+        covers the owner's namespace. With `finalizer=`, children can be outside the owner's namespace, so
+        that error is not raised.
         """
         return self.__children.of(owner, resource)
 
@@ -447,8 +449,8 @@ class Controller(Startable):
         spares the children that this `reconcile` or `finalize` has already passed to `ensure`. If the server
         refuses a delete, the other deletes are still made, and then the reconcile fails.
 
-        Returns the children that were deleted, or are due to be. A child that is due to be deleted is still
-        spared if the reconcile ensures it later.
+        Returns the children that were deleted, or are due to be. The list can include a child that survives,
+        because the reconcile passes it to `ensure` after calling `prune`.
 
         Raises ValueError, and deletes nothing, in two cases:
 
@@ -475,8 +477,8 @@ class Controller(Startable):
         To find out the list's type, the controller sends a dry run, at most once a minute.
 
         If the kind has no status subresource, this call needs the right to `patch` the kind itself. Writing
-        such a status increments `metadata.generation`. To compensate, the call adds 1 to any
-        `observedGeneration` in `status`, unless the spec has changed since you read `obj`.
+        such a status increments `metadata.generation`. That would leave `observedGeneration` one behind, so
+        the call adds 1 to it. It does not if the spec has changed since you read `obj`.
 
         Raises `NotFound` if `obj` is gone, and `Conflict` if a new object has taken its name. Raises
         ValueError if `status` would change the condition that the controller's `condition` option maintains.
@@ -523,9 +525,8 @@ class Controller(Startable):
         Events about cluster-scoped objects go to the namespace `default`.
 
         For each object and reason, the first 25 Events are sent. After that, at most one is sent every five
-        minutes. After nine different messages for one object and reason, further messages update a single
-        Event. An Event is dropped if the server refuses it, or if 1,000 different Events are waiting to be
-        sent.
+        minutes. From the tenth different message on, the messages share one combined Event. An Event is
+        dropped if the server refuses it, or if 1,000 different Events are waiting to be sent.
         """
         if type not in ("Normal", "Warning"):
             raise ValueError(f"an Event's type is 'Normal' or 'Warning', not {type!r}")

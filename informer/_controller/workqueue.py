@@ -79,7 +79,8 @@ class WorkQueue(Generic[Key]):
     each time, up to `max_delay`. The queue remembers a key's failures until you call `forget`.
 
     Keys from a plain `add(key)` come out first, then keys whose delay is over, and then keys from
-    `add(key, fresh=False)`. No key starves. `len()` counts the keys that are ready.
+    `add(key, fresh=False)`. Now and then a key of lower priority goes first, so that none starves. `len()`
+    counts the keys that are ready.
     """
 
     def __init__(self, *, first_delay: float = 0.005, max_delay: float = 300) -> None:

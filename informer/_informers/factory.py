@@ -47,8 +47,8 @@ class InformerFactory(Runnable):
     - `name` names the cluster. The name becomes `Object.cluster`, and the `cluster` field of the library's
       log lines. A named factory's client refuses to write an Object that came from another cluster.
     - `watch_timeout` is the longest that a watch request lasts. A connection that has gone silent is replaced
-      after this time, plus a few seconds. A value below 4 counts as 4, because the server sends no bookmark
-      on a shorter watch.
+      after this time, plus a few seconds. A value below 4 counts as 4. On a shorter watch, the server sends
+      none of the bookmarks that keep the informer's resourceVersion current.
     - `page_size` is the number of objects in each page of a list. If the server's history expires before the
       last page is read, the list is read again without pages.
     - `sync_timeout` is the default timeout of every wait for a cache, including a read's wait for the first
@@ -60,9 +60,9 @@ class InformerFactory(Runnable):
     unless you chose its identity. Do not pass an informer to a `multiprocessing` pool. Pass the objects that
     `Informer.list` returns.
 
-    **gevent.** gunicorn's `--preload` works with sync workers and with gevent workers. gevent may patch the
-    process before or after this library is imported. If gevent patches while an informer is running, creating
-    the next informer raises `ConfigError`.
+    **gevent.** You can use gunicorn's `--preload` with its `sync` and `gevent` worker classes. gevent may
+    patch the process before or after this library is imported. If gevent patches while an informer is
+    running, creating the next informer raises `ConfigError`.
     """
 
     def __init__(

@@ -41,9 +41,9 @@ class Informer(CacheView):
     - The read names a skipped namespace that has never been listed.
     - A reconcile reads a stale cache, as described under `Controller`.
 
-    If the kind is uninstalled, the cache is emptied. The informer concludes this only when two things are
-    true. First, discovery no longer shows the kind. Second, requests get a 404, or have been getting a 403
-    for 5 s. The 403 counts because uninstalling a kind often removes your rights too.
+    If the kind is uninstalled, the cache is emptied. The informer concludes this only if discovery no longer
+    shows the kind, and its requests fail with a 404 (or with a 403 for 5 s). The 403 counts because
+    uninstalling a kind often removes your rights too.
 
     One malformed object never stops an informer:
 
@@ -208,8 +208,8 @@ class Informer(CacheView):
 
         1. The server's resourceVersion is lower than the informer's. This check works only until new writes
            have raised the server's resourceVersion again.
-        2. The server lacks the newest change that is in the cache. To test this, the informer lists that one
-           object with a field selector.
+        2. The server's copy of the most recently changed object in the cache is older or missing. The
+           informer reads that copy with a field selector.
 
         The second check misses a restore if the only changes since the backup were deletes. The check is
         skipped if etcd has compacted the informer's resourceVersion, or if the kind has no field selector for
@@ -256,8 +256,8 @@ class Informer(CacheView):
         If `key` is a string, `test` gets whichever object has that key, or None while there is no such
         object.
 
-        If `key` is an object, the call follows that object's UID. `test` gets only states of that object, and
-        none that is older than the one you passed. It never gets None. These rules then apply:
+        If `key` is an object, the call follows that object's UID. `test` gets the state that you passed or
+        newer ones, and never None. These rules then apply:
 
         - If the object is deleted or leaves the informer's selection, `test` gets its last state. If that
           state does not pass, the call raises `NotFound`.

@@ -64,7 +64,10 @@ class InformerSet(CacheView, Runnable):
 
     @property
     def skipped(self) -> dict[str, str]:
-        """The kinds or clusters that cannot be read now, by full name, with the reason. Each is retried.
+        """Maps each kind or cluster that cannot be read now to the reason. Each is retried.
+
+        A kind is named as in `deployments.apps`, and is skipped by the same rules as a namespace in
+        `Informer.skipped`.
 
         A cluster is skipped at once if its first list fails because of the network, the login, the context or
         a missing right. After any other failure, the cluster is skipped once it has been failing for 5 s. If
@@ -87,8 +90,8 @@ class InformerSet(CacheView, Runnable):
         return the `Subscription`, so that the handler is removed when the context is exited.
 
         A plain `setup` runs on a separate thread for each kind or cluster. An `async def` setup runs on the
-        event loop that called `for_each`. So does an async context manager that `setup` returns. A `setup`
-        that raises is logged and tried again.
+        event loop that called `for_each`. If any `setup` returns an async context manager, it is entered on
+        that loop. A `setup` that raises is logged and tried again.
         """
         if not callable(setup):
             raise TypeError("setup is a function from an Informer to a context manager")

@@ -170,15 +170,16 @@ class Shards(LeaseHolder):
     timings of `LeaderElector`. The replicas' shares differ by at most one shard. If there are more replicas
     than shards, the spare replicas stand by.
 
-    One more Lease, named by the `name` argument, stops incompatible replicas from working at once. Replicas
-    with the same `count` and `by` renew it together. A replica with other settings, or a `LeaderElector` of
-    that name, must wait. Whichever side gets the Lease first keeps the other side out.
+    One more Lease, named by the `name` argument, stops incompatible replicas from working at the same time.
+    Replicas with the same `count` and `by` renew it together. A replica with other settings, or a
+    `LeaderElector` of that name, must wait. Whichever side gets the Lease first keeps the other side out.
 
     A replica checks its rights with dry runs before it takes any shard. If it lacks only the right to watch
     Leases, it logs a warning and polls. If another live replica has the same `identity`, the newer replica
     takes no shards and is not ready.
 
-    Shards move by these rules:
+    To move a shard, a replica asks for it, the holder releases it, and the replica then acquires its Lease.
+    These rules apply:
 
     - A new replica asks for its share after two `retry_period`s. The others hand over idle shards first.
     - To hand over a busy shard, its holder pauses it: the holder starts no new calls in it, and waits up to
@@ -188,13 +189,12 @@ class Shards(LeaseHolder):
     - Before it gives up a shard, a replica processes that shard's queued deletes. The next replica may be too
       new to have seen those objects, so it would never learn of the deletes. This delays the handover by at
       most 60 s.
-    - After a crash, a restarted replica waits before it asks for shards. It waits for twice its previous
-      uptime, or for 8 times `lease_duration` if that is shorter. This keeps shards away from a replica that
-      keeps crashing soon after it starts. There is no delay if no other replica is working. A restart is
-      recognised by the `identity` that you passed, or by the host name if you passed none.
-    - A new replica must acquire its shards within two `retry_period`s of their release. If it does not, the
-      other replicas take those shards back. The replica asks again after about `lease_duration`, and then at
-      growing intervals.
+    - After a crash, a restarted replica waits before it asks for shards. The wait is twice as long as its
+      previous run, so that a replica in a crash loop gets no shards. The wait is at most 8 times
+      `lease_duration`. There is no delay if no other replica is working. A restart is recognised by the
+      `identity` that you passed, or by the host name if you passed none.
+    - If a replica has not acquired its shards within two `retry_period`s of their release, the others take
+      them back. The replica asks again after about `lease_duration`, and then at growing intervals.
 
     A handler's deltas keep their order within a shard, but not between shards. `max_backlog` applies to each
     shard. The handover does not wait for `on_shard_lost`, so the next holder may already have started.

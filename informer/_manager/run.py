@@ -104,10 +104,10 @@ def _unset_wakeup(ours: int) -> None:
 def run(*parts: Part, port: int | None = None, host: str = "") -> None:
     """Run the parts of a program until SIGTERM or SIGINT arrives.
 
-    The parts are factories, fleets, informers, controllers, electors, and context managers of your own. You
-    do not have to pass an elector that a controller, a handler or a stream uses, because `run` finds it and
-    starts it. If you add a handler or a controller later, and its elector has not been started within 5 s,
-    `run` starts that elector.
+    A part is an informer or any context manager, such as a factory, a fleet, a controller, an elector or a
+    subscription. You do not have to pass an elector that a controller, a handler or a stream uses, because
+    `run` finds it and starts it. If you add a handler or a controller later, and its elector has not been
+    started within 5 s, `run` starts that elector.
 
     `run` waits for the caches to sync, starts the controllers, and takes part in the election. After the
     signal, it lets running work finish, releases the Lease, stops all parts, and returns. It waits up to 30 s

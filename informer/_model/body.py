@@ -104,13 +104,13 @@ def as_owner(owner: Body) -> Object:
 
 
 def adopt(body: Body, owner: Body) -> dict[str, Any]:
-    """Return a copy of `body` with an owner reference that makes `owner` its controller.
+    """Return a copy of `body` with an owner reference that makes `owner` its controlling owner.
 
     Kubernetes deletes such an object together with `owner`, and `Controller.owns` sees its changes. If the
     body has no namespace, it gets the owner's namespace.
 
     This raises ValueError if Kubernetes would not honour the reference. That is the case if the owner has no
-    UID, if the owner is in another namespace, or if the body already has another controller.
+    UID, if the owner is in another namespace, or if the body already has another controlling owner.
 
     Pass the result to `create`. `Client.apply` refuses the result, unless you set its `metadata.uid` to the
     UID of the existing child. Without a UID, the apply could take over an unrelated object of the same name.
@@ -191,8 +191,8 @@ def set_condition(
 
     `status` is a bool, "True", "False" or "Unknown". `lastTransitionTime` changes only if `status` changes.
     If nothing changes, the result equals `conditions`. A message or a reason that is too long for the server
-    is shortened. If you omit `observed_generation`, any change to the status, reason or message removes the
-    old `observedGeneration`.
+    is shortened. If you omit `observed_generation`, an unchanged condition keeps its `observedGeneration`,
+    and a changed condition loses it.
     """
     text = str(status)
     if text not in ("True", "False", "Unknown"):

@@ -20,12 +20,12 @@ class DeltaType(StrEnum):
 class Cause(StrEnum):
     """Why a Delta is delivered.
 
-    - `replay`: The handler is getting the objects that already exist. This happens when the handler is added,
-      and when its replica becomes the leader. The objects of a namespace, kind or cluster that joins the
-      cache have this cause too, although `on_replay` is not called for them.
+    - `replay`: The handler is getting the objects that already exist. This happens when the handler is added.
+      With `leader=`, it happens when the replica becomes the leader. The objects of a namespace, kind or
+      cluster that joins the cache have this cause too, although `on_replay` is not called for them.
     - `watch`: The server sent an event.
-    - `relist`: A new list differed from the cache. A `DELETED` delta also has this cause if the object's
-      namespace disappeared before the object's own delete event arrived.
+    - `relist`: A new list differed from the cache. Also, when a selected namespace is deleted, any of its
+      objects that are still cached are delivered as deletes with this cause.
     - `resync`: The handler's `resync` interval has passed.
     - `filter`: The object started or stopped matching `where`, or its namespace, kind or cluster is no longer
       watched.

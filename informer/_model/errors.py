@@ -48,8 +48,8 @@ class TerminalError(InformerError):
     """Raise it from `reconcile` or `finalize` when trying again cannot help.
 
     The error is logged without a traceback, and recorded as a Warning Event with `reason`. The key is not
-    retried. The controller's own writes do not trigger it again, but anything else does, such as another
-    writer's change or a resync.
+    retried. The key is reconciled again after any other trigger, such as another writer's change or a resync,
+    but not after the controller's own writes.
     """
 
     def __init__(self, message: str, *, reason: str = "Failed") -> None:
@@ -95,7 +95,7 @@ class Conflict(ApiError):
 
 
 class NotOwned(Conflict):
-    """`Controller.ensure` left an existing object alone, because the given owner is not its controller."""
+    """`Controller.ensure` left an existing object alone, because `owner` is not its controlling owner."""
 
 
 class AlreadyExists(ApiError):

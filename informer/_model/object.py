@@ -305,9 +305,9 @@ class Object(Mapping[str, Any]):
         `[0]` picks the first item of a list, and `[-1]` picks the last. `[*]` reads from every item, and
         leaves out the items that lack the field.
 
-        The last key may contain dots, as in `data.app.conf`. Such a path is first tried as nested fields, and
-        then with the rest of the path as one key. If an earlier key contains dots, write `spec["a.b"].c`, or
-        pass the tuple `("spec", "a.b", "c")`.
+        The last key may contain dots. `data.app.conf` is tried as `data["app"]["conf"]`, and then as
+        `data["app.conf"]`. If an earlier key contains dots, write `spec["a.b"].c`, or pass the tuple
+        `("spec", "a.b", "c")`.
         """
         compiled = compile_path(path)
         field = compiled.steps[0]
@@ -356,14 +356,14 @@ class Object(Mapping[str, Any]):
         a dict, those fields are sent as `null` instead.
 
         **Bytes.** In a dataclass or a Struct, a field that is declared as `bytes` holds raw data. `to_model`
-        decodes the data from base64, and a write encodes it again. To prevent double encoding, a write
-        refuses bytes that look like base64-encoded text. If your data really looks like that, encode it
-        yourself and use a `str` field. `stringData` never accepts bytes.
+        decodes the data from base64, and a write encodes it again. To prevent double encoding, a write raises
+        TypeError if the bytes are valid base64 that decodes to readable text. If your data really is like
+        that, encode it yourself and use a `str` field. `stringData` never accepts bytes.
 
         pydantic is different, because the model's own serializers apply. Declare binary data as `Base64Bytes`
-        there. A plain `bytes` field keeps the server's base64 text. If a model has a plain `bytes` field,
-        `create` and `apply` accept only instances that came from `to_model`. In an instance that you built,
-        the bytes might not be base64.
+        there. A plain `bytes` field keeps the server's base64 text. With such a plain field, `create` and
+        `apply` refuse an instance that you built yourself, because they cannot tell whether its bytes are
+        already base64.
         """
         text = self.to_json(partial=partial)
         cls = cls or models.model_for(self.api_version, self.kind)

@@ -23,8 +23,8 @@ def fake_cluster() -> Iterator[FakeCluster]:
     """A new `FakeCluster` for each test. During the test, it is the default cluster.
 
     - During the test, `Client()`, `InformerFactory()` and `Client.from_kubeconfig()` with no path connect to
-      the test's cluster. If the test makes another cluster the default, for example by changing `KUBECONFIG`,
-      the clients for that cluster raise `ConfigError` on every call.
+      the test's cluster. To protect real clusters, if the test points `KUBECONFIG` elsewhere, a client that
+      is created from it raises `ConfigError` on every call.
     - If such a client or factory was created before the test, for example at import, its calls raise
       `ConfigError`. Its running informers are stopped for good.
     - `load_kube_config()`, `new_client_from_config()` and the default `Configuration` lead to the test's
@@ -37,9 +37,9 @@ def fake_cluster() -> Iterator[FakeCluster]:
     A plain `Client(ApiClient())` behaves like `Client()`.
 
     **Two kinds of client can still reach your own cluster.** One is `Client.from_kubeconfig(path)`. The other
-    is a client whose `ApiClient` has a configuration of its own. For example, a
-    `Client(new_client_from_config())` that was created at import reaches your own cluster. Write `Client()`
-    instead.
+    is a `Client` that wraps an `ApiClient` with its own `Configuration` object, if that was loaded before the
+    test or names another cluster. For example, a `Client(new_client_from_config())` that was created at
+    import reaches your own cluster. Write `Client()` instead.
     """
     from informer.testing._default_cluster import as_default
     from informer.testing._fake.cluster import FakeCluster

@@ -84,8 +84,8 @@ class FakeCluster:
     - Zero values such as `paused: false` are kept in a built-in kind's spec or status. A real cluster drops
       most of them.
     - Built-in kinds are validated only in part. The fake checks metadata, data keys, and the limits and
-      immutable fields in the first list above. It also validates Leases and Events. A value of the wrong type
-      in a spec is stored. The size of the whole object is not checked.
+      immutable fields that are listed under "What works as on a real cluster". It also validates Leases and
+      Events. A value of the wrong type in a spec is stored. The size of the whole object is not checked.
     - The known fields of a built-in kind are those of the installed kubernetes package, which may be newer or
       older than your cluster.
     - A CRD's CEL rules are not run, and installing such a CRD gives a warning. The only `format` that is
