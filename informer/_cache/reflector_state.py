@@ -3,8 +3,11 @@
 `step` is the state machine. It is a pure function from a state and the outcome of the last action to the next
 state.
 
-    LISTING ──> WATCHING ──> WATCHING again, or LISTING if the watch cannot be resumed │           │
-    └─────┬─────┘ ├──> BACKING_OFF ──> LISTING or WATCHING └──> ABSENT ──> LISTING
+    LISTING ──> WATCHING ──> WATCHING again, or LISTING if the watch cannot be resumed
+       │           │
+       └─────┬─────┘
+             ├──> BACKING_OFF ──> LISTING or WATCHING
+             └──> ABSENT ──> LISTING
 
 ReflectorStatus and InformerStatus are snapshots for other threads to read. WatchMonitor notices a watch that
 never fails outright, but works badly.

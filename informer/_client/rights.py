@@ -98,7 +98,7 @@ UPDATE_CREATES = _feature(
     Grant(KIND, "create"),
 )
 UPDATE_MODEL = _feature(
-    "`client.update` of a model such as `V1Pod`. It first reads the object, to check that no field is lost.",
+    "`client.update` of a model such as `V1Pod`, which [first reads the object](reference.md#clientupdate)",
     Grant(KIND, "get"),
 )
 APPLY = _feature("`client.apply`", Grant(KIND, "patch"))
