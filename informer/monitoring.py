@@ -19,9 +19,9 @@ def problems(*parts: _parts.Part) -> list[str]:
 
     These are the reasons that `/readyz` would list under `run(*parts)`. This call never waits.
 
-    A `Fleet` is ready once every cache from `Fleet.informer` has synced. One cluster that is down or refuses
-    the login does not make the fleet unready. Informers from `fleet[name].informer(...)` are checked only if
-    you also pass `fleet[name]`.
+    A `Fleet` is ready once every cache from `Fleet.informer` has synced. After that, a cluster that is down
+    or refuses the login does not make the fleet unready. Informers from `fleet[name].informer(...)` are
+    checked only if you also pass `fleet[name]`.
     """
     return _parts.Parts("problems", parts).problems()
 
@@ -32,8 +32,8 @@ def collector(*parts: _parts.Part) -> Collector:
     These are the metrics that `/metrics` would serve under `run(*parts)`. This needs the `metrics` extra.
 
     `informer_up` and `informer_seconds_since_contact` ignore a skipped namespace, unless every namespace is
-    skipped. Two controllers that are both named `audit` get `controller` labels such as `audit:pods` and
-    `audit:secrets`. If the labels would still be equal, `#2`, `#3` and so on are appended.
+    skipped. If two controllers are both named `audit`, the `controller` label also has each one's kind, as in
+    `audit:pods`. If the labels would still be equal, `#2`, `#3` and so on are appended.
 
     The metrics of a factory that has a `name`, and of its controllers, have the label `cluster`.
 
@@ -88,7 +88,7 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     - After its kind is uninstalled, an informer watches the CRDs to notice a reinstall. That right is
       optional, because without it the informer polls.
 
-    If a kind is not installed, your program must name it in full, as in `widgets.example.com`. Otherwise this
-    call raises `UnknownResource`.
+    If an `optional` informer's kind is not installed, create that informer with the plural and the group, as
+    in `widgets.example.com`. Otherwise this call cannot work out the rule, and raises `UnknownResource`.
     """
     return _rbac.rules_for(parts)

@@ -50,7 +50,7 @@ class EventHandler:
     def on_shard_gained(self, shard: int, /) -> None:
         """This replica has gained `shard`, and that shard's objects are about to be delivered as adds.
 
-        With `leader=shards`, this is called in place of `on_replay`.
+        With `leader=shards`, override this in place of `on_replay`.
         """
 
     def on_shard_lost(self, shard: int, /) -> None:

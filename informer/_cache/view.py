@@ -127,9 +127,8 @@ class CacheView:
         that matched `where` only briefly. Each subscription keeps up to 100,000 such objects, or 128 MiB of
         them. Beyond that limit, they can be missed.
 
-        If the informer's `transform` raises for an object, only that object's metadata is cached. An object
-        that matched `where` does not stop matching merely because of that loss, so the handler gets an update
-        and no delete.
+        If the informer's `transform` raises, the object is cached with nothing but its metadata. If it
+        matched `where` before, the missing fields do not end that match, so the handler gets an update.
         """
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog

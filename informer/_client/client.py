@@ -138,8 +138,8 @@ class Client(Runnable):
     **TLS.** The client uses TLS 1.2 or newer, and follows no redirects. A trusted certificate may be a root,
     an intermediate, or the server's own certificate. A CA without key identifiers is accepted, because older
     EKS and GKE clusters have such CAs. The server's name, or `tls-server-name`, must be among the alternative
-    names of the server's certificate. Like kubectl, the client accepts RSA keys of 1024 bits or more. Before
-    version 3, OpenSSL cannot allow 1024 bits without also allowing SHA-1, so the minimum is 2048 bits there.
+    names of the server's certificate. Like kubectl, the client accepts RSA keys of 1024 bits or more. With
+    OpenSSL older than version 3, the minimum is 2048 bits, because allowing 1024 bits would also allow SHA-1.
 
     **Proxies.** A proxy variable may be in upper or lower case, and upper case wins. `ALL_PROXY` is ignored.
     With a SOCKS proxy, the client leaves the DNS lookup to the proxy. The certificate of an `https://` proxy
@@ -155,11 +155,10 @@ class Client(Runnable):
       server that is given by host name.
     - `api.corp:6443` matches that server on that port only.
 
-    **Logins that another package has loaded.** If your program has called `load_kube_config()`, the client
-    must find out which context was loaded. That context gives it the namespace and the impersonation
-    settings, and says where to find the client certificate after a rotation. The kubernetes packages do not
-    always record the context. The client then searches the default kubeconfig for a matching context.
-    `from_kubeconfig` needs no such search.
+    **Logins that another package has loaded.** `load_kube_config()` does not always record which context it
+    loaded. If it has not, the client searches the default kubeconfig for that context, to learn the
+    namespace, the impersonation settings and the certificate's location. `from_kubeconfig` needs no such
+    search.
 
     - After `load_kube_config()` with a client certificate, the client looks for a context with the same
       server and certificate. It tries the current context first. If several contexts match and their
@@ -182,10 +181,10 @@ class Client(Runnable):
       calls wait.
     - An idle connection is kept for up to 50 s. In a program with no informer and no elector, it is closed
       after 2 to 4 s, so that the library's threads can end.
-    - While the process holds a Lease, it limits its concurrent writes, so that they are unlikely to delay the
-      Lease's renewal. The limit starts at 16. It grows by a quarter when a renewal is on time, and halves
-      when a renewal is late. The starting limit suits an API server that allows the default of 600 concurrent
-      requests. On a much smaller server, even 16 writes can delay a renewal.
+    - While the process holds a Lease, its clients share a limit on concurrent writes, so that those writes
+      are unlikely to delay the Lease's renewal. The limit starts at 16. It grows by a quarter when a renewal
+      is on time, and halves when a renewal is late. The starting limit suits an API server that allows the
+      default of 600 concurrent requests. On a much smaller server, even 16 writes can delay a renewal.
     """
 
     def __init__(self, api_client: ApiClient | None = None, *, strict: bool = True) -> None:
@@ -238,11 +237,11 @@ class Client(Runnable):
         running plugin, unless a request is still waiting for it. A plugin's output never appears in an error.
         A forked child runs its own plugin when it needs new credentials.
 
-        **OIDC.** The OIDC client secret is sent to the provider in a header. If the provider refuses that,
-        the secret is sent in the request's body. The provider's certificate is checked against
-        `idp-certificate-authority`, or else against the system's roots. `~/.netrc` is not read. `close()`
-        waits up to half a second for a running token renewal. A renewal that takes longer finishes in the
-        background, so that the new tokens are not lost.
+        **OIDC.** To renew a token, the client sends the client secret to the identity provider in a header.
+        If the provider refuses that, the secret is sent in the request's body. The provider's certificate is
+        checked against `idp-certificate-authority`, or else against the system's roots. `~/.netrc` is not
+        read. `close()` waits up to half a second for a running token renewal. A renewal that takes longer
+        finishes in the background, so that the new tokens are not lost.
         """
         client = cls.__new__(cls)
         client._set_up(RestClient.of(kubeconfig_login(path, context), strict))  # noqa: SLF001 - our own class
@@ -334,8 +333,8 @@ class Client(Runnable):
 
         Pass an edited result of `obj.to_dict()` or `obj.to_model()`. The following bodies are refused:
 
-        - An Object that came from the server raises ValueError, because it is immutable and writing it back
-          would change nothing.
+        - Passing `obj` itself raises ValueError. An Object cannot be edited, so the update would change
+          nothing.
         - A body that was made from a metadata-only or transformed Object raises ValueError.
         - Your own dataclass, Struct or pydantic model raises TypeError, because the update would erase the
           fields that your class lacks.

@@ -73,12 +73,13 @@ ENSURE_SCALABLE = _feature(
     Grant(_CRDS, "get", is_named=True),
 )
 REPLACE_CHILD = _feature(
-    '`ensure`, if you pass `if_exists="recreate"` or the child is outside the namespace of its owner',
+    '`ensure` with `if_exists="recreate"`, or for [children in other namespaces]'
+    "(children.md#children-in-other-namespaces)",
     Grant(KIND, "delete"),
     kind="CHILD",
 )
 CHECK_OWNER = _feature(
-    "`ensure`, if you pass `take_over=True` or the child is outside the namespace of its owner",
+    "`ensure` with `take_over=True`, or for children in other namespaces",
     Grant(KIND, "get"),
     kind="OWNER",
 )

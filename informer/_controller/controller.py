@@ -65,23 +65,23 @@ class Controller(Startable):
 
     **The condition** is written only when it changes, and that write causes no reconcile. A failed write is
     logged and retried, and does not fail the reconcile. If the server drops the condition because the CRD's
-    schema lacks it, a warning is logged. An error in `reconcile` sets the condition to False at once.
-    `Conflict` and `NotLeader` do so only after eight failures in a row. `NotOwned` does so at once, although
-    it is a `Conflict`.
+    schema lacks it, a warning is logged. Most errors in `reconcile`, including `NotOwned`, set the condition
+    to False at once. Any other `Conflict` sets it only at the eighth failure in a row. A replica that has
+    lost leadership leaves the condition to the new leader.
 
     **Order.** Keys whose objects have changed are reconciled before the keys of a replay or a resync. After
     every ten changed keys, one key of the replay or resync is reconciled, so that those keys never starve.
 
-    **Stale caches.** While a watch of one of the controller's informers is failing, some keys wait. In this
-    list, a key "depends on" an object if a change to that object would queue the key.
+    **Stale caches.** While a watch of one of the controller's informers is failing, normally every key waits.
+    Fewer keys wait in the three cases below. There, a key "depends on" an object if a change to that object
+    would queue the key.
 
-    - If the watch is for one kind in an informer set with `EVERYTHING` or `crd_selector`, a key waits only if
-      it depends on a cached object of that kind.
-    - If the watch is for one cluster of a `Fleet`, a key waits only if it depends on a cached object in
-      that cluster, or if its last reconcile wrote to that cluster.
-    - Otherwise, if the watch covers one namespace, the keys in that namespace wait, and so do all
-      cluster-scoped keys. A key also waits if it depends on a cached object in that namespace.
-    - Otherwise every key waits.
+    - The watch covers one namespace. The keys in that namespace wait, and so do all cluster-scoped keys. A
+      key also waits if it depends on a cached object in that namespace.
+    - The watch covers one kind of an informer set that uses `EVERYTHING` or `crd_selector`. A key waits only
+      if it depends on a cached object of that kind.
+    - The watch covers one cluster of a `Fleet`. A key waits only if it depends on a cached object in that
+      cluster, or if its last reconcile wrote to that cluster.
 
     The other keys are still reconciled. If such a reconcile reads the stale part of the cache, the read
     raises `SyncError`, and the key is retried. A read of a fleet's cache returns the stale objects instead.
@@ -199,8 +199,8 @@ class Controller(Startable):
         It may be `async def`. Return None to have the finalizer removed, or a `Requeue` if the clean-up is
         not done yet. It may be called again after it has succeeded.
 
-        If an object is being deleted and never got this controller's `finalizer`, neither `finalize` nor
-        `reconcile` is called for it. If an object stops matching the informer's selector, the controller
+        With `finalizer=`, if an object's deletion begins before the finalizer was added, neither `finalize`
+        nor `reconcile` is called for it. If an object stops matching the informer's selector, the controller
         removes the finalizer without calling `finalize`. But if the object is already being deleted when it
         stops matching, `finalize` is called as usual.
         """
@@ -230,9 +230,9 @@ class Controller(Startable):
         the informer does a catch-up. A create with `generateName` that got no answer or a 5xx may have
         succeeded, so the key then waits for a catch-up too.
 
-        If `reconcile` starts a thread, start it with `contextvars.copy_context().run`, as `asyncio.to_thread`
-        does. Otherwise the controller cannot tell which key the thread's writes belong to, which has two
-        effects:
+        If `reconcile` starts a thread, give that thread the reconcile's context, as in
+        `Thread(target=contextvars.copy_context().run, args=(work,))`. `asyncio.to_thread` does this for you.
+        Otherwise the controller cannot tell which key the thread's writes belong to, which has two effects:
 
         - The write is attributed to all the keys that are being reconciled. None of them is reconciled again
           until the write is in the cache.
@@ -339,7 +339,8 @@ class Controller(Startable):
         objects, and gives the names or keys that the object refers to.
 
         A name with no namespace is looked up in your object's namespace. If your object is cluster-scoped,
-        the name matches in every namespace. For a cluster-scoped target, the name is the whole key.
+        the name matches in every namespace. If the objects in `informer` are cluster-scoped, give only the
+        name.
         """
         cache, engine = _cache_of(informer), self.__engine
         validation.plain_function("predicate", predicate)
@@ -357,9 +358,9 @@ class Controller(Startable):
     ) -> Object:
         """Make `body` exist as a child of `owner`, by a forced server-side apply, and return the child.
 
-        Nothing is sent if the informers given to `owns` show that nothing would change. The cached Object is
-        then returned, which is partial if that informer keeps partial objects. However, each child is applied
-        once after a restart, and once in each new term. If no informer given to `owns` holds the child, a
+        Each child is applied once after a restart, and once in each new term. After that, nothing is sent if
+        an informer given to `owns` shows that nothing would change. The cached Object is then returned, which
+        is partial if that informer keeps partial objects. If no informer given to `owns` holds the child, a
         warning is logged. The child gets the annotation `kube-informer/ensured-by-<hash>`, which holds the
         controller's name.
 
@@ -378,7 +379,7 @@ class Controller(Startable):
         - A field that another controller's `ensure` also sets stays until both controllers have dropped it.
 
         If a field that somebody else added cannot coexist with `body`, such as a second type of probe,
-        `ensure` removes that field. It never removes a finalizer or an owner reference. If removing the
+        `ensure` removes that field, unless it is a finalizer or an owner reference. If removing the
         conflicting fields would not make the child valid, `ensure` raises `Invalid` and removes nothing.
 
         With `if_exists="keep"`, the child is created if it is missing, and its content is never changed. If
@@ -401,13 +402,13 @@ class Controller(Startable):
         If the owner is namespaced, a child that is cluster-scoped or in another namespace needs two things.
         The owner must have the controller's finalizer, and an informer that you passed to `owns` must cover
         the child. Otherwise ValueError is raised. Such a child gets the label `kube-informer/owner-uid` and
-        the annotation `kube-informer/owner`. If the owner that is recorded there no longer exists,
-        `take_over=True` makes `owner` the child's owner. If somebody copies the child to another name, the
-        copy is not a child.
+        the annotation `kube-informer/owner`. If that label names an object that no longer exists, pass
+        `take_over=True` to adopt the child. If somebody copies the child to another name, the copy is not a
+        child.
 
-        When `owner` is deleted, the controller deletes these children after `finalize`, and does not wait for
-        their own finalizers. If the controller's finalizer is removed from an owner that is not being
-        deleted, these children are not deleted.
+        When `owner` is deleted, the controller deletes its labelled children after `finalize`, and does not
+        wait for their own finalizers. If the controller's finalizer is removed from an owner that is not
+        being deleted, these children are not deleted.
 
         If the child's namespace is being deleted, the server answers `Forbidden`. That failure is logged
         once, at level INFO, and the key is retried after 5 minutes or at its next change.
@@ -449,8 +450,8 @@ class Controller(Startable):
         spares the children that this `reconcile` or `finalize` has already passed to `ensure`. If the server
         refuses a delete, the other deletes are still made, and then the reconcile fails.
 
-        Returns the children that were deleted, or are due to be. The list can include a child that survives,
-        because the reconcile passes it to `ensure` after calling `prune`.
+        Returns the children that were deleted, or are due to be. If you pass one of these children to
+        `ensure` later in the same reconcile, it is not deleted after all.
 
         Raises ValueError, and deletes nothing, in two cases:
 
@@ -477,8 +478,9 @@ class Controller(Startable):
         To find out the list's type, the controller sends a dry run, at most once a minute.
 
         If the kind has no status subresource, this call needs the right to `patch` the kind itself. Writing
-        such a status increments `metadata.generation`. That would leave `observedGeneration` one behind, so
-        the call adds 1 to it. It does not if the spec has changed since you read `obj`.
+        such a status increments `metadata.generation`. To keep up, the call adds 1 to the
+        `observedGeneration` of your status and of its conditions. If the spec has changed since you read
+        `obj`, your values are written unchanged.
 
         Raises `NotFound` if `obj` is gone, and `Conflict` if a new object has taken its name. Raises
         ValueError if `status` would change the condition that the controller's `condition` option maintains.
@@ -527,6 +529,8 @@ class Controller(Startable):
         For each object and reason, the first 25 Events are sent. After that, at most one is sent every five
         minutes. From the tenth different message on, the messages share one combined Event. An Event is
         dropped if the server refuses it, or if 1,000 different Events are waiting to be sent.
+
+        The controller's own Event for a key that keeps failing has the reason `ReconcileFailed`.
         """
         if type not in ("Normal", "Warning"):
             raise ValueError(f"an Event's type is 'Normal' or 'Warning', not {type!r}")

@@ -44,9 +44,8 @@ class Requeue(_RequeueFields, Exception):
     `except Exception` does not swallow a raised Requeue. If several tasks of a `TaskGroup` raise a Requeue,
     the shortest delay counts. If any task raises another exception, the reconcile fails instead.
 
-    A raised Requeue, or a returned one with a `reason`, sets the controller's `condition` to False. A
-    returned one with no `reason` sets it to True. `message` is written into that condition, so keep secrets
-    out of it.
+    With `condition=`, returning a Requeue with no `reason` sets the object's condition to True. Any other
+    Requeue sets it to False. `message` is written into that condition, so keep secrets out of it.
     """
 
     def __str__(self) -> str:

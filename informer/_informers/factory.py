@@ -47,18 +47,18 @@ class InformerFactory(Runnable):
     - `name` names the cluster. The name becomes `Object.cluster`, and the `cluster` field of the library's
       log lines. A named factory's client refuses to write an Object that came from another cluster.
     - `watch_timeout` is the longest that a watch request lasts. A connection that has gone silent is replaced
-      after this time, plus a few seconds. A value below 4 counts as 4. On a shorter watch, the server sends
-      none of the bookmarks that keep the informer's resourceVersion current.
+      after this time, plus a few seconds. A value below 4 counts as 4, because on a shorter watch the server
+      would send no bookmarks to keep the resourceVersion current.
     - `page_size` is the number of objects in each page of a list. If the server's history expires before the
       last page is read, the list is read again without pages.
     - `sync_timeout` is the default timeout of every wait for a cache, including a read's wait for the first
       sync. None means no limit.
 
-    **Forks.** In a forked child, the inherited informers are stopped, and `informer()` starts new ones. A
-    request that was in flight during the fork gets its reply only in the parent. In the child, that call
-    raises `Unreachable`, unless it is a read that can be retried. An inherited elector gets a new identity,
-    unless you chose its identity. Do not pass an informer to a `multiprocessing` pool. Pass the objects that
-    `Informer.list` returns.
+    **Forks.** In a forked child, the inherited informers are stopped, and `informer()` starts new ones. If a
+    task is waiting for a reply when the process forks, only the parent gets the reply. In the child, that
+    call is retried if it is safe to do so, and otherwise raises `Unreachable`. An inherited elector gets a
+    new identity, unless you chose its identity. Do not pass an informer to a `multiprocessing` pool. Pass the
+    objects that `Informer.list` returns.
 
     **gevent.** You can use gunicorn's `--preload` with its `sync` and `gevent` worker classes. gevent may
     patch the process before or after this library is imported. If gevent patches while an informer is
@@ -191,7 +191,8 @@ class InformerFactory(Runnable):
 
         Give either `resources` (a list, or `EVERYTHING`) or `crd_selector` (CRDs by label). `exclude` names
         kinds to leave out. If a kind in `resources` is not installed yet, it joins the set once it is
-        installed. With `optional=False`, this call raises `UnknownResource` for such a kind.
+        installed. Here, `optional` defaults to True. With `optional=False`, this call raises
+        `UnknownResource` for such a kind.
 
         The other options are those of `informer`. With `namespace` or `namespace_selector`, a cluster-scoped
         kind joins only if you name it in `resources`.

@@ -91,8 +91,9 @@ class Fleet(Runnable, Mapping[str, InformerFactory]):
         """Remove a cluster, and stop its factory. An unknown name raises KeyError.
 
         Each cache from `Fleet.informer` delivers the cluster's objects as deletes, with the cause `filter`.
-        Whatever `InformerSet.for_each` has started for the cluster is stopped. `remove` waits for both,
-        unless you call it from a handler, a reconcile or an event loop.
+        Whatever `InformerSet.for_each` has started for the cluster is stopped. `remove` waits until the
+        deletes are queued and those parts have stopped, unless you call it from a handler, a reconcile or an
+        event loop.
 
         A handler can still get queued deltas of the cluster afterwards. `fleet[obj.cluster]` then raises
         KeyError, so use `fleet.get(obj.cluster)` in a handler.

@@ -41,8 +41,8 @@ class Informer(CacheView):
     - The read names a skipped namespace that has never been listed.
     - A reconcile reads a stale cache, as described under `Controller`.
 
-    If the kind is uninstalled, the cache is emptied. The informer concludes this only if discovery no longer
-    shows the kind, and its requests fail with a 404 (or with a 403 for 5 s). The 403 counts because
+    If the kind is uninstalled, the cache is emptied. A kind counts as uninstalled when discovery no longer
+    shows it, and the informer's requests get a 404, or keep getting a 403 for 5 s. The 403 counts because
     uninstalling a kind often removes your rights too.
 
     One malformed object never stops an informer:
@@ -208,8 +208,8 @@ class Informer(CacheView):
 
         1. The server's resourceVersion is lower than the informer's. This check works only until new writes
            have raised the server's resourceVersion again.
-        2. The server's copy of the most recently changed object in the cache is older or missing. The
-           informer reads that copy with a field selector.
+        2. The server has lost the newest change that the informer knows of. To find out, the informer asks
+           for the object that changed last, using a field selector on its name.
 
         The second check misses a restore if the only changes since the backup were deletes. The check is
         skipped if etcd has compacted the informer's resourceVersion, or if the kind has no field selector for
@@ -267,7 +267,7 @@ class Informer(CacheView):
         - If the object does not match the informer's selectors yet, the call waits. It logs a warning if the
           object's labels do not match.
         - The call raises ValueError if the object has no UID or no resourceVersion. It also raises ValueError
-          if the informer can never select the object's namespace or name.
+          if the informer's `namespace` or field selector rules out the object's namespace or name.
 
         After an outage, the informer may have to list again, and can miss states. If a Job finishes and is
         deleted during such an outage, `test` never sees the finished state.

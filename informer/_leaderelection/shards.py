@@ -170,9 +170,10 @@ class Shards(LeaseHolder):
     timings of `LeaderElector`. The replicas' shares differ by at most one shard. If there are more replicas
     than shards, the spare replicas stand by.
 
-    One more Lease, named by the `name` argument, stops incompatible replicas from working at the same time.
-    Replicas with the same `count` and `by` renew it together. A replica with other settings, or a
-    `LeaderElector` of that name, must wait. Whichever side gets the Lease first keeps the other side out.
+    Replicas can work together only if their `count` and `by` agree. They enforce this by sharing one more
+    Lease, which is named by the `name` argument. A replica with other settings must wait until that Lease is
+    free. A `LeaderElector` of the same name competes for that Lease too, so it never works at the same time
+    as the shards.
 
     A replica checks its rights with dry runs before it takes any shard. If it lacks only the right to watch
     Leases, it logs a warning and polls. If another live replica has the same `identity`, the newer replica
@@ -189,12 +190,13 @@ class Shards(LeaseHolder):
     - Before it gives up a shard, a replica processes that shard's queued deletes. The next replica may be too
       new to have seen those objects, so it would never learn of the deletes. This delays the handover by at
       most 60 s.
-    - After a crash, a restarted replica waits before it asks for shards. The wait is twice as long as its
-      previous run, so that a replica in a crash loop gets no shards. The wait is at most 8 times
-      `lease_duration`. There is no delay if no other replica is working. A restart is recognised by the
-      `identity` that you passed, or by the host name if you passed none.
-    - If a replica has not acquired its shards within two `retry_period`s of their release, the others take
-      them back. The replica asks again after about `lease_duration`, and then at growing intervals.
+    - After a crash, a restarted replica waits before it asks for shards. The wait is twice as long as it ran
+      before the crash. A replica in a quick crash loop therefore crashes again before it asks for shards. The
+      wait is at most 8 times `lease_duration`. There is no delay if no other replica is working. A restart is
+      recognised by the `identity` that you passed, or by the host name if you passed none.
+    - If a replica asks for shards, but does not acquire them within two `retry_period`s after the holders
+      release them, the others take them back. The replica asks again after about `lease_duration`, and then
+      at growing intervals.
 
     A handler's deltas keep their order within a shard, but not between shards. `max_backlog` applies to each
     shard. The handover does not wait for `on_shard_lost`, so the next holder may already have started.

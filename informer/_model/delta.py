@@ -24,11 +24,11 @@ class Cause(StrEnum):
       With `leader=`, it happens when the replica becomes the leader. The objects of a namespace, kind or
       cluster that joins the cache have this cause too, although `on_replay` is not called for them.
     - `watch`: The server sent an event.
-    - `relist`: A new list differed from the cache. Also, when a selected namespace is deleted, any of its
-      objects that are still cached are delivered as deletes with this cause.
+    - `relist`: A new list differed from the cache. This cause is also used when a namespace that matches
+      `namespace_selector` is deleted. Its remaining cached objects arrive as deletes.
     - `resync`: The handler's `resync` interval has passed.
-    - `filter`: The object started or stopped matching `where`, or its namespace, kind or cluster is no longer
-      watched.
+    - `filter`: The object started or stopped matching `where`. Or it still exists, but you have stopped
+      selecting its namespace, kind or cluster.
     """
 
     REPLAY = "replay"

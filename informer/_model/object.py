@@ -349,11 +349,11 @@ class Object(Mapping[str, Any]):
         own renames and aliases. A field that the object lacks gets its default.
 
         Two common mistakes raise ValueError. One is a class that describes only the spec. The other is a
-        different spelling of a field, such as `node_name` for `nodeName`.
+        field that differs from the object's only in case or underscores, such as `node_name` for `nodeName`.
 
-        **Sending an instance of your class.** An instance can be a body for `create` or `apply`, or a status
-        for `set_status`. Its fields that are None are then left out. If the instance is nested in a patch or
-        a dict, those fields are sent as `null` instead.
+        **Sending an instance of your class.** An instance can be a body for `create`, `apply` or `ensure`, or
+        a status for `set_status`. Its fields that are None are then left out. If the instance is nested in a
+        patch or a dict, those fields are sent as `null` instead.
 
         **Bytes.** In a dataclass or a Struct, a field that is declared as `bytes` holds raw data. `to_model`
         decodes the data from base64, and a write encodes it again. To prevent double encoding, a write raises
@@ -361,9 +361,9 @@ class Object(Mapping[str, Any]):
         that, encode it yourself and use a `str` field. `stringData` never accepts bytes.
 
         pydantic is different, because the model's own serializers apply. Declare binary data as `Base64Bytes`
-        there. A plain `bytes` field keeps the server's base64 text. With such a plain field, `create` and
-        `apply` refuse an instance that you built yourself, because they cannot tell whether its bytes are
-        already base64.
+        there. A plain `bytes` field keeps the server's base64 text. If the model has a plain `bytes` field,
+        `create` and `apply` accept only instances that came from `to_model`, because they cannot tell whether
+        other bytes are already base64.
         """
         text = self.to_json(partial=partial)
         cls = cls or models.model_for(self.api_version, self.kind)

@@ -35,8 +35,9 @@ class Leadership(Protocol):
     Create a new `Term` each time that you win your lock, and call `end()` on the Term when you lose the lock.
     Call the subscribers each time.
 
-    If your lock expires, create the Term with a deadline, and call `extend()` after each renewal. To hand
-    over cleanly, call `close()`, `wait_idle()` and `end()` on the Term, and then release your lock.
+    If your lock is the kind that must be renewed, create the Term with a deadline, and call `extend()` after
+    each renewal. To hand over cleanly, call `close()`, `wait_idle()` and `end()` on the Term, and then
+    release your lock.
     """
 
     def current(self) -> Term | None:

@@ -38,7 +38,7 @@ class Term:
 
     @property
     def active(self) -> bool:
-        """Whether the Term has not ended yet, so that work which began in it may still write."""
+        """True until the Term ends. While it is true, work that began in this Term may write."""
         with self._lock:
             return clock.now() < self._deadline
 

@@ -23,10 +23,10 @@ def fake_cluster() -> Iterator[FakeCluster]:
     """A new `FakeCluster` for each test. During the test, it is the default cluster.
 
     - During the test, `Client()`, `InformerFactory()` and `Client.from_kubeconfig()` with no path connect to
-      the test's cluster. To protect real clusters, if the test points `KUBECONFIG` elsewhere, a client that
-      is created from it raises `ConfigError` on every call.
-    - If such a client or factory was created before the test, for example at import, its calls raise
-      `ConfigError`. Its running informers are stopped for good.
+      the test's cluster. If the test changes `KUBECONFIG` and then creates a client, every call of that
+      client raises `ConfigError`.
+    - If a `Client()` or an `InformerFactory()` was created before the test, for example at import, its calls
+      raise `ConfigError`. Its running informers are stopped for good.
     - `load_kube_config()`, `new_client_from_config()` and the default `Configuration` lead to the test's
       cluster. That is true for `kubernetes`, `kubernetes.aio` and `kubernetes_asyncio`.
     - The official APIs, such as `CoreV1Api`, raise `ConfigError` if their `ApiClient` is older than the test
@@ -37,9 +37,9 @@ def fake_cluster() -> Iterator[FakeCluster]:
     A plain `Client(ApiClient())` behaves like `Client()`.
 
     **Two kinds of client can still reach your own cluster.** One is `Client.from_kubeconfig(path)`. The other
-    is a `Client` that wraps an `ApiClient` with its own `Configuration` object, if that was loaded before the
-    test or names another cluster. For example, a `Client(new_client_from_config())` that was created at
-    import reaches your own cluster. Write `Client()` instead.
+    is `Client(api_client)`, where `api_client` has a `Configuration` other than the default one. For example,
+    a `Client(new_client_from_config())` that was created at import reaches your own cluster. Write `Client()`
+    instead.
     """
     from informer.testing._default_cluster import as_default
     from informer.testing._fake.cluster import FakeCluster

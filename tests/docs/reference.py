@@ -35,7 +35,6 @@ The signatures use the type names below. You can import `Body`, `FieldPath`, `Ha
 | `ResourceLike` | A kind's name as kubectl accepts it, an official model class, or a `Resource` |
 | `Selector` | A string in Kubernetes' selector syntax, or a dict |
 | `Setup` | A plain or async function that takes an `Informer` and returns a context manager or None |
-| `Sharded` | The same as `Shards` |
 | `Timeout` | Seconds, or None for no limit. A default of `...` stands for the factory's `sync_timeout` |
 | `Transform` | A function that takes a dict and returns a dict |"""
 
@@ -68,6 +67,7 @@ def _type(annotation):
     if annotation is inspect.Signature.empty:
         return annotation
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    text = text.replace("Sharded", "Shards")  # Shards is the only class with that protocol.
     return _Written(re.sub(r"\b(builtins|rawjson|_\w+)\.", "", text))
 
 

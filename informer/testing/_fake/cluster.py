@@ -57,7 +57,7 @@ class FakeCluster:
     - unknown fields, and dry runs
     - the defaults and the pruning of a CRD's schema
     - the `scale` subresource of workloads and of custom objects
-    - the limits on names, labels, annotations, data, custom objects, Events and conditions
+    - the size and format limits on names, labels, annotations, data, custom objects, Events and conditions
     - the immutable fields of StatefulSets, PersistentVolumeClaims, StorageClasses and role bindings
     - the immutability of a workload's selector, a Job's template and a Service's cluster IP
 
