@@ -127,7 +127,10 @@ def test_two_owners_that_want_one_child_are_named_and_still_hear_of_their_own_ch
 
         client.patch(owners[0], {"data": {"n": "1"}})
 
-        eventually(lambda: frozen_clock.advance(0.001) or controller.calls[-1][1].at("data.n") == "1")
+        # The other owner may be reconciled again afterwards, so the change need not be in the last call.
+        eventually(
+            lambda: frozen_clock.advance(0.001) or any(obj.at("data.n") == "1" for _, obj in controller.calls)
+        )
 
 
 def test_a_child_that_is_deleted_as_fast_as_it_is_made_is_a_fight(client, factory, maps, caplog):
