@@ -127,8 +127,9 @@ class CacheView:
         that matched `where` only briefly. Each subscription keeps up to 100,000 such objects, or 128 MiB of
         them. Beyond that limit, they can be missed.
 
-        If the informer's `transform` raises, the object is cached with nothing but its metadata. If it
-        matched `where` before, the missing fields do not end that match, so the handler gets an update.
+        If the informer's `transform` raises, the object is cached with nothing but its metadata. If the
+        object matched `where` before, it still counts as matching. The handler gets an update, and not a
+        delete.
         """
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog

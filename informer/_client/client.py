@@ -156,9 +156,9 @@ class Client(Runnable):
     - `api.corp:6443` matches that server on that port only.
 
     **Logins that another package has loaded.** `load_kube_config()` does not always record which context it
-    loaded. If it has not, the client searches the default kubeconfig for that context, to learn the
-    namespace, the impersonation settings and the certificate's location. `from_kubeconfig` needs no such
-    search.
+    loaded. In that case, the client looks in the default kubeconfig for a context that matches the loaded
+    login. It needs the context for the namespace, the impersonation settings and the certificate's location.
+    `from_kubeconfig` needs no such search.
 
     - After `load_kube_config()` with a client certificate, the client looks for a context with the same
       server and certificate. It tries the current context first. If several contexts match and their
@@ -444,7 +444,7 @@ class Client(Runnable):
         timeout: float | None = None,
         dry_run: bool = False,
     ) -> Object | None:
-        """Delete an object. Returns None if this removed it, or the object if its deletion is pending.
+        """Delete an object. Returns the object if its deletion is still pending, and otherwise None.
 
         Finalizers or a grace period keep a deletion pending. If the object does not exist, the call raises
         `NotFound`, unless you pass `missing_ok=True`.

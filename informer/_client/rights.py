@@ -88,7 +88,9 @@ BLOCK_OWNER = _feature(
     "Setting an owner, as `ensure` and `adopt` do", Grant(f"{KIND}/finalizers", "update"), kind="OWNER"
 )
 CHANGE_OWNERS = _feature(
-    "Changing the owners of an existing object, as `take_over=True` does", Grant(KIND, "delete"), kind="CHILD"
+    "Changing the owners of an existing object, as `take_over=True` does. Nothing is deleted.",
+    Grant(KIND, "delete"),
+    kind="CHILD",
 )
 GET = _feature("`client.get`", Grant(KIND, "get"))
 LIST = _feature("`client.list` or `finalizers.find_stuck`", Grant(KIND, "list"))

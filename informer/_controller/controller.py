@@ -65,9 +65,10 @@ class Controller(Startable):
 
     **The condition** is written only when it changes, and that write causes no reconcile. A failed write is
     logged and retried, and does not fail the reconcile. If the server drops the condition because the CRD's
-    schema lacks it, a warning is logged. Most errors in `reconcile`, including `NotOwned`, set the condition
-    to False at once. Any other `Conflict` sets it only at the eighth failure in a row. A replica that has
-    lost leadership leaves the condition to the new leader.
+    schema lacks it, a warning is logged. An error in `reconcile` sets the condition to False at once. The
+    exception is a `Conflict`, which does so only at the eighth failure in a row. `NotOwned` derives from
+    `Conflict`, but sets the condition at once. A replica that has lost leadership leaves the condition to the
+    new leader.
 
     **Order.** Keys whose objects have changed are reconciled before the keys of a replay or a resync. After
     every ten changed keys, one key of the replay or resync is reconciled, so that those keys never starve.
@@ -76,11 +77,11 @@ class Controller(Startable):
     Fewer keys wait in the three cases below. There, a key "depends on" an object if a change to that object
     would queue the key.
 
-    - The watch covers one namespace. The keys in that namespace wait, and so do all cluster-scoped keys. A
-      key also waits if it depends on a cached object in that namespace.
-    - The watch covers one kind of an informer set that uses `EVERYTHING` or `crd_selector`. A key waits only
+    - If the failing watch covers only one namespace, the keys in that namespace wait, and so do all
+      cluster-scoped keys. A key also waits if it depends on a cached object in that namespace.
+    - If it covers one kind of an informer set that uses `EVERYTHING` or `crd_selector`, a key waits only
       if it depends on a cached object of that kind.
-    - The watch covers one cluster of a `Fleet`. A key waits only if it depends on a cached object in that
+    - If it covers one cluster of a `Fleet`, a key waits only if it depends on a cached object in that
       cluster, or if its last reconcile wrote to that cluster.
 
     The other keys are still reconciled. If such a reconcile reads the stale part of the cache, the read
@@ -406,9 +407,9 @@ class Controller(Startable):
         `take_over=True` to adopt the child. If somebody copies the child to another name, the copy is not a
         child.
 
-        When `owner` is deleted, the controller deletes its labelled children after `finalize`, and does not
-        wait for their own finalizers. If the controller's finalizer is removed from an owner that is not
-        being deleted, these children are not deleted.
+        When `owner` is deleted, the controller runs `finalize`, and then deletes the children that have the
+        label `kube-informer/owner-uid`. It does not wait for their own finalizers. If the controller's
+        finalizer is removed from an owner that is not being deleted, these children are not deleted.
 
         If the child's namespace is being deleted, the server answers `Forbidden`. That failure is logged
         once, at level INFO, and the key is retried after 5 minutes or at its next change.
@@ -429,7 +430,7 @@ class Controller(Startable):
         return await self.__children.ensure(self.__call(AsyncChannel), body, owner, take_over, if_exists)
 
     def children(self, owner: Body, resource: ResourceLike | None = None) -> list[Object]:
-        """Return the cached children of `owner`, or with `resource` only those of that kind.
+        """Return the cached children of `owner`. Pass `resource` to get only the children of that kind.
 
         The children come from the informers given to `owns`. Raises ValueError if none of those informers
         covers the owner's namespace. With `finalizer=`, children can be outside the owner's namespace, so
@@ -478,9 +479,9 @@ class Controller(Startable):
         To find out the list's type, the controller sends a dry run, at most once a minute.
 
         If the kind has no status subresource, this call needs the right to `patch` the kind itself. Writing
-        such a status increments `metadata.generation`. To keep up, the call adds 1 to the
-        `observedGeneration` of your status and of its conditions. If the spec has changed since you read
-        `obj`, your values are written unchanged.
+        such a status increments `metadata.generation`. That would leave your `observedGeneration` one behind,
+        so the call adds 1 to it, in the status and in each condition. It does not add 1 if the spec has
+        changed since you read `obj`.
 
         Raises `NotFound` if `obj` is gone, and `Conflict` if a new object has taken its name. Raises
         ValueError if `status` would change the condition that the controller's `condition` option maintains.

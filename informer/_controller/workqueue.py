@@ -75,8 +75,9 @@ class WorkQueue(Generic[Key]):
     """A thread-safe queue of keys. Workers call `get()`, do the work, and call `done(key)`.
 
     A key is any hashable value except None. A key has one entry, however often it is added. A key that is
-    added while a worker has it comes out again after `done`. `retry` waits `first_delay`, and twice as long
-    each time, up to `max_delay`. The queue remembers a key's failures until you call `forget`.
+    added while a worker has it comes out again after `done`. `retry` delays a key by `first_delay`, and
+    doubles the delay after each failure, up to `max_delay`. The queue remembers a key's failures until you
+    call `forget`.
 
     Keys from a plain `add(key)` come out first, then keys whose delay is over, and then keys from
     `add(key, fresh=False)`. Now and then a key of lower priority goes first, so that none starves. `len()`

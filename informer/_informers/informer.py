@@ -41,9 +41,9 @@ class Informer(CacheView):
     - The read names a skipped namespace that has never been listed.
     - A reconcile reads a stale cache, as described under `Controller`.
 
-    If the kind is uninstalled, the cache is emptied. A kind counts as uninstalled when discovery no longer
-    shows it, and the informer's requests get a 404, or keep getting a 403 for 5 s. The 403 counts because
-    uninstalling a kind often removes your rights too.
+    If the kind is uninstalled, the cache is emptied. A kind counts as uninstalled when both of these are
+    true: discovery no longer shows it, and the informer's requests fail with a 404 (or with 403s for 5 s).
+    The 403 counts because uninstalling a kind often removes your rights too.
 
     One malformed object never stops an informer:
 

@@ -64,7 +64,7 @@ class InformerSet(CacheView, Runnable):
 
     @property
     def skipped(self) -> dict[str, str]:
-        """Maps each kind or cluster that cannot be read now to the reason. Each is retried.
+        """The kinds or clusters that cannot be read now, each with the reason. They are retried.
 
         A kind is named as in `deployments.apps`, and is skipped by the same rules as a namespace in
         `Informer.skipped`.
@@ -90,8 +90,8 @@ class InformerSet(CacheView, Runnable):
         return the `Subscription`, so that the handler is removed when the context is exited.
 
         A plain `setup` runs on a separate thread for each kind or cluster. An `async def` setup runs on the
-        event loop that called `for_each`. If any `setup` returns an async context manager, it is entered on
-        that loop. A `setup` that raises is logged and tried again.
+        event loop that called `for_each`. An async context manager is entered on that loop too, even if a
+        plain `setup` returned it. A `setup` that raises is logged and tried again.
         """
         if not callable(setup):
             raise TypeError("setup is a function from an Informer to a context manager")

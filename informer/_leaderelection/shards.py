@@ -166,14 +166,14 @@ class Shards(LeaseHolder):
     """Spreads the keys over all replicas. Pass it as `leader=`, and start it like a `LeaderElector`.
 
     A key belongs to one of `count` shards, by a hash of the key. With `by="namespace"`, the namespace is
-    hashed instead, or the name if the object is cluster-scoped. Each shard is a Lease, with the rules and
+    hashed instead, or the name if the object is cluster-scoped. Each shard has a Lease, with the rules and
     timings of `LeaderElector`. The replicas' shares differ by at most one shard. If there are more replicas
     than shards, the spare replicas stand by.
 
-    Replicas can work together only if their `count` and `by` agree. They enforce this by sharing one more
-    Lease, which is named by the `name` argument. A replica with other settings must wait until that Lease is
-    free. A `LeaderElector` of the same name competes for that Lease too, so it never works at the same time
-    as the shards.
+    Replicas can work together only if their `count` and `by` agree. One extra Lease, named by the `name`
+    argument, records the settings in use, and the working replicas keep it renewed. A replica with other
+    settings takes no shards until all of those replicas have stopped. A `LeaderElector` of the same name
+    competes for that Lease too, so it never works at the same time as the shards.
 
     A replica checks its rights with dry runs before it takes any shard. If it lacks only the right to watch
     Leases, it logs a warning and polls. If another live replica has the same `identity`, the newer replica
@@ -190,10 +190,11 @@ class Shards(LeaseHolder):
     - Before it gives up a shard, a replica processes that shard's queued deletes. The next replica may be too
       new to have seen those objects, so it would never learn of the deletes. This delays the handover by at
       most 60 s.
-    - After a crash, a restarted replica waits before it asks for shards. The wait is twice as long as it ran
-      before the crash. A replica in a quick crash loop therefore crashes again before it asks for shards. The
-      wait is at most 8 times `lease_duration`. There is no delay if no other replica is working. A restart is
-      recognised by the `identity` that you passed, or by the host name if you passed none.
+    - After a crash, a restarted replica waits before it asks for shards. It waits twice as long as its
+      previous run lasted. This keeps shards away from a replica in a crash loop, which crashes again before
+      the wait is over. The wait is at most 8 times `lease_duration`. There is no delay if no other replica is
+      working. A restart is recognised by the `identity` that you passed, or by the host name if you passed
+      none.
     - If a replica asks for shards, but does not acquire them within two `retry_period`s after the holders
       release them, the others take them back. The replica asks again after about `lease_duration`, and then
       at growing intervals.

@@ -349,7 +349,8 @@ class Object(Mapping[str, Any]):
         own renames and aliases. A field that the object lacks gets its default.
 
         Two common mistakes raise ValueError. One is a class that describes only the spec. The other is a
-        field that differs from the object's only in case or underscores, such as `node_name` for `nodeName`.
+        field name that matches the manifest's name except for case or underscores, such as `node_name` for
+        `nodeName`.
 
         **Sending an instance of your class.** An instance can be a body for `create`, `apply` or `ensure`, or
         a status for `set_status`. Its fields that are None are then left out. If the instance is nested in a

@@ -33,7 +33,7 @@ class Leadership(Protocol):
     """The protocol that `leader=` accepts. `LeaderElector` implements it, and so can a class of your own.
 
     Create a new `Term` each time that you win your lock, and call `end()` on the Term when you lose the lock.
-    Call the subscribers each time.
+    After each win and each loss, call the callbacks that were passed to `subscribe`.
 
     If your lock is the kind that must be renewed, create the Term with a deadline, and call `extend()` after
     each renewal. To hand over cleanly, call `close()`, `wait_idle()` and `end()` on the Term, and then

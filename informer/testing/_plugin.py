@@ -29,8 +29,9 @@ def fake_cluster() -> Iterator[FakeCluster]:
       raise `ConfigError`. Its running informers are stopped for good.
     - `load_kube_config()`, `new_client_from_config()` and the default `Configuration` lead to the test's
       cluster. That is true for `kubernetes`, `kubernetes.aio` and `kubernetes_asyncio`.
-    - The official APIs, such as `CoreV1Api`, raise `ConfigError` if their `ApiClient` is older than the test
-      and points to a cluster in your default kubeconfig or `Configuration`.
+    - The official APIs, such as `CoreV1Api`, raise `ConfigError` if their `ApiClient` was created before the
+      test and points to one of your own clusters. Those are the clusters that your default kubeconfig or the
+      default `Configuration` names.
     - `load_incluster_config()` raises, as it does outside a Pod.
     - Other processes inherit a `KUBECONFIG` that names the test's cluster.
 

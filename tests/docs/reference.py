@@ -52,9 +52,7 @@ _SYNTAX = {
     "__or__": "|",
     "__invert__": "~",
 }
-_CONSTANTS = {
-    "EVERYTHING": "Pass this to `InformerFactory.informer_set` for every watchable kind except Events."
-}
+_CONSTANTS = {"EVERYTHING": "Pass this to `InformerFactory.informer_set` to watch every kind, except Events."}
 # The sentence with which the docstring of an async method points to the blocking method.
 _POINTER_TO_BLOCKING = re.compile(r"^(The async version of `\w+`|`\w+` for a coroutine)\.\s*")
 
