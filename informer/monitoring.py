@@ -69,9 +69,8 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     - A `Fleet` adds the rules for its caches and for each of its clusters' factories, as one list.
     - A context manager of your own adds no rules.
 
-    If your test creates objects through the client that it gave to the factory, the rules include those calls
-    too. So pass no client to the factory, which then creates its own. Create the test's objects with a
-    different client.
+    Every call through `factory.client` counts, including your test's set-up. So create the test's objects
+    with a client that the factory does not use.
 
     If an InformerSet uses `EVERYTHING` or `crd_selector`, this call first waits until the set has looked for
     its kinds. The rules cover only the kinds that it has found. The call also waits for a fleet's caches to
@@ -82,9 +81,9 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     - The admission plugin `OwnerReferencesPermissionEnforcement` can require `delete` on the child and
       `update` on the owner's `finalizers`. The rules may lack those rights in two cases: you write an owner
       reference by hand with `client.update`, or `ensure` restores one that somebody has edited.
-    - A child outside its owner's namespace names that owner in a label. Before `take_over=True` gives such a
-      child to a new owner, it checks that the old owner is gone. If the old owner is of another kind, add
-      `get` on that kind.
+    - A child outside its owner's namespace names that owner in a label. With `take_over=True`, `ensure`
+      checks that this old owner is gone. If the old owner's kind differs from the new owner's, grant `get` on
+      the old kind.
     - After its kind is uninstalled, an informer watches the CRDs to notice a reinstall. That right is
       optional, because without it the informer polls.
 

@@ -39,7 +39,7 @@ class EventHandler:
         self.on_delete(obj)
 
     def on_replay(self) -> None:
-        """Every cached object is about to be delivered as an add, which is called a replay.
+        """A replay is about to start: every cached object will be delivered as an add.
 
         With `leader=`, this happens each time the process becomes leader, so forget any earlier state here.
         """

@@ -100,7 +100,7 @@ class CacheView:
         replay_deletes_within: float | None = 60,
         max_backlog: int | None = 10_000,
     ) -> Subscription:
-        """Give `handler` each cached object as an add, which is called a replay, and then every change.
+        """Give `handler` a replay of the cached objects, as adds, and then every change.
 
         `handler` is an `EventHandler`, an `AsyncEventHandler`, or a plain or async function that takes a
         `Delta`. While the handler works on a change, the cache may already hold a newer state.
@@ -127,9 +127,8 @@ class CacheView:
         that matched `where` only briefly. Each subscription keeps up to 100,000 such objects, or 128 MiB of
         them. Beyond that limit, they can be missed.
 
-        If the informer's `transform` raises, the object is cached with nothing but its metadata. If the
-        object matched `where` before, it still counts as matching. The handler gets an update, and not a
-        delete.
+        If the informer's `transform` raises, only the object's metadata is cached. The missing fields do not
+        make the object stop matching `where`, so a handler that already had the object gets an update.
         """
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog

@@ -125,8 +125,8 @@ class Client(Runnable):
       out, the call raises an `Unreachable` that is also a TimeoutError.
     - A read is retried if the reply has `Retry-After`. A write is retried only after a 429 that has
       `Retry-After`, because after a 5xx the write may have been stored.
-    - With no `timeout`, there are at most four retries. If the server asks for a pause of more than 10 s, the
-      call raises the `ApiError` at once.
+    - With no `timeout`, there are at most four retries, and a request for a pause of more than 10 s raises
+      the `ApiError` at once.
     - With a `timeout`, the retries go on for as long as time remains. If the next wait would pass the
       deadline, the call raises its timeout error at once. The `ApiError` is that error's `__cause__`.
     - A write that times out or is cancelled may still have been stored.
@@ -139,7 +139,8 @@ class Client(Runnable):
     an intermediate, or the server's own certificate. A CA without key identifiers is accepted, because older
     EKS and GKE clusters have such CAs. The server's name, or `tls-server-name`, must be among the alternative
     names of the server's certificate. Like kubectl, the client accepts RSA keys of 1024 bits or more. With
-    OpenSSL older than version 3, the minimum is 2048 bits, because allowing 1024 bits would also allow SHA-1.
+    OpenSSL older than version 3, the minimum is 2048 bits, because there one setting allows both shorter keys
+    and SHA-1 signatures.
 
     **Proxies.** A proxy variable may be in upper or lower case, and upper case wins. `ALL_PROXY` is ignored.
     With a SOCKS proxy, the client leaves the DNS lookup to the proxy. The certificate of an `https://` proxy
@@ -155,10 +156,10 @@ class Client(Runnable):
       server that is given by host name.
     - `api.corp:6443` matches that server on that port only.
 
-    **Logins that another package has loaded.** `load_kube_config()` does not always record which context it
-    loaded. In that case, the client looks in the default kubeconfig for a context that matches the loaded
-    login. It needs the context for the namespace, the impersonation settings and the certificate's location.
-    `from_kubeconfig` needs no such search.
+    **Logins that another package has loaded.** If your program has called `load_kube_config()`, `Client()`
+    uses those credentials. With a client certificate, that function does not record the context, so the
+    client searches the default kubeconfig for it. The client needs the context for the namespace, the
+    impersonation settings and the certificate's location. `from_kubeconfig` needs no such search.
 
     - After `load_kube_config()` with a client certificate, the client looks for a context with the same
       server and certificate. It tries the current context first. If several contexts match and their
@@ -172,7 +173,8 @@ class Client(Runnable):
 
     **Limits.**
 
-    - Connecting to one address, opening a proxy's tunnel, and a TLS handshake have 10 s each.
+    - Each of these steps times out after 10 s: connecting to one address, opening a proxy's tunnel, and a TLS
+      handshake.
     - A reply other than a list or a watch may have up to 256 MiB after decompression.
     - During a list, the client buffers the current page and the next page, with up to 64 MiB of compressed
       data for each.
@@ -333,8 +335,8 @@ class Client(Runnable):
 
         Pass an edited result of `obj.to_dict()` or `obj.to_model()`. The following bodies are refused:
 
-        - Passing `obj` itself raises ValueError. An Object cannot be edited, so the update would change
-          nothing.
+        - Passing an Object from the server raises ValueError. An Object cannot be edited, so the update would
+          change nothing.
         - A body that was made from a metadata-only or transformed Object raises ValueError.
         - Your own dataclass, Struct or pydantic model raises TypeError, because the update would erase the
           fields that your class lacks.

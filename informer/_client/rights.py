@@ -73,13 +73,13 @@ ENSURE_SCALABLE = _feature(
     Grant(_CRDS, "get", is_named=True),
 )
 REPLACE_CHILD = _feature(
-    '`ensure` with `if_exists="recreate"`, or for [children in other namespaces]'
+    '`ensure` with `if_exists="recreate"`, or `ensure` of a [child in another namespace]'
     "(children.md#children-in-other-namespaces)",
     Grant(KIND, "delete"),
     kind="CHILD",
 )
 CHECK_OWNER = _feature(
-    "`ensure` with `take_over=True`, or for children in other namespaces",
+    "`ensure` with `take_over=True`, or `ensure` of a child in another namespace",
     Grant(KIND, "get"),
     kind="OWNER",
 )
@@ -88,7 +88,8 @@ BLOCK_OWNER = _feature(
     "Setting an owner, as `ensure` and `adopt` do", Grant(f"{KIND}/finalizers", "update"), kind="OWNER"
 )
 CHANGE_OWNERS = _feature(
-    "Changing the owners of an existing object, as `take_over=True` does. Nothing is deleted.",
+    "`ensure` with `take_over=True`, or another change of owners. An admission plugin can require `delete` "
+    "for this, although nothing is deleted.",
     Grant(KIND, "delete"),
     kind="CHILD",
 )

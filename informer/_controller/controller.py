@@ -57,16 +57,16 @@ class Controller(Startable):
     - `reconcile_timeout` is the time after which a reconcile counts as failed. An async reconcile is
       cancelled. A plain reconcile cannot be cancelled, but its requests through `self.client` and `fetch`
       raise TimeoutError. If it is still running a minute later, `/healthz` fails.
-    - `debounce` is how long a key waits after its first change or `enqueue`. Replays, resyncs, retries and
-      `Requeue` do not wait.
+    - `debounce` is how long a change or an `enqueue` makes a key wait. Further changes do not extend the
+      wait. Replays, resyncs, retries and `Requeue` do not wait.
     - `max_per_second` limits how many reconciles this replica starts in a second. They are evenly spaced.
     - `condition` is a type such as "Ready". The controller keeps a condition of that type on each object,
       which shows how the object's last reconcile ended.
 
     **The condition** is written only when it changes, and that write causes no reconcile. A failed write is
     logged and retried, and does not fail the reconcile. If the server drops the condition because the CRD's
-    schema lacks it, a warning is logged. An error in `reconcile` sets the condition to False at once. The
-    exception is a `Conflict`, which does so only at the eighth failure in a row. `NotOwned` derives from
+    schema lacks it, a warning is logged. Any error in `reconcile` except `Conflict` sets the condition to
+    False at once. A `Conflict` does so only at the eighth failure in a row. `NotOwned` derives from
     `Conflict`, but sets the condition at once. A replica that has lost leadership leaves the condition to the
     new leader.
 
@@ -85,7 +85,8 @@ class Controller(Startable):
       cluster, or if its last reconcile wrote to that cluster.
 
     The other keys are still reconciled. If such a reconcile reads the stale part of the cache, the read
-    raises `SyncError`, and the key is retried. A read of a fleet's cache returns the stale objects instead.
+    raises `SyncError`, and the key is retried. A fleet's cache does not raise. It returns the last known
+    objects.
 
     **Names.** Two controllers with the same name would undo each other's writes. If two such controllers in
     one process write the same status or child, the later write raises ValueError. The check is skipped if the
@@ -183,10 +184,10 @@ class Controller(Startable):
     def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
         """Make the world match `obj`, which is None if the object is not in the cache. May be `async def`.
 
-        Return None, or return or raise a `Requeue`. Each of these resets the key's backoff. Raise
-        `TerminalError` if a retry cannot help. After any other exception, the key is retried with backoff, or
-        sooner if somebody else changes the object. After ten failures in a row, a key waits at least one
-        second, even if the object changes.
+        Return None when the work is done. To run again, return or raise a `Requeue`. All three reset the
+        key's backoff. Raise `TerminalError` if a retry cannot help. After any other exception, the key is
+        retried with backoff, or sooner if somebody else changes the object. After ten failures in a row, a
+        key waits at least one second, even if the object changes.
 
         If a key keeps failing in the same way, its traceback is logged once. After that, a line is logged at
         the 8th, 16th and 32nd failure, and so on. The recovery is logged at level INFO. During the call,
@@ -200,10 +201,10 @@ class Controller(Startable):
         It may be `async def`. Return None to have the finalizer removed, or a `Requeue` if the clean-up is
         not done yet. It may be called again after it has succeeded.
 
-        With `finalizer=`, if an object's deletion begins before the finalizer was added, neither `finalize`
-        nor `reconcile` is called for it. If an object stops matching the informer's selector, the controller
-        removes the finalizer without calling `finalize`. But if the object is already being deleted when it
-        stops matching, `finalize` is called as usual.
+        An object can be deleted before the controller has added its finalizer. Then `finalize` is not called,
+        and `reconcile` does not see the object while it is terminating. If an object stops matching the
+        informer's selector, the controller removes the finalizer without calling `finalize`. But if the
+        object is already being deleted when it stops matching, `finalize` is called as usual.
         """
         return None
 
@@ -359,11 +360,13 @@ class Controller(Startable):
     ) -> Object:
         """Make `body` exist as a child of `owner`, by a forced server-side apply, and return the child.
 
-        Each child is applied once after a restart, and once in each new term. After that, nothing is sent if
-        an informer given to `owns` shows that nothing would change. The cached Object is then returned, which
-        is partial if that informer keeps partial objects. If no informer given to `owns` holds the child, a
-        warning is logged. The child gets the annotation `kube-informer/ensured-by-<hash>`, which holds the
-        controller's name.
+        A body with no namespace goes into the owner's namespace.
+
+        The first `ensure` of a child after a restart, or in a new term, always sends the apply. After that,
+        nothing is sent if an informer given to `owns` shows that nothing would change. The cached Object is
+        then returned, which is partial if that informer keeps partial objects. If no informer given to `owns`
+        holds the child, a warning is logged. The child gets the annotation `kube-informer/ensured-by-<hash>`,
+        which holds the controller's name.
 
         An existing object that `owner` does not control is never changed, and `NotOwned` is raised. With
         `take_over`, an object that has no controlling owner is adopted instead, provided that `owner` still
@@ -377,7 +380,8 @@ class Controller(Startable):
           subresource sets. If a custom kind keeps its count somewhere other than `spec.replicas`, the account
           needs `get` on the CRD or on the `scale` subresource, so that `ensure` can find the field.
         - The `rules` of a ClusterRole with an `aggregationRule` stay, because Kubernetes fills them in.
-        - A field that another controller's `ensure` also sets stays until both controllers have dropped it.
+        - If two controllers ensure the same child of the same owner, a field that both set stays until both
+          have dropped it.
 
         If a field that somebody else added cannot coexist with `body`, such as a second type of probe,
         `ensure` removes that field, unless it is a finalizer or an owner reference. If removing the
@@ -395,17 +399,17 @@ class Controller(Startable):
         - A PersistentVolumeClaim, a PersistentVolume, a Namespace or a CRD is never deleted. `Invalid` is
           raised.
         - A StatefulSet's Pods keep running if the new selector matches them. Otherwise the Pods are deleted.
-          If its `persistentVolumeClaimRetentionPolicy` would delete their claims too, nothing is deleted, and
-          `Invalid` is raised.
+          If deleting the Pods would also delete their claims, because of the StatefulSet's retention policy,
+          `ensure` deletes nothing and raises `Invalid`.
         - While the old child is still being deleted, a `Requeue` with the reason `Recreating` is raised.
           Outside a reconcile, `Conflict` is raised.
 
         If the owner is namespaced, a child that is cluster-scoped or in another namespace needs two things.
         The owner must have the controller's finalizer, and an informer that you passed to `owns` must cover
         the child. Otherwise ValueError is raised. Such a child gets the label `kube-informer/owner-uid` and
-        the annotation `kube-informer/owner`. If that label names an object that no longer exists, pass
-        `take_over=True` to adopt the child. If somebody copies the child to another name, the copy is not a
-        child.
+        the annotation `kube-informer/owner`. If the label holds the UID of an owner that no longer exists,
+        for example after a restore, `ensure` raises `NotOwned`. Pass `take_over=True` to give the child to
+        `owner`. If somebody copies the child to another name, the copy is not a child.
 
         When `owner` is deleted, the controller runs `finalize`, and then deletes the children that have the
         label `kube-informer/owner-uid`. It does not wait for their own finalizers. If the controller's
@@ -433,8 +437,8 @@ class Controller(Startable):
         """Return the cached children of `owner`. Pass `resource` to get only the children of that kind.
 
         The children come from the informers given to `owns`. Raises ValueError if none of those informers
-        covers the owner's namespace. With `finalizer=`, children can be outside the owner's namespace, so
-        that error is not raised.
+        covers the owner's namespace. A controller that has a finalizer never raises this error, because its
+        children can be in other namespaces.
         """
         return self.__children.of(owner, resource)
 
@@ -445,11 +449,11 @@ class Controller(Startable):
 
         `keep` holds Objects or bodies. With `resource`, only children of that kind are deleted.
 
-        Inside a reconcile, the deletes are made when the reconcile returns, and spare every child that the
-        reconcile passed to `ensure`. If the reconcile raises, nothing is deleted. The deletes are made at
-        once in three cases: with `now=True`, inside `finalize`, and outside a reconcile. Even then, `prune`
-        spares the children that this `reconcile` or `finalize` has already passed to `ensure`. If the server
-        refuses a delete, the other deletes are still made, and then the reconcile fails.
+        Inside a reconcile, the deletes wait until the reconcile returns. A child that it passed to `ensure`
+        is kept, even if the child is not in `keep`. If the reconcile raises, nothing is deleted. The deletes
+        are made at once in three cases: with `now=True`, inside `finalize`, and outside a reconcile. Even
+        then, `prune` spares the children that this `reconcile` or `finalize` has already passed to `ensure`.
+        If the server refuses a delete, the other deletes are still made, and then the reconcile fails.
 
         Returns the children that were deleted, or are due to be. If you pass one of these children to
         `ensure` later in the same reconcile, it is not deleted after all.
@@ -479,9 +483,9 @@ class Controller(Startable):
         To find out the list's type, the controller sends a dry run, at most once a minute.
 
         If the kind has no status subresource, this call needs the right to `patch` the kind itself. Writing
-        such a status increments `metadata.generation`. That would leave your `observedGeneration` one behind,
-        so the call adds 1 to it, in the status and in each condition. It does not add 1 if the spec has
-        changed since you read `obj`.
+        such a status increments `metadata.generation`. So the call also adds 1 to each `observedGeneration`
+        in the status that you pass, to keep the two equal. It does not add 1 if the spec has changed since
+        you read `obj`.
 
         Raises `NotFound` if `obj` is gone, and `Conflict` if a new object has taken its name. Raises
         ValueError if `status` would change the condition that the controller's `condition` option maintains.
@@ -528,8 +532,8 @@ class Controller(Startable):
         Events about cluster-scoped objects go to the namespace `default`.
 
         For each object and reason, the first 25 Events are sent. After that, at most one is sent every five
-        minutes. From the tenth different message on, the messages share one combined Event. An Event is
-        dropped if the server refuses it, or if 1,000 different Events are waiting to be sent.
+        minutes. The first nine different messages each get an Event. Later messages share one combined Event.
+        An Event is dropped if the server refuses it, or if 1,000 different Events are waiting to be sent.
 
         The controller's own Event for a key that keeps failing has the reason `ReconcileFailed`.
         """

@@ -44,9 +44,9 @@ class Requeue(_RequeueFields, Exception):
     `except Exception` does not swallow a raised Requeue. If several tasks of a `TaskGroup` raise a Requeue,
     the shortest delay counts. If any task raises another exception, the reconcile fails instead.
 
-    If the controller has `condition=`, a Requeue sets the condition to False if it is raised, or if it has a
-    `reason`. A returned Requeue with no `reason` sets it to True. `message` is written into that condition,
-    so keep secrets out of it.
+    In a controller that keeps a condition, raising a Requeue sets the condition to False. Returning one sets
+    the condition to True, unless you pass `reason`. `message` is written into that condition, so keep secrets
+    out of it.
     """
 
     def __str__(self) -> str:

@@ -92,7 +92,7 @@ class Fleet(Runnable, Mapping[str, InformerFactory]):
 
         Each cache from `Fleet.informer` delivers the cluster's objects as deletes, with the cause `filter`.
         Whatever `InformerSet.for_each` has started for the cluster is stopped. `remove` waits until the
-        deletes are queued and those parts have stopped, unless you call it from a handler, a reconcile or an
+        deletes are queued and that work has stopped, unless you call it from a handler, a reconcile or an
         event loop.
 
         A handler can still get queued deltas of the cluster afterwards. `fleet[obj.cluster]` then raises

@@ -97,8 +97,8 @@ class Informer(CacheView):
         """The namespaces that match `namespace_selector` but cannot be read, each with the reason.
 
         A namespace is skipped at once if access to it is forbidden. It is also skipped after its requests
-        have failed for 5 s, or after its first list has delivered nothing for 20 s. An outage of the whole
-        server does not count towards those times.
+        have failed for 5 s, or if the server sends no data for 20 s during the first list. An outage of the
+        whole server does not count towards those times.
 
         The informer keeps retrying a skipped namespace, and keeps any objects that it has cached from there.
         A sync does not wait for a skipped namespace. A skipped namespace still affects `status`, so its
@@ -204,11 +204,12 @@ class Informer(CacheView):
         """Start a new list from the server. Handlers get only the differences from the cache.
 
         Call this after etcd has been restored from a backup, because the informer cannot always detect a
-        restore. When it reconnects, the informer relists by itself if either of these is true:
+        restore. Each time that it reconnects, the informer looks for two signs of a restore, and relists if
+        it finds one:
 
         1. The server's resourceVersion is lower than the informer's. This check works only until new writes
            have raised the server's resourceVersion again.
-        2. The server has lost the newest change that the informer knows of. To find out, the informer asks
+        2. The server has lost the newest change that the informer knows of. To check this, the informer asks
            for the object that changed last, using a field selector on its name.
 
         The second check misses a restore if the only changes since the backup were deletes. The check is
@@ -256,16 +257,16 @@ class Informer(CacheView):
         If `key` is a string, `test` gets whichever object has that key, or None while there is no such
         object.
 
-        If `key` is an object, the call follows that object's UID. `test` gets the state that you passed or
-        newer ones, and never None. These rules then apply:
+        If `key` is an object, the call follows that object's UID. `test` never gets None. Nor does it get a
+        version that is older than the object that you passed. These rules then apply:
 
         - If the object is deleted or leaves the informer's selection, `test` gets its last state. If that
           state does not pass, the call raises `NotFound`.
         - If the object was deleted before this call, `test` is called once, with the object's last state. The
           informer remembers last states for 60 s, up to 1,024 objects or 8 MiB, and never for Secrets. If the
           last state is not remembered, the call raises `NotFound`.
-        - If the object does not match the informer's selectors yet, the call waits. It logs a warning if the
-          object's labels do not match.
+        - If the object that you passed does not match the informer's selectors, the call waits until it does.
+          If the mismatch is in the labels, a warning is logged.
         - The call raises ValueError if the object has no UID or no resourceVersion. It also raises ValueError
           if the informer's `namespace` or field selector rules out the object's namespace or name.
 

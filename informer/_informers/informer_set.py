@@ -80,11 +80,11 @@ class InformerSet(CacheView, Runnable):
         return self._scope.unreadable()
 
     def for_each(self, setup: Setup) -> None:
-        """Call `setup(informer)` for each kind or cluster, now and later, and enter the returned context.
+        """Have the set call `setup(informer)` for each kind or cluster, now and later.
 
-        `setup` may return any context manager, such as a `Controller` or a `Subscription`. The context is
-        exited when the kind leaves the set, when the cluster is removed from its `Fleet`, or when the set
-        stops. If the kind was uninstalled, its last deletes are delivered first.
+        If `setup` returns a context manager, such as a `Controller` or a `Subscription`, the set enters it.
+        The context is exited when the kind leaves the set, when the cluster is removed from its `Fleet`, or
+        when the set stops. If the kind was uninstalled, its last deletes are delivered first.
 
         Other code may share the informer, so the informer can outlive the context. If `setup` adds a handler,
         return the `Subscription`, so that the handler is removed when the context is exited.

@@ -273,8 +273,8 @@ class LeaderElector(LeaseHolder):
     """Competes for a `coordination.k8s.io` Lease. Start it with `run()`, `with` or `start()`.
 
     The leader renews the Lease every `retry_period`, and steps down if no renewal has succeeded for
-    `renew_deadline`. Another candidate takes over once the Lease has not changed for `lease_duration`. That
-    is so even if somebody has deleted the Lease. An elector that loses the Lease competes for it again.
+    `renew_deadline`. Another candidate takes over once the Lease has not changed for `lease_duration`.
+    Deleting the Lease does not shorten that wait. An elector that loses the Lease competes for it again.
     client-go candidates can share the Lease.
 
     The machines' clocks must run at about the same rate, but need not show the same time. A standby watches

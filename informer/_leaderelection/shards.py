@@ -170,10 +170,10 @@ class Shards(LeaseHolder):
     timings of `LeaderElector`. The replicas' shares differ by at most one shard. If there are more replicas
     than shards, the spare replicas stand by.
 
-    Replicas can work together only if their `count` and `by` agree. One extra Lease, named by the `name`
-    argument, records the settings in use, and the working replicas keep it renewed. A replica with other
-    settings takes no shards until all of those replicas have stopped. A `LeaderElector` of the same name
-    competes for that Lease too, so it never works at the same time as the shards.
+    Replicas can work together only if their `count` and `by` agree. One extra Lease, whose name is the `name`
+    argument, records the `count` and `by` in use. A replica with different values takes no shards until every
+    replica with the recorded values has stopped. A `LeaderElector` of the same name competes for that Lease
+    too, so it never works at the same time as the shards.
 
     A replica checks its rights with dry runs before it takes any shard. If it lacks only the right to watch
     Leases, it logs a warning and polls. If another live replica has the same `identity`, the newer replica
@@ -183,21 +183,20 @@ class Shards(LeaseHolder):
     These rules apply:
 
     - A new replica asks for its share after two `retry_period`s. The others hand over idle shards first.
-    - To hand over a busy shard, its holder pauses it: the holder starts no new calls in it, and waits up to
-      7 s for the running calls to end. If they do not end, the shard resumes in the same term, and is not
-      paused again for 10 s. The holder does not begin a pause if a call has already been running for more
-      than 7 s.
+    - To hand over a busy shard, its holder pauses it: the holder starts no new reconciles or handler calls
+      for that shard's keys, and waits up to 7 s for the running calls to end. If they do not end, the shard
+      resumes in the same term, and is not paused again for 10 s. The holder does not begin a pause if a call
+      has already been running for more than 7 s.
     - Before it gives up a shard, a replica processes that shard's queued deletes. The next replica may be too
       new to have seen those objects, so it would never learn of the deletes. This delays the handover by at
       most 60 s.
     - After a crash, a restarted replica waits before it asks for shards. It waits twice as long as its
-      previous run lasted. This keeps shards away from a replica in a crash loop, which crashes again before
-      the wait is over. The wait is at most 8 times `lease_duration`. There is no delay if no other replica is
-      working. A restart is recognised by the `identity` that you passed, or by the host name if you passed
-      none.
-    - If a replica asks for shards, but does not acquire them within two `retry_period`s after the holders
-      release them, the others take them back. The replica asks again after about `lease_duration`, and then
-      at growing intervals.
+      previous run lasted. The aim is that a replica in a crash loop crashes again before it gets any shard.
+      The wait is at most 8 times `lease_duration`. There is no delay if no other replica is working. A
+      restart is recognised by the `identity` that you passed, or by the host name if you passed none.
+    - A replica has two `retry_period`s to acquire a shard that was released for it. After that, the other
+      replicas take the shard back. The replica asks again after about `lease_duration`, and then at growing
+      intervals.
 
     A handler's deltas keep their order within a shard, but not between shards. `max_backlog` applies to each
     shard. The handover does not wait for `on_shard_lost`, so the next holder may already have started.
@@ -242,7 +241,8 @@ class Shards(LeaseHolder):
     def members(self) -> list[str]:
         """The identities of the replicas that share the work, sorted.
 
-        The list is empty while this replica is shut out, for example by a LeaderElector of the same name.
+        The list is empty while this replica cannot join, for example because its `count` differs from the
+        others'.
         """
         return self._candidate.members()
 

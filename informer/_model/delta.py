@@ -27,8 +27,9 @@ class Cause(StrEnum):
     - `relist`: A new list differed from the cache. This cause is also used when a namespace that matches
       `namespace_selector` is deleted. Its remaining cached objects arrive as deletes.
     - `resync`: The handler's `resync` interval has passed.
-    - `filter`: The object started or stopped matching `where`. Or it still exists, but you have stopped
-      selecting its namespace, kind or cluster.
+    - `filter`: The object started or stopped matching `where`. This cause is also used when a namespace stops
+      matching `namespace_selector`, a CRD stops matching `crd_selector`, or a cluster is removed from a
+      fleet.
     """
 
     REPLAY = "replay"

@@ -47,9 +47,9 @@ class NotLeader(InformerError):
 class TerminalError(InformerError):
     """Raise it from `reconcile` or `finalize` when trying again cannot help.
 
-    The error is logged without a traceback, and recorded as a Warning Event with `reason`. The key is not
-    retried. The key is reconciled again after any other trigger, such as another writer's change or a resync,
-    but not after the controller's own writes.
+    The error is logged without a traceback, and recorded as a Warning Event with `reason`. No retry is
+    scheduled. Triggers such as another writer's change or a resync still reconcile the key, but the
+    controller's own writes do not.
     """
 
     def __init__(self, message: str, *, reason: str = "Failed") -> None:
@@ -91,7 +91,11 @@ class NotFound(ApiError):
 
 
 class Conflict(ApiError):
-    """409: the object changed since it was read, or its name now belongs to another object."""
+    """409: the write conflicts with the object's present state.
+
+    Usually the object has changed since it was read, or its name now belongs to another object. In an apply,
+    another manager may own one of the fields.
+    """
 
 
 class NotOwned(Conflict):

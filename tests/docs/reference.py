@@ -29,7 +29,7 @@ The signatures use the type names below. You can import `Body`, `FieldPath`, `Ha
 | `Handler` | An `EventHandler`, an `AsyncEventHandler`, or a plain or async function that takes a `Delta` |
 | `IndexBy` | A `FieldPath`, or a function that takes an `Object` |
 | `Key` | Any hashable value except None |
-| `Part` | An informer, or any context manager, such as a factory, a controller, an elector or `Shards` |
+| `Part` | Anything that `run` accepts: an informer, or a context manager such as a factory or a controller |
 | `Reconcile` | The result of `current_reconcile()`, with `controller`, `key`, `failures` and `reasons` |
 | `RequestRecord` | A record with `method`, `path`, `query`, `verb`, `resource` and `status` |
 | `ResourceLike` | A kind's name as kubectl accepts it, an official model class, or a `Resource` |

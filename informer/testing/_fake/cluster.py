@@ -90,9 +90,9 @@ class FakeCluster:
       older than your cluster.
     - A CRD's CEL rules are not run, and installing such a CRD gives a warning. The only `format` that is
       checked is `date-time`. A `pattern` that Python cannot compile is skipped.
-    - A built-in kind's `managedFields` do not list defaulted fields, and may divide a map or a list among
-      managers differently. A real cluster merges the oldest entries once more than ten managers have updated
-      an object, and the fake never does.
+    - Because built-in kinds get no defaults, their `managedFields` have no entries for defaults. They may
+      also divide a map or a list among managers differently. A real cluster merges the oldest entries once
+      more than ten managers have updated an object, and the fake never does.
     - `kubectl apply --server-side` does not take over the fields of a client-side apply.
     - A ControllerRevision's `data` is parsed like any other field, so its exact bytes are not kept.
     - `kubectl get` prints only names and ages, and `kubectl explain` does not work.
@@ -229,12 +229,12 @@ class FakeCluster:
             self._api.settle()
 
     def drop_watches(self) -> None:
-        """Cut every open watch as a network fault would. A cut watch delivers no later write."""
+        """Cut every open watch as a network fault would. Later writes never arrive on those watches."""
         _refuse_in_a_fork(self._server)
         self._api.drop_watches()
 
     def expire_history(self) -> None:
-        """Make every resource version so far too old.
+        """Expire all existing resourceVersions.
 
         A watch from such a version, or a list with an earlier continue token, gets a 410. Open watches go on.
         """
