@@ -37,8 +37,8 @@ def collector(*parts: _parts.Part) -> Collector:
 
     The metrics of a factory that has a `name`, and of its controllers, have the label `cluster`.
 
-    Adding a finalizer counts as one reconcile in `controller_runtime_reconcile_total`, with
-    `result="requeue"`.
+    When a controller adds its finalizer to an object, that step counts as one reconcile in
+    `controller_runtime_reconcile_total`, with `result="requeue"`.
 
     The collector follows a `Fleet` as clusters are added and removed. Each cluster's series have the label
     `cluster`. Each cache from `Fleet.informer` also has fleet-wide series, with no `cluster` label. The
@@ -81,9 +81,8 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     - The admission plugin `OwnerReferencesPermissionEnforcement` can require `delete` on the child and
       `update` on the owner's `finalizers`. The rules may lack those rights in two cases: you write an owner
       reference by hand with `client.update`, or `ensure` restores one that somebody has edited.
-    - A child outside its owner's namespace names that owner in a label. With `take_over=True`, `ensure`
-      checks that this old owner is gone. If the old owner's kind differs from the new owner's, grant `get` on
-      the old kind.
+    - When `ensure` takes over a child in another namespace, it first checks that the child's previous owner
+      is gone. If the previous owner is of a different kind than the new owner, grant `get` on that kind.
     - After its kind is uninstalled, an informer watches the CRDs to notice a reinstall. That right is
       optional, because without it the informer polls.
 

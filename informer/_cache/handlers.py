@@ -32,7 +32,7 @@ class EventHandler:
         """
 
     def on_leave(self, obj: Object, /) -> None:
-        """An object stopped matching `where`, or its namespace, kind or cluster is no longer watched.
+        """An object still exists, but has stopped matching `where`, or has left with its namespace, kind or cluster.
 
         By default this calls `on_delete`.
         """

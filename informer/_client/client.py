@@ -125,8 +125,8 @@ class Client(Runnable):
       out, the call raises an `Unreachable` that is also a TimeoutError.
     - A read is retried if the reply has `Retry-After`. A write is retried only after a 429 that has
       `Retry-After`, because after a 5xx the write may have been stored.
-    - With no `timeout`, there are at most four retries, and a request for a pause of more than 10 s raises
-      the `ApiError` at once.
+    - With no `timeout`, there are at most four retries, and none if `Retry-After` is more than 10 s. The call
+      then raises the `ApiError`.
     - With a `timeout`, the retries go on for as long as time remains. If the next wait would pass the
       deadline, the call raises its timeout error at once. The `ApiError` is that error's `__cause__`.
     - A write that times out or is cancelled may still have been stored.
@@ -139,8 +139,7 @@ class Client(Runnable):
     an intermediate, or the server's own certificate. A CA without key identifiers is accepted, because older
     EKS and GKE clusters have such CAs. The server's name, or `tls-server-name`, must be among the alternative
     names of the server's certificate. Like kubectl, the client accepts RSA keys of 1024 bits or more. With
-    OpenSSL older than version 3, the minimum is 2048 bits, because there one setting allows both shorter keys
-    and SHA-1 signatures.
+    OpenSSL older than version 3, the minimum is 2048 bits.
 
     **Proxies.** A proxy variable may be in upper or lower case, and upper case wins. `ALL_PROXY` is ignored.
     With a SOCKS proxy, the client leaves the DNS lookup to the proxy. The certificate of an `https://` proxy
@@ -157,9 +156,10 @@ class Client(Runnable):
     - `api.corp:6443` matches that server on that port only.
 
     **Logins that another package has loaded.** If your program has called `load_kube_config()`, `Client()`
-    uses those credentials. With a client certificate, that function does not record the context, so the
-    client searches the default kubeconfig for it. The client needs the context for the namespace, the
-    impersonation settings and the certificate's location. `from_kubeconfig` needs no such search.
+    uses those credentials. If the login uses a client certificate, that function does not record which
+    kubeconfig context it loaded. `Client()` therefore looks for that context in the default kubeconfig. The
+    client needs the context for the namespace, the impersonation settings and the certificate's location.
+    `from_kubeconfig` needs no such search.
 
     - After `load_kube_config()` with a client certificate, the client looks for a context with the same
       server and certificate. It tries the current context first. If several contexts match and their
@@ -230,8 +230,9 @@ class Client(Runnable):
         `http://`.
 
         **Rotation.** Before each request, the client reloads its kubeconfig, token and certificate files if
-        they have changed. An open watch keeps its connection. If the cluster's `server` or the user's `as`
-        fields change, the client logs a warning and ignores the changed file until the program restarts.
+        they have changed. An open watch keeps its connection. If the kubeconfig's server address or
+        impersonation settings change, the client logs a warning, and ignores the whole changed file until the
+        program restarts.
 
         **Plugins.** A token or a password takes precedence over an auth-provider and over an `exec` plugin.
         If a plugin has run for 30 s, a warning is logged. If a call times out or is cancelled while the

@@ -88,8 +88,8 @@ BLOCK_OWNER = _feature(
     "Setting an owner, as `ensure` and `adopt` do", Grant(f"{KIND}/finalizers", "update"), kind="OWNER"
 )
 CHANGE_OWNERS = _feature(
-    "`ensure` with `take_over=True`, or another change of owners. An admission plugin can require `delete` "
-    "for this, although nothing is deleted.",
+    "Changing the `ownerReferences` of an existing object, as `take_over=True` does. "
+    "[Most clusters do not need this.](#rights-that-you-can-leave-out)",
     Grant(KIND, "delete"),
     kind="CHILD",
 )

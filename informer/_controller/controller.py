@@ -65,28 +65,27 @@ class Controller(Startable):
 
     **The condition** is written only when it changes, and that write causes no reconcile. A failed write is
     logged and retried, and does not fail the reconcile. If the server drops the condition because the CRD's
-    schema lacks it, a warning is logged. Any error in `reconcile` except `Conflict` sets the condition to
-    False at once. A `Conflict` does so only at the eighth failure in a row. `NotOwned` derives from
-    `Conflict`, but sets the condition at once. A replica that has lost leadership leaves the condition to the
-    new leader.
+    schema lacks it, a warning is logged. An error in `reconcile` sets the condition to False at once. But if
+    the server answers a write with a `Conflict`, the condition changes only at the eighth failure in a row. A
+    replica that has lost leadership leaves the condition to the new leader.
 
     **Order.** Keys whose objects have changed are reconciled before the keys of a replay or a resync. After
     every ten changed keys, one key of the replay or resync is reconciled, so that those keys never starve.
 
-    **Stale caches.** While a watch of one of the controller's informers is failing, normally every key waits.
-    Fewer keys wait in the three cases below. There, a key "depends on" an object if a change to that object
-    would queue the key.
+    **Stale caches.** When a watch of one of the controller's informers fails, normally every key waits until
+    that informer has caught up. Fewer keys wait in the three cases below. There, a key "depends on" an object
+    if a change to that object would queue the key.
 
     - If the failing watch covers only one namespace, the keys in that namespace wait, and so do all
       cluster-scoped keys. A key also waits if it depends on a cached object in that namespace.
-    - If it covers one kind of an informer set that uses `EVERYTHING` or `crd_selector`, a key waits only
-      if it depends on a cached object of that kind.
-    - If it covers one cluster of a `Fleet`, a key waits only if it depends on a cached object in that
-      cluster, or if its last reconcile wrote to that cluster.
+    - If the failing watch is for a single kind within an informer set that uses `EVERYTHING` or
+      `crd_selector`, a key waits only if it depends on a cached object of that kind.
+    - If the failing watch is for one cluster of a `Fleet`, a key waits only if it depends on a cached object
+      in that cluster, or if its last reconcile wrote to that cluster.
 
     The other keys are still reconciled. If such a reconcile reads the stale part of the cache, the read
-    raises `SyncError`, and the key is retried. A fleet's cache does not raise. It returns the last known
-    objects.
+    raises `SyncError`, and the key is retried. A read of any other stale informer raises too. The exception
+    is a cache from `Fleet.informer`, where reading a stale cluster returns its last known objects.
 
     **Names.** Two controllers with the same name would undo each other's writes. If two such controllers in
     one process write the same status or child, the later write raises ValueError. The check is skipped if the
@@ -184,10 +183,10 @@ class Controller(Startable):
     def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
         """Make the world match `obj`, which is None if the object is not in the cache. May be `async def`.
 
-        Return None when the work is done. To run again, return or raise a `Requeue`. All three reset the
-        key's backoff. Raise `TerminalError` if a retry cannot help. After any other exception, the key is
-        retried with backoff, or sooner if somebody else changes the object. After ten failures in a row, a
-        key waits at least one second, even if the object changes.
+        Return None when the work is done. To run again, return or raise a `Requeue`. None of these counts as
+        a failure, so the key's backoff is reset. Raise `TerminalError` if a retry cannot help. After any
+        other exception, the key is retried with backoff, or sooner if somebody else changes the object. After
+        ten failures in a row, a key waits at least one second, even if the object changes.
 
         If a key keeps failing in the same way, its traceback is logged once. After that, a line is logged at
         the 8th, 16th and 32nd failure, and so on. The recovery is logged at level INFO. During the call,
@@ -201,10 +200,11 @@ class Controller(Startable):
         It may be `async def`. Return None to have the finalizer removed, or a `Requeue` if the clean-up is
         not done yet. It may be called again after it has succeeded.
 
-        An object can be deleted before the controller has added its finalizer. Then `finalize` is not called,
-        and `reconcile` does not see the object while it is terminating. If an object stops matching the
-        informer's selector, the controller removes the finalizer without calling `finalize`. But if the
-        object is already being deleted when it stops matching, `finalize` is called as usual.
+        An object can be deleted before the controller has added its finalizer. Then `finalize` is not called.
+        If another finalizer keeps the object in existence, `reconcile` is not called either, until the object
+        is gone. If an object stops matching the informer's selector, the controller removes the finalizer
+        without calling `finalize`. But if the object is already being deleted when it stops matching,
+        `finalize` is called as usual.
         """
         return None
 
@@ -373,8 +373,8 @@ class Controller(Startable):
         exists and is not being deleted.
 
         Others' changes to the fields in `body` are undone. If you drop a field from `body`, `ensure` removes
-        it from the child, even if another writer had set it before you did. Three kinds of field are not
-        removed:
+        it from the child. Unlike a plain apply, it does so even if another field manager also owns the field.
+        Three kinds of field are not removed:
 
         - The replica count stays, so that an autoscaler can take over. This is the field that the `scale`
           subresource sets. If a custom kind keeps its count somewhere other than `spec.replicas`, the account
@@ -387,8 +387,9 @@ class Controller(Startable):
         `ensure` removes that field, unless it is a finalizer or an owner reference. If removing the
         conflicting fields would not make the child valid, `ensure` raises `Invalid` and removes nothing.
 
-        With `if_exists="keep"`, the child is created if it is missing, and its content is never changed. If
-        `take_over` adopts an object in this mode, the object becomes a child and gets the labels in `body`.
+        With `if_exists="keep"`, the child is created if it is missing, and an existing child is not changed.
+        If `take_over` adopts an object in this mode, only its metadata changes: it becomes a child, and gets
+        the labels in `body`.
 
         With `if_exists="recreate"`, the child is deleted and created again if the server refuses to change an
         immutable field. These rules apply:
@@ -407,9 +408,9 @@ class Controller(Startable):
         If the owner is namespaced, a child that is cluster-scoped or in another namespace needs two things.
         The owner must have the controller's finalizer, and an informer that you passed to `owns` must cover
         the child. Otherwise ValueError is raised. Such a child gets the label `kube-informer/owner-uid` and
-        the annotation `kube-informer/owner`. If the label holds the UID of an owner that no longer exists,
-        for example after a restore, `ensure` raises `NotOwned`. Pass `take_over=True` to give the child to
-        `owner`. If somebody copies the child to another name, the copy is not a child.
+        the annotation `kube-informer/owner`. An owner that is restored from a backup has a new UID, which no
+        longer matches the label. `ensure` then raises `NotOwned`, unless you pass `take_over=True` and the
+        old owner is gone. If somebody copies the child to another name, the copy is not a child.
 
         When `owner` is deleted, the controller runs `finalize`, and then deletes the children that have the
         label `kube-informer/owner-uid`. It does not wait for their own finalizers. If the controller's
@@ -437,8 +438,8 @@ class Controller(Startable):
         """Return the cached children of `owner`. Pass `resource` to get only the children of that kind.
 
         The children come from the informers given to `owns`. Raises ValueError if none of those informers
-        covers the owner's namespace. A controller that has a finalizer never raises this error, because its
-        children can be in other namespaces.
+        covers the owner's namespace. This check is skipped if the controller has a finalizer, because such a
+        controller may keep all its children in other namespaces.
         """
         return self.__children.of(owner, resource)
 
@@ -461,7 +462,8 @@ class Controller(Startable):
         Raises ValueError, and deletes nothing, in two cases:
 
         - No informer given to `owns` covers the children.
-        - You would prune a Namespace that contains a kept child, or the CRD of a kept child.
+        - One of the children to delete is a Namespace or a CRD, and deleting it would also delete a child
+          that you keep.
         """
         return run_inline(self.__pruner.prune(self.__call(BlockingChannel), owner, keep, resource, now))
 
@@ -478,14 +480,17 @@ class Controller(Startable):
         `<name>-status`. Nothing is sent if nothing would change. Fields that an earlier call set and this
         call leaves out are removed. Other writers' fields stay, and so do fields that you wrote with `patch`.
 
+        If you pass a list other than `conditions`, it replaces the stored list, including items that others
+        added. To keep their items, give the field `x-kubernetes-list-type: map` in the CRD.
+
         What happens to a condition that you set earlier and now leave out depends on the schema of
         `status.conditions`. With `x-kubernetes-list-type: map`, the condition is removed. Otherwise it stays.
         To find out the list's type, the controller sends a dry run, at most once a minute.
 
         If the kind has no status subresource, this call needs the right to `patch` the kind itself. Writing
-        such a status increments `metadata.generation`. So the call also adds 1 to each `observedGeneration`
-        in the status that you pass, to keep the two equal. It does not add 1 if the spec has changed since
-        you read `obj`.
+        such a status increments `metadata.generation`. So the call adds 1 to every `observedGeneration` that
+        you pass, including those in conditions, so that they match the new `metadata.generation`. It does not
+        add 1 if the spec has changed since you read `obj`.
 
         Raises `NotFound` if `obj` is gone, and `Conflict` if a new object has taken its name. Raises
         ValueError if `status` would change the condition that the controller's `condition` option maintains.
@@ -531,9 +536,10 @@ class Controller(Startable):
         A repeat within an hour increments the count of the earlier Event. A message is cut at 1,024 bytes.
         Events about cluster-scoped objects go to the namespace `default`.
 
-        For each object and reason, the first 25 Events are sent. After that, at most one is sent every five
-        minutes. The first nine different messages each get an Event. Later messages share one combined Event.
-        An Event is dropped if the server refuses it, or if 1,000 different Events are waiting to be sent.
+        Two limits apply to each object and reason. The first 25 calls are sent, and after that at most one
+        every five minutes. Separately, the first nine different messages each get their own Event object, and
+        later messages are combined into one. An Event is dropped if the server refuses it, or if 1,000
+        different Events are waiting to be sent.
 
         The controller's own Event for a key that keeps failing has the reason `ReconcileFailed`.
         """

@@ -45,8 +45,8 @@ class Requeue(_RequeueFields, Exception):
     the shortest delay counts. If any task raises another exception, the reconcile fails instead.
 
     In a controller that keeps a condition, raising a Requeue sets the condition to False. Returning one sets
-    the condition to True, unless you pass `reason`. `message` is written into that condition, so keep secrets
-    out of it.
+    the condition to False if you pass `reason`, and otherwise to True. `message` is written into that
+    condition, so keep secrets out of it.
     """
 
     def __str__(self) -> str:

@@ -55,10 +55,10 @@ class InformerFactory(Runnable):
       sync. None means no limit.
 
     **Forks.** In a forked child, the inherited informers are stopped, and `informer()` starts new ones. If a
-    task is waiting for a reply when the process forks, only the parent gets the reply. In the child, that
-    call is retried if it is safe to do so, and otherwise raises `Unreachable`. An inherited elector gets a
-    new identity, unless you chose its identity. Do not pass an informer to a `multiprocessing` pool. Pass the
-    objects that `Informer.list` returns.
+    `Client` call is in flight at the fork, only the parent gets the reply. In the child, a write then raises
+    `Unreachable`, and a read may be sent again. An inherited elector gets a new identity, unless you chose
+    its identity. Do not pass an informer to a `multiprocessing` pool. Pass the objects that `Informer.list`
+    returns.
 
     **gevent.** You can use gunicorn's `--preload` with its `sync` and `gevent` worker classes. gevent may
     patch the process before or after this library is imported. If gevent patches while an informer is
@@ -130,10 +130,10 @@ class InformerFactory(Runnable):
         An empty dict as a selector raises ValueError, and so does an empty list of namespaces. Such a value
         could mean either everything or nothing.
 
-        An ambiguous name is resolved as kubectl resolves it. A plural or a singular wins over another kind's
-        short name, and a built-in kind wins over a custom kind. You can shorten the API group to a prefix, as
-        in `roles.rbac`. There is one difference from kubectl. A short name can be combined with a version, so
-        `hpa.v1.autoscaling` selects `v1`.
+        An ambiguous name is resolved as kubectl resolves it. If a name is one kind's plural or singular name
+        and another kind's short name, the first kind is chosen. A built-in kind wins over a custom kind. You
+        can shorten the API group to a prefix, as in `roles.rbac`. There is one difference from kubectl. A
+        short name can be combined with a version, so `hpa.v1.autoscaling` selects `v1`.
         """
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = cache_spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)

@@ -208,7 +208,7 @@ class Informer(CacheView):
         it finds one:
 
         1. The server's resourceVersion is lower than the informer's. This check works only until new writes
-           have raised the server's resourceVersion again.
+           have raised the server's resourceVersion past the informer's.
         2. The server has lost the newest change that the informer knows of. To check this, the informer asks
            for the object that changed last, using a field selector on its name.
 

@@ -66,8 +66,8 @@ class InformerSet(CacheView, Runnable):
     def skipped(self) -> dict[str, str]:
         """The kinds or clusters that cannot be read now, each with the reason. They are retried.
 
-        A kind is named as in `deployments.apps`, and is skipped by the same rules as a namespace in
-        `Informer.skipped`.
+        The key for a kind is its full name, such as `deployments.apps`. The rules for skipping a kind are
+        those in `Informer.skipped`.
 
         A cluster is skipped at once if its first list fails because of the network, the login, the context or
         a missing right. After any other failure, the cluster is skipped once it has been failing for 5 s. If

@@ -182,7 +182,8 @@ class Shards(LeaseHolder):
     To move a shard, a replica asks for it, the holder releases it, and the replica then acquires its Lease.
     These rules apply:
 
-    - A new replica asks for its share after two `retry_period`s. The others hand over idle shards first.
+    - A new replica asks for its share after two `retry_period`s. The others give it idle shards in preference
+      to busy ones.
     - To hand over a busy shard, its holder pauses it: the holder starts no new reconciles or handler calls
       for that shard's keys, and waits up to 7 s for the running calls to end. If they do not end, the shard
       resumes in the same term, and is not paused again for 10 s. The holder does not begin a pause if a call
@@ -191,9 +192,10 @@ class Shards(LeaseHolder):
       new to have seen those objects, so it would never learn of the deletes. This delays the handover by at
       most 60 s.
     - After a crash, a restarted replica waits before it asks for shards. It waits twice as long as its
-      previous run lasted. The aim is that a replica in a crash loop crashes again before it gets any shard.
-      The wait is at most 8 times `lease_duration`. There is no delay if no other replica is working. A
-      restart is recognised by the `identity` that you passed, or by the host name if you passed none.
+      previous run lasted. This keeps shards away from a replica in a crash loop, because it is likely to
+      crash again before the wait ends. The wait is at most 8 times `lease_duration`. There is no delay if no
+      other replica is working. A restart is recognised by the `identity` that you passed, or by the host name
+      if you passed none.
     - A replica has two `retry_period`s to acquire a shard that was released for it. After that, the other
       replicas take the shard back. The replica asks again after about `lease_duration`, and then at growing
       intervals.

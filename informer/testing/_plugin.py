@@ -23,15 +23,15 @@ def fake_cluster() -> Iterator[FakeCluster]:
     """A new `FakeCluster` for each test. During the test, it is the default cluster.
 
     - During the test, `Client()`, `InformerFactory()` and `Client.from_kubeconfig()` with no path connect to
-      the test's cluster. If the test changes `KUBECONFIG` and then creates a client, every call of that
-      client raises `ConfigError`.
+      the test's cluster. To keep tests away from real clusters, such a client raises `ConfigError` if the
+      test has pointed `KUBECONFIG` at another cluster.
     - If a `Client()` or an `InformerFactory()` was created before the test, for example at import, its calls
       raise `ConfigError`. Its running informers are stopped for good.
     - `load_kube_config()`, `new_client_from_config()` and the default `Configuration` lead to the test's
       cluster. That is true for `kubernetes`, `kubernetes.aio` and `kubernetes_asyncio`.
     - The official APIs, such as `CoreV1Api`, raise `ConfigError` if their `ApiClient` was created before the
-      test and points to one of your own clusters. Those are the clusters that your default kubeconfig or the
-      default `Configuration` names.
+      test and points to a real cluster. That means a cluster that your default kubeconfig or the default
+      `Configuration` named before the test began.
     - `load_incluster_config()` raises, as it does outside a Pod.
     - Other processes inherit a `KUBECONFIG` that names the test's cluster.
 

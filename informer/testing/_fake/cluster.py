@@ -220,7 +220,7 @@ class FakeCluster:
                 warnings.warn(UNCHECKED_RULES, stacklevel=2)
 
     def settle(self) -> None:
-        """If another thread is deleting an object, wait until that object's children are deleted too.
+        """Wait until the fake has finished any garbage collection that another thread's delete has started.
 
         Your own deletes need no such wait. This does not wait for informers to see the deletes.
         """
