@@ -32,7 +32,7 @@ class EventHandler:
         """
 
     def on_leave(self, obj: Object, /) -> None:
-        """An object still exists, but has stopped matching `where`, or has left with its namespace, kind or cluster.
+        """An object still exists, but has stopped matching `where` or has left the cache. See `Cause.FILTER`.
 
         By default this calls `on_delete`.
         """

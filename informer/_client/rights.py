@@ -69,7 +69,7 @@ STATUS_IN_THE_OBJECT = _feature(
 )
 ENSURE = _feature("`ensure`", Grant(KIND, "create get patch"), kind="CHILD")
 ENSURE_SCALABLE = _feature(
-    "`ensure`, if the child is a custom resource that has a `scale` subresource",
+    "`ensure` of a custom resource that can be scaled. It reads the CRD to find the replicas field.",
     Grant(_CRDS, "get", is_named=True),
 )
 REPLACE_CHILD = _feature(
@@ -88,8 +88,8 @@ BLOCK_OWNER = _feature(
     "Setting an owner, as `ensure` and `adopt` do", Grant(f"{KIND}/finalizers", "update"), kind="OWNER"
 )
 CHANGE_OWNERS = _feature(
-    "Changing the `ownerReferences` of an existing object, as `take_over=True` does. "
-    "[Most clusters do not need this.](#rights-that-you-can-leave-out)",
+    "`take_over=True`, or any other change to `ownerReferences`, on a cluster that runs the admission "
+    "plugin `OwnerReferencesPermissionEnforcement`",
     Grant(KIND, "delete"),
     kind="CHILD",
 )
