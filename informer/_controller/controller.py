@@ -200,11 +200,14 @@ class Controller(Startable):
         It may be `async def`. Return None to have the finalizer removed, or a `Requeue` if the clean-up is
         not done yet. It may be called again after it has succeeded.
 
-        An object can be deleted before the controller has added its finalizer. Then `finalize` is not called.
-        If another finalizer keeps the object in existence, `reconcile` is not called either, until the object
-        is gone. If an object stops matching the informer's selector, the controller removes the finalizer
-        without calling `finalize`. But if the object is already being deleted when it stops matching,
-        `finalize` is called as usual.
+        The server ignores a finalizer that is added while a delete is already running. `finalize` is then
+        called after the object is gone, unless a new object has taken its name.
+
+        An object can also be deleted before the controller has added its finalizer. Then `finalize` is not
+        called. If another finalizer keeps the object in existence, `reconcile` is not called either, until
+        the object is gone. If an object stops matching the informer's selector, the controller removes the
+        finalizer without calling `finalize`. But if the object is already being deleted when it stops
+        matching, `finalize` is called as usual.
         """
         return None
 

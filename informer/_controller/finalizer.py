@@ -7,8 +7,11 @@ The Reconciler calls a FinalizerKeeper at these points:
 3. After `finalize`, `remove_after_finalize` deletes the children that Kubernetes would leave behind. It then
    removes the finalizer, so that the deletion can finish.
 4. An object can stop matching the informer's selector and still exist. No reconcile would then remove its
-   finalizer. So `notice` remembers each such departed object, and `stranded` asks the server whether it still
+   finalizer. So `notice` remembers each such departed object, and `look_up` asks the server whether it still
    exists.
+5. The server looks for finalizers only when a delete begins. So a delete that is already running can overtake
+   `put_on`, and remove an object that has the finalizer. `notice` remembers such an object too, and the
+   Reconciler cleans up after it.
 
 With `restore_finalizer=False`, an annotation records that the finalizer was added. If an object has that
 annotation but not the finalizer, a person has removed the finalizer, and it is not added again.
@@ -55,7 +58,7 @@ class FinalizerKeeper:
         self._client = client
         self._has_selectors = bool(cache.scope.spec.selection.query())
         self._lock = fork.lock()
-        self._departed: dict[str, Object] = {}
+        self._departed: dict[str, Delta] = {}
 
     def is_on(self, obj: Object) -> bool:
         return self._name in obj.finalizers
@@ -88,9 +91,12 @@ class FinalizerKeeper:
         return await self._edit_unless_deleting(obj, self._removal) if self.is_on(obj) else obj
 
     async def remove_after_finalize(self, obj: Object) -> None:
+        await self.delete_children_of(obj)
+        await self._edit(obj, self._removal)
+
+    async def delete_children_of(self, obj: Object) -> None:
         if self.delete_children is not None:
             await self.delete_children(self._call(), obj)
-        await self._edit(obj, self._removal)
 
     def _addition(self, obj: Object) -> Edit | None:
         """Return the edit that adds the finalizer to `obj`, or None if no edit is needed."""
@@ -138,31 +144,42 @@ class FinalizerKeeper:
     # Objects that have left the cache
 
     def notice(self, delta: Delta) -> None:
-        """Remember the object of a delete event, if it may still exist and has only stopped being watched."""
+        """Remember a delete event if its object may still exist, or may have gone without `finalize`."""
         # Remember the object even if it shows no finalizer. A worker with an older copy may be adding ours.
-        if delta.type is DELETED and (self._has_selectors or delta.cause is Cause.FILTER):
+        may_exist = self._has_selectors or delta.cause is Cause.FILTER
+        if delta.type is DELETED and (may_exist or self._left_with_finalizer(delta)):
             with self._lock:
-                self._departed[delta.object.key] = delta.object
+                self._departed[delta.object.key] = delta
 
-    def departed(self, key: str) -> Object | None:
-        """Return the last state of an object that has left the cache, but may still exist in the cluster."""
+    def _left_with_finalizer(self, departure: Delta) -> bool:
+        # Only a watch event has the object's last state. After a relist, the state may be an older one.
+        return (
+            departure.cause is Cause.WATCH and self.is_on(departure.object) and not departure.object.deleting
+        )
+
+    def departure(self, key: str) -> Delta | None:
+        """Return the delete event that `notice` has remembered for `key`."""
         with self._lock:
             return self._departed.get(key)
 
-    async def stranded(self, departed: Object) -> Object | None:
-        """Read from the server an object that has left the cache.
+    async def look_up(self, departure: Delta) -> tuple[Object | None, bool]:
+        """Ask the server what has become of an object that has left the cache. Return two answers.
 
-        Return the object if it still has our finalizer, but no longer matches the informer's selectors or
-        namespaces. No ordinary reconcile will come for it, so the caller has to remove the finalizer.
+        The first is the object, if it still has our finalizer but no longer matches the informer's selectors
+        or namespaces. No ordinary reconcile will come for it, so the caller has to remove the finalizer.
+
+        The second is whether the object is gone because a delete has overtaken our finalizer.
         """
+        departed = departure.object
         cached = self._cache.store.get(departed.key)
         has_returned = cached is not None and cached.uid == departed.uid
         if has_returned or self._scope.is_absent() or self._scope.has_lost(departed.namespace):
-            return None
-        live = await read_again(self._call(), departed)
-        return live if live is not None and self.is_on(live) and not self._scope.selects(live) else None
+            return None, False
+        if (live := await read_again(self._call(), departed)) is None:
+            return None, self._left_with_finalizer(departure)
+        return live if self.is_on(live) and not self._scope.selects(live) else None, False
 
-    def forget(self, departed: Object) -> None:
+    def forget(self, departure: Delta) -> None:
         with self._lock:
-            if self._departed.get(departed.key) is departed:
-                del self._departed[departed.key]
+            if self._departed.get(departure.object.key) is departure:
+                del self._departed[departure.object.key]

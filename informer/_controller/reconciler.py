@@ -22,10 +22,11 @@ from informer._controller.key_record import UnshownResult
 from informer._controller.results import NOT_RECONCILED_YET, Requeue, Result, requeue_in
 from informer._controller.work import Work
 from informer._model import validation
-from informer._model.errors import ApiError, NotLeader
+from informer._model.errors import ApiError, NotFound, NotLeader
 from informer._model.object import Object
 from informer._runtime import clock
 from informer._runtime.cancelling import Cancelled
+from informer._runtime.log import log
 
 # Calls a function that may block. On a worker's thread the call is direct. On an event loop the function is
 # run on another thread.
@@ -145,10 +146,12 @@ class Reconciler:
     async def _release_departed(
         self, work: Work, blocking: Blocking, keeper: FinalizerKeeper
     ) -> Requeue | None:
-        """Take the finalizer off an object that has left the cache but not the cluster."""
-        if (departed := keeper.departed(work.key)) is None:
+        """Deal with an object that has left the cache while it had the finalizer."""
+        if (departure := keeper.departure(work.key)) is None:
             return None
-        live = await keeper.stranded(departed)
+        live, was_overtaken = await keeper.look_up(departure)
+        if was_overtaken and (again := await self._finalize_gone(work, blocking, keeper, departure.object)):
+            return again
         if live is not None and not live.deleting:
             live = await keeper.release(live)
         # If the object still has our finalizer here, it is being deleted, so `finalize` must run for it.
@@ -158,7 +161,21 @@ class Reconciler:
             and (again := await self._finalize(work, blocking, keeper, live))
         ):
             return again
-        keeper.forget(departed)
+        keeper.forget(departure)
+        return None
+
+    async def _finalize_gone(
+        self, work: Work, blocking: Blocking, keeper: FinalizerKeeper, obj: Object
+    ) -> Requeue | None:
+        """Clean up after an object that the server has deleted in spite of the finalizer."""
+        # If a new object has the name, it may have been reconciled already. `finalize` could then destroy
+        # what the new object uses. Deleting the children is safe, as they are found by the old UID.
+        if self._store.get(work.key) is None:
+            try:
+                return await self._finalize(work, blocking, keeper, obj)
+            except NotFound:  # `finalize` has probably written to the object. A retry could never succeed.
+                log.warning("finalize raised NotFound for an object that is already gone", key=work.key)
+        await keeper.delete_children_of(obj)
         return None
 
     def _suspends(self, method: Callable[..., Any]) -> bool:

@@ -118,9 +118,12 @@ class World(contextlib.ExitStack):
         self.client.patch(self.widgets.body(owner, self.namespace), change)
 
     def replace_owner(self, owner, parts):
-        old = self.find(owner)
-        self.client.delete(old)
-        self.succeed(old, parts)
+        def delete():  # Without the precondition, the delete could overtake the finalizer.
+            with contextlib.suppress(Conflict):
+                self.client.delete(old := self.find(owner), if_unchanged=True)
+                return old
+
+        self.succeed(eventually(delete), parts)
 
     def crash_in_deletion(self, owner, parts, writes, reaches_the_server):
         """Delete an owner, and kill the operator after so many writes, while the next is on its way."""
