@@ -32,7 +32,7 @@ class EventHandler:
         """
 
     def on_leave(self, obj: Object, /) -> None:
-        """An object still exists, but has stopped matching `where` or has left the cache. See `Cause.FILTER`.
+        """An object has stopped matching `where`, or its namespace, kind or cluster is no longer selected.
 
         By default this calls `on_delete`.
         """

@@ -127,8 +127,8 @@ class CacheView:
         that matched `where` only briefly. Each subscription keeps up to 100,000 such objects, or 128 MiB of
         them. Beyond that limit, they can be missed.
 
-        If the informer's `transform` raises, only the object's metadata is cached. The object then keeps its
-        previous `where` result. A handler that already had the object gets an update, and no delete.
+        If the informer's `transform` raises, only the object's metadata is cached. If the object matched
+        `where` before, it still counts as matching, although fields are now missing.
         """
         options = ListenerOptions(
             leader, where, predicate, resync, replay, catch_up, replay_deletes_within, max_backlog

@@ -156,16 +156,16 @@ class Client(Runnable):
     - `api.corp:6443` matches that server on that port only.
 
     **Logins that another package has loaded.** If your program has called `load_kube_config()`, `Client()`
-    uses those credentials. If the login uses a client certificate, that function does not record which
-    kubeconfig context it loaded. `Client()` therefore looks for that context in the default kubeconfig. The
-    client needs the context for the namespace, the impersonation settings and the certificate's location.
-    `from_kubeconfig` needs no such search.
+    uses those credentials. With a token, the client can tell which kubeconfig context was loaded. With a
+    client certificate it cannot, so it looks for that context in the default kubeconfig. The client needs the
+    context for the namespace, the impersonation settings and the certificate's location. `from_kubeconfig`
+    needs no such search.
 
     - After `load_kube_config()` with a client certificate, the client looks for a context with the same
       server and certificate. It tries the current context first. If several contexts match and their
       impersonation (`as`) settings differ, the client raises `ConfigError`.
     - If that search finds no context, the namespace is `default`, and impersonation is not used. The client
-      then reloads a rotated certificate only from the file that the loaded configuration names. It cannot
+      then looks for a new certificate only in the certificate file that `load_kube_config()` set. It cannot
       renew a certificate that an `exec` plugin issued.
     - A login from `kubernetes_asyncio` or `kubernetes.aio` must be the Pod's service account, or a context of
       the default kubeconfig. Any other login raises `ConfigError`. If the login fits several contexts, the
@@ -175,7 +175,8 @@ class Client(Runnable):
 
     - Each of these steps times out after 10 s: connecting to one address, opening a proxy's tunnel, and a TLS
       handshake.
-    - A reply other than a list or a watch may have up to 256 MiB after decompression.
+    - A reply is refused if it exceeds 256 MiB after decompression. This limit does not apply to lists or
+      watches.
     - During a list, the client buffers the current page and the next page, with up to 64 MiB of compressed
       data for each.
     - A `Retry-After` of more than 300 s counts as 300 s.
@@ -238,7 +239,7 @@ class Client(Runnable):
         If a plugin has run for 30 s, a warning is logged. If a call times out or is cancelled while the
         plugin runs, the plugin is left to finish, and the next request uses its credentials. `close()` ends a
         running plugin, unless a request is still waiting for it. A plugin's output never appears in an error.
-        A forked child runs its own plugin when it needs new credentials.
+        A forked process runs the plugin itself when it needs new credentials.
 
         **OIDC.** To renew a token, the client sends the client secret to the identity provider in a header.
         If the provider refuses that, the secret is sent in the request's body. The provider's certificate is
@@ -336,8 +337,8 @@ class Client(Runnable):
 
         Pass an edited result of `obj.to_dict()` or `obj.to_model()`. The following bodies are refused:
 
-        - Passing an Object from the server raises ValueError. An Object cannot be edited, so the update would
-          change nothing.
+        - The Object itself, rather than its `to_dict()` or `to_model()`, raises ValueError. An Object cannot
+          be edited, so the update would change nothing.
         - A body that was made from a metadata-only or transformed Object raises ValueError.
         - Your own dataclass, Struct or pydantic model raises TypeError, because the update would erase the
           fields that your class lacks.

@@ -69,7 +69,8 @@ STATUS_IN_THE_OBJECT = _feature(
 )
 ENSURE = _feature("`ensure`", Grant(KIND, "create get patch"), kind="CHILD")
 ENSURE_SCALABLE = _feature(
-    "`ensure` of a custom resource that can be scaled. It reads the CRD to find the replicas field.",
+    "`ensure`, if the child is a custom resource with a `scale` subresource. The CRD tells `ensure` which "
+    "field is the replica count, which it never removes.",
     Grant(_CRDS, "get", is_named=True),
 )
 REPLACE_CHILD = _feature(
@@ -88,8 +89,8 @@ BLOCK_OWNER = _feature(
     "Setting an owner, as `ensure` and `adopt` do", Grant(f"{KIND}/finalizers", "update"), kind="OWNER"
 )
 CHANGE_OWNERS = _feature(
-    "`take_over=True`, or any other change to `ownerReferences`, on a cluster that runs the admission "
-    "plugin `OwnerReferencesPermissionEnforcement`",
+    "Only on clusters that run `OwnerReferencesPermissionEnforcement`: any change to `ownerReferences`, "
+    "including `take_over=True`",
     Grant(KIND, "delete"),
     kind="CHILD",
 )

@@ -57,8 +57,8 @@ class Controller(Startable):
     - `reconcile_timeout` is the time after which a reconcile counts as failed. An async reconcile is
       cancelled. A plain reconcile cannot be cancelled, but its requests through `self.client` and `fetch`
       raise TimeoutError. If it is still running a minute later, `/healthz` fails.
-    - `debounce` is how long a change or an `enqueue` makes a key wait. Further changes do not extend the
-      wait. Replays, resyncs, retries and `Requeue` do not wait.
+    - After a change or an `enqueue`, the key waits `debounce` seconds before it is reconciled. Further
+      changes do not extend the wait. Replays, resyncs, retries and `Requeue` do not wait.
     - `max_per_second` limits how many reconciles this replica starts in a second. They are evenly spaced.
     - `condition` is a type such as "Ready". The controller keeps a condition of that type on each object,
       which shows how the object's last reconcile ended.
@@ -66,15 +66,15 @@ class Controller(Startable):
     **The condition** is written only when it changes, and that write causes no reconcile. A failed write is
     logged and retried, and does not fail the reconcile. If the server drops the condition because the CRD's
     schema lacks it, a warning is logged. An error in `reconcile` sets the condition to False at once. But if
-    the server answers a write with a `Conflict`, the condition changes only at the eighth failure in a row. A
-    replica that has lost leadership leaves the condition to the new leader.
+    one of the reconcile's writes fails with a `Conflict`, the condition is set to False only at the key's
+    eighth failure in a row. A replica that has lost leadership leaves the condition to the new leader.
 
     **Order.** Keys whose objects have changed are reconciled before the keys of a replay or a resync. After
     every ten changed keys, one key of the replay or resync is reconciled, so that those keys never starve.
 
     **Stale caches.** When a watch of one of the controller's informers fails, normally every key waits until
-    that informer has caught up. Fewer keys wait in the three cases below. There, a key "depends on" an object
-    if a change to that object would queue the key.
+    that informer has caught up. Fewer keys wait in the three cases below. In these cases, a key "depends on"
+    an object if a change to that object would queue the key.
 
     - If the failing watch covers only one namespace, the keys in that namespace wait, and so do all
       cluster-scoped keys. A key also waits if it depends on a cached object in that namespace.
@@ -83,18 +83,18 @@ class Controller(Startable):
     - If the failing watch is for one cluster of a `Fleet`, a key waits only if it depends on a cached object
       in that cluster, or if its last reconcile wrote to that cluster.
 
-    The other keys are still reconciled. If such a reconcile reads the stale part of the cache, the read
-    raises `SyncError`, and the key is retried. A read of any other stale informer raises too. The exception
-    is a cache from `Fleet.informer`, where reading a stale cluster returns its last known objects.
+    The other keys are still reconciled. In a reconcile, reading stale data raises `SyncError`, whether or not
+    you passed that informer to the controller. The key is then retried. A cache from `Fleet.informer` never
+    raises for this reason. It returns a stale cluster's last known objects.
 
     **Names.** Two controllers with the same name would undo each other's writes. If two such controllers in
     one process write the same status or child, the later write raises ValueError. The check is skipped if the
     two controllers have different electors, as when a test runs two replicas in one process.
 
     **Methods.** You get a TypeError if you define `finalize` without passing `finalizer=`, or if a method's
-    name looks like a misspelling of one of this class's methods, such as `finalise`. Only `reconcile` and
-    `finalize` may be async. `needs_finalizer`, predicates and `to_keys` are plain functions, and run on
-    threads.
+    name looks like a misspelling of one of this class's methods, such as `finalise`. Of the methods that you
+    override, only `reconcile` and `finalize` may be async. `needs_finalizer`, predicates and `to_keys` are
+    plain functions, and run on threads.
     """
 
     def __init__(
@@ -183,10 +183,10 @@ class Controller(Startable):
     def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
         """Make the world match `obj`, which is None if the object is not in the cache. May be `async def`.
 
-        Return None when the work is done. To run again, return or raise a `Requeue`. None of these counts as
-        a failure, so the key's backoff is reset. Raise `TerminalError` if a retry cannot help. After any
-        other exception, the key is retried with backoff, or sooner if somebody else changes the object. After
-        ten failures in a row, a key waits at least one second, even if the object changes.
+        Return None when the work is done. To run again, return or raise a `Requeue`. Both outcomes count as
+        success, and reset the key's backoff. Raise `TerminalError` if a retry cannot help. After any other
+        exception, the key is retried with backoff, or sooner if somebody else changes the object. After ten
+        failures in a row, a key waits at least one second, even if the object changes.
 
         If a key keeps failing in the same way, its traceback is logged once. After that, a line is logged at
         the 8th, 16th and 32nd failure, and so on. The recovery is logged at level INFO. During the call,
@@ -204,10 +204,10 @@ class Controller(Startable):
         called after the object is gone, unless a new object has taken its name.
 
         An object can also be deleted before the controller has added its finalizer. Then `finalize` is not
-        called. If another finalizer keeps the object in existence, `reconcile` is not called either, until
-        the object is gone. If an object stops matching the informer's selector, the controller removes the
-        finalizer without calling `finalize`. But if the object is already being deleted when it stops
-        matching, `finalize` is called as usual.
+        called. If such an object lingers because of another finalizer, `reconcile` is not called for it. Once
+        it is gone, `reconcile` is called with None. If an object stops matching the informer's selector, the
+        controller removes the finalizer without calling `finalize`. But if the object is already being
+        deleted when it stops matching, `finalize` is called as usual.
         """
         return None
 
@@ -292,8 +292,8 @@ class Controller(Startable):
         calls `to_keys` for every change.
 
         Return keys as `namespace/name`. A name alone works only if the reconciled kind is cluster-scoped, or
-        is watched in only one namespace. Any other name is logged and ignored. A key in a namespace that is
-        not watched is ignored.
+        is watched in only one namespace. Otherwise, a name with no namespace is logged and ignored. A key in
+        a namespace that is not watched is ignored.
         """
         self.__watch(informer, to_keys, predicate, runs_user_code=True)
         return self
@@ -365,11 +365,11 @@ class Controller(Startable):
 
         A body with no namespace goes into the owner's namespace.
 
-        The first `ensure` of a child after a restart, or in a new term, always sends the apply. After that,
-        nothing is sent if an informer given to `owns` shows that nothing would change. The cached Object is
-        then returned, which is partial if that informer keeps partial objects. If no informer given to `owns`
-        holds the child, a warning is logged. The child gets the annotation `kube-informer/ensured-by-<hash>`,
-        which holds the controller's name.
+        The first `ensure` of a child after a restart, or in a new term, sends the apply, unless you pass
+        `if_exists="keep"`. After that, nothing is sent if an informer given to `owns` shows that nothing
+        would change. The cached Object is then returned, which is partial if that informer keeps partial
+        objects. If no informer given to `owns` holds the child, a warning is logged. The child gets the
+        annotation `kube-informer/ensured-by-<hash>`, which holds the controller's name.
 
         An existing object that `owner` does not control is never changed, and `NotOwned` is raised. With
         `take_over`, an object that has no controlling owner is adopted instead, provided that `owner` still
@@ -383,8 +383,8 @@ class Controller(Startable):
           subresource sets. If a custom kind keeps its count somewhere other than `spec.replicas`, the account
           needs `get` on the CRD or on the `scale` subresource, so that `ensure` can find the field.
         - The `rules` of a ClusterRole with an `aggregationRule` stay, because Kubernetes fills them in.
-        - If two controllers ensure the same child of the same owner, a field that both set stays until both
-          have dropped it.
+        - If two controllers ensure the same child of the same owner and both set a field, the field stays
+          until both have dropped it.
 
         If a field that somebody else added cannot coexist with `body`, such as a second type of probe,
         `ensure` removes that field, unless it is a finalizer or an owner reference. If removing the
@@ -453,11 +453,12 @@ class Controller(Startable):
 
         `keep` holds Objects or bodies. With `resource`, only children of that kind are deleted.
 
-        Inside a reconcile, the deletes wait until the reconcile returns. A child that it passed to `ensure`
-        is kept, even if the child is not in `keep`. If the reconcile raises, nothing is deleted. The deletes
-        are made at once in three cases: with `now=True`, inside `finalize`, and outside a reconcile. Even
-        then, `prune` spares the children that this `reconcile` or `finalize` has already passed to `ensure`.
-        If the server refuses a delete, the other deletes are still made, and then the reconcile fails.
+        Inside a reconcile, the deletes wait until the reconcile returns. Any child that this reconcile has
+        passed to `ensure` is kept, even if it is not in `keep`. If the reconcile raises, nothing is deleted.
+        The deletes are made at once in three cases: with `now=True`, inside `finalize`, and outside a
+        reconcile. Even then, `prune` spares the children that this `reconcile` or `finalize` has already
+        passed to `ensure`. If the server refuses a delete, the other deletes are still made, and then the
+        reconcile fails.
 
         Returns the children that were deleted, or are due to be. If you pass one of these children to
         `ensure` later in the same reconcile, it is not deleted after all.
@@ -490,10 +491,10 @@ class Controller(Startable):
         `status.conditions`. With `x-kubernetes-list-type: map`, the condition is removed. Otherwise it stays.
         To find out the list's type, the controller sends a dry run, at most once a minute.
 
-        If the kind has no status subresource, this call needs the right to `patch` the kind itself. Writing
-        such a status increments `metadata.generation`. So the call adds 1 to every `observedGeneration` that
-        you pass, including those in conditions, so that they match the new `metadata.generation`. It does not
-        add 1 if the spec has changed since you read `obj`.
+        If the kind has no status subresource, this call needs the right to `patch` the kind itself. For such
+        a kind, the write itself increments `metadata.generation`. To compensate, the call adds 1 to every
+        `observedGeneration` that you pass, including those in conditions. It does not add 1 if the spec has
+        changed since you read `obj`.
 
         Raises `NotFound` if `obj` is gone, and `Conflict` if a new object has taken its name. Raises
         ValueError if `status` would change the condition that the controller's `condition` option maintains.
@@ -539,10 +540,10 @@ class Controller(Startable):
         A repeat within an hour increments the count of the earlier Event. A message is cut at 1,024 bytes.
         Events about cluster-scoped objects go to the namespace `default`.
 
-        Two limits apply to each object and reason. The first 25 calls are sent, and after that at most one
-        every five minutes. Separately, the first nine different messages each get their own Event object, and
-        later messages are combined into one. An Event is dropped if the server refuses it, or if 1,000
-        different Events are waiting to be sent.
+        Two limits apply to each combination of object and reason. The first 25 calls are sent, and after that
+        at most one every five minutes. Separately, the first nine different messages each get their own Event
+        object, and later messages are combined into one. An Event is dropped if the server refuses it, or if
+        1,000 different Events are waiting to be sent.
 
         The controller's own Event for a key that keeps failing has the reason `ReconcileFailed`.
         """

@@ -39,7 +39,7 @@ class _RequeueFields:
 class Requeue(_RequeueFields, Exception):
     """Return or raise this in `reconcile` or `finalize` to be called again in `after` seconds.
 
-    The call comes sooner if the object changes, and the result of that call then replaces this Requeue. A
+    If the object changes first, the call comes at once, and this delay is cancelled. A
     Requeue is not a failure. If it is raised, a pending `prune` does not take effect. Take care that an
     `except Exception` does not swallow a raised Requeue. If several tasks of a `TaskGroup` raise a Requeue,
     the shortest delay counts. If any task raises another exception, the reconcile fails instead.

@@ -130,10 +130,10 @@ class InformerFactory(Runnable):
         An empty dict as a selector raises ValueError, and so does an empty list of namespaces. Such a value
         could mean either everything or nothing.
 
-        An ambiguous name is resolved as kubectl resolves it. If a name is one kind's plural or singular name
-        and another kind's short name, the first kind is chosen. A built-in kind wins over a custom kind. You
-        can shorten the API group to a prefix, as in `roles.rbac`. There is one difference from kubectl. A
-        short name can be combined with a version, so `hpa.v1.autoscaling` selects `v1`.
+        An ambiguous name is resolved as kubectl resolves it. A match on a plural or singular name wins over a
+        match on a short name. A built-in kind wins over a custom kind. You can shorten the API group to a
+        prefix, as in `roles.rbac`. There is one difference from kubectl. A short name can be combined with a
+        version, so `hpa.v1.autoscaling` selects `v1`.
         """
         selection = Selection.of(namespace, label_selector, field_selector)
         spec = cache_spec(selection, metadata_only, transform, keep_managed_fields, namespace_selector)

@@ -209,8 +209,8 @@ class Informer(CacheView):
 
         1. The server's resourceVersion is lower than the informer's. This check works only until new writes
            have raised the server's resourceVersion past the informer's.
-        2. The server has lost the newest change that the informer knows of. To check this, the informer asks
-           for the object that changed last, using a field selector on its name.
+        2. The server has lost the newest change that the informer knows of. The informer asks for the object
+           that it last saw change, and checks that the server still has that change.
 
         The second check misses a restore if the only changes since the backup were deletes. The check is
         skipped if etcd has compacted the informer's resourceVersion, or if the kind has no field selector for

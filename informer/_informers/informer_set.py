@@ -101,7 +101,7 @@ class InformerSet(CacheView, Runnable):
         self._scope.for_each(setup, running_loop())
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> None:
-        """Exit the `for_each` contexts, cancel the set's handlers, and stop informers nobody else uses."""
+        """Exit the `for_each` contexts, cancel the set's handlers, and stop its unshared informers."""
         stop(self._cache, timeout)
 
     def __exit__(self, *exc_info: object) -> None:

@@ -188,14 +188,13 @@ class Shards(LeaseHolder):
       for that shard's keys, and waits up to 7 s for the running calls to end. If they do not end, the shard
       resumes in the same term, and is not paused again for 10 s. The holder does not begin a pause if a call
       has already been running for more than 7 s.
-    - Before it gives up a shard, a replica processes that shard's queued deletes. The next replica may be too
-      new to have seen those objects, so it would never learn of the deletes. This delays the handover by at
-      most 60 s.
-    - After a crash, a restarted replica waits before it asks for shards. It waits twice as long as its
-      previous run lasted. This keeps shards away from a replica in a crash loop, because it is likely to
-      crash again before the wait ends. The wait is at most 8 times `lease_duration`. There is no delay if no
-      other replica is working. A restart is recognised by the `identity` that you passed, or by the host name
-      if you passed none.
+    - A replica spends up to 60 s on a shard's queued deletes before it hands the shard over. The next holder
+      may have started after those objects were deleted, and would never learn of them.
+    - After a crash, a restarted replica waits before it asks for shards. It must first stay up for twice as
+      long as its previous run lasted. A replica in a crash loop therefore usually crashes again before it
+      gets any shards. The wait is at most 8 times `lease_duration`. There is no delay if no other replica is
+      working. A restart is recognised by the `identity` that you passed, or by the host name if you passed
+      none.
     - A replica has two `retry_period`s to acquire a shard that was released for it. After that, the other
       replicas take the shard back. The replica asks again after about `lease_duration`, and then at growing
       intervals.

@@ -112,9 +112,9 @@ def adopt(body: Body, owner: Body) -> dict[str, Any]:
     This raises ValueError if Kubernetes would not honour the reference. That is the case if the owner has no
     UID, if the owner is in another namespace, or if the body already has another controlling owner.
 
-    Pass the result to `create`. `Client.apply` accepts the result only for a child that already exists, and
-    only if you put that child's UID in `metadata.uid`. Without a UID, the apply could take over an unrelated
-    object of the same name. To apply a child, use `Controller.ensure`.
+    Pass the result to `create`, or use `Controller.ensure` instead. `Client.apply` refuses the result unless
+    you add an existing child's UID as `metadata.uid`. Without a UID, the apply could take over an unrelated
+    object of the same name.
     """
     parent, child = as_owner(owner), wire_dict(body)
     metadata = child["metadata"]

@@ -362,9 +362,9 @@ class Object(Mapping[str, Any]):
         that, encode it yourself and use a `str` field. `stringData` never accepts bytes.
 
         pydantic is different, because the model's own serializers apply. Declare binary data as `Base64Bytes`
-        there. In a pydantic model, a plain `bytes` field holds the server's base64 text. You can send an
-        instance that `to_model` returned. Sending an instance that you created raises TypeError, because the
-        client cannot tell whether the bytes are raw or base64.
+        there. In a pydantic model, a plain `bytes` field holds the server's base64 text. If the model has
+        such a field, you can send only instances that `to_model` returned. Any other instance raises
+        TypeError, because the client cannot tell whether the bytes are raw or base64.
         """
         text = self.to_json(partial=partial)
         cls = cls or models.model_for(self.api_version, self.kind)

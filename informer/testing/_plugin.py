@@ -30,7 +30,7 @@ def fake_cluster() -> Iterator[FakeCluster]:
     - `load_kube_config()`, `new_client_from_config()` and the default `Configuration` lead to the test's
       cluster. That is true for `kubernetes`, `kubernetes.aio` and `kubernetes_asyncio`.
     - The official APIs, such as `CoreV1Api`, raise `ConfigError` if their `ApiClient` was created before the
-      test and points to a real cluster. That means a cluster that your default kubeconfig or the default
+      test and points to your own cluster, that is, one that your default kubeconfig or the default
       `Configuration` named before the test began.
     - `load_incluster_config()` raises, as it does outside a Pod.
     - Other processes inherit a `KUBECONFIG` that names the test's cluster.

@@ -90,9 +90,10 @@ class FakeCluster:
       older than your cluster.
     - A CRD's CEL rules are not run, and installing such a CRD gives a warning. The only `format` that is
       checked is `date-time`. A `pattern` that Python cannot compile is skipped.
-    - Because built-in kinds get no defaults, their `managedFields` have no entries for defaults. They may
-      also divide a map or a list among managers differently. A real cluster merges the oldest entries once
-      more than ten managers have updated an object, and the fake never does.
+    - Because built-in kinds get no defaults, their `managedFields` have no entries for defaults. The fake may
+      also track a map or a list as a whole where a real cluster tracks each entry, or the reverse. A real
+      cluster merges the oldest entries once more than ten managers have updated an object, and the fake never
+      does.
     - `kubectl apply --server-side` does not take over the fields of a client-side apply.
     - A ControllerRevision's `data` is parsed like any other field, so its exact bytes are not kept.
     - `kubectl get` prints only names and ages, and `kubectl explain` does not work.
