@@ -69,8 +69,7 @@ STATUS_IN_THE_OBJECT = _feature(
 )
 ENSURE = _feature("`ensure`", Grant(KIND, "create get patch"), kind="CHILD")
 ENSURE_SCALABLE = _feature(
-    "`ensure`, if the child is a custom resource with a `scale` subresource. The CRD tells `ensure` which "
-    "field is the replica count, which it never removes.",
+    "`ensure` of a custom resource that has a `scale` subresource",
     Grant(_CRDS, "get", is_named=True),
 )
 REPLACE_CHILD = _feature(
@@ -89,8 +88,8 @@ BLOCK_OWNER = _feature(
     "Setting an owner, as `ensure` and `adopt` do", Grant(f"{KIND}/finalizers", "update"), kind="OWNER"
 )
 CHANGE_OWNERS = _feature(
-    "Only on clusters that run `OwnerReferencesPermissionEnforcement`: any change to `ownerReferences`, "
-    "including `take_over=True`",
+    "Changing a child's `ownerReferences`, as `take_over=True` does, if the cluster runs the admission "
+    "plugin `OwnerReferencesPermissionEnforcement`",
     Grant(KIND, "delete"),
     kind="CHILD",
 )
@@ -103,7 +102,7 @@ UPDATE_CREATES = _feature(
     Grant(KIND, "create"),
 )
 UPDATE_MODEL = _feature(
-    "`client.update` of a model such as `V1Pod`, which [first reads the object](reference.md#clientupdate)",
+    "`client.update` with a model such as `V1Pod` (the client [reads the object first](reference.md#clientupdate))",
     Grant(KIND, "get"),
 )
 APPLY = _feature("`client.apply`", Grant(KIND, "patch"))

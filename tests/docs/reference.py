@@ -35,7 +35,7 @@ The signatures use the type names below. You can import `Body`, `FieldPath`, `Ha
 | `ResourceLike` | A kind's name as kubectl accepts it, an official model class, or a `Resource` |
 | `Selector` | A string in Kubernetes' selector syntax, or a dict |
 | `Setup` | A plain or async function that takes an `Informer` and returns a context manager or None |
-| `Timeout` | Seconds, or None for no limit. With `timeout=...` (Ellipsis), the factory's `sync_timeout` applies |
+| `Timeout` | Seconds, or None for no limit. `...` (Ellipsis) means the factory's `sync_timeout` |
 | `Transform` | A function that takes a dict and returns a dict |"""
 
 _SYNTAX = {
