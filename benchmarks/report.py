@@ -26,8 +26,8 @@ _SUMMARY_COLUMNS = {
 _SUMMARY_ROWS = [
     ("Memory for a cached Pod", "KiB", "pods", "memory"),
     ("CPU to sync a Pod", "µs", "pods", "cpu"),
-    ("CPU for an event in a burst", "µs", "watch", "burst"),
-    ("CPU for a single event", "µs", "watch", "single"),
+    ("CPU per event, when many arrive together", "µs", "watch", "burst"),
+    ("CPU per event, when each arrives alone", "µs", "watch", "single"),
     ("Time to read a field of a cached Pod", "µs", "scan", "field"),
 ]
 

@@ -102,7 +102,8 @@ UPDATE_CREATES = _feature(
     Grant(KIND, "create"),
 )
 UPDATE_MODEL = _feature(
-    "`client.update` with a model such as `V1Pod` (the client [reads the object first](reference.md#clientupdate))",
+    "`client.update` with a model such as `V1Pod` "
+    "(the client [reads the object first](reference.md#clientupdate))",
     Grant(KIND, "get"),
 )
 APPLY = _feature("`client.apply`", Grant(KIND, "patch"))
