@@ -40,8 +40,9 @@ def register(obj: ForkAware) -> None:
 def _in_child() -> None:
     _registry_lock.release()
     for each in list(_locks):
-        if each.locked():
-            each.release()
+        # A thread can own a lock before `locked()` shows it, and `release()` then raises. So use the method
+        # with which the standard library resets its own locks.
+        each._at_fork_reinit()  # type: ignore[attr-defined]  # noqa: SLF001
     for obj in list(_registered):
         obj.after_fork()
 

@@ -1,15 +1,20 @@
 """What a forked child inherits, and that nothing it does reaches its parent."""
 
+import faulthandler
 import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from informer import Fleet, InformerFactory, LeaderElector, StreamClosed, SyncError, monitoring, run
+from informer._runtime import fork
 from tests.support.controllers import Scripted
 from tests.support.objects import Recorder, config_map
 from tests.support.probes import fetch, listening_ports
@@ -25,6 +30,7 @@ def in_a_child(story):
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(30)
+            faulthandler.register(signal.SIGALRM, sys.__stderr__, chain=True)  # This shows where it hangs.
             handler, warnings = logging.Handler(logging.WARNING), []
             handler.emit = lambda record: warnings.append(record.getMessage())
             logging.getLogger("informer").addHandler(handler)
@@ -38,6 +44,8 @@ def in_a_child(story):
     with reader:
         try:
             failure = reader.recv()
+        except EOFError:
+            failure = "the child has hung or crashed"
         finally:
             os.waitpid(pid, 0)
     assert not failure, failure
@@ -166,6 +174,27 @@ def test_a_read_in_a_child_raises_and_never_hangs_however_busy_the_parent_was(cl
     finally:
         done.set()
         reader.join()
+
+
+def test_a_lock_is_free_in_a_child_even_if_a_thread_was_just_acquiring_it():
+    lock, done = fork.lock(), threading.Event()
+
+    def compete():
+        while not done.is_set():
+            with lock:
+                time.sleep(0)
+
+    def story(warnings):
+        assert lock.acquire(blocking=False)
+
+    with ThreadPoolExecutor(3) as threads:
+        try:
+            for _ in range(3):
+                threads.submit(compete)
+            for _ in range(100):  # About one fork in ten comes at the wrong moment.
+                in_a_child(story)
+        finally:
+            done.set()
 
 
 def test_a_child_of_run_can_be_terminated_and_does_not_keep_the_port(client, factory):
