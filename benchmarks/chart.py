@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 _PANELS = [
     ("pods", "cpu", "Sync: CPU for each Pod (µs)"),
     ("pods", "memory", "Cache: memory for each Pod (KiB)"),
-    ("watch", "single", "Watch: CPU for an event alone (µs)"),
+    ("watch", "single", "Watch: CPU, one event (µs)"),
 ]
 
 

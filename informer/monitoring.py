@@ -79,9 +79,9 @@ def rbac_rules(*parts: _parts.Part) -> list[dict[str, Any]]:
     The rules miss a few rare requests:
 
     - The admission plugin `OwnerReferencesPermissionEnforcement` can require `delete` on the child and
-      `update` on the owner's `finalizers`. The rules may lack those rights in two cases: you write an owner
-      reference by hand with `client.update`, or `ensure` restores an owner reference that somebody has
-      edited.
+      `update` on the owner's `finalizers`. The rules normally include those rights, but may lack them in two
+      cases: you write an owner reference by hand with `client.update`, or `ensure` restores an owner
+      reference that somebody has edited.
     - When `ensure` takes over a child in another namespace, it first checks that the child's previous owner
       is gone. If the previous owner is of a different kind than the new owner, grant `get` on that kind.
     - After its kind is uninstalled, an informer watches the CRDs to notice a reinstall. That right is

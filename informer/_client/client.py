@@ -156,17 +156,17 @@ class Client(Runnable):
     - `api.corp:6443` matches that server on that port only.
 
     **Logins that another package has loaded.** If your program has called `load_kube_config()`, `Client()`
-    uses those credentials. With a token, the client can tell which kubeconfig context was loaded. With a
-    client certificate it cannot, so it looks for that context in the default kubeconfig. The client needs the
-    context for the namespace, the impersonation settings and the certificate's location. `from_kubeconfig`
+    uses those credentials. The client also needs the kubeconfig context, for the namespace, the impersonation
+    settings and the certificate's location. If the login uses a token, the context is known. If it uses a
+    client certificate, the client searches the default kubeconfig for a matching context. `from_kubeconfig`
     needs no such search.
 
     - After `load_kube_config()` with a client certificate, the client looks for a context with the same
       server and certificate. It tries the current context first. If several contexts match and their
       impersonation (`as`) settings differ, the client raises `ConfigError`.
     - If that search finds no context, the namespace is `default`, and impersonation is not used. The client
-      then looks for a new certificate only in the certificate file that `load_kube_config()` set. It cannot
-      renew a certificate that an `exec` plugin issued.
+      then picks up a rotated certificate only if it is written to the file that `load_kube_config()`
+      configured. It cannot renew a certificate that an `exec` plugin issued.
     - A login from `kubernetes_asyncio` or `kubernetes.aio` must be the Pod's service account, or a context of
       the default kubeconfig. Any other login raises `ConfigError`. If the login fits several contexts, the
       current context is preferred.
@@ -217,7 +217,7 @@ class Client(Runnable):
 
         - a context, cluster or user whose name YAML reads as a number
         - a path that begins with `~`
-        - the same entry twice
+        - two identical clusters, users or contexts in one file
         - a plugin with no `interactiveMode`
 
         The `gcp` auth-provider, which kubectl has removed, still works. So does `azure`, if the installed

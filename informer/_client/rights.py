@@ -88,8 +88,8 @@ BLOCK_OWNER = _feature(
     "Setting an owner, as `ensure` and `adopt` do", Grant(f"{KIND}/finalizers", "update"), kind="OWNER"
 )
 CHANGE_OWNERS = _feature(
-    "`take_over=True`, or any other change to a child's `ownerReferences`. Needed only on clusters that "
-    "run `OwnerReferencesPermissionEnforcement`.",
+    "`take_over=True`, or any other change to a child's `ownerReferences`. Only clusters that run "
+    "`OwnerReferencesPermissionEnforcement` require this right.",
     Grant(KIND, "delete"),
     kind="CHILD",
 )

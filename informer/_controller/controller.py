@@ -65,9 +65,10 @@ class Controller(Startable):
 
     **The condition** is written only when it changes, and that write causes no reconcile. A failed write is
     logged and retried, and does not fail the reconcile. If the server drops the condition because the CRD's
-    schema lacks it, a warning is logged. An error in `reconcile` sets the condition to False at once. But if
-    one of the reconcile's writes fails with a `Conflict`, the condition is set to False only at the key's
-    eighth failure in a row. A replica that has lost leadership leaves the condition to the new leader.
+    schema lacks it, a warning is logged. An error in `reconcile` sets the condition to False at once. A
+    `Conflict` from the server is different, because a retry usually cures it. It sets the condition to False
+    only once the key has failed eight times in a row. A replica that has lost leadership leaves the condition
+    to the new leader.
 
     **Order.** Keys whose objects have changed are reconciled before the keys of a replay or a resync. After
     every ten changed keys, one key of the replay or resync is reconciled, so that those keys never starve.
@@ -183,10 +184,10 @@ class Controller(Startable):
     def reconcile(self, key: str, obj: Object | None, /) -> Requeue | Awaitable[Requeue | None] | None:
         """Make the world match `obj`, which is None if the object is not in the cache. May be `async def`.
 
-        Return None when the work is done. To run again, return or raise a `Requeue`. Both outcomes count as
-        success, and reset the key's backoff. Raise `TerminalError` if a retry cannot help. After any other
-        exception, the key is retried with backoff, or sooner if somebody else changes the object. After ten
-        failures in a row, a key waits at least one second, even if the object changes.
+        Return None when the work is done. To run again, return or raise a `Requeue`. A `Requeue` resets the
+        key's backoff, as None does. Raise `TerminalError` if a retry cannot help. After any other exception,
+        the key is retried with backoff, or sooner if somebody else changes the object. After ten failures in
+        a row, a key waits at least one second, even if the object changes.
 
         If a key keeps failing in the same way, its traceback is logged once. After that, a line is logged at
         the 8th, 16th and 32nd failure, and so on. The recovery is logged at level INFO. During the call,
@@ -200,14 +201,15 @@ class Controller(Startable):
         It may be `async def`. Return None to have the finalizer removed, or a `Requeue` if the clean-up is
         not done yet. It may be called again after it has succeeded.
 
-        The server ignores a finalizer that is added while a delete is already running. `finalize` is then
-        called after the object is gone, unless a new object has taken its name.
+        If the controller adds its finalizer at the moment when the server is processing a DELETE, the write
+        can succeed and the object still disappear. The controller then calls `finalize` anyway, unless a new
+        object has taken the name.
 
-        An object can also be deleted before the controller has added its finalizer. Then `finalize` is not
-        called. If such an object lingers because of another finalizer, `reconcile` is not called for it. Once
-        it is gone, `reconcile` is called with None. If an object stops matching the informer's selector, the
-        controller removes the finalizer without calling `finalize`. But if the object is already being
-        deleted when it stops matching, `finalize` is called as usual.
+        If an object is deleted and never got the finalizer, `finalize` is not called. If such an object
+        lingers because of another finalizer, `reconcile` is not called for it. Once it is gone, `reconcile`
+        is called with None. If an object stops matching the informer's selector, the controller removes the
+        finalizer without calling `finalize`. But if the object is already being deleted when it stops
+        matching, `finalize` is called as usual.
         """
         return None
 
@@ -456,7 +458,7 @@ class Controller(Startable):
         Inside a reconcile, the deletes wait until the reconcile returns. Any child that this reconcile has
         passed to `ensure` is kept, even if it is not in `keep`. If the reconcile raises, nothing is deleted.
         The deletes are made at once in three cases: with `now=True`, inside `finalize`, and outside a
-        reconcile. Even then, `prune` spares the children that this `reconcile` or `finalize` has already
+        reconcile. In the first two cases, `prune` still spares the children that the current call has already
         passed to `ensure`. If the server refuses a delete, the other deletes are still made, and then the
         reconcile fails.
 
@@ -484,8 +486,8 @@ class Controller(Startable):
         `<name>-status`. Nothing is sent if nothing would change. Fields that an earlier call set and this
         call leaves out are removed. Other writers' fields stay, and so do fields that you wrote with `patch`.
 
-        If you pass a list other than `conditions`, it replaces the stored list, including items that others
-        added. To keep their items, give the field `x-kubernetes-list-type: map` in the CRD.
+        Any list field in `status`, except `conditions`, replaces the whole stored list, including items that
+        others added. To keep their items, give the field `x-kubernetes-list-type: map` in the CRD.
 
         What happens to a condition that you set earlier and now leave out depends on the schema of
         `status.conditions`. With `x-kubernetes-list-type: map`, the condition is removed. Otherwise it stays.
@@ -542,8 +544,8 @@ class Controller(Startable):
 
         Two limits apply to each combination of object and reason. The first 25 calls are sent, and after that
         at most one every five minutes. Separately, the first nine different messages each get their own Event
-        object, and later messages are combined into one. An Event is dropped if the server refuses it, or if
-        1,000 different Events are waiting to be sent.
+        object, and later messages all update one further Event. An Event is dropped if the server refuses it,
+        or if 1,000 different Events are waiting to be sent.
 
         The controller's own Event for a key that keeps failing has the reason `ReconcileFailed`.
         """

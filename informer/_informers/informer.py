@@ -265,8 +265,8 @@ class Informer(CacheView):
         - If the object was deleted before this call, `test` is called once, with the object's last state. The
           informer remembers last states for 60 s, up to 1,024 objects or 8 MiB, and never for Secrets. If the
           last state is not remembered, the call raises `NotFound`.
-        - If the object that you passed does not match the informer's selectors, the call waits until it does.
-          If the mismatch is in the labels, a warning is logged.
+        - If the object did not yet match the informer's selectors when you passed it, the call waits for a
+          later version that does. If the mismatch is in the labels, a warning is logged.
         - The call raises ValueError if the object has no UID or no resourceVersion. It also raises ValueError
           if the informer's `namespace` or field selector rules out the object's namespace or name.
 

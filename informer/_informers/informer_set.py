@@ -69,10 +69,11 @@ class InformerSet(CacheView, Runnable):
         The key for a kind is its full name, such as `deployments.apps`. The rules for skipping a kind are
         those in `Informer.skipped`.
 
-        A cluster is skipped at once if its first list fails because of the network, the login, the context or
-        a missing right. After any other failure, the cluster is skipped once it has been failing for 5 s. If
-        the cluster or its credential plugin is silent during the first list or a catch-up, the cluster is
-        skipped after 20 s. A cluster that you add after the set has synced shows here until it is listed.
+        A cluster is skipped at once if its first list fails because of a network error, a failed login, a
+        faulty kubeconfig context or a missing right. After any other failure, the cluster is skipped once it
+        has been failing for 5 s. If the cluster or its credential plugin is silent during the first list or a
+        catch-up, the cluster is skipped after 20 s. A cluster that you add after the set has synced shows
+        here until it is listed.
 
         With `namespace_selector`, a kind or cluster also shows here if its objects cannot be read in one of
         the selected namespaces. Its objects in the other namespaces stay up to date.

@@ -188,13 +188,12 @@ class Shards(LeaseHolder):
       for that shard's keys, and waits up to 7 s for the running calls to end. If they do not end, the shard
       resumes in the same term, and is not paused again for 10 s. The holder does not begin a pause if a call
       has already been running for more than 7 s.
-    - A replica spends up to 60 s on a shard's queued deletes before it hands the shard over. The next holder
-      may have started after those objects were deleted, and would never learn of them.
-    - After a crash, a restarted replica waits before it asks for shards. It must first stay up for twice as
-      long as its previous run lasted. A replica in a crash loop therefore usually crashes again before it
-      gets any shards. The wait is at most 8 times `lease_duration`. There is no delay if no other replica is
-      working. A restart is recognised by the `identity` that you passed, or by the host name if you passed
-      none.
+    - The holder puts off a handover for up to 60 s while that shard's delete deltas are still waiting to be
+      handled. It does so because the next holder may never have cached those objects.
+    - After a crash, a restarted replica waits before it asks for shards. The wait is twice as long as its
+      previous run, but at most 8 times `lease_duration`. A replica in a crash loop therefore usually crashes
+      again before it gets any shards. There is no delay if no other replica is working. A restart is
+      recognised by the `identity` that you passed, or by the host name if you passed none.
     - A replica has two `retry_period`s to acquire a shard that was released for it. After that, the other
       replicas take the shard back. The replica asks again after about `lease_duration`, and then at growing
       intervals.

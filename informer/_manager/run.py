@@ -106,8 +106,8 @@ def run(*parts: Part, port: int | None = None, host: str = "") -> None:
 
     A part is an informer or any context manager, such as a factory, a fleet, a controller, an elector or a
     subscription. You do not have to pass an elector that a controller, a handler or a stream uses, because
-    `run` finds it and starts it. If you add a handler or a controller while `run` is running, you have 5 s to
-    start its elector. After that, `run` starts it.
+    `run` finds it and starts it. If you add a handler or a controller while `run` is running, `run` starts
+    its elector after 5 s, unless you have started it yourself.
 
     `run` waits for the caches to sync, starts the controllers, and takes part in the election. After the
     signal, it lets running work finish, releases the Lease, stops all parts, and returns. It waits up to 30 s

@@ -33,7 +33,7 @@ class StreamClosed(SyncError):
 
 
 class Unreachable(InformerError):
-    """The API server gave no usable answer: the connection failed or was cut, or the reply was invalid."""
+    """The API server gave no usable answer: the connection failed, time ran out, or the reply was invalid."""
 
 
 class TimedOut(Unreachable, TimeoutError):

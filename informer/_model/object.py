@@ -362,8 +362,8 @@ class Object(Mapping[str, Any]):
         that, encode it yourself and use a `str` field. `stringData` never accepts bytes.
 
         pydantic is different, because the model's own serializers apply. Declare binary data as `Base64Bytes`
-        there. In a pydantic model, a plain `bytes` field holds the server's base64 text. If the model has
-        such a field, you can send only instances that `to_model` returned. Any other instance raises
+        there. In a pydantic model, a plain `bytes` field holds the server's base64 text. If the model has a
+        plain `bytes` field, you can send only instances that `to_model` returned. Any other instance raises
         TypeError, because the client cannot tell whether the bytes are raw or base64.
         """
         text = self.to_json(partial=partial)

@@ -23,8 +23,8 @@ def fake_cluster() -> Iterator[FakeCluster]:
     """A new `FakeCluster` for each test. During the test, it is the default cluster.
 
     - During the test, `Client()`, `InformerFactory()` and `Client.from_kubeconfig()` with no path connect to
-      the test's cluster. To keep tests away from real clusters, such a client raises `ConfigError` if the
-      test has pointed `KUBECONFIG` at another cluster.
+      the test's cluster. If the test changes `KUBECONFIG` to another cluster, they raise `ConfigError`
+      instead of connecting.
     - If a `Client()` or an `InformerFactory()` was created before the test, for example at import, its calls
       raise `ConfigError`. Its running informers are stopped for good.
     - `load_kube_config()`, `new_client_from_config()` and the default `Configuration` lead to the test's

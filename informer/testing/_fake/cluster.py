@@ -57,7 +57,8 @@ class FakeCluster:
     - unknown fields, and dry runs
     - the defaults and the pruning of a CRD's schema
     - the `scale` subresource of workloads and of custom objects
-    - the size and format limits on names, labels, annotations, data, custom objects, Events and conditions
+    - the size and format limits on names, labels, annotations, the data of ConfigMaps and Secrets, custom
+      objects, Events and conditions
     - the immutable fields of StatefulSets, PersistentVolumeClaims, StorageClasses and role bindings
     - the immutability of a workload's selector, a Job's template and a Service's cluster IP
 
