@@ -215,11 +215,11 @@ SERVER = """
 from informer import InformerFactory, run
 from informer._manager import health
 
-def server_bind(server, bind=health._Server.server_bind):
-    bind(server)
+def listen_and_tell(server, listen=health._Server.server_activate):
+    listen(server)
     print(server.server_address[1], flush=True)
 
-health._Server.server_bind = server_bind
+health._Server.server_activate = listen_and_tell
 run(InformerFactory(), port=0, host="127.0.0.1")
 """
 
