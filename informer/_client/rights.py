@@ -109,10 +109,9 @@ UPDATE_MODEL = _feature(
 APPLY = _feature("`client.apply`", Grant(KIND, "patch"))
 APPLY_CREATES = _feature("`client.apply` that could create the object", Grant(KIND, "create"))
 PATCH = _feature("`client.patch`", Grant(KIND, "patch"))
-PATCH_CHECKS_UID = _feature(
-    "`client.patch`",
-    Grant(KIND, "get"),
-)
+# A patch of an object with a UID may read the object, to learn whether a new object has taken the name. The
+# title is the same as that of PATCH, so the manual shows both rights in one row.
+PATCH_CHECKS_UID = _feature("`client.patch`", Grant(KIND, "get"))
 DELETE = _feature("`client.delete`", Grant(KIND, "delete"))
 
 # A program uses far fewer combinations of a feature and a kind, unless it keeps inventing kinds.

@@ -9,9 +9,9 @@ The Reconciler calls a FinalizerKeeper at these points:
 4. An object can stop matching the informer's selector and still exist. No reconcile would then remove its
    finalizer. So `notice` remembers each such departed object, and `look_up` asks the server whether it still
    exists.
-5. The server looks for finalizers only when a delete begins. So a delete that is already running can overtake
-   `put_on`, and remove an object that has the finalizer. `notice` remembers such an object too, and the
-   Reconciler cleans up after it.
+5. The server looks for finalizers only when a delete begins. If `put_on` adds the finalizer just after that
+   moment, the server still removes the object. We say that the delete has overtaken the finalizer. `notice`
+   remembers such an object too, and the Reconciler cleans up after that object.
 
 With `restore_finalizer=False`, an annotation records that the finalizer was added. If an object has that
 annotation but not the finalizer, a person has removed the finalizer, and it is not added again.
@@ -177,7 +177,8 @@ class FinalizerKeeper:
             return None, False
         if (live := await read_again(self._call(), departed)) is None:
             return None, self._left_with_finalizer(departure)
-        return live if self.is_on(live) and not self._scope.selects(live) else None, False
+        is_stranded = self.is_on(live) and not self._scope.selects(live)
+        return (live if is_stranded else None), False
 
     def forget(self, departure: Delta) -> None:
         with self._lock:

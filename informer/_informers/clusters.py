@@ -127,13 +127,15 @@ class ManyClusters(SetScope[ClusterMember]):
 
         No read waits for such a cluster, so the caller must be able to tell that its objects are missing.
         """
+        if not self.cache.store.synced:
+            return super().unreadable()
         members = self.members
         missing = [
             name
             for name, pool in self._pools().items()
             if (member := members.get(name)) is None or member.pool is not pool or not member.is_listed()
         ]
-        return dict.fromkeys(missing if self.cache.store.synced else (), _NOT_LISTED) | super().unreadable()
+        return dict.fromkeys(missing, _NOT_LISTED) | super().unreadable()
 
     # The methods that the MemberLoop calls
 

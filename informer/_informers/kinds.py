@@ -173,7 +173,9 @@ class KindMonitor:
     def __init__(self, settings: Settings) -> None:
         self.mapper: RESTMapper | None = None
         self.error: Exception | None = None
-        self.death: Exception | None = None  # Why the thread has died. Its users must then give it up.
+        # The error with which the thread has died, if it has. Discovery is then never read again, so every
+        # set and informer must stop using this KindMonitor.
+        self.death: Exception | None = None
         self.changes = Notifier()
         self._client = settings.client
         self._cancel = CancelScope()

@@ -236,7 +236,7 @@ class LoopThread:
                 # Run in a new context. Otherwise a long-lived task, such as a watch, would inherit the
                 # context variables of the reconcile that happened to start it, and so its leadership check.
                 running.loop.call_soon_threadsafe(begin, context=new_context())
-            except BaseException:  # A Ctrl-C must not leave a user that keeps the thread running for ever.
+            except BaseException:  # After a Ctrl-C, a Job left in `users` would keep the thread for ever.
                 running.loop.call_soon_threadsafe(withdraw)
                 raise
         return job

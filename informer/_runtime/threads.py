@@ -114,8 +114,8 @@ class LibraryThread:
     def _start(self, name: str, run: Callable[[], None]) -> None:
         # Thread.start() can raise KeyboardInterrupt after the thread has begun. The caller then has no way to
         # stop that thread, so the thread runs only once it knows that start() has returned.
-        # `starting` guards no data. It is held until start() has ended. A `with` releases a lock even if a
-        # Ctrl-C arrives at that very moment, which a call in a `finally` would not.
+        # The lock `starting` guards no data. The new thread waits for this lock until start() has ended. The
+        # lock is released by a `with` block, because a Ctrl-C could interrupt a call in a `finally` block.
         starting, has_started = threading.Lock(), False
 
         def run_if_started() -> None:

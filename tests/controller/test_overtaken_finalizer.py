@@ -1,6 +1,6 @@
 """The server can delete an object in spite of its finalizer, if that was added while the delete was running.
 
-The server looks for finalizers when a delete begins, and not again. A webhook holds the delete after that.
+The server looks for finalizers when a delete begins, and not again. A webhook delays the delete after that.
 """
 
 import json
@@ -14,8 +14,8 @@ from tests.support.controllers import FINALIZER, Scripted, problems
 from tests.support.login_fixtures import ca, serve  # noqa: F401 - fixtures
 from tests.support.objects import config_map, new_namespace
 from tests.support.operators import secret
-from tests.support.scripted import inline
 from tests.support.waiting import eventually
+from tests.support.webhooks import allow, webhook_for
 
 
 class HeldDeletes:
@@ -25,32 +25,19 @@ class HeldDeletes:
         self.was_asked, self.is_holding, self.may_go_on = (threading.Event() for _ in range(3))
 
     def review(self, call):
-        review = json.loads(call.body)
-        request = review.pop("request")
         self.was_asked.set()
-        if not request["dryRun"]:
+        if not json.loads(call.body)["request"]["dryRun"]:
             self.is_holding.set()
             self.may_go_on.wait(30)
-        review["response"] = {"uid": request["uid"], "allowed": True}
-        call.reply(200, review, [("Content-Type", "application/json")])
+        allow(call)
 
 
 @pytest.fixture
 def held(real_cluster, namespace, serve, ca):  # noqa: F811
     held = HeldDeletes()
-    hook = {
-        "name": "held.example.com",
-        "clientConfig": {"url": serve(held.review, ca=ca).url, "caBundle": inline(ca.cert_pem)},
-        "rules": [
-            {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["DELETE"], "resources": ["configmaps"]}
-        ],
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
-        "timeoutSeconds": 30,
-        "sideEffects": "None",
-        "admissionReviewVersions": ["v1"],
-    }
-    kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration"}
-    installed = real_cluster.client.create({**kind, "metadata": {"name": namespace}, "webhooks": [hook]})
+    server, here = serve(held.review, ca=ca), {"matchLabels": {"kubernetes.io/metadata.name": namespace}}
+    webhook = webhook_for("DELETE", namespace, server, ca, namespaceSelector=here, timeoutSeconds=30)
+    installed = real_cluster.client.create(webhook)
     yield held
     held.may_go_on.set()
     real_cluster.client.delete(installed)

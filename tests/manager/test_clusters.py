@@ -144,7 +144,7 @@ def test_a_cluster_that_begins_to_refuse_is_no_problem_even_before_it_is_skipped
         proxy.fail_next(status, times=10**6)
         proxy.cut()
         eventually(lambda: any(each.is_refused for each in maps._cache.statuses()) or frozen_clock.advance(1))
-        assert "lima" not in maps.skipped and monitoring.problems(fleet) == []
+        assert (maps.skipped, monitoring.problems(fleet)) == ({"third": "it has not been listed yet"}, [])
     finally:
         gate.open()
 

@@ -14,6 +14,7 @@ from informer._runtime.loop_thread import LoopThread
 from informer._runtime.single_flight import SingleFlight
 from informer._transport.connections import REFLECTOR_THREAD
 from tests.support.waiting import eventually
+from tests.transport.calls import run_program
 
 
 def test_a_job_does_not_inherit_the_context_of_whoever_submits_it():
@@ -63,13 +64,14 @@ def test_an_interrupt_while_the_thread_starts_is_raised_and_leaves_no_thread(mon
 
 
 INTERRUPTED_SUBMITS = """
-import asyncio, itertools, sys, threading
+import asyncio, itertools, sys, threading, warnings
 from informer._runtime.loop_thread import LoopThread
 
 def interrupt(frame, event, argument):  # These events are where Python runs signal handlers.
     if event in ("call", "c_return") and next(steps) == step:
         raise KeyboardInterrupt
 
+warnings.filterwarnings("ignore", "coroutine .* was never awaited")
 sys.unraisablehook = lambda _: None  # A half-made event loop complains when it is collected.
 for step in itertools.count():
     steps, thread, coroutine = itertools.count(), LoopThread("test"), asyncio.sleep(0)
@@ -91,10 +93,7 @@ print(step)
 
 def test_an_interrupt_at_any_step_of_a_submit_is_raised_and_leaves_no_thread():
     # An interrupt inside the module `threading` can leave a lock held, so this needs a process of its own.
-    done = subprocess.run([sys.executable, "-c", INTERRUPTED_SUBMITS], capture_output=True, text=True)
-
-    assert done.returncode == 0, done.stderr
-    assert int(done.stdout) > 50
+    assert int(run_program(INTERRUPTED_SUBMITS)) > 50
 
 
 def test_a_finalizer_that_uses_a_client_does_not_hang_the_exit(fake_cluster):

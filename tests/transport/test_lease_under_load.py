@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import json
 import logging
 import threading
 import time
@@ -16,8 +15,8 @@ from informer._transport.channel import BlockingChannel, Download, run_inline
 from informer._transport.connections import IO_THREAD
 from informer._transport.request import Request
 from tests.support.objects import config_map
-from tests.support.scripted import inline
 from tests.support.waiting import eventually
+from tests.support.webhooks import allow, webhook_for
 
 # The default timings and a webhook of 5 s, all scaled by 0.4.
 TIMINGS = {"lease_duration": 6, "renew_deadline": 4, "retry_period": 0.8}
@@ -25,25 +24,9 @@ WEBHOOK_SECONDS = 2
 WORKERS = 600  # as many as the requests that a server takes at once by default
 
 
-def slow_webhook(server, ca):
-    hook = {
-        "name": "slow.example.com",
-        "clientConfig": {"url": server.url, "caBundle": inline(ca.cert_pem)},
-        "rules": [
-            {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["configmaps"]}
-        ],
-        "sideEffects": "None",
-        "admissionReviewVersions": ["v1"],
-    }
-    kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration"}
-    return {**kind, "metadata": {"name": "slow"}, "webhooks": [hook]}
-
-
 def allow_slowly(call):
-    review = json.loads(call.body)
     time.sleep(WEBHOOK_SECONDS)
-    review["response"] = {"uid": review.pop("request")["uid"], "allowed": True}
-    call.reply(200, review, [("Content-Type", "application/json")])
+    allow(call)
 
 
 def ordinary_account(cluster):
@@ -76,7 +59,7 @@ def test_a_controllers_own_slow_writes_do_not_cost_it_the_lease(own_cluster, ser
     webhook, written = serve(allow_slowly, ca=ca), []
     for number in range(WORKERS):
         created = cluster.client.create(config_map(f"c{number}"))
-    cluster.client.create(slow_webhook(webhook, ca))
+    cluster.client.create(webhook_for("UPDATE", "slow", webhook, ca))
     eventually(lambda: cluster.client.patch(created, {"data": {"n": "1"}}, dry_run=True) and webhook.calls)
 
     class Blocking(Controller):
