@@ -61,7 +61,12 @@ def test_yaml_scalars_have_the_types_that_the_real_parser_gives_them(api):
         "=",
         "2024-01-02",
         "2024-01-02T03:04:05Z",
-        '"\\/"',
+        r'"\/"',
+        r'"\\/"',
+        r'"\\\/"',
+        r"'\/'",
+        r"a\/b",
+        r'a # "\/"',
         "{2: a, on: b}",
     ]
     for scalar in [*numbers.split(), *others, "{a: 1, a: 2}", "[&x {a: 1}, {<<: *x}]", "1\n---\nother: 1"]:

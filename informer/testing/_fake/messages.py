@@ -6,7 +6,6 @@ Bodies are parsed as Go parses them. No failure quotes a value from a body, whic
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -124,8 +123,6 @@ def requested_version(query: Mapping[str, str]) -> int:
 
 # Bodies
 
-_ESCAPED_SLASH = re.compile(r"(?<!\\)(\\\\)*\\/")
-
 
 def from_json(body: bytes) -> Any:
     try:
@@ -147,19 +144,15 @@ def from_yaml(body: bytes) -> Any:
     refused.
     """
     try:
-        if b"\\/" in body and _has_escaped_slash(body.decode()):
-            raise ValueError
+        if b"\\/" in body:
+            # Go refuses an escaped slash in a double-quoted string, but PyYAML accepts it. Neither knows an
+            # escaped "q". So with that letter in the slash's place, PyYAML raises where Go would.
+            next(yaml.load_all(body.replace(b"\\/", b"\\q"), GoLoader), None)
         document = next(yaml.load_all(body, GoLoader), None)
         return msgspec.json.decode(json.dumps(document, ensure_ascii=False))
     except (yaml.YAMLError, TypeError, ValueError):
         # The parser's own message would quote the body, which may be a Secret.
         raise Failure(400, "the body is not valid YAML, which is how even JSON is read in an apply") from None
-
-
-def _has_escaped_slash(text: str) -> bool:
-    """Whether a double-quoted string has an escaped slash. PyYAML accepts that, but Go does not."""
-    quoted = (token for token in yaml.scan(text, GoLoader) if getattr(token, "style", "") == '"')
-    return any(_ESCAPED_SLASH.search(text, token.start_mark.index, token.end_mark.index) for token in quoted)
 
 
 # Failures
