@@ -30,11 +30,12 @@ class CancelScope:
     like the timeout of a socket, so a test that moves the library's clock does not end requests.
     """
 
-    __slots__ = ("_cancels", "_end", "_is_cancelled", "_parent", "seconds")
+    __slots__ = ("_began", "_cancels", "_end", "_is_cancelled", "_parent", "seconds")
 
     def __init__(self, seconds: float = math.inf, parent: CancelScope | None = None) -> None:
         self.seconds = seconds
-        self._end = time.monotonic() + seconds
+        self._began = time.monotonic()
+        self._end = self._began + seconds
         self._parent = parent
         self._is_cancelled = False
         # The Notifier of this scope, followed by those of its parent and all further ancestors.
@@ -82,6 +83,9 @@ class CancelScope:
         self.check()
 
     # The time limit
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
 
     def ends_within(self, seconds: float) -> bool:
         return self._end - time.monotonic() <= seconds

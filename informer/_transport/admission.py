@@ -24,6 +24,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from informer._runtime.cancelling import CancelScope
+
 _FIRST_LIMIT, _LEAST_LIMIT = 16, 4
 _GROWTH = 1.25
 # A Lease's renewal counts as late once this fraction of its request's timeout has passed.
@@ -62,27 +64,30 @@ class WriteAdmission:
         self._admit_waiting()
 
     @contextmanager
-    def lease_write(self, seconds: float, has_succeeded: Callable[[], bool]) -> Iterator[None]:
+    def lease_write(self, scope: CancelScope, has_succeeded: Callable[[], bool]) -> Iterator[None]:
         """Time the write of a Lease that is made within the block, and adjust the limit on other writes.
 
-        `seconds` is the write's time limit. `has_succeeded` is called at the end of the block. A write that
+        `scope` has the write's time limit. `has_succeeded` is called at the end of the block. A write that
         fails quickly must not raise the limit, because the server may be refusing it for overload.
         """
-        began = self._loop.time()
+        # Count from the moment when the write was asked for. Many other writes can keep this thread so busy
+        # that most of a renewal's delay comes before the renewal gets here.
+        began, allowance = self._loop.time() - scope.elapsed(), _LATE_AFTER * scope.seconds
         if self._expiry is None:
             self._limit = max(_FIRST_LIMIT, self._in_flight)
         else:
             self._expiry.cancel()
-        self._expiry = self._loop.call_later(_LASTS_FOR * max(seconds, 1), self._end_limit)
-        late = self._loop.call_later(_LATE_AFTER * seconds, self._halve, began)
+        self._expiry = self._loop.call_later(_LASTS_FOR * max(scope.seconds, 1), self._end_limit)
+        late = self._loop.call_at(began + allowance, self._halve, began)
         try:
             yield
         finally:
             late.cancel()
-        is_on_time = has_succeeded() and self._loop.time() < late.when()
+            if is_late := self._loop.time() >= late.when():
+                self._halve(began)  # A busy loop can finish the write before it gets to the timer.
         # A sharded program renews many Leases at once. The limit grows only once for all of those.
-        is_next_round = began > self._adjusted_at + _LATE_AFTER * seconds
-        if is_on_time and is_next_round and self._waiting:
+        is_next_round = began > self._adjusted_at + allowance
+        if has_succeeded() and not is_late and is_next_round and self._waiting:
             self._set_limit(_GROWTH * self._limit)
 
     def _halve(self, began: float) -> None:

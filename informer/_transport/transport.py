@@ -299,7 +299,7 @@ class Transport:
         if attempt.request.method != "GET":
             admission = IO_THREAD.shared(admissions_by_server)[self.host]
             if self.is_for_leases:
-                cleanup.enter_context(admission.lease_write(scope.seconds, attempt.has_succeeded))
+                cleanup.enter_context(admission.lease_write(scope, attempt.has_succeeded))
             else:
                 await admission.enter()
                 cleanup.callback(admission.leave)

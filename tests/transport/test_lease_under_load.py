@@ -10,7 +10,8 @@ import time
 import pytest
 
 from informer import ApiError, Client, Controller, InformerFactory, LeaderElector
-from informer._transport.admission import admissions_by_server
+from informer._runtime.cancelling import CancelScope
+from informer._transport.admission import WriteAdmission, admissions_by_server
 from informer._transport.channel import BlockingChannel, Download, run_inline
 from informer._transport.connections import IO_THREAD
 from informer._transport.request import Request
@@ -158,28 +159,58 @@ def test_a_blocked_subscriber_does_not_cost_the_lease(elector, proxy):
             resume.set()
 
 
+@pytest.fixture
+def limit_after_renewal(api, connect):
+    """Holds 16 writes in flight and 14 waiting, renews a Lease once, and returns the new limit on writes."""
+
+    def renew_once(status=200, timeout=100, hold_io_thread=0):
+        resume = threading.Event()
+        server = api(lambda call: call.reply(status, {}) if call.path == "/lease" else resume.wait(60))
+        transport = connect(server.url)._rest.transport
+        leases = transport.sibling(for_leases=True)
+
+        def renew(timeout, hold_io_thread=0):
+            channel = BlockingChannel(leases, timeout=timeout)
+            IO_THREAD.submit(be_busy(hold_io_thread))
+            with contextlib.suppress(ApiError):
+                run_inline(channel.fetch(Request("PUT", "/lease")))
+
+        async def be_busy(seconds):
+            time.sleep(seconds)
+
+        async def limit():
+            return IO_THREAD.shared(admissions_by_server)[transport.host]._limit
+
+        renew(100)
+        writes = [Download(BlockingChannel(transport), Request("PUT", "/slow")) for _ in range(30)]
+        try:
+            eventually(lambda: len(server.calls) == 1 + 16)
+            renew(timeout, hold_io_thread)
+            return IO_THREAD.submit(limit()).block()
+        finally:
+            for write in writes:
+                write.abandon()
+            resume.set()
+
+    return renew_once
+
+
 @pytest.mark.parametrize(("status", "limit"), [(200, 20), (429, 16), (500, 16)])
-def test_only_a_renewal_that_succeeds_lets_more_writes_through(api, connect, status, limit):
-    resume = threading.Event()
-    server = api(lambda call: call.reply(status, {}) if call.path == "/lease" else resume.wait(60))
-    transport = connect(server.url)._rest.transport
-    leases = BlockingChannel(transport.sibling(for_leases=True), timeout=100)
+def test_only_a_renewal_that_succeeds_lets_more_writes_through(limit_after_renewal, status, limit):
+    assert limit_after_renewal(status) == limit
 
-    def renew():
-        with contextlib.suppress(ApiError):
-            run_inline(leases.fetch(Request("PUT", "/lease")))
 
-    async def writes_in_flight():
-        return IO_THREAD.shared(admissions_by_server)[transport.host]._in_flight
+def test_a_renewal_that_had_to_wait_for_the_io_thread_counts_as_late(limit_after_renewal):
+    assert limit_after_renewal(timeout=20, hold_io_thread=2.1) == 8
 
-    renew()
-    writes = [Download(BlockingChannel(transport), Request("PUT", "/slow")) for _ in range(30)]
-    try:
-        eventually(lambda: len(server.calls) == 1 + 16)
-        renew()
 
-        assert IO_THREAD.submit(writes_in_flight()).block() == limit
-    finally:
-        for write in writes:
-            write.abandon()
-        resume.set()
+def test_a_late_renewal_halves_the_limit_even_if_the_loop_was_too_busy_to_run_a_timer():
+    async def main():
+        admission = WriteAdmission()
+        for _ in range(16):
+            await admission.enter()
+        with admission.lease_write(CancelScope(0.1), lambda: True):
+            time.sleep(0.02)
+        return admission._limit
+
+    assert asyncio.run(main()) == 8
