@@ -5,8 +5,8 @@ with the same account's other requests, so hundreds of slow writes can make the 
 
 1. There is no limit until a Lease is written to the server.
 2. From then on, only a limited number of other writes are in flight to that server. The others wait in order.
-3. The limit halves when a renewal is late. It grows by a quarter when a renewal succeeds in good time while
-   writes are waiting. It grows slowly, so that it is never far too high when the server slows down.
+3. The limit halves when a renewal is late. It grows by a few writes when a renewal succeeds in good time
+   while writes are waiting. It grows slowly, so that it is never far too high when the server slows down.
 4. The limit ends when no Lease has been written for a while.
 
 FileBudget keeps many simultaneous calls from using up the process's file descriptors.
@@ -28,6 +28,8 @@ from informer._runtime.cancelling import CancelScope
 
 _FIRST_LIMIT, _LEAST_LIMIT = 16, 4
 _GROWTH = 1.25
+# Each write beyond the old limit opens a connection, and a burst of TLS handshakes delays the next renewal.
+_LARGEST_STEP = 8
 # A Lease's renewal counts as late once this fraction of its request's timeout has passed.
 _LATE_AFTER = 0.1
 # The limit on writes is lifted if no Lease is written for this many times the timeout of the last Lease
@@ -88,7 +90,7 @@ class WriteAdmission:
         # A sharded program renews many Leases at once. The limit grows only once for all of those.
         is_next_round = began > self._adjusted_at + allowance
         if has_succeeded() and not is_late and is_next_round and self._waiting:
-            self._set_limit(_GROWTH * self._limit)
+            self._set_limit(min(_GROWTH * self._limit, self._limit + _LARGEST_STEP))
 
     def _halve(self, began: float) -> None:
         """Halve the limit on writes, because the Lease renewal that started at the time `began` is late.

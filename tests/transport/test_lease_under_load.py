@@ -214,3 +214,17 @@ def test_a_late_renewal_halves_the_limit_even_if_the_loop_was_too_busy_to_run_a_
         return admission._limit
 
     assert asyncio.run(main()) == 8
+
+
+def test_a_high_limit_grows_by_only_a_few_writes_at_a_time():
+    async def main():
+        admission = WriteAdmission()
+        writes = [asyncio.create_task(admission.enter()) for _ in range(200)]
+        await asyncio.gather(*writes)
+        with admission.lease_write(CancelScope(1000), lambda: True):
+            waiting = [asyncio.create_task(admission.enter()) for _ in range(100)]
+            await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        return sum(each.done() for each in waiting)
+
+    assert asyncio.run(main()) == 8
