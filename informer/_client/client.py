@@ -185,9 +185,10 @@ class Client(Runnable):
     - An idle connection is kept for up to 50 s. In a program with no informer and no elector, it is closed
       after 2 to 4 s, so that the library's threads can end.
     - While the process holds a Lease, its clients share a limit on concurrent writes, so that those writes
-      are unlikely to delay the Lease's renewal. The limit starts at 16. It grows by up to 8 when a renewal
-      is on time, and halves when a renewal is late. The starting limit suits an API server that allows the
-      default of 600 concurrent requests. On a much smaller server, even 16 writes can delay a renewal.
+      are unlikely to delay the Lease's renewal. The limit starts at 16. It grows by up to 8 writes when a
+      renewal is on time, and halves when a renewal is late. The starting limit suits an API server that
+      allows the default of 600 concurrent requests. On a much smaller server, even 16 writes can delay a
+      renewal.
     """
 
     def __init__(self, api_client: ApiClient | None = None, *, strict: bool = True) -> None:

@@ -28,7 +28,8 @@ from informer._runtime.cancelling import CancelScope
 
 _FIRST_LIMIT, _LEAST_LIMIT = 16, 4
 _GROWTH = 1.25
-# Each write beyond the old limit opens a connection, and a burst of TLS handshakes delays the next renewal.
+# The limit rises by at most this many writes at once. Each extra write opens a connection, and a burst of TLS
+# handshakes would delay the next renewal.
 _LARGEST_STEP = 8
 # A Lease's renewal counts as late once this fraction of its request's timeout has passed.
 _LATE_AFTER = 0.1
@@ -86,7 +87,7 @@ class WriteAdmission:
         finally:
             late.cancel()
             if is_late := self._loop.time() >= late.when():
-                self._halve(began)  # A busy loop can finish the write before it gets to the timer.
+                self._halve(began)  # On a busy event loop, the write can end before the timer runs.
         # A sharded program renews many Leases at once. The limit grows only once for all of those.
         is_next_round = began > self._adjusted_at + allowance
         if has_succeeded() and not is_late and is_next_round and self._waiting:

@@ -160,8 +160,8 @@ def test_a_blocked_subscriber_does_not_cost_the_lease(elector, proxy):
 
 
 @pytest.fixture
-def limit_after_renewal(api, connect):
-    """Holds 16 writes in flight and 14 waiting, renews a Lease once, and returns the new limit on writes."""
+def after_renewal(api, connect):
+    """Holds 16 writes in flight and 14 waiting, renews a Lease once, and returns the counts after that."""
 
     def renew_once(status=200, timeout=100, hold_io_thread=0):
         resume = threading.Event()
@@ -178,15 +178,16 @@ def limit_after_renewal(api, connect):
         async def be_busy(seconds):
             time.sleep(seconds)
 
-        async def limit():
-            return IO_THREAD.shared(admissions_by_server)[transport.host]._limit
+        async def counts():
+            admission = IO_THREAD.shared(admissions_by_server)[transport.host]
+            return {"limit": admission._limit, "in_flight": admission._in_flight}
 
         renew(100)
         writes = [Download(BlockingChannel(transport), Request("PUT", "/slow")) for _ in range(30)]
         try:
             eventually(lambda: len(server.calls) == 1 + 16)
             renew(timeout, hold_io_thread)
-            return IO_THREAD.submit(limit()).block()
+            return IO_THREAD.submit(counts()).block()
         finally:
             for write in writes:
                 write.abandon()
@@ -196,12 +197,12 @@ def limit_after_renewal(api, connect):
 
 
 @pytest.mark.parametrize(("status", "limit"), [(200, 20), (429, 16), (500, 16)])
-def test_only_a_renewal_that_succeeds_lets_more_writes_through(limit_after_renewal, status, limit):
-    assert limit_after_renewal(status) == limit
+def test_only_a_renewal_that_succeeds_lets_more_writes_through(after_renewal, status, limit):
+    assert after_renewal(status) == {"limit": limit, "in_flight": limit}
 
 
-def test_a_renewal_that_had_to_wait_for_the_io_thread_counts_as_late(limit_after_renewal):
-    assert limit_after_renewal(timeout=20, hold_io_thread=2.1) == 8
+def test_a_renewal_that_had_to_wait_for_the_io_thread_counts_as_late(after_renewal):
+    assert after_renewal(timeout=20, hold_io_thread=2.1) == {"limit": 8, "in_flight": 16}
 
 
 def test_a_late_renewal_halves_the_limit_even_if_the_loop_was_too_busy_to_run_a_timer():

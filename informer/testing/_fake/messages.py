@@ -145,8 +145,8 @@ def from_yaml(body: bytes) -> Any:
     """
     try:
         if b"\\/" in body:
-            # Go refuses an escaped slash in a double-quoted string, but PyYAML accepts it. Neither knows an
-            # escaped "q". So with that letter in the slash's place, PyYAML raises where Go would.
+            # Go refuses an escaped slash in a double-quoted string, but PyYAML accepts it. PyYAML does
+            # refuse an escaped "q". So parse a copy with "q" in the slash's place, to fail where Go would.
             next(yaml.load_all(body.replace(b"\\/", b"\\q"), GoLoader), None)
         document = next(yaml.load_all(body, GoLoader), None)
         return msgspec.json.decode(json.dumps(document, ensure_ascii=False))
